@@ -1,0 +1,30 @@
+"""Regularized linear and logistic regression in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxreg._public import *  # noqa: F403
+
+__version__ = "0.1.0"
+__all__ = [  # noqa: F405, RUF022
+    "cost", "gradient", "hand_gradient", "predict", "gradient_step", "gradient_descent",
+    "normal_equation", "solve", "sweep", "Descent", "Solution", "Status",
+    "Family", "Huber", "Multinomial", "Tweedie", "L1", "L2", "ElasticNet",
+    "check_gradient", "fit", "fit_path", "fit_cv", "load", "Model", "Path", "Stream",
+    "ConvergenceWarning",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    # JAX takes seconds to import, and `jaxreg --help` needs none of it.
+    if name == "sklearn":
+        return importlib.import_module("jaxreg.sklearn")
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module("jaxreg._public"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,10 @@
+"""Where each public name is defined."""
+
+# ruff: noqa: F401
+from jaxreg.objective.cost import cost, gradient, hand_gradient, predict
+from jaxreg.objective.families import Family, Huber, Multinomial, Tweedie
+from jaxreg.objective.penalties import L1, L2, ElasticNet
+from jaxreg.solvers.descent import gradient_descent, gradient_step
+from jaxreg.solvers.normal import normal_equation
+from jaxreg.solvers.results import Descent, Solution, Status
+from jaxreg.solvers.solve import solve, sweep

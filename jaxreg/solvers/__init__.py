@@ -1,0 +1,1 @@
+"""Pure, traceable minimizers of the objective."""

@@ -1,0 +1,1 @@
+"""Host code: checked inputs in, NumPy results and plain messages out."""
