@@ -8,3 +8,10 @@ from jaxreg.solvers.descent import gradient_descent, gradient_step
 from jaxreg.solvers.normal import normal_equation
 from jaxreg.solvers.results import Descent, Solution, Status
 from jaxreg.solvers.solve import solve, sweep
+from jaxreg.workflows.cv import fit_cv
+from jaxreg.workflows.fit import fit, fit_path
+from jaxreg.workflows.gradient_check import check_gradient
+from jaxreg.workflows.model import Model, Path
+from jaxreg.workflows.outcomes import ConvergenceWarning
+from jaxreg.workflows.sources import Stream
+from jaxreg.workflows.storage import load

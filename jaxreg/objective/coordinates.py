@@ -45,7 +45,9 @@ class Coordinates(NamedTuple):
         y, offset = block.y, block.offset
         if family.location:
             y, offset = (y if offset is None else y - offset) - self.shift, None
-        return Rows(block.X.scaled(self.centre, self.inverse), y, block.weights / self.weight, offset)
+        return Rows(
+            block.X.scaled(self.centre, self.inverse), y, block.weights / self.weight, offset
+        )
 
     def terms(self, terms: Terms, width: int) -> Terms:
         """The penalty on the scaled coefficients, repeated for each of `width` classes."""
@@ -54,7 +56,9 @@ class Coordinates(NamedTuple):
         scale = 1 / jnp.where(live, self.inverse, 1)
         if lower is not None:
             lower, upper = (jnp.where(live, bound * scale, 0) for bound in (lower, upper))
-        scaled = Terms(l2 * self.inverse**2, None if l1 is None else l1 * self.inverse, lower, upper)
+        scaled = Terms(
+            l2 * self.inverse**2, None if l1 is None else l1 * self.inverse, lower, upper
+        )
         return scaled.each(lambda part: jnp.tile(part, width))
 
     def restore(self, theta: Array, terms: Terms) -> Array:

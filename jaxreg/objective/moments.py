@@ -123,7 +123,9 @@ def host_moments(
     right = np.empty((m, 1 + y.shape[1]), y.dtype)
     right[:, 0], right[:, 1:] = 1, y - y_pivot
     right *= root
-    as_it_is = dense and unweighted and m > 4096 and (abs(x_pivot) < X[:: m // _SAMPLE].std(0)).all()
+    as_it_is = (
+        dense and unweighted and m > 4096 and (abs(x_pivot) < X[:: m // _SAMPLE].std(0)).all()
+    )
     x_pivot, size = (0 * x_pivot, m) if as_it_is else (x_pivot, 4096)
     xx = xr = np.zeros((), y.dtype)
     for start in range(0, m, size):

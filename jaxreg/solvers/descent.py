@@ -35,7 +35,13 @@ def _scaled_terms(problem: Problem, lam: Array, intercept: bool) -> Terms:
 
 
 def _optimizer_step(
-    optimizer: Any, memory: Any, theta: Array, value: Array, gradient: Array, terms: Terms, cost: Any
+    optimizer: Any,
+    memory: Any,
+    theta: Array,
+    value: Array,
+    gradient: Array,
+    terms: Terms,
+    cost: Any,
 ) -> tuple[Array, Any]:
     """An optax update. Under L1 a coefficient stops at 0 instead of changing sign."""
     import optax
@@ -48,7 +54,9 @@ def _optimizer_step(
             new = jnp.where((terms.l1 > 0) & ((new * side < 0) | (side == 0)), 0, new)
         if terms.lower is None:
             return new
-        return jnp.where(new < terms.lower, terms.lower, jnp.where(new > terms.upper, terms.upper, new))
+        return jnp.where(
+            new < terms.lower, terms.lower, jnp.where(new > terms.upper, terms.upper, new)
+        )
 
     @jax.custom_jvp
     def along(new: Array) -> Array:
@@ -80,7 +88,9 @@ def _minibatch(problem: Problem, key: Array, size: int) -> Callable[[Array, Arra
         chosen = jax.lax.dynamic_slice_in_dim(order, i % per_epoch * size, size)
         if rows.layout.mesh is None:
             return full_batch.from_rows(rows.pick(lambda a: a[chosen]), family, weight), order
-        weights = rows.weights * jnp.zeros(m, bool).at[chosen].set(True)  # rows stay on their devices
+        weights = rows.weights * jnp.zeros(m, bool).at[chosen].set(
+            True
+        )  # rows stay on their devices
         return full_batch.from_rows(rows._replace(weights=weights), family, weight), order
 
     return draw
@@ -127,10 +137,16 @@ def _descend(
 
     theta = terms.clip(hold_intercept(theta, intercept))
     first, gradient = cost(theta)
-    slack = 100 * epsilon(theta) * (abs(first) + (moments.second[n:] / moments.weight).sum() * family.location)
+    slack = (
+        100
+        * epsilon(theta)
+        * (abs(first) + (moments.second[n:] / moments.weight).sum() * family.location)
+    )
     automatic = rate is None and optimizer is None
     if automatic:
-        rate = jax.lax.stop_gradient(full_batch.safe_rate(problem, lam, theta, batch_size, intercept))
+        rate = jax.lax.stop_gradient(
+            full_batch.safe_rate(problem, lam, theta, batch_size, intercept)
+        )
     draw = None if batch_size is None else _minibatch(problem, key, batch_size)
 
     def step(state: tuple, i: Array) -> tuple[tuple, Array]:
@@ -158,7 +174,9 @@ def _descend(
     # A stable plain step never raises the cost. Momentum and minibatches may, for a while.
     best = history.min(initial=first)
     ceiling = best + 1e-3 * abs(best) if optimizer is None and draw is None else first + abs(first)
-    residual = _residual(*jax.lax.stop_gradient((problem, moments, terms, theta, gradient)), intercept)
+    residual = _residual(
+        *jax.lax.stop_gradient((problem, moments, terms, theta, gradient)), intercept
+    )
     valid = problem.valid() & (lam >= 0) & jnp.isfinite(lam + moments.second.sum())
     valid &= True if rate is None else rate > 0
     status = jnp.select(
@@ -214,7 +232,9 @@ def gradient_descent(
 @kernel("intercept")
 def _step(theta: Array, problem: Problem, lam: Array, rate: Array, intercept: bool) -> Array:
     smooth = problem._replace(terms=Terms(problem.terms.l2))
-    new = hold_intercept(theta - rate * jax.grad(objective)(theta, smooth, lam, intercept), intercept)
+    new = hold_intercept(
+        theta - rate * jax.grad(objective)(theta, smooth, lam, intercept), intercept
+    )
     new = _scaled_terms(problem, lam, intercept).shrink(new, rate)
     return jnp.where(problem.valid() & (lam >= 0), new, jnp.nan)
 
@@ -237,5 +257,8 @@ def gradient_step(
     Under L1 or bounds this is a proximal step: the result is soft-thresholded, then clipped.
     """
     problem, columns, theta = pose(X, y, family, penalty, weights, offset, theta)
-    lam, rate = as_scalar("lam", lam, theta.dtype), as_scalar("learning_rate", learning_rate, theta.dtype)
+    lam, rate = (
+        as_scalar("lam", lam, theta.dtype),
+        as_scalar("learning_rate", learning_rate, theta.dtype),
+    )
     return outward(_step(theta, problem, lam, rate, bool(intercept)), columns)

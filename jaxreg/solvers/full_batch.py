@@ -72,7 +72,9 @@ def _block_diagonal(block: Rows, family: BaseFamily, theta: Array, centre: Array
     return X.squares(weighted(block.weights, family.curvature(predictor(theta, block), block.y)))
 
 
-def safe_rate(problem: Problem, lam: Array, theta: Array, batch: int | None, intercept: bool) -> Array:
+def safe_rate(
+    problem: Problem, lam: Array, theta: Array, batch: int | None, intercept: bool
+) -> Array:
     """1 / L, where L is the largest curvature of the smooth part of J, by power iteration."""
     rows, family, terms = problem
 
@@ -80,7 +82,9 @@ def safe_rate(problem: Problem, lam: Array, theta: Array, batch: int | None, int
         v = v / jnp.maximum(jnp.linalg.norm(v), jnp.finfo(v.dtype).tiny)
         return hold_intercept(total(_block_power, rows, family, theta, v), intercept)
 
-    start = hold_intercept(1.5 + jnp.cos(jnp.arange(theta.shape[1], dtype=lam.dtype) ** 2), intercept)
+    start = hold_intercept(
+        1.5 + jnp.cos(jnp.arange(theta.shape[1], dtype=lam.dtype) ** 2), intercept
+    )
     steepest = 1.05 * jnp.linalg.norm(jax.lax.fori_loop(0, 20, multiply, start[None]))
     if batch is not None and batch < rows.shape[0]:
         tidy = rows.tidy()

@@ -204,5 +204,7 @@ def newton(loss: Any, task: Task, metric: Metric, lanes: Lanes) -> tuple[Metric,
         return _propose(task, s, metric), metric
 
     built_for = lanes.target[0] if isinstance(metric, Unstored) else metric.origin.target
-    s, metric = loop(lambda carry: carry[0].going, iterate, (_start(task, lanes, built_for), metric))
+    s, metric = loop(
+        lambda carry: carry[0].going, iterate, (_start(task, lanes, built_for), metric)
+    )
     return metric, s.fits

@@ -27,7 +27,9 @@ def _theta(problem: Problem, lam: Array, intercept: bool) -> Array:
     added = jnp.diag(lam * task.terms.l2 + ~task.live())
 
     def hessian(basis: Array | None) -> Array:
-        return zz if basis is None else loss.hessian(task, Point(0 * zy[:1], target[:1], one), basis)
+        return (
+            zz if basis is None else loss.hessian(task, Point(0 * zy[:1], target[:1], one), basis)
+        )
 
     def refined(basis: Array, system: Array) -> tuple[Array, Array]:
         """Solve in a basis, then correct the answer from its residuals on the rows."""
@@ -64,7 +66,9 @@ def _theta(problem: Problem, lam: Array, intercept: bool) -> Array:
 def _normal_equation(problem: Problem, lam: Array, intercept: bool) -> Array:
     theta = _theta(*jax.lax.stop_gradient((problem, lam)), intercept)
     theta = jnp.where(problem.valid() & (lam >= 0), theta, jnp.nan)
-    return differentiable(intercept, theta[None], jnp.zeros_like(lam[None]), problem, lam[None])[0][0]
+    return differentiable(intercept, theta[None], jnp.zeros_like(lam[None]), problem, lam[None])[0][
+        0
+    ]
 
 
 def normal_equation(

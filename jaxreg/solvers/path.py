@@ -43,7 +43,9 @@ def _in_batches(
     return metric, jax.tree.map(lambda a: xp.reshape(a, (index.size, *a.shape[2:]))[place], fits)
 
 
-def _interpolate(lams: Array, knots: np.ndarray, rest: np.ndarray, theta: Array, order: int) -> Array:
+def _interpolate(
+    lams: Array, knots: np.ndarray, rest: np.ndarray, theta: Array, order: int
+) -> Array:
     """Lagrange interpolation in log lam through the `order` nearest knots."""
     xp, lams, theta = arrays(lams, theta)
     above = np.searchsorted(knots, rest) - 1

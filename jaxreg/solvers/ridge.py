@@ -24,7 +24,12 @@ def shared_pencil(zz: Array, task: Task, lams: Array) -> tuple[Pencil, Array, Ar
 
 @kernel()
 def closed_form(
-    moments: Moments, family: BaseFamily, terms: Terms, intercept: Array, limits: Limits, lams: Array
+    moments: Moments,
+    family: BaseFamily,
+    terms: Terms,
+    intercept: Array,
+    limits: Limits,
+    lams: Array,
 ) -> tuple[Fits, Array]:
     """Fits in the units of X for lams of shape (count, 1 or targets), and the scaled theta."""
     task = make_task(moments, family, terms, intercept, limits)

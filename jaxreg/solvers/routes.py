@@ -72,7 +72,9 @@ def _iterated(posed: Posed, lams: Array, start: Array | None = None) -> Fits:
     order = xp.argsort(-lams, axis=0, stable=True)
 
     def arranged(a: Array, order: Array) -> Array:
-        return xp.take_along_axis(xp.asarray(a), order.reshape(*order.shape, *(1,) * (a.ndim - 2)), 0)
+        return xp.take_along_axis(
+            xp.asarray(a), order.reshape(*order.shape, *(1,) * (a.ndim - 2)), 0
+        )
 
     falling = arranged(lams, order)
     dense = not isinstance(data, Rows) or isinstance(data.X, Dense)

@@ -29,7 +29,9 @@ def _screened(problem: Problem, lams: Array) -> tuple[Problem, Array, Array]:
 def _summarized(fits: Fits, valid: Array, second: Array) -> Solution:
     valid &= jnp.isfinite(second).all()
     status = jnp.where(valid, status_of(fits.code).max(1), int(Status.INVALID_INPUT))
-    cost, residual = (jnp.where(valid, a, jnp.nan) for a in (fits.cost.sum(1), fits.residual.max(1)))
+    cost, residual = (
+        jnp.where(valid, a, jnp.nan) for a in (fits.cost.sum(1), fits.residual.max(1))
+    )
     theta = jnp.where(valid[:, None, None], fits.theta, jnp.nan)
     return Solution(theta, cost, residual, fits.steps.max(1), status)
 
@@ -37,7 +39,9 @@ def _summarized(fits: Fits, valid: Array, second: Array) -> Solution:
 def _found(problem: Problem, lams: Array, limits: Limits, intercept: bool) -> Solution:
     rows, family, _ = problem
     screened, lams, valid = _screened(problem._replace(rows=rows._replace(X=None)), lams)
-    moments = device_moments(rows, family, wants_products(family, problem.terms.smooth, *rows.shape))
+    moments = device_moments(
+        rows, family, wants_products(family, problem.terms.smooth, *rows.shape)
+    )
     fits = optimum(Posed(rows, moments, family, screened.terms, intercept, limits), lams)
     return _summarized(fits, valid, moments.second)
 

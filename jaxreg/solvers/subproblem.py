@@ -97,7 +97,13 @@ def by_gradients(q: Subproblem, limit: int) -> FaceSolver:
             alpha = jnp.where(open_(r) & (curve > 0), rho / curve, 0)
             r = r - alpha * ap
             new = _dot(r, r / q.diagonal)
-            return i + 1, x + alpha * p, r, r / q.diagonal + jnp.where(alpha > 0, new / rho, 0) * p, new
+            return (
+                i + 1,
+                x + alpha * p,
+                r,
+                r / q.diagonal + jnp.where(alpha > 0, new / rho, 0) * p,
+                new,
+            )
 
         start = (0, 0 * slope, -slope, -slope / q.diagonal, _dot(slope, slope / q.diagonal))
         end = jax.lax.while_loop(lambda s: (s[0] < limit) & open_(s[2]).any(), step, start)
@@ -113,7 +119,9 @@ def by_factoring(q: Subproblem, matrix: Array, kappa: Array, noise: Array) -> Fa
 
     def one(face: Array, slope: Array, diagonal: Array, kappa: Array, noise: Array) -> tuple:
         scale = jnp.where(face, diagonal**-0.5, 0)
-        a = jnp.where(jnp.eye(size, dtype=bool), 1 + jitter, kappa * matrix * scale * scale[:, None])
+        a = jnp.where(
+            jnp.eye(size, dtype=bool), 1 + jitter, kappa * matrix * scale * scale[:, None]
+        )
         root = jnp.linalg.cholesky(a, symmetrize_input=False)
         half = solve_triangular(root, -slope * scale, lower=True)
         # Dependent columns leave directions with no curvature. Rounding must not move along them.

@@ -65,7 +65,11 @@ class Task(NamedTuple):
 
         Those are dead coefficients, and a shift of all classes that no L1 term or bound resists.
         """
-        pinned, width, (_, l1, lower, upper) = jnp.where(self.live(), 0, v), self.family.width, self.terms
+        pinned, width, (_, l1, lower, upper) = (
+            jnp.where(self.live(), 0, v),
+            self.family.width,
+            self.terms,
+        )
         if width == 1:
             return pinned
         free = self.live() if l1 is None else self.live() & (l1 == 0)

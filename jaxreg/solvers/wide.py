@@ -41,7 +41,9 @@ def compress(rows: Rows, coordinates: Coordinates, terms: Terms) -> tuple[Rows, 
     size = abs(r).max(1, keepdims=True)
     r = jnp.where(size > 10 * m * epsilon(z) * size.max(), r, 0)
     narrow = rows._replace(X=Dense(jnp.concatenate([z[:, kept], r.T], axis=1)))
-    expansion = Expansion(coordinates._replace(shift=0 * coordinates.shift), order, q * root[:, None])
+    expansion = Expansion(
+        coordinates._replace(shift=0 * coordinates.shift), order, q * root[:, None]
+    )
     return narrow, Terms(jnp.concatenate([l2[kept], jnp.ones(m, z.dtype)])), expansion
 
 

@@ -1,0 +1,50 @@
+"""Users' text on its way out: to a terminal, a message or a file."""
+
+import difflib
+import os
+import pathlib
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+def printable(text: object) -> str:
+    """With control characters spelled out, so that a terminal shows them instead of obeying."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def listing(values: Iterable[object], most: int = 5) -> str:
+    values = list(values)
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(repr(value)[:60] for value in values[:most]) + more
+
+
+def no_such_column(name: str, names: Iterable[object]) -> ValueError:
+    known = {str(other).casefold(): other for other in names}
+    close = difflib.get_close_matches(name.casefold(), known, 1)
+    hint = (
+        f"Did you mean {known[close[0]]!r}?"
+        if close
+        else f"There are {listing(known.values(), 8)}."
+    )
+    return ValueError(f"The column {name!r} is missing. {hint}")
+
+
+@contextmanager
+def replacing(path: str | os.PathLike) -> Iterator[pathlib.Path]:
+    """A temporary path beside `path`, which takes its place only if the block succeeds."""
+    path = pathlib.Path(path).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{str(path)!r} is not a regular file. Name a file to write.")
+    temporary = path.with_name(f".{secrets.token_hex(6)}{path.suffix}")
+    try:
+        yield temporary
+        with open(temporary, "rb+") as written:
+            os.fsync(written.fileno())
+        if path.exists():
+            temporary.chmod(path.stat().st_mode)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

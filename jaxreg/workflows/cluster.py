@@ -1,0 +1,44 @@
+"""Agreement between the processes of a `jax.distributed` job."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+def spans_processes(mesh: Any) -> bool:
+    return mesh is not None and mesh.is_multi_process
+
+
+def gather(mesh: Any, value: T) -> list[T]:
+    """Every process's `value`, in the same order on each."""
+    if not spans_processes(mesh):
+        return [value]
+    from jax.experimental.multihost_utils import process_allgather
+
+    message = np.frombuffer(pickle.dumps(value), np.uint8)
+    longest = process_allgather(np.int32(len(message))).max()
+    padded = np.pad(message, (0, (1 << int(longest).bit_length()) - len(message)))
+    return [pickle.loads(row.tobytes()) for row in process_allgather(padded)]
+
+
+def together(mesh: Any, work: Callable[[], T]) -> T:
+    """Do local work. If it fails anywhere it fails everywhere, so that no process is left waiting."""
+    try:
+        result = work()
+    except Exception as error:
+        gather(mesh, f"Process {jax.process_index()} failed: {error}")
+        raise
+    for problem in gather(mesh, ""):
+        if problem:
+            raise ValueError(problem)
+    return result
+
+
+def agree(mesh: Any, what: str, describe: Callable[[], Any]) -> None:
+    if spans_processes(mesh) and len(set(gather(mesh, repr(describe())))) > 1:
+        raise ValueError(f"The processes differ in {what}. Pass the same on each.")

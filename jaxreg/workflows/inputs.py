@@ -1,0 +1,135 @@
+"""Checks on arrays, with errors that name the argument, the place and the cure."""
+
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.objective.numerics import is_traced
+
+
+class Batch(NamedTuple):
+    """Checked rows on the host. Rows of weight 0 in the input are gone."""
+
+    X: Any  # a NumPy array, or SciPy CSR
+    y: np.ndarray  # (m, targets or classes)
+    weights: np.ndarray
+    offset: np.ndarray | None
+    position: np.ndarray  # each row's number in the input
+    gaps: Any = None  # SciPy CSR with a 1 where a missing number was filled
+
+    def pick(self, rows: Any) -> "Batch":
+        return Batch(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
+
+
+def is_sparse(X: Any) -> bool:
+    return hasattr(X, "tocsr")
+
+
+def refuse_tracers(*values: Any) -> None:
+    if is_traced([value for value in values if not isinstance(value, list | tuple)]):
+        raise TypeError(
+            "fit, fit_path, fit_cv and check_gradient need concrete values. "
+            "Under jit, vmap or grad, use jaxreg.solve or jaxreg.sweep."
+        )
+
+
+def numbers(name: str, value: Any, dtype: Any = np.float64) -> Any:
+    """`value` as floats, copied only if it must be."""
+    if np.ma.isMaskedArray(value):
+        value = value.astype(dtype).filled(np.nan)
+    try:
+        array = value.tocsr() if name == "X" and is_sparse(value) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged. Give every row the same length.") from error
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} must hold real numbers.")
+    try:
+        if array.dtype.kind in "mM" or value is None:
+            raise TypeError("got no numbers")
+        return array.astype(dtype, copy=False)
+    except (TypeError, ValueError) as error:
+        cure = {
+            "X": " Pass a data frame to have text and dates encoded.",
+            "y": " For labels, pass family='binomial' or family='multinomial'.",
+        }
+        raise ValueError(f"{name} must hold numbers ({error}).{cure.get(name, '')}") from error
+
+
+def complain(name: str, values: Any, bad: np.ndarray, rule: str, position: Any = None) -> None:
+    """Raise for the first True in `bad`."""
+    if not bad.any():
+        return
+    index = np.unravel_index(bad.argmax(), bad.shape)
+    place = ""
+    if index:
+        place = f" at row {index[0] if position is None else position[index[0]]}"
+        place += (
+            f", column {index[1]}" if len(index) > 1 and (name == "X" or bad.shape[1] > 1) else ""
+        )
+    value = "NaN" if values[index] != values[index] else values[index]
+    raise ValueError(f"{name} holds {value}{place}. {rule}")
+
+
+def check_finite(X: Any, position: Any = None) -> None:
+    rule = "Values must be finite: fill or drop it. Gaps in a data frame are filled for you."
+    if not is_sparse(X):
+        return complain("X", X, ~np.isfinite(X), rule, position)
+    for at in np.flatnonzero(~np.isfinite(X.data))[:1]:
+        row = np.searchsorted(X.indptr, at, "right") - 1
+        row, value = row if position is None else position[row], X.data[at]
+        value = "NaN" if np.isnan(value) else value
+        raise ValueError(f"X holds {value} at row {row}, column {X.indices[at]}. {rule}")
+
+
+def as_matrix(X: Any, dtype: Any = np.float64) -> Any:
+    X = numbers("X", X, dtype)
+    if X.ndim != 2:
+        raise ValueError(
+            f"X must have shape (rows, columns); got {X.shape}. "
+            "Reshape your data: X[:, None] is one feature, and X[None] is one row."
+        )
+    return X
+
+
+def as_weights(weights: Any, m: int, start: int = 0) -> np.ndarray:
+    if weights is None:
+        return np.ones(m)
+    weights = numbers("weights", weights)
+    if weights.shape != (m,):
+        raise ValueError(f"weights must have shape ({m},), one for each row; got {weights.shape}.")
+    bad = ~((weights >= 0) & (weights < np.inf))
+    complain(
+        "weights", weights, bad, "Weights must be finite and 0 or more.", range(start, start + m)
+    )
+    return weights
+
+
+def as_lams(name: str, lams: Any, ndim: int) -> np.ndarray:
+    lams = numbers(name, lams)
+    if lams.ndim != ndim or not lams.size:
+        wanted = "one number; for many, use fit_path" if ndim == 0 else "a non-empty 1-D array"
+        raise ValueError(f"{name} must be {wanted}. Got shape {lams.shape}.")
+    complain(name, lams, ~((lams >= 0) & (lams < np.inf)), "lam must be finite and 0 or more.")
+    return lams
+
+
+def host_memory() -> float:
+    """Bytes that this process may use, or infinity where the system does not say."""
+    total = (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else np.inf
+    )
+    limit = pathlib.Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    return min(total, int(text)) if text.isdigit() else total
+
+
+def check_room(shape: tuple[int, ...], itemsize: int, copies: int = 2, room: Any = None) -> None:
+    size = itemsize * np.prod(shape, dtype=float)
+    if size > 2**27 and copies * size > (room := room or host_memory()):
+        raise ValueError(
+            f"A dense {' x '.join(f'{side:,}' for side in shape)} array takes {size / 1e9:,.1f} GB, and "
+            f"this job needs {copies * size / 1e9:,.1f} GB of memory, but there are {room / 1e9:,.1f} GB. "
+            "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spread it with mesh=."
+        )

@@ -1,0 +1,56 @@
+"""Statuses as errors and warnings that name cause and cure."""
+
+import pathlib
+import sys
+import warnings
+
+import numpy as np
+
+from jaxreg.solvers.results import SEPARABLE, Fits, Status
+
+
+class ConvergenceWarning(UserWarning):
+    """The result may not be the answer that was asked for. The text says why."""
+
+
+def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
+    """Warn at the caller's line."""
+    package, frame, level = str(pathlib.Path(__file__).parents[1]), sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def _place(lams: np.ndarray, where: np.ndarray) -> str:
+    found = np.unique(np.broadcast_to(lams, where.shape)[where])
+    if len(found) == 1:
+        return f"At lam = {found[0]:.3g}"
+    return f"At {len(found)} lams from {found[0]:.3g} to {found[-1]:.3g}"
+
+
+def report(fits: Fits, lams: np.ndarray, context: str = "") -> None:
+    if not fits.code.any():
+        return
+    if (where := fits.code == Status.DIVERGED).any():
+        raise ValueError(
+            f"{_place(lams, where)}{context} the loss or its gradient is not finite at the start. "
+            "Rescale y, the offset or the bounds; a family of your own must be finite at eta = 0."
+        )
+    if (where := fits.code == SEPARABLE).any():
+        warn(
+            f"{_place(lams, where)}{context} the data are separable: unpenalized columns predict "
+            "some rows perfectly, so their coefficients grow without end. Raise lam above 0, "
+            "and give those columns a positive penalty factor."
+        )
+    if (where := fits.code == Status.ILL_POSED).any():
+        warn(
+            f"{_place(lams, where)}{context} the fit is not unique: columns are collinear "
+            "(duplicate or linearly dependent), or there are fewer rows than unpenalized columns. "
+            "Where the Hessian was factored, this is the fit of minimum norm. Raise lam or drop columns."
+        )
+    if (where := fits.code == Status.MAX_STEPS).any():
+        cure = "Use float64" if fits.theta.dtype != np.float64 else "Raise lam or max_steps"
+        warn(
+            f"{_place(lams, where)}{context} the solver did not converge: it stopped with a relative "
+            f"error near {fits.residual[where].max():.1g}. {cure}, or drop nearly collinear columns."
+        )

@@ -1,0 +1,274 @@
+"""The user's data as checked batches of numbers, whether it is held in memory or streamed."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.objective.families import BaseFamily, as_family
+from jaxreg.objective.matrix import densified
+from jaxreg.objective.problem import as_offset
+from jaxreg.tables.frames import is_frame, pop_column
+from jaxreg.tables.schema import Schema, Survey
+from jaxreg.workflows import cluster, inputs, targets
+from jaxreg.workflows.inputs import Batch
+
+_CHUNK_NUMBERS = 2**20
+
+
+class Stream:
+    """Rows that are read again for each pass. It stands for X and y in the `fit` calls.
+
+    `batches()` yields `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`. Batches may be of
+    any size, and each call must yield the same rows in the same order.
+
+    >>> stream = Stream(lambda: ((np.full((2, 1), i), [i, i]) for i in range(3)))
+    """
+
+    def __init__(self, batches: Callable[[], Iterable[tuple]]) -> None:
+        if not callable(batches):
+            raise TypeError(
+                "Stream needs a function that starts the batches afresh, since solvers read them "
+                "more than once: Stream(lambda: iter(batches)), or a generator function."
+            )
+        self.batches = batches
+
+
+class Source(NamedTuple):
+    batches: Callable[[], Iterable[Batch]]
+    resident: Batch | None = None  # all the rows, if they are in memory
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Source":
+        return cls(lambda: [batch], batch)
+
+    def map(self, change: Callable[[Batch], Batch]) -> "Source":
+        if self.resident is not None:
+            return Source.of(change(self.resident))
+        return Source(lambda: map(change, self.batches()))
+
+
+class _Raw(NamedTuple):
+    """One batch as it was given, with its shapes checked."""
+
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray
+    offset: np.ndarray | None
+    position: np.ndarray
+
+    @classmethod
+    def of(cls, start: int, X: Any, y: Any, weights: Any = None, offset: Any = None) -> "_Raw":
+        if is_frame(X) and isinstance(y, str):
+            X, y = pop_column(X, y)
+        if not is_frame(X):
+            if hasattr(X, "shape") and not inputs.is_sparse(X):
+                inputs.check_room(X.shape, 8)
+            X = inputs.as_matrix(X)
+        m = X.shape[0]
+        y, weights = targets.as_target(y, m), inputs.as_weights(weights, m, start)
+        offset = None if offset is None else inputs.numbers("offset", offset)
+        raw = cls(X, y, weights, offset, np.arange(start, start + m))
+        targets.check_present(raw.used(y), raw.used(raw.position))
+        return raw
+
+    def used(self, part: Any) -> Any:
+        return part if part is None or self.weights.all() else part[self.weights > 0]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How given rows become numbers."""
+
+    family: BaseFamily
+    classes: np.ndarray | None
+    schema: Schema | None
+    features: int
+    columns: tuple[int, ...]  # theta's trailing shape
+    offset: bool
+    dtype: Any
+
+    def batch(self, raw: _Raw) -> Batch:
+        X, gaps = (
+            (raw.X, None) if self.schema is None else self.schema.encode(raw.X, raw.weights > 0)
+        )
+        columns = raw.y.shape[1:] if self.family.width == 1 else self.columns
+        found = X.shape[1], columns, raw.offset is not None
+        if found != (self.features, self.columns, self.offset):
+            raise ValueError(
+                f"The batch at row {raw.position[0]} has (columns, targets, offset) = {found}, but "
+                f"the first had {self.features, self.columns, self.offset}. All must be alike."
+            )
+        offset = as_offset(raw.offset, len(raw.y), self.columns)
+        given = (X, raw.y, raw.weights, offset, raw.position, gaps)
+        X, y, weights, offset, position, gaps = map(raw.used, given)
+        y = targets.encode(y, self.family, self.classes, position)
+        if offset is not None:
+            inputs.complain(
+                "offset", offset, ~np.isfinite(offset), "Offsets must be finite.", position
+            )
+        if self.dtype != np.float64:
+            X, y, offset = (_single(*pair) for pair in (("X", X), ("y", y), ("offset", offset)))
+        return Batch(X, y, weights.astype(self.dtype, copy=False), offset, position, gaps)
+
+
+def _single(name: str, values: Any) -> Any:
+    if values is None or not values.shape[0]:
+        return values
+    sample = densified(values[:: max(values.shape[0] // 64, 1)])
+    lost = np.flatnonzero(abs(sample - sample.astype(np.float32)).max(0) > 1e-3 * sample.std(0))
+    for column in lost[np.ptp(sample[:, lost], axis=0) > 0]:
+        raise ValueError(
+            f"float32 cannot hold column {column} of {name}: its spread is lost beside its size. "
+            "Subtract its mean, or leave dtype at float64."
+        )
+    return values.astype(np.float32)
+
+
+def _learned(raws: Iterable[_Raw], family: Any, dtype: Any, mesh: Any, reference: bool) -> Encoding:
+    """Read `raws` for their labels and categories."""
+    survey, labels, first = Survey(), np.array([]), None
+
+    def read() -> None:
+        nonlocal labels, first
+        for raw in raws:
+            first = first or raw
+            if is_frame(raw.X):
+                survey.add(raw.X, raw.weights)
+            if targets.has_classes(family):
+                labels = targets.distinct([labels, raw.used(raw.y)])
+
+    cluster.together(mesh, read)
+    assert first is not None
+    surveys, found, sizes = zip(
+        *cluster.gather(mesh, (survey, labels, first.weights.sum())), strict=True
+    )
+    if not sum(sizes):
+        cause = "All weights are zero" if len(first.weights) else "X has 0 sample(s)"
+        raise ValueError(f"{cause}, so there is nothing to fit. Pass rows with positive weight.")
+    schema = Survey.merged(surveys).schema(reference) if is_frame(first.X) else None
+    classes, columns = None, first.y.shape[1:]
+    if targets.has_classes(family):
+        family, classes = targets.choose_classes(family, targets.distinct(list(found)), columns)
+    family = as_family(family)
+    columns = (family.width,) if family.width > 1 else columns
+    n = first.X.shape[1] if schema is None else len(schema.names)
+    return Encoding(family, classes, schema, n, columns, first.offset is not None, dtype)
+
+
+class _Passes:
+    """Reads a Stream, and checks that each pass matches the first."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream, self.expected = stream, None
+        self.opened: Iterator[_Raw] | None = None
+
+    def raws(self) -> Iterator[_Raw]:
+        if self.opened is not None:
+            opened, self.opened = self.opened, None
+            yield from opened
+            return
+        start, empty = 0, True
+        for item in self.stream.batches():
+            if not isinstance(item, tuple | list) or not 2 <= len(item) <= 4:
+                raise ValueError("A Stream must yield (X, y), with weights and offset if needed.")
+            raw = _Raw.of(start, *item)
+            start += len(raw.y)
+            if raw.weights.any():
+                empty = False
+                yield raw
+        if empty:
+            raise ValueError(
+                "The stream came back empty, or with all weights zero. `batches` must start "
+                "afresh on each call: an iterator that was made outside it is used up by one pass."
+            )
+
+    def peek(self) -> _Raw:
+        raws = self.raws()
+        first = next(raws)
+        self.opened = itertools.chain([first], raws)
+        return first
+
+    def batches(self, encoding: Encoding) -> Iterator[Batch]:
+        """Dense batches of a size that suits BLAS."""
+        size, rows, digest = max(_CHUNK_NUMBERS // max(encoding.features, 64), 1024), 0, 0
+        waiting: list[Batch] = []
+        for whole in map(encoding.batch, self.raws()):
+            for start in range(0, len(whole.y), size):
+                batch = whole.pick(slice(start, start + size))
+                batch = batch._replace(X=np.ascontiguousarray(densified(batch.X)))
+                if not np.isfinite(batch.X.sum()):
+                    inputs.check_finite(batch.X, batch.position)
+                rows, digest = rows + len(batch.y), zlib.crc32(_row_digests(batch), digest)
+                if len(batch.y) > size // 4 and not waiting:
+                    yield batch
+                    continue
+                # A copy, since the stream may fill the same buffer again.
+                waiting.append(batch.pick(np.arange(len(batch.y))))
+                if batch.position[-1] - waiting[0].position[0] > size // 4:
+                    yield _joined(waiting)
+                    waiting = []
+        if waiting:
+            yield _joined(waiting)
+        self.expected = self.expected or (rows, digest)  # type: ignore[assignment]
+        if self.expected != (rows, digest):
+            raise ValueError(
+                f"The stream came back different on a later pass ({rows:,} rows). Each call to "
+                "`batches` must yield the same rows in the same order: fix any seed or shuffle."
+            )
+
+
+def _row_digests(batch: Batch) -> Any:
+    """Sums of bit patterns, which are exact however the rows are batched."""
+    parts = (np.ascontiguousarray(a).reshape(len(a), -1) for a in batch[:4] if a is not None)
+    return sum(a.view(f"u{a.itemsize}").sum(1, dtype=np.uint64) for a in parts)
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    from scipy.sparse import vstack
+
+    def join(parts: tuple) -> Any:
+        stack = vstack if inputs.is_sparse(parts[0]) else np.concatenate
+        return None if parts[0] is None else stack(parts)
+
+    return Batch(*map(join, zip(*batches, strict=True)))
+
+
+def _from_memmap(X: np.memmap, *others: Any) -> Stream:
+    size = max(4 * _CHUNK_NUMBERS // max(X.shape[1], 1), 1)
+    parts = [None if part is None else np.asarray(part) for part in (X, *others)]
+    for name, part in zip(("y", "weights", "offset"), parts[1:], strict=True):
+        if part is not None and part.shape[:1] != X.shape[:1]:
+            raise ValueError(f"{name} must have {len(X)} rows to match X; got shape {part.shape}.")
+    return Stream(
+        lambda: (
+            [None if part is None else part[start : start + size] for part in parts]  # type: ignore[misc]
+            for start in range(0, len(X), size)
+        )
+    )
+
+
+def read(
+    X: Any, y: Any, weights: Any, offset: Any, family: Any, dtype: Any, mesh: Any, reference: bool
+) -> tuple[Source, Encoding]:
+    """`reference` leaves out each category's first level, as a fit with no penalty needs."""
+    if isinstance(X, np.memmap) and X.ndim == 2 and not cluster.spans_processes(mesh):
+        X, y, weights, offset = _from_memmap(X, y, weights, offset), None, None, None
+    if not isinstance(X, Stream):
+        raws = (_Raw.of(0, X, y, weights, offset) for _ in range(1))
+        first, second = itertools.tee(raws)
+        encoding = _learned(first, family, dtype, mesh, reference)
+        return Source.of(cluster.together(mesh, lambda: encoding.batch(next(second)))), encoding
+    if not (y is None and weights is None and offset is None):
+        raise ValueError("A Stream yields y, weights and offset itself. Pass lam or lams by name.")
+    if cluster.spans_processes(mesh):
+        raise ValueError("A Stream is read by one process. Across machines, pass arrays.")
+    passes = _Passes(X)
+    head = passes.peek()
+    # Plain numbers need no survey, which saves least squares a second pass.
+    surveyed = passes.raws() if targets.has_classes(family) or is_frame(head.X) else [head]
+    encoding = _learned(surveyed, family, dtype, None, reference)
+    return Source(lambda: passes.batches(encoding)), encoding

@@ -1,0 +1,204 @@
+"""Which rows each fold trains on, and which it holds out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.workflows import cluster
+from jaxreg.workflows.inputs import Batch
+from jaxreg.workflows.job import Job
+from jaxreg.workflows.outcomes import warn
+from jaxreg.workflows.sources import Stream
+from jaxreg.workflows.targets import as_target, check_present
+
+
+class Partition(NamedTuple):
+    """Each row is held out by exactly one fold, and trains all the others."""
+
+    folds: int
+    labelled: Callable[[Iterable[Batch]], Iterator[tuple[Batch, np.ndarray]]]  # adds fold numbers
+
+    def counts(
+        self, batches: Iterable[Batch], fold: int, train: bool
+    ) -> Iterator[tuple[Batch, Any]]:
+        return ((batch, (folds == fold) != train) for batch, folds in self.labelled(batches))
+
+
+class Pairs(NamedTuple):
+    """Any (train, test) indices. An index that is repeated counts as often."""
+
+    pairs: list[tuple[np.ndarray, np.ndarray]]  # sorted
+
+    @property
+    def folds(self) -> int:
+        return len(self.pairs)
+
+    def counts(
+        self, batches: Iterable[Batch], fold: int, train: bool
+    ) -> Iterator[tuple[Batch, Any]]:
+        chosen = self.pairs[fold][0 if train else 1]
+        for batch in batches:
+            yield (
+                batch,
+                chosen.searchsorted(batch.position, "right") - chosen.searchsorted(batch.position),
+            )
+
+
+def _by_position(folds: np.ndarray, count: int) -> Partition:
+    def labelled(batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
+        for batch in batches:
+            if len(batch.y) and batch.position[-1] >= len(folds):
+                raise ValueError(f"groups or cv cover {len(folds):,} rows, but X has more.")
+            yield batch, folds[batch.position]
+
+    return Partition(count, labelled)
+
+
+def _strata(job: Job, batch: Batch) -> np.ndarray:
+    if job.encoding.classes is None or job.targets > 1:
+        return np.zeros(len(batch.y), int)
+    return batch.y.argmax(1) if job.family.width > 1 else (batch.y[:, 0] > 0.5).astype(int)
+
+
+def _scrambled(counter: np.ndarray, key: np.uint64) -> np.ndarray:
+    x = counter.astype(np.uint64) + key
+    for odd in (0x9E3779B97F4A7C15, 0xD1342543DE82EF95, 0x9E3779B97F4A7C15):
+        x = (x ^ (x >> np.uint64(31))) * np.uint64(odd)
+    return x
+
+
+def _dealt(job: Job, count: int, seed: int) -> Partition:
+    """Each run of `count` rows of a class is dealt to the folds in a random order.
+
+    That balances folds and classes, and needs no memory, so a stream gets the same folds.
+    """
+    keys = np.random.default_rng(seed).integers(2**63, size=job.family.width + 1, dtype=np.uint64)
+
+    def labelled(batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
+        seen: Counter[int] = Counter()
+        for batch in batches:
+            strata, folds = _strata(job, batch), np.empty(len(batch.y), int)
+            for stratum in np.flatnonzero(np.bincount(strata)):
+                rows = np.flatnonzero(strata == stratum)
+                skip = seen[stratum] % count
+                ranks = seen[stratum] - skip + np.arange(-(-(skip + len(rows)) // count) * count)
+                deals = _scrambled(ranks, keys[stratum]).reshape(-1, count).argsort(1)
+                folds[rows] = deals.ravel()[skip : skip + len(rows)]
+                seen[stratum] += len(rows)
+            yield batch, folds
+
+    return Partition(count, labelled)
+
+
+def _grouped(job: Job, groups: Any, rows: int | None, count: int, seed: int) -> Partition:
+    """Whole groups go, largest first, to the fold that has the least of their classes."""
+    batch = job.source.resident
+
+    def tally() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        labels = np.asarray(groups)
+        if labels.ndim != 1 or (rows is not None and len(labels) != rows):
+            raise ValueError(
+                f"groups must have one label for each row of X; got shape {labels.shape}."
+            )
+        position = np.arange(len(labels)) if batch is None else batch.position
+        check_present(as_target(groups, len(labels))[position], position, "groups")
+        return position, labels[position], 0 * position if batch is None else _strata(job, batch)
+
+    position, labels, strata = cluster.together(job.mesh, tally)
+    everyone = [
+        np.concatenate(part)
+        for part in zip(*cluster.gather(job.mesh, (labels, strata)), strict=True)
+    ]
+    names, index = np.unique(everyone[0], return_inverse=True)
+    if len(names) < count:
+        raise ValueError(
+            f"{count} folds need {count} groups or more; there are {len(names)}. Lower cv."
+        )
+    sizes = np.zeros((len(names), everyone[1].max() + 1))
+    np.add.at(sizes, (index, everyone[1]), 1)
+    order = np.random.default_rng(seed).permutation(len(names))
+    order = order[np.argsort(-sizes[order].sum(1), kind="stable")]
+    shares, held = sizes / sizes.sum(0).clip(1), np.zeros((count, sizes.shape[1]))
+    chosen = np.empty(len(names), int)
+    for group in order:
+        chosen[group] = (held @ shares[group] + 1e-9 * held.sum(1)).argmin()
+        held[chosen[group]] += shares[group]
+    folds = np.zeros(len(groups), int)
+    folds[position] = chosen[names.searchsorted(labels)]
+    return _by_position(folds, count)
+
+
+def _indices(given: Any, rows: int | None) -> np.ndarray:
+    given = np.asarray(given)
+    if given.dtype == bool and given.ndim == 1 and rows in (None, len(given)):
+        given = np.flatnonzero(given)
+    if given.ndim != 1 or not given.size or given.dtype.kind not in "iu":
+        raise ValueError("Each train and test set in cv must be a non-empty array of row numbers.")
+    if given.min() < 0 or given.max() >= (rows or np.inf):
+        raise ValueError(f"cv holds row numbers from {given.min()} to {given.max()}, outside X.")
+    return np.sort(given)
+
+
+def _listed(cv: Any, X: Any, y: Any, groups: Any, rows: int | None) -> Partition | Pairs:
+    if hasattr(cv, "split") and not isinstance(cv, str):
+        if rows is None:
+            raise ValueError("A splitter needs all the rows. For a Stream, pass a number of folds.")
+        y = np.asarray(X[y] if isinstance(y, str) else y)
+        cv = cv.split(np.empty((rows, 0)), y, groups)
+    elif isinstance(cv, str) or not isinstance(cv, Iterable):
+        raise ValueError(
+            f"cv must be a number of folds, 'loo', a splitter or (train, test) pairs; got {cv!r}."
+        )
+    elif groups is not None:
+        raise ValueError("groups has no effect on (train, test) pairs. Leave one of them out.")
+    try:
+        pairs = [(train, test) for train, test in cv]
+    except TypeError as error:
+        raise ValueError("cv must yield (train, test) pairs of row numbers.") from error
+    pairs = [(_indices(train, rows), _indices(test, rows)) for train, test in pairs]
+    if not pairs:
+        raise ValueError("cv yields no (train, test) pairs. A generator can be used only once.")
+    every = np.arange(rows or 0)
+    covers = [[test for _, test in pairs], *pairs]
+    if len(pairs) < 2 or not all(np.array_equal(np.sort(np.concatenate(c)), every) for c in covers):
+        return Pairs(pairs)
+    folds = np.empty(len(every), int)
+    for fold, (_, test) in enumerate(pairs):
+        folds[test] = fold
+    return _by_position(folds, len(pairs))
+
+
+def _check_sizes(job: Job, count: int) -> None:
+    batch, classes = job.source.resident, job.encoding.classes
+    if batch is None:
+        return
+    sizes = sum(
+        cluster.gather(job.mesh, np.bincount(_strata(job, batch), minlength=job.family.width + 1))
+    )
+    if sizes.sum() < count:
+        raise ValueError(
+            f"{count} folds need {count} rows; there are {sizes.sum()} sample(s). Lower cv."
+        )
+    if classes is not None and job.targets == 1 and (batch.y % 1 == 0).all():
+        rarest = sizes[: len(classes)].argmin()
+        text = f"The class {classes[rarest].item()!r} has only {sizes[rarest]} row(s)"
+        if sizes[rarest] < 2:
+            raise ValueError(f"{text}, too rare to cross-validate. Merge or drop the class.")
+        if sizes[rarest] < count:
+            warn(f"{text}, so some of the {count} folds hold out none of it.", UserWarning)
+
+
+def make_splits(job: Job, cv: Any, X: Any, y: Any, groups: Any, seed: int) -> Partition | Pairs:
+    rows = None if isinstance(X, Stream) else X.shape[0] if hasattr(X, "shape") else len(X)
+    if not isinstance(cv, Integral):
+        splits = cluster.together(job.mesh, lambda: _listed(cv, X, y, groups, rows))
+        cluster.agree(job.mesh, "their folds", lambda: (type(splits), splits.folds))
+        return splits
+    count = int(cv)
+    if count < 2:
+        raise ValueError(f"cv must be 2 folds or more; got {cv}.")
+    _check_sizes(job, count)
+    return _dealt(job, count, seed) if groups is None else _grouped(job, groups, rows, count, seed)

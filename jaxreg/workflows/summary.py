@@ -1,0 +1,82 @@
+"""A model in words."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg.tables.text import printable
+
+_MOST_COLUMNS = 12
+
+
+def span(lam: Any) -> str:
+    return " to ".join(f"{value:.4g}" for value in sorted({np.min(lam), np.max(lam)}))
+
+
+def held_out(model: Any) -> tuple[float, float]:
+    """The cross-validated score at the model's lam and its standard error, averaged over targets."""
+    cv = model.cv
+    chosen = np.atleast_1d((cv.lams[:, None] == model.lam).argmax(0))
+    mean, se = (
+        a.reshape(len(a), -1)[chosen, np.arange(len(chosen))].mean() for a in (cv.mean, cv.se)
+    )
+    return float(mean), float(se)
+
+
+def headline(model: Any) -> str:
+    context, used = model._context, model.coef.reshape(len(model.coef), model.theta[0].size).any(1)
+    parts = [context.family.name, context.penalty, f"lam {span(model.lam)}"]
+    parts.append(f"{used.sum():,} of {len(used):,} features used")
+    if model.cv is not None:
+        parts.append(f"held-out {model.cv.metric} {held_out(model)[0]:.4g}")
+    return ", ".join([*parts, model.status.name])
+
+
+def _table(model: Any, top: int | None) -> list[str]:
+    context, theta = model._context, model.theta.reshape(len(model.theta), -1)
+    effects = abs(theta[1:]).max(1) * context.sd
+    order = [j for j in np.argsort(-effects, kind="stable") if theta[j + 1].any()]
+    heads = ["coef"] if model.theta.ndim == 1 else [f"y{k}" for k in range(theta.shape[1])]
+    heads = context.classes.tolist() if context.family.width > 1 else heads
+    names, shown = context.names, theta[:, :_MOST_COLUMNS]
+    rows = [["feature", *map(printable, heads[:_MOST_COLUMNS]), "|coef| x sd"]]
+    rows.append(["(intercept)", *(f"{v:.6g}" for v in shown[0]), ""])
+    for j in order[:top]:
+        rows.append([printable(names[j]), *(f"{v:.6g}" for v in shown[j + 1]), f"{effects[j]:.3g}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+    left_out = {
+        "smaller effects": len(order) - len(order[:top]),
+        "coefficients of 0": len(names) - len(order),
+        "more columns": theta.shape[1] - shown.shape[1],
+    }
+    omitted = ", ".join(f"{count:,} {what}" for what, count in left_out.items() if count)
+    return [*lines, f"Not shown: {omitted}."] if omitted else lines
+
+
+def describe(model: Any, top: int | None) -> str:
+    context, cv = model._context, model.cv
+    scaled = " on standardized columns" if context.standardize else ""
+    lines = [
+        f"{context.family.name} model, {context.penalty} penalty{scaled}, lam {span(model.lam)}",
+        f"{context.rows:,} rows, status {model.status.name}, residual {model.residual:.1g}",
+    ]
+    if cv is not None:
+        mean, se = held_out(model)
+        lines.append(f"held-out {cv.metric} {mean:.5g} +/- {se:.2g} ({cv.method})")
+    if context.family.name == "binomial":
+        other, event = map(repr, context.classes.tolist())
+        lines.append(f"coefficients are log-odds of {event} against {other}")
+    filled = [c for c in context.schema.columns if c.missing] if context.schema else []
+    for what, columns in (
+        ("missing numbers filled with the training mean", [c for c in filled if c.levels is None]),
+        ("missing categories kept as a level", [c for c in filled if c.levels is not None]),
+    ):
+        if columns:
+            counts = ", ".join(f"{printable(c.name)} {c.missing:,}" for c in columns[:5])
+            more = ", ..." * (len(columns) > 5)
+            lines.append(f"{sum(c.missing for c in columns):,} {what} ({counts}{more})")
+    return "\n".join([*lines, "", *_table(model, top)])

@@ -1,0 +1,98 @@
+"""y as the numbers that a family expects: labels of any type become classes."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg.objective.families import BaseFamily, Binomial, Multinomial
+from jaxreg.workflows.inputs import complain, numbers
+
+_MOST_CLASSES = 1000
+
+
+def has_classes(family: str | BaseFamily) -> bool:
+    return isinstance(family, Binomial | Multinomial) or family in ("binomial", "multinomial")
+
+
+def as_target(y: Any, m: int) -> np.ndarray:
+    if y is None:
+        raise ValueError("y is missing. Pass the target, or a Stream that yields it with X.")
+    if np.ma.isMaskedArray(y):
+        y = y.astype(object).filled(np.nan)
+    # NumPy would spell a NaN among strings as the label "nan".
+    gappy = isinstance(y, list | tuple) and any(v != v for v in y if isinstance(v, float))
+    y = np.asarray(y, object if gappy else None)
+    if y.ndim not in (1, 2) or len(y) != m or 0 in y.shape[1:]:
+        raise ValueError(f"y must have shape ({m},) or ({m}, targets) to match X; got {y.shape}.")
+    return y
+
+
+def _is_gap(value: Any) -> bool:
+    # pandas' NA has no truth value, even when compared with itself.
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
+
+
+def check_present(y: np.ndarray, position: np.ndarray, name: str = "y") -> None:
+    if y.dtype.kind in "fO":
+        missing = ~np.isfinite(y) if y.dtype.kind == "f" else np.vectorize(_is_gap, [bool])(y)
+        complain(name, y, missing, "It cannot be missing or infinite: drop the row.", position)
+
+
+def distinct(parts: list[np.ndarray]) -> np.ndarray:
+    """The sorted labels in `parts`. Past the limit on classes, enough of them to tell why."""
+    try:
+        labels = np.unique(np.concatenate([np.unique(part) for part in parts if part.size] or [[]]))
+    except TypeError as error:
+        raise ValueError("y mixes labels of different types. Make them all text.") from error
+    if labels.dtype == object:
+        labels = np.array(labels.tolist())
+    return np.concatenate([labels[:_MOST_CLASSES], labels[_MOST_CLASSES:][-1:]])
+
+
+def choose_classes(
+    family: str | BaseFamily, labels: np.ndarray, columns: tuple[int, ...]
+) -> tuple[BaseFamily, np.ndarray]:
+    """The family and its classes, for the labels found in a y with the trailing shape `columns`."""
+    shown = ", ".join(map(repr, labels[:5].tolist())) + ", ..." * (len(labels) > 5)
+    numeric = labels.dtype.kind in "iuf"
+    fractional = numeric and (labels % 1 != 0).any()
+    if family == "binomial" or isinstance(family, Binomial):
+        if fractional and labels[0] >= 0 and labels[-1] <= 1:
+            return Binomial(), np.array([0, 1])  # proportions
+        if len(labels) > 2:
+            raise ValueError(
+                f"The binomial family needs two classes, or proportions from 0 to 1, but y holds "
+                f"{shown}. Correct the labels that are out of range, or use family='multinomial'."
+            )
+    elif columns:
+        raise ValueError("The multinomial family needs a 1-D y with one label for each row.")
+    elif fractional or len(labels) > _MOST_CLASSES:
+        raise ValueError(
+            f"y looks continuous ({shown}); the multinomial family takes up to {_MOST_CLASSES} "
+            "classes, as whole numbers or text. Use family='gaussian' for a quantity."
+        )
+    if len(labels) < 2:
+        raise ValueError(
+            f"y holds only one class ({shown}). A classifier needs rows of two or more."
+        )
+    if isinstance(family, Multinomial) and family.classes != len(labels):
+        raise ValueError(
+            f"{family} does not match the {len(labels)} classes in y ({shown}). "
+            "Pass family='multinomial' to have them counted."
+        )
+    binomial = family == "binomial" or isinstance(family, Binomial)
+    return Binomial() if binomial else Multinomial(len(labels)), labels
+
+
+def encode(
+    y: np.ndarray, family: BaseFamily, classes: np.ndarray | None, position: np.ndarray
+) -> np.ndarray:
+    """(m, targets) numbers, or (m, classes) indicators."""
+    if classes is not None and family.width > 1:
+        return (y[:, None] == classes).astype(float)
+    if classes is not None and classes.tolist() != [0, 1]:
+        y = y == classes[1]
+    y = numbers("y", y).reshape(len(y), int(np.prod(y.shape[1:])))
+    rule = f"The {family.name} family needs y to be {family.domain}; this is out of range."
+    complain("y", y, ~family.allows(y), rule, position)
+    return y
