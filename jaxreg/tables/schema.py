@@ -156,7 +156,7 @@ class _Tally:
     def id_like(self, name: str) -> ValueError:
         return ValueError(
             f"The column {name!r} has {len(self.counts):,} distinct values in {self.counts.total():,} "
-            "rows, so it looks like an id or free text. Drop it, or group its values."
+            "rows, so it looks like an id or free text. Drop it (--drop on the command line), or group its values."
         )
 
     def column(self, name: str, reference: bool) -> Column:

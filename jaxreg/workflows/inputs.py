@@ -9,6 +9,9 @@ import numpy as np
 from jaxreg.objective.numerics import is_traced
 
 
+_WAY_OUT = "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spread it with mesh=."
+
+
 class Batch(NamedTuple):
     """Checked rows on the host. Rows of weight 0 in the input are gone."""
 
@@ -125,11 +128,17 @@ def host_memory() -> float:
     return min(total, int(text)) if text.isdigit() else total
 
 
-def check_room(shape: tuple[int, ...], itemsize: int, copies: int = 2, room: Any = None) -> None:
+def check_room(
+    shape: tuple[int, ...],
+    itemsize: int,
+    copies: int = 2,
+    room: Any = None,
+    way_out: str = _WAY_OUT,
+) -> None:
     size = itemsize * np.prod(shape, dtype=float)
     if size > 2**27 and copies * size > (room := room or host_memory()):
         raise ValueError(
             f"A dense {' x '.join(f'{side:,}' for side in shape)} array takes {size / 1e9:,.1f} GB, and "
             f"this job needs {copies * size / 1e9:,.1f} GB of memory, but there are {room / 1e9:,.1f} GB. "
-            "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spread it with mesh=."
+            + way_out
         )

@@ -158,7 +158,12 @@ class Job:
         posed = self.posed(len(lams) > 1)
         if tight:
             posed = posed._replace(limits=posed.limits._replace(aim=self.posed().limits.aim))
-        inputs.check_room((len(lams), self.targets, self.encoding.features), 8, 4)
+        inputs.check_room(
+            (len(lams), self.targets, self.encoding.features),
+            8,
+            4,
+            way_out="Use fewer lams or targets.",
+        )
         fits = Fits(*map(np.asarray, optimum(posed, lams.astype(self.encoding.dtype))))
         outcomes.report(fits, lams, context)
         return fits

@@ -1,0 +1,108 @@
+"""`jaxreg predict`."""
+
+import csv
+import itertools
+import pathlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxreg.cli.fitting import BATCH_ROWS, log_exposure
+from jaxreg.cli.report import check_outputs, note
+from jaxreg.extras import require
+from jaxreg.tables.cells import Spelling
+from jaxreg.tables.files import TableFile
+from jaxreg.tables.text import printable, replacing
+from jaxreg.workflows.model import Model
+from jaxreg.workflows.storage import load
+
+
+def _columns(model: Model, X: Any, offset: Any) -> dict[str, np.ndarray]:
+    mean = model.predict(X, offset=offset)
+    if model._context.family.width > 1 and model.classes is not None:
+        probabilities = {
+            f"probability_{label}": p for label, p in zip(model.classes, mean.T, strict=True)
+        }
+        return {"prediction": model.classes[mean.argmax(1)], **probabilities}
+    if mean.ndim == 2:
+        return {f"prediction_{k}": column for k, column in enumerate(mean.T)}
+    if model.classes is None:
+        return {"prediction": mean}
+    return {"prediction": model.classes[1 * (mean > 0.5)], f"probability_{model.classes[1]}": mean}
+
+
+def _opened(model: Model, options: Any, kinds: dict[str, str]) -> tuple[TableFile, dict[str, str]]:
+    """The file, and SQL for each column that the model needs. Spellings default to the training file's."""
+    before = Spelling(**model._context.notes.get("spelling", {}))
+    spelling = Spelling(
+        [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
+    )
+    file = TableFile(options.file, spelling, options.skip)
+    found = {name: file.find(name) for name in kinds}
+    spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
+    labels = [found[name] for name, kind in kinds.items() if kind == "category"]
+    sql = file.typed(found.values(), labels, set(found.values()) - set(labels))
+    return file, {name: sql[found[name]] for name in kinds}
+
+
+def _predictions(model: Model, options: Any) -> Iterator[Any]:
+    arrow, context = require("pyarrow", "files"), model._context
+    exposure = context.notes.get("exposure")
+    if context.schema is None or (context.offset and not exposure):
+        raise ValueError(
+            "This model was fitted to arrays or an offset in Python. Use Model.predict there."
+        )
+    kinds = {column.name: column.kind for column in context.schema.columns}
+    file, sql = _opened(model, options, kinds | ({exposure: "number"} if exposure else {}))
+    marker, rows, blanks = max(sql, key=len) + "?", 0, 0
+    for table in file.tables({**sql, marker: file.blank}, "true", BATCH_ROWS):
+        blank = table[marker].to_numpy()
+        table, rows, blanks = table.filter(~blank), rows + len(blank), blanks + blank.sum()
+        offset = exposure and log_exposure(exposure, table[exposure].to_numpy())
+        place = arrow.array((~blank).cumsum() - 1, mask=blank)
+        yield arrow.table(_columns(model, table, offset)).take(place)
+    if not rows:
+        raise ValueError(f"{str(options.file)!r} has a header but no rows.")
+    if blanks:
+        note(f"{blanks:,} empty row(s) have empty predictions.")
+
+
+def _cell(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run such text as a formula.
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+
+def _write(tables: Iterator[Any], path: pathlib.Path) -> None:
+    first = next(tables)
+    if path.suffix.lower() in (".parquet", ".pq"):
+        with require("pyarrow.parquet", "files").ParquetWriter(path, first.schema) as parquet:
+            parquet.write_table(first)
+            for table in tables:
+                parquet.write_table(table)
+        return
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(
+            file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n"
+        )
+        writer.writerow(map(_cell, first.column_names))
+        for table in itertools.chain([first], tables):
+            writer.writerows(zip(*(map(_cell, c.to_pylist()) for c in table.columns), strict=True))
+
+
+def run(options: Any) -> None:
+    check_outputs([options.model, options.file], [options.output])
+    tables = _predictions(load(options.model), options)
+    if options.output is not None:
+        with replacing(options.output) as path:
+            _write(tables, path)
+        return
+    with tempfile.TemporaryDirectory() as folder:  # so that a failure prints no partial table
+        _write(tables, path := pathlib.Path(folder, "predictions.csv"))
+        with open(path, encoding="utf-8") as file:
+            shutil.copyfileobj(file, sys.stdout)

@@ -1,0 +1,56 @@
+"""What the commands print."""
+
+import json
+import pathlib
+import sys
+
+import numpy as np
+
+from jaxreg.tables.text import printable
+from jaxreg.workflows.model import Model
+from jaxreg.workflows.summary import held_out
+
+
+def note(text: str) -> None:
+    print(f"note: {printable(text)}", file=sys.stderr)
+
+
+def check_outputs(inputs: list[pathlib.Path], outputs: list[pathlib.Path | None]) -> None:
+    seen = [path.resolve() for path in inputs]
+    for path in filter(None, outputs):
+        if path.resolve() in seen:
+            raise ValueError(
+                f"Writing {str(path)!r} would overwrite a file in use. Choose another name."
+            )
+        seen.append(path.resolve())
+
+
+def print_model(model: Model, as_json: bool, top: int) -> None:
+    context, cv = model._context, model.cv
+    if not as_json:
+        lines = [printable(line) for line in context.notes.get("assumed", [])]
+        print("\n".join([*lines, *[""] * bool(lines), model.summary(top)]))
+        return
+    document = {
+        "target": context.notes.get("target"),
+        "family": context.family.name,
+        "penalty": context.penalty,
+        "standardize": context.standardize,
+        "rows": context.rows,
+        "lam": model.lam,
+        "status": model.status.name,
+        "residual": model.residual,
+        "classes": model.classes,
+        "intercept": model.intercept,
+        "coef": dict(zip(model.feature_names, model.coef, strict=True)),
+        "cv": cv
+        and {
+            "method": cv.method,
+            "metric": cv.metric,
+            **dict(zip(("mean", "se"), held_out(model), strict=True)),
+            "lam_min": cv.lam_min,
+            "lam_1se": cv.lam_1se,
+        },
+        "assumed": context.notes.get("assumed", []),
+    }
+    print(json.dumps(document, indent=1, default=lambda value: np.asarray(value).tolist()))

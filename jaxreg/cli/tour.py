@@ -1,0 +1,52 @@
+"""`jaxreg demo`."""
+
+import time
+
+import jax
+import numpy as np
+
+import jaxreg
+from jaxreg.extras import require
+
+
+def _example(title: str, X: np.ndarray, y: np.ndarray, family: str) -> None:
+    started, test = time.perf_counter(), np.arange(len(y)) % 4 == 0
+    X = (X - X[~test].mean(0)) / X[~test].std(0)
+    rows = X[~test], y[~test]
+    model = jaxreg.fit_cv(*rows, family=family)
+    lam, linear = model.lam, family == "gaussian"
+    assert model.cv is not None
+    print(f"{title}: {len(y)} rows, {X.shape[1]} columns")
+    print(f"  cross-validation  {len(model.cv.lams)} lambdas x 5 folds chose lam = {lam:.3g}")
+    if linear:
+        error = np.sqrt(np.mean((model.predict(X[test]) - y[test]) ** 2))
+        print(f"  held-out error    RMSE {error:.1f}, where y has sd {y[test].std():.1f}")
+    else:
+        print(
+            f"  held-out error    {np.mean(model.classify(X[test]) != y[test]):.1%} misclassified"
+        )
+    with jax.enable_x64(True):
+        exact = jaxreg.normal_equation(*rows, lam) if linear else model.theta
+        descent = jaxreg.gradient_descent(*rows, lam, family=family, steps=20_000)
+        gap = np.abs(np.asarray(descent.theta) - np.asarray(exact)).max()
+    reference = "the closed form" if linear else "Newton's method"
+    print(f"  gradient descent  within {gap:.0e} of {reference} after 20,000 steps")
+    report = jaxreg.check_gradient(
+        lambda theta: jaxreg.hand_gradient(theta, *rows, lam, family=family),
+        *rows,
+        lam,
+        family=family,
+    )
+    print(f"  gradient check    {report}")
+    print(f"  time              {time.perf_counter() - started:.1f} s, compiling included\n")
+
+
+def run() -> None:
+    datasets, device = require("sklearn.datasets", "sklearn"), jax.devices()[0]
+    print(f"jaxreg {jaxreg.__version__}, jax {jax.__version__}, device: {device.device_kind}\n")
+    _example("Linear regression, diabetes", *datasets.load_diabetes(return_X_y=True), "gaussian")  # type: ignore[call-arg]
+    _example(
+        "Logistic regression, breast cancer",
+        *datasets.load_breast_cancer(return_X_y=True),
+        "binomial",
+    )  # type: ignore[call-arg]

@@ -1,0 +1,144 @@
+"""SQL that gives a file's text cells their types, or says why it cannot."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxreg.tables.schema import MOSTLY, NUMBER
+from jaxreg.tables.text import listing
+
+# In a text column these may be real values, such as Namibia's code, so there they stay.
+_GAP_WORDS = ("na", "n/a", "#n/a", "nan", "null")
+_DAYS = [
+    *(day.replace("-", mark) for mark in "-/." for day in ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y")),
+    *(day.replace("%b", month) for month in ("%b", "%B") for day in ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y")),
+]  # fmt: skip
+_TIMES = ["%H:%M:%S", "%H:%M", "%H.%M.%S", "%I:%M %p", "%I:%M:%S %p"]
+_FORMATS = ["iso", *_DAYS, *(f"{day} {time}" for day in _DAYS[1:] for time in _TIMES), *_TIMES]
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+@dataclass
+class Spelling:
+    """How a file writes its values. `dates` gains each date column's format as it is found."""
+
+    na: list[str] = field(default_factory=list)
+    decimal: str = "."
+    date_format: str | None = None
+    dates: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (".", ","):
+            raise ValueError(f"--decimal must be '.' or ','; got {self.decimal!r}.")
+
+    def _parsed(self, text: str) -> str:
+        if self.decimal == ",":  # a point is then a thousands mark or a slip: never a decimal
+            text = f"translate({text}, ',.', '.x')"
+        return f"try_cast({text} AS DOUBLE)"
+
+    def text(self, name: str) -> str:
+        """The trimmed cell, or NULL for a gap."""
+        cell = f"trim({quoted(name)}::VARCHAR, ' \t\r\u00a0')"
+        marks = [literal(mark.strip()) for mark in self.na]
+        gap = f"{cell} IN ({', '.join([literal(''), *marks])})"
+        if any(mark.strip()[-1:].isdigit() for mark in self.na):  # -200 also stands for -200.0
+            gap += f" OR {self._parsed(cell)} IN ({', '.join(map(self._parsed, marks))})"
+        return f"(CASE WHEN {gap} THEN NULL ELSE {cell} END)"
+
+    def value(self, name: str) -> str:
+        """As `text`, with the usual words for a gap taken as one."""
+        text = self.text(name)
+        return f"(CASE WHEN lower({text}) IN {_GAP_WORDS} THEN NULL ELSE {text} END)"
+
+    def number(self, name: str) -> str:
+        return self._parsed(self.value(name))
+
+    def typed_number(self, name: str) -> str:
+        """For a column that the file stores as numbers."""
+        value = f"{quoted(name)}::DOUBLE"
+        marks = ["'nan'::DOUBLE", *(self._parsed(literal(mark)) for mark in self.na)]
+        return f"(CASE WHEN {value} IN ({', '.join(marks)}) THEN NULL ELSE {value} END)"
+
+    def profile(self, name: str) -> str:
+        """Counts of values, numbers, truth values and lookalikes of numbers; the first non-number."""
+        value, number = self.value(name), self.number(name)
+        odd = f"{number} IS NULL AND {value} IS NOT NULL"
+        return (
+            f"row(count({value}), count({number}), count(*) FILTER (lower({value}) IN ('true', 'false')), "
+            f"count(*) FILTER ({odd} AND regexp_full_match({value}, {literal(NUMBER)})), "
+            f"first({value}) FILTER ({odd}))"
+        )
+
+    def _moment(self, text: str, form: str) -> str:
+        if form == "iso":
+            stamp = f"try_cast({text} AS TIMESTAMPTZ)::TIMESTAMP"
+            return f"(CASE WHEN regexp_matches({text}, '^\\d{{4}}-') THEN {stamp} END)"
+        stamp = f"try_strptime({text}, {literal(form)})::TIMESTAMP"
+        return f"(CASE WHEN year({stamp}) >= 1000 THEN {stamp} END)"
+
+    def _dated(self, name: str, table: Any, example: str) -> str | None:
+        """The column as dates or times of day, if that is what it holds."""
+        forms = [self.date_format, "iso", *_TIMES] if self.date_format else _FORMATS
+        if not any(map(str.isdigit, example)):
+            return None
+        tried = table.limit(1).select(", ".join(self._moment(literal(example), f) for f in forms))
+        forms = [form for form, found in zip(forms, tried.fetchone(), strict=True) if found]
+        if not forms:
+            return None
+        value = self.value(name)
+        stamps = [self._moment(value, form) for form in forms]
+        tallies = (f"row(count({value}) - count({s}), sum(hash({s})), count({s}))" for s in stamps)
+        found = dict(zip(forms, table.aggregate(", ".join(tallies)).fetchone(), strict=True))
+        complete = [form for form in forms if found[form][0] == 0]
+        if not complete:
+            best = min(forms, key=lambda form: found[form][0])
+            if found[best][0] > found[best][2]:
+                return None
+            odd = table.filter(f"{value} IS NOT NULL AND {self._moment(value, best)} IS NULL")
+            raise ValueError(
+                f"The column {name!r} holds dates, but also {odd.select(value).fetchone()[0]!r}. "
+                "Spell all its dates one way, or mark a missing value with --na."
+            )
+        known = next((f for f in (self.date_format, self.dates.get(name)) if f in complete), None)
+        if known is None and len({found[form][1] for form in complete}) > 1:
+            raise ValueError(
+                f"The dates in the column {name!r}, such as {example!r}, are ambiguous. "
+                f"Choose with --date-format: {listing(complete)}."
+            )
+        form = self.dates[name] = known or complete[0]
+        stamp = self._moment(value, form)
+        return f"(epoch({stamp}::TIME) / 86400)" if form in _TIMES else stamp
+
+    def typed(self, name: str, table: Any, profile: tuple, required: bool) -> str | None:
+        """SQL for the column as numbers or dates, or None for text, unless one is `required`."""
+        values, numbers, truths, lookalikes, example = profile
+        if numbers == values:
+            return self.number(name)
+        if truths == values:
+            return f"(lower({self.value(name)}) = 'true')"
+        if not numbers and (dated := self._dated(name, table, example)):
+            return dated
+        odd = table.filter(f"{self.number(name)} IS NULL").aggregate(
+            f"approx_count_distinct({self.value(name)})"
+        )
+        # Numbers beside a single word are numbers with gaps, however many gaps there are.
+        gappy = numbers > 20 and odd.fetchone()[0] == 1 and self._varied(name, table)
+        if not (required or gappy or numbers + lookalikes >= MOSTLY * values):
+            return None
+        other = "," if self.decimal == "." else "."
+        cure = f"If that marks a gap, pass --na {example!r}"
+        if other in example and example[-1].isdigit():
+            cure = f"If {other!r} is its decimal mark, pass --decimal {other!r}"
+        otherwise = "" if required else f"; if the values are codes, pass --categorical {name!r}"
+        raise ValueError(
+            f"The column {name!r} should hold numbers, but holds {example!r}. {cure}{otherwise}."
+        )
+
+    def _varied(self, name: str, table: Any) -> bool:
+        return table.aggregate(f"approx_count_distinct({self.number(name)})").fetchone()[0] > 10
