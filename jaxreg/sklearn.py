@@ -8,6 +8,7 @@ from jaxreg.extras import require
 from jaxreg.tables.frames import is_frame
 from jaxreg.workflows.cv import fit_cv
 from jaxreg.workflows.fit import fit
+from jaxreg.workflows.inputs import as_weights
 from jaxreg.workflows.model import Model
 
 require("sklearn", "sklearn")
@@ -67,11 +68,7 @@ class _Classifier(ClassifierMixin, _GLM):
     def _fit(self, X: Any, y: Any, **given: Any) -> Self:
         X, y = self._training(X, y)
         check_classification_targets(y)
-        used = (
-            y
-            if given["weights"] is None or np.shape(given["weights"]) != y.shape
-            else y[np.asarray(given["weights"]) != 0]
-        )
+        used = y[as_weights(given["weights"], len(y)) > 0]
         family = "multinomial" if len(np.unique(used)) > 2 else "binomial"
         model = self._model(X, y, family=family, **given)
         self.classes_ = np.asarray(model.classes, y.dtype)

@@ -48,7 +48,7 @@ class _Plan:
 
     def __init__(self, options: Any) -> None:
         spelling = Spelling(options.na or [], options.decimal or ".", options.date_format)
-        self.file = file = TableFile(options.file, spelling, options.skip)
+        self.file = file = TableFile(options.file, spelling, options.skip, options.target)
         given = (options.target, options.weights, options.exposure, options.groups)
         roles = [name and file.find(name) for name in given]
         self.target, self.weights, self.exposure, self.groups = roles

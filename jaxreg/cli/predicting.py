@@ -41,7 +41,7 @@ def _opened(model: Model, options: Any, kinds: dict[str, str]) -> tuple[TableFil
     spelling = Spelling(
         [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
     )
-    file = TableFile(options.file, spelling, options.skip)
+    file = TableFile(options.file, spelling, options.skip, next(iter(kinds)))
     found = {name: file.find(name) for name in kinds}
     spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
     labels = [found[name] for name, kind in kinds.items() if kind == "category"]

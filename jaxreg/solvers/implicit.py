@@ -107,6 +107,7 @@ def _differentiable_jvp(intercept: bool, primals: tuple, tangents: tuple) -> tup
         ).reshape(theta.shape)
         dslopes = moving - (free * coordinates.inverse)[:, 1:]
         dfirst = -free[:, :1] - (dslopes * coordinates.centre).sum(-1, keepdims=True)
+        dfirst -= dfirst.mean() if family.width > 1 else 0  # class intercepts sum to 0
         return jnp.concatenate([dfirst, dslopes], axis=1), dcost
 
     return (thetas, costs), jax.lax.map(lane, (thetas, lams, dlams))

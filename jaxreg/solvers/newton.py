@@ -147,7 +147,7 @@ def _propose(task: Task, s: _State, metric: Metric) -> _State:
     running, eps = fits.code == RUNNING, epsilon(s.lam)
     ask = Ask(s.trial._replace(theta=fits.theta), s.lam, s.gradient, s.kappa, running)
     step, trusted, doubt, singular = metric.answer(task, ask)
-    step = jnp.where(running[:, None], step, 0)
+    step = jnp.where(running[:, None], step - task.shift(fits.theta + step), 0)
     size = task.residual(step, fits.theta, target)
     residual = jnp.where(trusted, jnp.maximum(size, doubt), jnp.maximum(size, 1))
     gain = -(s.gradient * step).sum(-1) - _l1_change(task, s.lam, fits.theta, step)

@@ -56,6 +56,7 @@ def _restored(task: Task, terms: Terms, fits: Fits, lams: Array) -> Fits:
         shift = jnp.clip(ranked.mean(1), ranked[:, half - 1], ranked[:, half])
         shift = jnp.where((terms.l2 == 0) & (terms.l1 > 0), shift, 0)
         theta -= jnp.pad(shift, ((0, 0), (1, 0)))[:, None]
+    if task.family.width > 1:
         theta = theta.at[..., 0].add(-theta[..., 0].mean(1, keepdims=True))
     # Bounds may hold the coefficient of a constant column away from 0, at a price.
     dead = terms.value(jnp.where(coordinates.inverse[1:] > 0, 0, theta[..., 1:]))
@@ -104,10 +105,11 @@ def _smooth(posed: Posed, lams: Array) -> Fits:
     if moments.xx is None:
         return _iterated(posed, lams)
     fits, scaled = closed_form(*posed[1:], lams)
-    xp, residual = arrays(fits.residual)
+    (xp, residual), eps = arrays(fits.residual), epsilon(lams)
     # Digits that one more pass can win are worth having, unless that means reading a stream again.
-    enough = limits.aim * (1 if getattr(data, "slow", False) else 1e-5)
-    enough = xp.minimum(xp.maximum(enough, 300 * epsilon(residual)), limits.aim)
+    # With no penalty, users compare with exact least squares, so nearly all digits are.
+    enough = xp.where(lams.any(), xp.maximum(1e-5 * limits.aim, 300 * eps), 20 * eps)
+    enough = limits.aim if getattr(data, "slow", False) else xp.minimum(enough, limits.aim)
     needed = ~(residual <= enough).all()
     if not is_traced(needed) and not needed:
         listener.get()(residual.size)

@@ -60,23 +60,22 @@ class Task(NamedTuple):
         """The relative size of the Newton step that remains, which has no units."""
         return (abs(step) / self.scale(theta, target)).max(-1)
 
-    def pin(self, v: Array) -> Array:
-        """A product with a matrix that curves just the directions which change nothing.
+    def shift(self, v: Array) -> Array:
+        """The part of v that moves all classes alike, where no L1 term or bound resists that.
 
-        Those are dead coefficients, and a shift of all classes that no L1 term or bound resists.
+        The loss cannot see it, so it is 0 at the optimum.
         """
-        pinned, width, (_, l1, lower, upper) = (
-            jnp.where(self.live(), 0, v),
-            self.family.width,
-            self.terms,
-        )
+        width, (_, l1, lower, upper) = self.family.width, self.terms
         if width == 1:
-            return pinned
+            return jnp.zeros_like(v)
         free = self.live() if l1 is None else self.live() & (l1 == 0)
         if lower is not None:
             free &= (lower == -np.inf) & (upper == np.inf)
-        shift = v.reshape(*v.shape[:-1], width, -1).mean(-2)
-        return pinned + jnp.where(free, jnp.tile(shift, width), 0)
+        return jnp.where(free, jnp.tile(v.reshape(*v.shape[:-1], width, -1).mean(-2), width), 0)
+
+    def pin(self, v: Array) -> Array:
+        """A product with a matrix that curves just the directions which the loss cannot see."""
+        return jnp.where(self.live(), self.shift(v), v)
 
 
 @kernel()

@@ -88,13 +88,13 @@ class Spelling:
         if not any(map(str.isdigit, example)):
             return None
         tried = table.limit(1).select(", ".join(self._moment(literal(example), f) for f in forms))
-        forms = [form for form, found in zip(forms, tried.fetchone(), strict=True) if found]
+        forms = [form for form, found in zip(forms, tried.fetchall()[0], strict=True) if found]
         if not forms:
             return None
         value = self.value(name)
         stamps = [self._moment(value, form) for form in forms]
         tallies = (f"row(count({value}) - count({s}), sum(hash({s})), count({s}))" for s in stamps)
-        found = dict(zip(forms, table.aggregate(", ".join(tallies)).fetchone(), strict=True))
+        found = dict(zip(forms, table.aggregate(", ".join(tallies)).fetchall()[0], strict=True))
         complete = [form for form in forms if found[form][0] == 0]
         if not complete:
             best = min(forms, key=lambda form: found[form][0])
@@ -102,7 +102,7 @@ class Spelling:
                 return None
             odd = table.filter(f"{value} IS NOT NULL AND {self._moment(value, best)} IS NULL")
             raise ValueError(
-                f"The column {name!r} holds dates, but also {odd.select(value).fetchone()[0]!r}. "
+                f"The column {name!r} holds dates, but also {odd.select(value).limit(1).fetchall()[0][0]!r}. "
                 "Spell all its dates one way, or mark a missing value with --na."
             )
         known = next((f for f in (self.date_format, self.dates.get(name)) if f in complete), None)
@@ -128,7 +128,7 @@ class Spelling:
             f"approx_count_distinct({self.value(name)})"
         )
         # Numbers beside a single word are numbers with gaps, however many gaps there are.
-        gappy = numbers > 20 and odd.fetchone()[0] == 1 and self._varied(name, table)
+        gappy = numbers > 20 and odd.fetchall()[0][0] == 1 and self._varied(name, table)
         if not (required or gappy or numbers + lookalikes >= MOSTLY * values):
             return None
         other = "," if self.decimal == "." else "."
@@ -141,4 +141,4 @@ class Spelling:
         )
 
     def _varied(self, name: str, table: Any) -> bool:
-        return table.aggregate(f"approx_count_distinct({self.number(name)})").fetchone()[0] > 10
+        return table.aggregate(f"approx_count_distinct({self.number(name)})").fetchall()[0][0] > 10

@@ -2,6 +2,7 @@
 
 import glob
 import pathlib
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,11 +20,29 @@ _DATES = (
     "timestamp_ms",
     "timestamp_ns",
 )
+_TITLE_LINES = 10
 _TEXTS = ("varchar", "enum", "uuid")
 
 
+def _reader(path: pathlib.Path, skip: int | None) -> str:
+    where = f"{literal(glob.escape(str(path.resolve())))}, hive_partitioning = false"
+    if path.suffix.lower() in (".parquet", ".pq"):
+        return f"FROM read_parquet({where})"
+    options = "header = true, all_varchar = true, comment = '', quote = '\"'"
+    options += "" if skip is None else f", skip = {int(skip)}"
+    return f"FROM read_csv({where}, {options})"
+
+
+def _is_title(header: list[str], expected: str) -> bool:
+    """A spreadsheet pads a title to the table's width, so that it passes for a header."""
+    named = [name.casefold() for name in header if not re.fullmatch(r"column\d+", name)]
+    return len(named) <= 1 < len(header) and named != [expected.casefold()]
+
+
 class TableFile:
-    def __init__(self, path: pathlib.Path, spelling: Spelling, skip: int | None) -> None:
+    """`expected` is one name that the header must hold."""
+
+    def __init__(self, path: pathlib.Path, spelling: Spelling, skip: int | None, expected: str) -> None:
         self.path, self.spelling, self._duckdb = path, spelling, require("duckdb", "files")
         self._arrow = require("pyarrow", "files")
         if not path.is_file() or not path.stat().st_size:
@@ -31,16 +50,15 @@ class TableFile:
             raise ValueError(
                 f"{str(path)!r} {problem}. Give the path of a CSV, TSV or Parquet file."
             )
-        where = literal(glob.escape(str(path.resolve())))
-        reader = f"read_parquet({where}, hive_partitioning = false)"
-        if path.suffix.lower() not in (".parquet", ".pq"):
-            start = "" if skip is None else f", skip = {int(skip)}"
-            options = "header = true, all_varchar = true, comment = '', hive_partitioning = false"
-            reader = f"read_csv({where}, {options}, quote = '\"'{start})"
         self._connection = self._duckdb.connect(config={**_OFFLINE, "temp_directory": ""})
         with self._reading():
             self._connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-            self._raw = self._connection.sql(f"FROM {reader}")
+            for start in (None, *range(1, _TITLE_LINES)) if skip is None else (skip,):
+                self._raw = self._connection.sql(_reader(path, start))
+                if not _is_title(self._raw.columns, expected):
+                    break
+            else:
+                self._raw = self._connection.sql(_reader(path, skip))
         self.types = {
             name: kind.id for name, kind in zip(self._raw.columns, self._raw.types, strict=True)
         }
@@ -85,7 +103,7 @@ class TableFile:
         spelling, columns = self.spelling, {}
         unknown = [name for name in names if name not in labels and self.types[name] in _TEXTS]
         with self._reading():
-            row = self._raw.aggregate(", ".join(["1", *map(spelling.profile, unknown)])).fetchone()
+            row = self._raw.aggregate(", ".join(["1", *map(spelling.profile, unknown)])).fetchall()[0]
             profiles = dict(zip(unknown, row[1:], strict=True))
             self.empty = [name for name, profile in profiles.items() if not profile[0]]
             for name in names:
@@ -112,7 +130,7 @@ class TableFile:
 
     def aggregate(self, *sql: str) -> tuple:
         with self._reading():
-            return self._raw.aggregate(", ".join(sql)).fetchone()
+            return self._raw.aggregate(", ".join(sql)).fetchall()[0]
 
     def tables(self, columns: dict[str, str], where: str, rows: int) -> Iterator[Any]:
         """The chosen rows in order, `rows` at a time. Text columns are declared categorical."""

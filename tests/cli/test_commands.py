@@ -1,0 +1,155 @@
+import csv
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from tests.reference import optimum, problem
+
+pytest.importorskip("duckdb")
+pd = pytest.importorskip("pandas")
+
+X, Y = (a.round(3) for a in problem())
+KIND = np.array(["None", "brick", "wood"])[np.arange(500) % 3]
+LINES = ["size,age,kind,price"]
+LINES += [f"{x[0]},{x[1]},{kind},{y}" for x, kind, y in zip(X, KIND, Y, strict=True)]
+CLEAN = "\n".join(LINES) + "\n"
+PLAIN = np.c_[X[:, :2], np.eye(3)[np.arange(500) % 3]]
+TRUTH = optimum(PLAIN, Y, 2, factor=PLAIN.var(0))
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    from jaxreg.__main__ import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, text=None, fails=None):
+        if text is not None:
+            (tmp_path / "t.csv").write_bytes(text.encode())
+        monkeypatch.setattr(sys, "argv", ["jaxreg", *map(str, line.split() if isinstance(line, str) else line)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        out, err = capsys.readouterr()
+        assert bool(exit_.value.code) == bool(fails), err
+        assert not fails or (fails in err and len(err.splitlines()) == 1)
+        return out
+
+    return run
+
+
+def theta_of(output):
+    model = json.loads(output)
+    return [model["intercept"], *model["coef"].values()]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (CLEAN, ""),
+        (CLEAN, "--stream"),
+        (CLEAN.replace(",", ";"), ""),
+        (CLEAN.replace(",", "\t"), ""),
+        (CLEAN.replace(",", ";").replace(".", ","), "--decimal ,"),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), ""),
+        ("House prices\n\n" + CLEAN, ""),
+        ("House prices,,,\n,,,\n" + CLEAN, ""),
+        (CLEAN.replace("\n", "\n\n,,,\n", 9), ""),
+        (CLEAN.replace(",", " , "), ""),
+        (CLEAN.replace("\n", ",,\n"), ""),
+        (CLEAN.replace("price", "PRICE") + "1,1,wood,\n", ""),
+    ],
+    ids=range(12),
+)
+def test_a_table_however_it_is_saved(run, text, options):
+    output = run(f"fit t.csv --target price --lam 2 --json {options}", text)
+    assert_allclose(theta_of(output), TRUTH, atol=1e-8)
+
+
+def test_from_file_to_predictions(run, tmp_path):
+    printed = run("fit t.csv --target price -o m --plot cv.png", CLEAN)
+    assert "family gaussian" in printed and printed == run("show m")
+    assert (tmp_path / "cv.png").read_bytes().startswith(b"\x89PNG")
+    frame = pd.read_csv("t.csv", keep_default_na=False)
+    frame.iloc[:, ::-1].to_parquet("t.parquet")
+    expected = jaxreg.fit_cv(frame, "price", standardize=True).predict(frame)
+    for name in ("t.csv", "t.parquet"):
+        assert_allclose(pd.read_csv(io.StringIO(run(f"predict m {name}"))).prediction, expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "message"),
+    [
+        ("fit t.csv --target prise", CLEAN, "Did you mean 'price'"),
+        ("fit t.csv --target price", CLEAN.replace(",", ";").replace(".", ","), "--decimal"),
+        ("fit t.csv --target price", CLEAN + " ?,1,wood,1\n", "--na '?'"),
+        ("fit t.csv --target price", CLEAN + "1,1,wood,1,1,1\n", "rows differ"),
+        ("fit t.csv --target price --folds x", CLEAN, "--folds"),
+        ("fit t.csv --target price --family poisson", CLEAN, "0 or more"),
+        ("fit t.csv --target price", "", "empty"),
+        ("fit absent.csv --target price", CLEAN, "not a local file"),
+        ("fit t.csv", CLEAN, "--target"),
+        ("predict t.csv t.csv", CLEAN, "not a jaxreg model"),
+    ],
+    ids=range(10),
+)
+def test_errors_are_one_line_and_spare_the_output(run, tmp_path, line, text, message):
+    (tmp_path / "out").write_text("old")
+    run(f"{line} -o out", text, fails=message)
+    assert (tmp_path / "out").read_text() == "old"
+
+
+def test_dates_in_any_spelling(run):
+    days = pd.Timestamp("2020-01-01") + pd.to_timedelta((50 * X[:, 0]).round(), "D")
+    expected = optimum((days - pd.Timestamp(0)).days.to_numpy(float)[:, None], Y, 0)
+    for form in ("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y"):
+        text = pd.DataFrame({"day": days.strftime(form), "y": Y}).to_csv(index=False)
+        assert_allclose(theta_of(run("fit t.csv --target y --lam 0 --json", text)), expected)
+    run("fit t.csv --target y --lam 0", "d,y\n01/02/2020,1\n03/04/2020,2\n", fails="--date-format")
+
+
+def test_text_stays_text(run):
+    text = CLEAN.replace("size", '"s\x1b[2J""); --"').replace("wood", "=1+1")
+    assert "\x1b" not in run("fit t.csv --target kind --lam 1 -o m", text)
+    rows = list(csv.reader(io.StringIO(run("predict m t.csv"))))
+    assert len(rows) == 501 and {row[0] for row in rows[1:]} == {"'=1+1", "None", "brick"}
+
+
+def test_claims_with_exposure_equal_statsmodels(run, public):
+    from statsmodels.api import families, formula
+
+    path = public / "car_insurance.csv"
+    table = pd.read_csv(path)
+    peer = formula.glm(
+        "numclaims ~ veh_value + veh_body + veh_age + gender + area + agecat", table,
+        family=families.Poisson(), exposure=table.exposure,
+    ).fit(tol=1e-12)  # fmt: skip
+    options = "--target numclaims --exposure exposure --drop clm,claimcst0 --lam 0 -o m"
+    run(["fit", path, *options.split()])
+    run(["predict", "m", path, "-o", "p.csv"])
+    assert_allclose(pd.read_csv("p.csv").prediction, peer.fittedvalues, rtol=1e-6)
+    run("predict m t.csv", table.drop(columns="exposure").to_csv(), fails="'exposure'")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "rows", "worst"),
+    [
+        ("ames.csv", "--target SalePrice --drop Order,PID", 2930, 1e9),
+        ("raw/winequality-red.csv", "--target quality", 1599, 0.44),
+        ("raw/adult.test", "--target income --na ? --folds 2", 16281, 0.67),
+        ("raw/AirQualityUCI.csv", "--target C6H6(GT) --decimal , --na -200", 9471, 1.5),
+    ],
+)
+def test_real_files(run, public, name, options, rows, worst):
+    model = json.loads(run(["fit", public / name, "-o", "m", "--json", *options.split()]))
+    assert model["status"] == "CONVERGED" and model["cv"]["mean"] < worst
+    assert len(run(["predict", "m", public / name]).splitlines()) == rows + 1
+
+
+def test_the_demo(run):
+    output = run("demo")
+    assert output.count("matches autodiff") == 2 and "device" in output

@@ -1,0 +1,40 @@
+import os
+import pathlib
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+# The problems are tiny, so compiling is nearly all of the time.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_programs():
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def public():
+    """Public data sets, which their licences keep out of the repository."""
+    default = pathlib.Path(__file__).parents[2] / "shared" / "data"
+    folder = pathlib.Path(os.environ.get("JAXREG_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("set JAXREG_DATA to the folder of public data sets")
+    return folder

@@ -1,0 +1,108 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg import Status
+from tests.reference import FAMILIES, error, extras, optimum, problem
+
+pytestmark = pytest.mark.usefixtures("x64")
+FACTOR = np.array([0, 1, 2, 1, 1, 0.5])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("same", [{}, {"ratio": 0.7, "lower": -0.3, "upper": 0.5}], ids=["l2", "net"])
+def test_every_family_reaches_the_optimum(name, same):
+    (X, y), family = problem(name), FAMILIES[name]
+    # Bounds on an unpenalized column would let all classes shift together.
+    factor = FACTOR + 0.1 * (name == "multinomial")
+    penalty = jaxreg.ElasticNet(0.7, factor, -0.3, 0.5) if same else jaxreg.L2(factor)
+    options = {"family": family, "penalty": penalty, **extras()}
+    solution = jaxreg.solve(X, y, 20.0, **options)
+    truth = optimum(X, y, 20.0, name, factor=factor, **same, **extras())
+    assert solution.converged and solution.residual < 1e-6
+    assert_allclose(solution.theta, truth, atol=1e-7)
+    assert ((solution.theta == 0) == (truth == 0)).all()
+    assert_allclose(solution.cost, jaxreg.cost(solution.theta, X, y, 20.0, **options))
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+def test_sweep_keeps_the_order_of_lams(family, penalty):
+    X, y = problem(family)
+    lams = np.random.default_rng(0).permutation(np.r_[0, 3, 3, np.geomspace(1e-2, 50, 997)])
+    path = jaxreg.sweep(X, y, lams, family=family, penalty=penalty)
+    assert path.converged.all()
+    for i in [lams.argmin(), *range(0, 1000, 97)]:
+        assert error(path.theta[i], optimum(X, y, lams[i], family, penalty == "l1"), X) < 1e-6
+
+
+def test_each_target_is_its_own_fit():
+    X, y = problem("binomial")
+    targets = np.c_[y, 1 - y, y[::-1]]
+    theta = jaxreg.solve(X, targets, 2.0, family="binomial", penalty="l1").theta
+    assert_allclose(theta.T, [optimum(X, t, 2.0, "binomial", 1) for t in targets.T], atol=1e-7)
+
+
+def test_a_family_of_your_own():
+    X, y = problem("poisson")
+    own = jaxreg.Family(lambda eta, y: jnp.exp(eta) - y * eta, mean=jnp.exp)
+    theta = jaxreg.solve(X, y, 30.0, family=own, penalty="l1").theta
+    assert_allclose(theta, optimum(X, y, 30.0, "poisson", 1), atol=1e-7)
+    assert_allclose(jaxreg.predict(theta, X, family=own), np.exp(theta[0] + X @ theta[1:]))
+
+
+def test_statuses():
+    X, y = problem("binomial")
+    assert jaxreg.solve(X, y, 1.0, family="binomial", max_steps=1).status == Status.MAX_STEPS
+    assert jaxreg.solve(X, 1.0 * (X[:, 0] > 0), 0, family="binomial").status == Status.ILL_POSED
+    assert jaxreg.solve(X, y + 1, 1.0, family="binomial").status == Status.INVALID_INPUT
+    assert jaxreg.sweep(X, y, np.array([1, -1, np.nan])).status.tolist() == [0, 4, 4]
+    X[3, 2] = np.nan
+    assert jaxreg.solve(X, y, 1.0, family="binomial").status == Status.INVALID_INPUT
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+def test_float32(family, penalty):
+    X, y = (a.astype(np.float32) for a in problem(family))
+    solution = jaxreg.solve(X, y, 5.0, family=family, penalty=penalty)
+    assert solution.theta.dtype == np.float32 and solution.converged
+    truth = optimum(X.astype(float), y.astype(float), 5.0, family, penalty == "l1")
+    assert error(solution.theta, truth, X) < 1e-4
+
+
+def test_float32_is_right_or_says_so():
+    x = np.random.default_rng(0).uniform(0, 1, 500)
+    X, y = np.float32(x[:, None] ** np.arange(1, 9)), np.float32(np.sin(6 * x))
+    centred = X.astype(float) - X.mean(0, float)
+    for lam in (1e-2, 1e-6, 1e-10):
+        stacked = np.r_[centred, lam**0.5 * np.eye(8)]
+        truth = np.r_[0, np.linalg.lstsq(stacked, np.r_[y - y.mean(dtype=float), np.zeros(8)])[0]]
+        solution = jaxreg.solve(X, y, lam)
+        assert solution.converged or lam < 1e-2
+        assert not solution.converged or error(solution.theta, truth, X) < 3e-3
+
+
+@pytest.mark.parametrize("shape", [(500, 6), (20, 70)])
+def test_normal_equation_on_unscaled_columns(shape):
+    X, y = problem("gaussian", *shape)
+    X, w = X * np.geomspace(1e-2, 1e4, shape[1]) + 1e3, extras(shape[0])["weights"]
+    root = np.sqrt(w)[:, None]
+    data = root * (np.c_[X, y] - np.average(np.c_[X, y], 0, w))
+    stacked = np.r_[data, 2**0.5 * np.eye(shape[1], shape[1] + 1)]
+    truth = np.r_[0, np.linalg.lstsq(stacked[:, :-1], stacked[:, -1])[0]]
+    theta = jaxreg.normal_equation(X, y, 2.0, weights=w)
+    assert error(theta, truth, X) < 1e-8
+    assert error(jaxreg.solve(X, y, 2.0, weights=w).theta, truth, X) < 1e-8
+    shifted = jaxreg.normal_equation(X, y + 10, 2.0, weights=w)
+    assert_allclose(shifted - theta, 10 * np.eye(len(theta))[0], atol=1e-8)
+
+
+def test_no_intercept():
+    X, y = problem()
+    truth = np.r_[0, np.linalg.solve((X + 1).T @ (X + 1) + 2 * np.eye(6), (X + 1).T @ y)]
+    assert_allclose(jaxreg.solve(X + 1, y, 2.0, intercept=False).theta, truth, atol=1e-12)
+    assert_allclose(jaxreg.fit(X + 1, y, 2.0, intercept=False).theta, truth, atol=1e-12)
+    assert_allclose(jaxreg.gradient_descent(X + 1, y, 2.0, intercept=False).theta, truth, atol=1e-9)

@@ -1,0 +1,78 @@
+import ast
+import doctest
+import importlib
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreg
+
+ROOT = pathlib.Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
+LAYERS = ["objective", "solvers", "extras", "plots", "tables", "workflows", "sklearn", "cli"]
+
+
+def loaded_by(code):
+    script = f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {code}"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_imports_go_down_only():
+    for path in SOURCES:
+        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if layer in LAYERS and isinstance(node, ast.ImportFrom):
+                package, *below = f"{node.module}.{node.names[0].name}".split(".")
+                if package == "jaxreg" and below[0] in LAYERS:
+                    assert LAYERS.index(below[0]) <= LAYERS.index(layer), path
+
+
+def test_the_core_loads_no_extra_and_sets_no_flag():
+    code = "import jax, jaxreg; jaxreg.fit([[0], [1]], [0, 1]); assert not jax.config.jax_enable_x64"
+    extras = {"sklearn", "matplotlib", "narwhals", "duckdb", "typer", "rich", "pandas", "pyarrow"}
+    assert not loaded_by(code) & extras
+
+
+def test_help_loads_no_jax():
+    pytest.importorskip("typer")
+    code = "sys.argv = ['jaxreg', 'fit', '--help']; from jaxreg.__main__ import main; main()"
+    assert "jax" not in loaded_by(code)
+
+
+def test_an_absent_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r"jaxreg\[plots\]"):
+        jaxreg.fit_path([[0], [1]], [0, 1], [1, 2]).plot()
+
+
+def test_docstring_examples():
+    names = [".".join(p.relative_to(ROOT).with_suffix("").parts) for p in SOURCES if ">>>" in p.read_text()]
+    for name in names:
+        result = doctest.testmod(importlib.import_module(name), extraglobs={"jnp": jnp, "np": np})
+        assert result.attempted and not result.failed
+
+
+PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_in_the_docs(page, tmp_path, monkeypatch):
+    import jax
+
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    try:
+        exec(compile(code, str(page), "exec"), {})
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in jaxreg.__all__ if f"`{name}" not in text] == []

@@ -1,0 +1,64 @@
+import json
+import pathlib
+import zipfile
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+import jaxreg
+from tests.reference import FAMILIES, problem
+
+DATA = pathlib.Path(__file__).parents[1] / "data"
+
+
+@pytest.mark.parametrize("name", ["gaussian", "tweedie", "huber", "multinomial"])
+def test_a_round_trip_is_exact(name, tmp_path):
+    X, y = problem(name)
+    model = jaxreg.fit_cv(X, y, [0, 3, 1e9], family=FAMILIES[name])
+    model.save(tmp_path / "model")
+    loaded = jaxreg.load(tmp_path / "model")
+    assert_equal(loaded.predict(X), model.predict(X))
+    assert_equal(*((m.cv.mean, m.cv.se, m.cv.path.coef, m.cv.lam_1se) for m in (loaded, model)))
+    assert loaded.summary() == model.summary()
+
+
+def test_a_version_1_file_opens_whole():
+    frame = pytest.importorskip("pandas").DataFrame
+    model, saved = jaxreg.load(DATA / "v1.jaxreg"), json.loads((DATA / "v1.json").read_text())
+    rows = frame(saved["rows"]).astype({"day": "datetime64[s]"})
+    assert_allclose(model.predict(rows), saved["predictions"], rtol=1e-13)
+    assert model.classes.tolist() == ["no", "yes"] and model.feature_names == saved["names"]
+    assert model.cv.mean.tolist() == saved["mean"] and model.lam == saved["lam"]
+    assert model.cv.path.coef.tolist() == saved["path"]
+
+
+def test_damage_is_reported(tmp_path):
+    whole, path = (DATA / "v1.jaxreg").read_bytes(), tmp_path / "model"
+    for damaged in (b"", b"a,b\n1,2", whole[:-30], whole[:200] + b"x" + whole[201:]):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            jaxreg.load(path)
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("model.json", '{"format": "jaxreg", "version": 99}')
+    with pytest.raises(ValueError, match=r"newer.*Upgrade"):
+        jaxreg.load(path)
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    model, path = jaxreg.fit(*problem()), tmp_path / "model"
+    path.write_text("old")
+    monkeypatch.setattr(np, "save", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.save(path)
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_family_of_your_own_is_supplied_again(tmp_path):
+    (X, y), own = problem("poisson"), jaxreg.Family(lambda e, y: jnp.exp(e) - y * e, jnp.exp)
+    model = jaxreg.fit(X, y, family=own)
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="family=Family"):
+        jaxreg.load(tmp_path / "model")
+    assert_equal(jaxreg.load(tmp_path / "model", family=own).predict(X), model.predict(X))
