@@ -1,0 +1,116 @@
+"""Each library's fastest way to do a workload.
+
+A contender takes (work, X, y, lams, tol) and returns rows of [lam, intercept, slopes]: one for
+each lam, or for each target at the lam that it chose. Imports are local, since each runs in a
+process of its own, and some in an environment of their own.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def _rows(lams: Any, intercept: Any, coef: Any) -> np.ndarray:
+    return np.column_stack([np.ravel(lams), np.ravel(intercept), np.atleast_2d(coef)])
+
+
+def _warm_started(model: Any, X: Any, y: Any, lams: Any, setting: Callable) -> np.ndarray:
+    fits = (model.set_params(**setting(lam)).fit(X, y) for lam in lams)
+    return np.c_[lams, [np.r_[fit.intercept_, fit.coef_.ravel()] for fit in fits]]
+
+
+def jaxreg(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+    import jax
+
+    import jaxreg as ours
+
+    options = {"family": work.family, "penalty": work.penalty}
+    if work.task == "descent":
+        with jax.enable_x64(True):
+            runs = jax.vmap(lambda lam: ours.gradient_descent(X, y, lam, learning_rate=0.1))(lams)
+            return np.c_[lams, jax.device_get(runs).theta]
+    if work.task == "path":
+        return np.c_[lams, ours.fit_path(X, y, lams, **options).theta]
+    if work.task == "one":
+        model = ours.fit(X, y, lams[0], **options)
+    else:
+        cv = "loo" if work.task == "loo" else 5
+        model = ours.fit_cv(X, y, lams, cv=cv, per_target=work.targets > 1, **options)
+    return _rows(model.lam, model.intercept, model.coef.T)
+
+
+def numpy(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+    """The textbook loop, one lam after another."""
+    X1, mask, rows = np.c_[np.ones(len(y)), X], np.arange(X.shape[1] + 1) > 0, []
+    for lam in lams:
+        theta, errors, history = np.zeros(len(mask)), -y, []
+        for _ in range(1000):
+            theta = theta - 0.1 / len(y) * (errors @ X1 + lam * mask * theta)
+            errors = X1 @ theta - y
+            history.append((errors @ errors + lam * theta[1:] @ theta[1:]) / (2 * len(y)))
+        rows.append(np.r_[lam, theta])
+    return np.array(rows)
+
+
+def scikit_learn(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+    from sklearn import linear_model as models
+
+    m, lasso = len(y), work.penalty == "l1"
+    if work.family == "binomial":
+        solver = {"solver": "saga", "l1_ratio": 1} if lasso else {"solver": "newton-cholesky"}
+        model = models.LogisticRegression(tol=tol, max_iter=10_000, warm_start=True, **solver)
+        return _warm_started(model, X, y, lams, lambda lam: {"C": 1 / lam})
+    if work.task == "path":
+        mean = X.mean(0) if work.unscaled else np.zeros(work.n)
+        options = {"alphas": lams / m, "tol": tol, "max_iter": 100_000, "copy_X": False}
+        coef = models.lasso_path(X - mean if work.unscaled else X, y - y.mean(), **options)[1].T
+        return _rows(lams, y.mean() - coef @ mean, coef)
+    if lasso:
+        model = models.LassoCV(alphas=lams / m, cv=5, tol=tol, max_iter=100_000).fit(X, y)
+        return _rows(model.alpha_ * m, model.intercept_, model.coef_)
+    if work.task == "one":
+        model = models.Ridge(lams[0]).fit(X, y)
+        return _rows(lams, model.intercept_, model.coef_)
+    model = models.RidgeCV(lams, cv=None if work.task == "loo" else 5).fit(X, y)
+    return _rows(model.alpha_, model.intercept_, model.coef_)
+
+
+def adelie(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+    import adelie as ad
+
+    state = ad.grpnet(
+        X, getattr(ad.glm, work.family)(y), lmda_path=lams / len(y),
+        alpha=float(work.penalty == "l1"), tol=tol * 1e-4, irls_tol=tol * 1e-4, early_exit=False,
+        progress_bar=False, n_threads=os.cpu_count(), max_iters=10**7,
+    )  # fmt: skip
+    return _rows(np.array(state.lmdas) * len(y), state.intercepts, state.betas.toarray())
+
+
+def glum(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+    from glum import GeneralizedLinearRegressor
+
+    model = GeneralizedLinearRegressor(
+        family=work.family, alpha=list(lams / len(y)), alpha_search=True,
+        l1_ratio=float(work.penalty == "l1"), gradient_tol=tol,
+    ).fit(X, y)  # fmt: skip
+    return _rows(lams, model.intercept_path_, model.coef_path_)
+
+
+def skglm(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+    import skglm as sk
+
+    kind = sk.SparseLogisticRegression if work.family == "binomial" else sk.ElasticNet
+    model = kind(l1_ratio=float(work.penalty == "l1"), tol=tol, warm_start=True)
+    return _warm_started(model, X, y, lams, lambda lam: {"alpha": lam / len(y)})
+
+
+def himalaya(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+    from himalaya.ridge import Ridge, RidgeCV
+
+    if work.task == "one":
+        model = Ridge(lams[0], fit_intercept=True).fit(X, y)
+        return _rows(lams, model.intercept_, model.coef_)
+    model = RidgeCV(lams, fit_intercept=True, cv=5, solver_params={"n_alphas_batch": 5}).fit(X, y)
+    return _rows(model.best_alphas_, model.intercept_, model.coef_.T)

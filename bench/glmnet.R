@@ -1,0 +1,28 @@
+# glmnet behind the same protocol as worker.py.
+suppressMessages({library(glmnet); library(Matrix)})
+args <- commandArgs(TRUE)
+setwd(args[1])
+task <- args[2]; family <- args[3]; alpha <- as.numeric(args[4] == "l1"); n <- as.integer(args[5])
+doubles <- function(name) readBin(name, "double", file.size(name) / 8)
+integers <- function(name) readBin(name, "integer", file.size(name) / 4)
+y <- doubles("y"); lams <- doubles("lams"); m <- length(y)
+X <- if (file.exists("indptr")) {
+  sparseMatrix(i = integers("indices"), p = integers("indptr"), x = doubles("X"),
+               dims = c(m, n), index1 = FALSE)
+} else matrix(doubles("X"), m, n, byrow = TRUE)
+unit <- (if (family == "gaussian" && alpha == 0) sqrt(mean((y - mean(y))^2)) else 1) / m
+invisible(glmnet(X[1:200, 1:5], y[1:200], family = family))
+input <- file("stdin", "r")
+cat("ready\n")
+while (length(line <- readLines(input, 1))) {
+  solver <- if (task == "5fold") function(...) cv.glmnet(..., nfolds = 5) else glmnet
+  started <- Sys.time()
+  fit <- solver(X, y, family = family, alpha = alpha, lambda = lams * unit, standardize = FALSE,
+                type.gaussian = if (m > n) "covariance" else "naive",
+                control = list(thresh = as.numeric(line) * 1e-4, maxit = 1e7))
+  seconds <- as.numeric(Sys.time() - started, units = "secs")
+  chosen <- if (task == "5fold") fit$lambda.min else fit$lambda
+  theta <- if (task == "5fold") coef(fit, s = chosen) else coef(fit)
+  writeBin(as.vector(rbind(chosen / unit, as.matrix(theta))), "result")
+  cat(seconds, "0\n")
+}

@@ -1,0 +1,57 @@
+"""One contender in a process of its own: for each tolerance that it reads, one timed run."""
+
+import importlib
+import os
+import pathlib
+import resource
+import sys
+import time
+import warnings
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from bench import contenders
+from bench.workloads import STANDARD, STRESSED
+
+
+def peak_bytes() -> int:
+    status = pathlib.Path("/proc/self/status")  # getrusage on Linux starts from the parent's peak
+    if status.exists():
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def main(name: str, workload: str, folder: str) -> None:
+    warnings.simplefilter("ignore")
+    replies, sys.stdout = sys.stdout, sys.stderr
+    os.chdir(folder)
+    work = next(work for work in STANDARD + STRESSED if work.name == workload)
+    y, lams = np.fromfile("y").reshape(work.m, -1).squeeze(), np.fromfile("lams")
+    by_column = name in ("adelie", "skglm", "glum") or (work.penalty == "l1" and name != "jaxreg")
+    order = "F" if by_column else "C"
+    if work.stored:
+        parts = np.fromfile("X"), np.fromfile("indices", np.int32), np.fromfile("indptr", np.int32)
+        X = sparse.csc_matrix(parts, (work.m, work.n))
+    else:
+        X = np.asarray(np.fromfile("X").reshape(work.m, work.n), order=order)
+    contender = getattr(contenders, name.replace("-", "_"))
+    if name == "jaxreg":
+        importlib.import_module("jaxreg._public")
+    else:  # a peer's imports and compiling are not counted
+        toy = replace(work, m=60, n=20, stored=min(work.stored, 5), targets=min(work.targets, 2))
+        toy_X, toy_y, toy_lams = toy.data()
+        toy_X = toy_X.tocsc() if work.stored else np.asarray(toy_X, order=order)
+        contender(toy, toy_X, toy_y, toy_lams[:2], 1e-2)
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        started = time.perf_counter()
+        rows = contender(work, X, y, lams, float(line))
+        seconds = time.perf_counter() - started
+        rows.tofile("result")
+        print(seconds, peak_bytes(), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
