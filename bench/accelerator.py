@@ -38,7 +38,10 @@ def _kernels(dtype: Any, m: int, n: int) -> list[tuple[str, ...]]:
     bandwidth = X.nbytes / _warm(jax.jit(jnp.sum), X)
     transfer = 8 * _warm(jax.device_put, np.array(X[: m // 8]))
     gradient = partial(jaxreg.gradient, lam=1.0, family="binomial")
-    gradients, thetas = jax.jit(jax.vmap(gradient, (0, None, None))), jnp.zeros((_LANES, n + 1), dtype)
+    gradients, thetas = (
+        jax.jit(jax.vmap(gradient, (0, None, None))),
+        jnp.zeros((_LANES, n + 1), dtype),
+    )
     rows = []
     for name, operations, seconds in (
         ("Gram and solve", 2 * m * n * n, _warm(jaxreg.solve, X, y, 1.0)),

@@ -33,7 +33,9 @@ def test_imports_go_down_only():
 
 
 def test_the_core_loads_no_extra_and_sets_no_flag():
-    code = "import jax, jaxreg; jaxreg.fit([[0], [1]], [0, 1]); assert not jax.config.jax_enable_x64"
+    code = (
+        "import jax, jaxreg; jaxreg.fit([[0], [1]], [0, 1]); assert not jax.config.jax_enable_x64"
+    )
     extras = {"sklearn", "matplotlib", "narwhals", "duckdb", "typer", "rich", "pandas", "pyarrow"}
     assert not loaded_by(code) & extras
 
@@ -51,13 +53,19 @@ def test_an_absent_extra_is_named(monkeypatch):
 
 
 def test_docstring_examples():
-    names = [".".join(p.relative_to(ROOT).with_suffix("").parts) for p in SOURCES if ">>>" in p.read_text()]
+    names = [
+        ".".join(p.relative_to(ROOT).with_suffix("").parts)
+        for p in SOURCES
+        if ">>>" in p.read_text()
+    ]
     for name in names:
         result = doctest.testmod(importlib.import_module(name), extraglobs={"jnp": jnp, "np": np})
         assert result.attempted and not result.failed
 
 
-PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()]
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

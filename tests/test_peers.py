@@ -27,7 +27,11 @@ def test_scikit_learn():
     models, alpha = pytest.importorskip("sklearn.linear_model"), 20 / W.sum()
     newton = {"alpha": alpha, "tol": 1e-12, "solver": "newton-cholesky"}
     for name, options, peer in (
-        ("gaussian", {"penalty": jaxreg.ElasticNet(0.3)}, models.ElasticNet(alpha, l1_ratio=0.3, tol=1e-14)),
+        (
+            "gaussian",
+            {"penalty": jaxreg.ElasticNet(0.3)},
+            models.ElasticNet(alpha, l1_ratio=0.3, tol=1e-14),
+        ),
         ("poisson", {"family": "poisson"}, models.PoissonRegressor(**newton)),
         ("gamma", {"family": "gamma"}, models.GammaRegressor(**newton)),
         ("tweedie", {"family": jaxreg.Tweedie(1.5)}, models.TweedieRegressor(power=1.5, **newton)),

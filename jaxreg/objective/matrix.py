@@ -66,6 +66,16 @@ class Compressed(NamedTuple):
         indices = np.pad(matrix.indices.astype(np.int32), spare)
         return cls(*jax.device_put((np.pad(matrix.data, spare), indices, indptr)))
 
+    def on_host(self, columns: int) -> Any:
+        """As SciPy's CSR, without the zeros that pad it."""
+        from scipy.sparse import csr_array
+
+        data, indices, indptr = map(np.asarray, self)
+        start = indptr[-2]
+        end = start + len(np.trim_zeros(data[start:], "b"))
+        parts = data[:end], indices[:end], np.append(indptr[:-1], end).astype(indptr.dtype)
+        return csr_array(parts, shape=(len(indptr) - 1, columns))
+
     def dot(self, dense: Array) -> Array:
         from jax.experimental.sparse import BCSR
 
@@ -119,10 +129,19 @@ class Sparse(NamedTuple):
         slopes = second + self.shift * (2 * stored.dot(h).T + total * self.shift)
         return jnp.concatenate([total, jnp.maximum(slopes, 0)], axis=1) * self.inverse**2
 
-    def take(self, columns: Array) -> "Sparse":
-        from scipy.sparse import csc_array
+    def gram(self, h: np.ndarray) -> np.ndarray:
+        """On the host, since JAX cannot multiply two sparse matrices in bounded memory."""
+        m, n = self.shape
+        rows, columns = self.by_row.on_host(n), self.by_column.on_host(m)
+        columns.data = columns.data * h[columns.indices]
+        first = columns.sum(1)
+        edge = first + h.sum() * self.shift
+        body = (columns @ rows).toarray() + first[:, None] * self.shift + self.shift[:, None] * edge
+        whole = np.block([[h.sum(), edge], [edge[:, None], body]])
+        return whole * self.inverse * self.inverse[:, None]
 
-        part = csc_array(tuple(map(np.asarray, self.by_column)), shape=self.shape)[:, columns]
+    def take(self, columns: Array) -> "Sparse":
+        part = self.by_column.on_host(self.shape[0])[columns].T
         # Sizes are powers of two, so that few programs are compiled.
         return self._stored(part, np.asarray(self.shift)[columns], 1 << part.nnz.bit_length())
 

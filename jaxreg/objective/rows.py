@@ -97,7 +97,7 @@ def block_rows(n: int) -> int:
     """Blocks stay in a CPU's cache, and are large enough to fill a GPU."""
     if not on_cpu():
         return max(2**27 // max(n, 512), 64)
-    return 2048 if n <= SQUARE_LIMIT else max(2**20 // n, 32)
+    return min(max(2**20 // (n + 1), 2048 if n <= SQUARE_LIMIT else 32), 4096)
 
 
 @kernel("function")

@@ -4,15 +4,16 @@ A lane is one fit: a lam, a target, and a row of `theta`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.objective.matrix import Sparse
 from jaxreg.objective.moments import Moments
-from jaxreg.objective.numerics import Array, kernel, matmul
-from jaxreg.objective.rows import Data, Rows, weighted
+from jaxreg.objective.numerics import Array, is_traced, kernel, matmul
+from jaxreg.objective.rows import Rows, weighted
 from jaxreg.solvers.task import Task
 
 
@@ -64,6 +65,11 @@ class Local:
             return self.curvature() * change
         return self.family.bend(self.eta, self.y, change)
 
+    def couplings(self) -> Array:
+        """For a single lane: each row's weighted curvature, for each pair of classes."""
+        bent = self.bend(jnp.eye(self.family.width, dtype=self.w.dtype))
+        return weighted(self.w, bent.reshape(len(bent), -1)).T
+
     def mean(self, values: Array) -> Array:
         return matmul(self.w, jnp.where(self.w[:, None] > 0, values.sum(-1), 0))
 
@@ -74,19 +80,32 @@ def block_values(block: Rows, task: Task, point: Point) -> Values:
     return Values(at.mean(loss), at.back(slope), at.mean(at.curvature()) / task.family.width)
 
 
-def block_hessian(block: Rows, task: Task, point: Point, basis: Array | None) -> Array:
+def block_hessian(
+    block: Rows, task: Task, point: Point, basis: Array | None, dtype: Any = None
+) -> Array:
     """H for a single lane, or basis' H basis without forming H, which keeps small eigenvalues."""
     at, width = Local(block, task, point), task.family.width
     if basis is not None:
         u = at.times(basis.T)
         bent = weighted(at.w, at.bend(u)).swapaxes(0, 1).reshape(len(basis), -1)
         return matmul(bent, u.swapaxes(1, 2).reshape(-1, len(basis)))
-    if width == 1:
-        return at.X.gram(weighted(at.w, at.curvature()[:, 0, 0]))
-    coupling = weighted(at.w, at.bend(jnp.eye(width, dtype=at.w.dtype)))
-    grams = jax.lax.map(at.X.gram, coupling.reshape(-1, width * width).T)
+    X, couplings = jax.tree.map(lambda a: jnp.asarray(a, dtype), (at.X, at.couplings()))
+    grams = X.gram(couplings[0])[None] if width == 1 else jax.lax.map(X.gram, couplings)
+    return _tiled(grams, width).astype(at.w.dtype)
+
+
+def _tiled(grams: Array, width: int) -> Array:
     p = grams.shape[-1]
     return grams.reshape(width, width, p, p).swapaxes(1, 2).reshape(width * p, width * p)
+
+
+@kernel()
+def _couplings(rows: Rows, task: Task, point: Point) -> Array:
+    return Local(rows, task, point).couplings()
+
+
+def _rough_hessian(block: Rows, task: Task, point: Point) -> Array:
+    return block_hessian(block, task, point, None, np.float32)
 
 
 def block_product(block: Rows, task: Task, point: Point, v: Array) -> Array:
@@ -103,9 +122,15 @@ def block_diagonal(block: Rows, task: Task, point: Point) -> Array:
 class RowLoss:
     """Each evaluation is one pass over the rows."""
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Any) -> None:
         self.data, self.streamed = data, not isinstance(data, Rows)
+        self.sparse = isinstance(data, Rows) and isinstance(data.X, Sparse)
         self._ahead: tuple[Point, Array] | None = None
+
+    def price(self, task: Task, lanes: int) -> float:
+        """What a Hessian costs, in iterations."""
+        products = len(task.terms.l2) * task.family.width
+        return 4.0 if self.sparse else min(products / (2 * max(lanes, 8)), 20.0)
 
     def values(self, task: Task, point: Point, likely: Point | None = None) -> Values:
         """`likely` is where the Hessian may be asked for next: a stream shares one pass."""
@@ -119,7 +144,18 @@ class RowLoss:
     def hessian(self, task: Task, point: Point, basis: Array | None = None) -> Array:
         if basis is None and self._ahead and all(map(np.array_equal, self._ahead[0], point)):
             return self._ahead[1]
+        if self.sparse:
+            X = jax.device_get(self.data.X.scaled(*jax.device_get(task.coordinates[:2])))
+            couplings = np.asarray(_couplings(self.data, task, point))
+            return jax.device_put(_tiled(np.stack([*map(X.gram, couplings)]), task.family.width))
         return self.data.sums((block_hessian, task, point, basis))[0]
+
+    def rough_hessian(self, task: Task, point: Point) -> Array | None:
+        """H to float32's digits, where that saves enough time to be worth a program of its own."""
+        large = self.data.shape[0] * point.theta.size**2 > 2**29
+        if self.streamed or is_traced(point) or point.theta.dtype == np.float32 or not large:
+            return None
+        return self.data.sums((_rough_hessian, task, point))[0]
 
 
 class Quadratic(NamedTuple):
@@ -133,11 +169,17 @@ class Quadratic(NamedTuple):
     def streamed(self) -> bool:
         return False
 
+    def price(self, task: Task, lanes: int) -> float:
+        return 20.0
+
     def values(self, task: Task, point: Point, likely: Point | None = None) -> Values:
         return _quadratic_values(self, point)
 
     def hessian(self, task: Task, point: Point, basis: Array | None = None) -> Array:
         return self.zz
+
+    def rough_hessian(self, task: Task, point: Point) -> None:
+        return None
 
 
 @kernel()

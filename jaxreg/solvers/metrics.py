@@ -12,7 +12,7 @@ from jaxreg.objective.numerics import SQUARE_LIMIT, Array, epsilon, matmul
 from jaxreg.objective.rows import Rows, total
 from jaxreg.solvers import subproblem
 from jaxreg.solvers.losses import Point, block_diagonal, block_product
-from jaxreg.solvers.pencil import Pencil, factorize
+from jaxreg.solvers.pencil import Pencil, by_cholesky, factorize
 from jaxreg.solvers.task import Task
 
 # Up to this size a Cholesky factor costs less than the iterations that could avoid it.
@@ -27,6 +27,7 @@ class Ask(NamedTuple):
     gradient: Array
     kappa: Array
     running: Array
+    length: Array  # the share of a step that the line search allows
 
 
 class Answer(NamedTuple):
@@ -51,6 +52,11 @@ class Factored(NamedTuple):
     pencil: Pencil
 
     def rebuilt(self, loss: Any, task: Task, at: Point, origin: Origin, shared: bool) -> "Factored":
+        if (rough := loss.rough_hessian(task, at)) is not None:
+            # Gradients stay exact, so a rough Hessian of good condition costs no accuracy.
+            pencil, growth = by_cholesky(rough, task, *origin[:2], shared)
+            if float(growth) < 1e3:
+                return Factored(origin, pencil)
         pencil = factorize(lambda b: loss.hessian(task, at, b), task, *origin[:2], shared)
         return Factored(origin, pencil)
 
@@ -71,7 +77,12 @@ def _subproblem(task: Task, ask: Ask, times: Any, diagonal: Array) -> tuple[Any,
     theta, target, _ = ask.point
     lam, kappa, (l2, l1, lower, upper) = ask.lam[:, None], ask.kappa[:, None], task.terms
     l1 = 0 if l1 is None else lam * l1
-    lower, upper = (-np.inf, np.inf) if lower is None else (lower, upper)
+    lower, upper = (-np.inf, np.inf) if lower is None else (lower - theta, upper - theta)
+    if not (task.terms.smooth or task.family.location or task.family.flat):
+        # A column whose rows have lost their curvature would run away and spoil the whole step.
+        radius = jnp.maximum(task.scale(theta, target), task.unit(target)[:, None])
+        radius *= jnp.maximum(ask.length, 1 / 64)[:, None]
+        lower, upper = jnp.maximum(lower, -radius), jnp.minimum(upper, radius)
     size = task.unit(target)[:, None] + abs(theta).sum(-1, keepdims=True)
     # float64's rounding in either dtype: float32 must show its noise as a residual, not hide it.
     noise = 4 * np.finfo(float).eps.item() * kappa**0.5 * size
@@ -86,7 +97,7 @@ def _subproblem(task: Task, ask: Ask, times: Any, diagonal: Array) -> tuple[Any,
     q = subproblem.Subproblem(
         lambda d: times(d) + lam * l2 * d + kappa * task.pin(d),
         jnp.maximum(diagonal, epsilon(theta) * kappa) + lam * l2,
-        ask.gradient + l1, ask.gradient - l1, -theta, lower - theta, upper - theta, goal,
+        ask.gradient + l1, ask.gradient - l1, -theta, lower, upper, goal,
     )  # fmt: skip
     first = q.gap(0 * theta, 0 * theta)
     return q, noise
@@ -111,7 +122,7 @@ class Stored(NamedTuple):
         solver = subproblem.by_factoring(q, matrix, ratio, 10 * noise)
         small = size <= _SMALL
         step, unsolved, pivot = subproblem.minimize(
-            q, solver, 2 if small else size // 4, size, ask.running[:, None] & small
+            q, solver, 2 if small else size // 16, size, ask.running[:, None] & small
         )
         trusted = task.family.quadratic | (ask.lam >= self.origin.lam * 1e-3)
         doubt = jnp.where(unsolved, 1, epsilon(theta) / pivot)

@@ -10,6 +10,7 @@ from jaxreg.solvers.control import loop, when
 from jaxreg.solvers.losses import Point, Values
 from jaxreg.solvers.metrics import Ask, Factored, Metric, Origin, Unstored
 from jaxreg.solvers.results import RUNNING, SEPARABLE, Fits, Status
+from jaxreg.solvers.secants import Secants
 from jaxreg.solvers.task import Task
 
 
@@ -41,6 +42,7 @@ class _State(NamedTuple):
     moved: Array
     fresh: Array  # whether the metric was built at the lane's point
     record: _Record
+    secants: Secants
     leader: Array  # the lane to build the next Hessian at
     stale: Array  # whether to build it
     likely: Point
@@ -71,7 +73,7 @@ def _start(task: Task, lanes: Lanes, built_for: Array) -> _State:
     stale = built_for < 0 if task.family.quadratic else built_for != lanes.target[0]
     return _State(
         fits, lanes.lam, 0 * theta, zero + 1, zero, 0 * theta, zero, zero + 1, point, no, no,
-        record, leader, stale, _lane(point, leader), jnp.array(True),
+        record, Secants.empty(theta), leader, stale, _lane(point, leader), jnp.array(True),
     )  # fmt: skip
 
 
@@ -103,7 +105,8 @@ def _judge(task: Task, s: _State, values: Values) -> tuple[_State, Point, Origin
     )
     code = jnp.where(running & first & ~finite, int(Status.DIVERGED), fits.code)
     fresh = s.fresh & ~(moved & (s.step != 0).any(-1))
-    stale = s.stale & (task.family.flat | ~fresh[s.leader])
+    # A lane keeps its own Hessian until it has moved: two that took turns might never do so.
+    stale = s.stale & (task.family.flat | ~(fresh & running).any())
     rebuilt = stale & (jnp.arange(len(fresh)) == s.leader)
     length = jnp.where(moved, jnp.minimum(2 * s.length, 1), s.length / 4)
     s = s._replace(
@@ -140,17 +143,38 @@ def _finished(task: Task, s: _State, step: Array, gain: Array) -> tuple[Array, A
     return theta, s.fits.cost - gain / 2
 
 
+def _gain(task: Task, s: _State, step: Array) -> Array:
+    return -(s.gradient * step).sum(-1) - _l1_change(task, s.lam, s.fits.theta, step)
+
+
+def _accelerated(task: Task, s: _State, step: Array, usable: Array) -> tuple[Array, Secants]:
+    """The step, corrected from earlier ones with the same Hessian if it still goes downhill."""
+    theta = s.fits.theta
+    secants = s.secants.extended(theta, step, usable & s.moved & ~s.stale & (s.fits.steps > 1))
+    extra, end = secants.correction(), theta + step
+    if task.terms.l1 is not None:
+        extra = jnp.where((task.terms.l1 > 0) & (end * (end + extra) <= 0), 0, extra)
+    if task.terms.lower is not None:
+        inside = (end > task.terms.lower) & (end < task.terms.upper)
+        extra = jnp.where(inside & (task.terms.clip(end + extra) == end + extra), extra, 0)
+    downhill = _gain(task, s, step + extra) > 0.1 * _gain(task, s, step)
+    return jnp.where(downhill[:, None], step + extra, step), secants
+
+
 @kernel()
-def _propose(task: Task, s: _State, metric: Metric) -> _State:
+def _propose(task: Task, s: _State, metric: Metric, price: float) -> _State:
     """Find each lane's next step, and with it which lanes are done."""
     fits, target, (tol, aim, max_steps) = s.fits, s.trial.target, task.limits
     running, eps = fits.code == RUNNING, epsilon(s.lam)
-    ask = Ask(s.trial._replace(theta=fits.theta), s.lam, s.gradient, s.kappa, running)
+    ask = Ask(s.trial._replace(theta=fits.theta), s.lam, s.gradient, s.kappa, running, s.length)
     step, trusted, doubt, singular = metric.answer(task, ask)
     step = jnp.where(running[:, None], step - task.shift(fits.theta + step), 0)
-    size = task.residual(step, fits.theta, target)
+    size, secants = task.residual(step, fits.theta, target), s.secants
+    if not (task.family.quadratic or task.family.flat or isinstance(metric, Unstored)):
+        step, secants = _accelerated(task, s, step, trusted)
+        size = jnp.maximum(size, task.residual(step, fits.theta, target))
     residual = jnp.where(trusted, jnp.maximum(size, doubt), jnp.maximum(size, 1))
-    gain = -(s.gradient * step).sum(-1) - _l1_change(task, s.lam, fits.theta, step)
+    gain = _gain(task, s, step)
     exact = s.fresh | (trusted & (task.family.quadratic or isinstance(metric, Unstored)))
 
     # Separable classes: full-size steps in one direction, which no penalty resists, gain nothing.
@@ -169,11 +193,10 @@ def _propose(task: Task, s: _State, metric: Metric) -> _State:
     theta, cost = _choose(running & met, _finished(task, s, step, gain), fits[:2])
 
     # A new Hessian is worth it if the iterations that remain at this rate would cost more.
-    price = min(step.shape[1] * task.family.width / (2 * max(len(step), 8)), 20)
     rate = jnp.log(jnp.minimum(residual / fits.residual, 1))
     slow = (jnp.log(aim / residual) < (price + 2) * rate) | ~s.moved | (idle & (size > 1e-4))
     slow = (code == RUNNING) & ((slow & ~exact) | ~trusted | (task.family.flat & ~s.moved))
-    slow |= (code == RUNNING) & (price < 2 and not task.family.quadratic)
+    slow |= (code == RUNNING) & (price < 2) & (not task.family.quadratic)
     leader = _median(slow)
     damping = s.trial.damping * jnp.where(s.moved[leader], 1 / 4, 8) ** slow.any()
     point = task.terms.clip(theta + (s.length * (code == RUNNING))[:, None] * step)
@@ -184,6 +207,7 @@ def _propose(task: Task, s: _State, metric: Metric) -> _State:
         gain=gain,
         trial=trial,
         record=record,
+        secants=secants,
         leader=leader,
         stale=slow.any(),
         likely=_lane(trial, leader),
@@ -201,8 +225,9 @@ def newton(loss: Any, task: Task, metric: Metric, lanes: Lanes) -> tuple[Metric,
         if not isinstance(metric, Unstored):
             old, shared = metric, len(s.lam) > 1
             metric = when(s.stale, lambda: old.rebuilt(loss, task, at, origin, shared), old)
-        return _propose(task, s, metric), metric
+        return _propose(task, s, metric, price), metric
 
+    price = loss.price(task, len(lanes.lam))
     built_for = lanes.target[0] if isinstance(metric, Unstored) else metric.origin.target
     s, metric = loop(
         lambda carry: carry[0].going, iterate, (_start(task, lanes, built_for), metric)

@@ -58,7 +58,14 @@ def _interpolate(
             weight = ((logs[rest, None] - others) / (nodes[:, i, None] - others)).prod(1)[..., None]
             guess, size = guess + weight * theta[near[:, i]], size + abs(weight)
         # Repeated, zero or wildly uneven lams have no useful interpolant.
-        return xp.where(size < 5, guess, theta[above])
+        return xp.where(size < 20, guess, theta[above])
+
+
+def _levels(count: int, twice: bool) -> list[np.ndarray]:
+    """The positions of the knots, of as many again between them if `twice`, and of the rest."""
+    spread = np.linspace(0, count - 1, 2 * _KNOTS - 1).round().astype(int)
+    levels = [spread[::2], np.append(1, spread[1::2])][: 1 + twice]
+    return [*levels, np.setdiff1d(np.arange(count), np.concatenate(levels))]
 
 
 def follow(loss: Any, task: Task, metric: Metric, lams: Array, start: Array | None) -> Fits:
@@ -69,11 +76,14 @@ def follow(loss: Any, task: Task, metric: Metric, lams: Array, start: Array | No
     if start is not None or count <= _KNOTS or loss.streamed:
         start = xp.full((*lams.shape, size), np.nan, lams.dtype) if start is None else start
         return _in_batches(loss, task, metric, lams, start, width)[1]
-    knots = np.linspace(0, count - 1, _KNOTS).round().astype(int)
-    rest = np.setdiff1d(np.arange(count), knots)
+    # A smooth path with twice the knots is known so well between them that one pass certifies it.
+    twice = task.terms.smooth and count > 4 * max(width, _KNOTS) and not is_traced(lams)
+    knots, *levels = _levels(count, twice)
     start = xp.full((_KNOTS, lams.shape[1], size), np.nan, lams.dtype)
-    metric, coarse = _in_batches(loss, task, metric, lams[knots], start, min(width, _KNOTS))
-    start = _interpolate(lams, knots, rest, coarse.theta, 4 if task.terms.smooth else 2)
-    _, fine = _in_batches(loss, task, metric, lams[rest], start, width)
-    place = np.argsort(np.concatenate([knots, rest]))
-    return jax.tree.map(lambda a, b: xp.concatenate([a, b])[place], coarse, fine)
+    metric, fits = _in_batches(loss, task, metric, lams[knots], start, min(width, _KNOTS))
+    for rest in levels:
+        start = _interpolate(lams, knots, rest, fits.theta, 8 if task.terms.smooth else 2)
+        metric, found = _in_batches(loss, task, metric, lams[rest], start, width)
+        knots, place = np.unique(np.concatenate([knots, rest]), return_index=True)
+        fits = jax.tree.map(lambda a, b, place=place: xp.concatenate([a, b])[place], fits, found)
+    return fits

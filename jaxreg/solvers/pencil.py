@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxreg.objective.numerics import Array, epsilon, kernel, matmul
-from jaxreg.solvers.control import when
+from jaxreg.solvers.control import arrays, when
 from jaxreg.solvers.task import Task
 
 
@@ -60,13 +60,14 @@ def _rotated(basis: Array, task: Task, rotate: bool) -> tuple[Array, Array]:
 def by_cholesky(
     hessian: Array, task: Task, lam: Array, kappa: Array, rotate: bool
 ) -> tuple[Pencil, Array]:
-    """The pencil, and whether rounding in H has left too little of it."""
+    """The pencil, and the factor by which it magnifies an error in H."""
     matrix, scale = _equilibrated(hessian, task, lam, kappa)
     eye = jnp.eye(len(matrix), dtype=matrix.dtype)
     inverse = solve_triangular(jnp.linalg.cholesky(matrix), eye, lower=True)
-    sound = (inverse**2).sum(1).max() * epsilon(matrix) < 1e-3
+    growth = (inverse**2).sum(1).max()
+    sound = growth * epsilon(matrix) < 1e-3
     basis, spectrum = _rotated(jnp.where(sound, inverse.T * scale[:, None], eye), task, rotate)
-    return Pencil(basis, spectrum, lam, eye, jnp.array(False)), ~sound
+    return Pencil(basis, spectrum, lam, eye, jnp.array(False)), jnp.where(sound, growth, jnp.inf)
 
 
 @kernel()
@@ -111,10 +112,10 @@ def factorize(
     a basis that nearly whitens them, which is as accurate as a QR factorization of X.
     """
     plain = hessian(None)
-    pencil, unsound = by_cholesky(plain, task, lam, kappa, rotate)
+    pencil, growth = by_cholesky(plain, task, lam, kappa, rotate)
 
     def careful() -> Pencil:
         first = _first_whitening(plain, task, lam, kappa)
         return _second_whitening(first, hessian(first), task, lam, kappa, rotate)
 
-    return when(unsound, careful, pencil)
+    return when(arrays(growth)[1] == jnp.inf, careful, pencil)

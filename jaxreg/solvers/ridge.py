@@ -15,11 +15,11 @@ from jaxreg.solvers.task import Limits, Task, make_task
 def shared_pencil(zz: Array, task: Task, lams: Array) -> tuple[Pencil, Array, Array]:
     """The pencil, its divisors for each lam, and the relative error that rounding in Z'Z causes."""
     lam = jnp.clip(typical_lam(task.terms.l2), lams.min(), lams.max())
-    pencil, unsound = by_cholesky(zz, task, lam, jnp.ones_like(lam), lams.size > 1)
+    pencil, worst = by_cholesky(zz, task, lam, jnp.ones_like(lam), lams.size > 1)
     divisors = pencil.divisors(lams[..., None])
     stretch = jnp.where(lam > 0, lams / lam, 0)[..., None]
     growth = (((pencil.basis**2).sum(0) + stretch) / divisors).max(-1)
-    return pencil, divisors, jnp.where(unsound, jnp.inf, epsilon(zz) * growth)
+    return pencil, divisors, jnp.where(worst < jnp.inf, epsilon(zz) * growth, jnp.inf)
 
 
 @kernel()

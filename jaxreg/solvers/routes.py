@@ -73,9 +73,9 @@ def _iterated(posed: Posed, lams: Array, start: Array | None = None) -> Fits:
     order = xp.argsort(-lams, axis=0, stable=True)
 
     def arranged(a: Array, order: Array) -> Array:
-        return xp.take_along_axis(
-            xp.asarray(a), order.reshape(*order.shape, *(1,) * (a.ndim - 2)), 0
-        )
+        if xp is np and (np.diff(order, axis=0) == 1).all():
+            return a
+        return xp.asarray(a)[order, np.arange(targets)]
 
     falling = arranged(lams, order)
     dense = not isinstance(data, Rows) or isinstance(data.X, Dense)

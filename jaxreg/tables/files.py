@@ -42,7 +42,9 @@ def _is_title(header: list[str], expected: str) -> bool:
 class TableFile:
     """`expected` is one name that the header must hold."""
 
-    def __init__(self, path: pathlib.Path, spelling: Spelling, skip: int | None, expected: str) -> None:
+    def __init__(
+        self, path: pathlib.Path, spelling: Spelling, skip: int | None, expected: str
+    ) -> None:
         self.path, self.spelling, self._duckdb = path, spelling, require("duckdb", "files")
         self._arrow = require("pyarrow", "files")
         if not path.is_file() or not path.stat().st_size:
@@ -103,7 +105,9 @@ class TableFile:
         spelling, columns = self.spelling, {}
         unknown = [name for name in names if name not in labels and self.types[name] in _TEXTS]
         with self._reading():
-            row = self._raw.aggregate(", ".join(["1", *map(spelling.profile, unknown)])).fetchall()[0]
+            row = self._raw.aggregate(", ".join(["1", *map(spelling.profile, unknown)])).fetchall()[
+                0
+            ]
             profiles = dict(zip(unknown, row[1:], strict=True))
             self.empty = [name for name, profile in profiles.items() if not profile[0]]
             for name in names:

@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxreg.objective.numerics import is_traced
 
-
 _WAY_OUT = "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spread it with mesh=."
 
 

@@ -31,7 +31,9 @@ def run(capsys, monkeypatch, tmp_path):
     def run(line, text=None, fails=None):
         if text is not None:
             (tmp_path / "t.csv").write_bytes(text.encode())
-        monkeypatch.setattr(sys, "argv", ["jaxreg", *map(str, line.split() if isinstance(line, str) else line)])
+        monkeypatch.setattr(
+            sys, "argv", ["jaxreg", *map(str, line.split() if isinstance(line, str) else line)]
+        )
         with pytest.raises(SystemExit) as exit_:
             main()
         out, err = capsys.readouterr()

@@ -12,7 +12,9 @@ FACTOR = np.array([0, 1, 2, 1, 1, 0.5])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("same", [{}, {"ratio": 0.7, "lower": -0.3, "upper": 0.5}], ids=["l2", "net"])
+@pytest.mark.parametrize(
+    "same", [{}, {"ratio": 0.7, "lower": -0.3, "upper": 0.5}], ids=["l2", "net"]
+)
 def test_every_family_reaches_the_optimum(name, same):
     (X, y), family = problem(name), FAMILIES[name]
     # Bounds on an unpenalized column would let all classes shift together.

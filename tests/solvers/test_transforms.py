@@ -21,7 +21,9 @@ PURE = {
     "gradient_descent": lambda *a, **k: jaxreg.gradient_descent(*a, **k, steps=20).theta,
     "normal_equation": jaxreg.normal_equation,
     "solve": lambda *a, **k: jaxreg.solve(*a, **k, **LOGISTIC).theta,
-    "sweep": lambda X, y, lam, **k: jaxreg.sweep(X, y, lam * jnp.arange(1, 20), penalty="l1", **k)[0],
+    "sweep": lambda X, y, lam, **k: jaxreg.sweep(X, y, lam * jnp.arange(1, 20), penalty="l1", **k)[
+        0
+    ],
 }
 
 
@@ -84,6 +86,8 @@ def test_new_lams_and_folds_compile_nothing(caplog):
 def test_a_captured_array_is_not_rounded_for_fit():
     X, y = problem()
     jax.jit(lambda theta: (X @ theta).sum())(jnp.ones(6))
-    assert_allclose(jaxreg.fit(X, y, 1, family=jaxreg.Huber()).theta, optimum(X, y, 1, "huber"), atol=1e-9)
+    assert_allclose(
+        jaxreg.fit(X, y, 1, family=jaxreg.Huber()).theta, optimum(X, y, 1, "huber"), atol=1e-9
+    )
     with pytest.raises(TypeError, match="solve"):
         jax.jit(lambda lam: jaxreg.fit(X, y, lam))(1.0)

@@ -26,7 +26,10 @@ INDICATORS = np.eye(4)[np.arange(500) % 4]
 def test_text_gaps_and_dates_are_encoded(library):
     module, name = library.split(".")
     frame = getattr(pytest.importorskip(module), name)(TABLE | {"y": Y})
-    model, plain = fit(frame, "y", 2), np.c_[np.nan_to_num(SIZE, nan=np.nanmean(SIZE)), INDICATORS, DAYS]
+    model, plain = (
+        fit(frame, "y", 2),
+        np.c_[np.nan_to_num(SIZE, nan=np.nanmean(SIZE)), INDICATORS, DAYS],
+    )
     assert_allclose(model.theta, optimum(plain, Y, 2), atol=1e-8)
     assert_allclose(model.predict(frame), model.intercept + plain @ model.coef)
     kinds = ["kind=None", "kind=brick", "kind=wood", "kind=(missing)"]

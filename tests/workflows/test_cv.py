@@ -8,7 +8,7 @@ from tests.reference import extras, optimum, problem
 
 LAMS = np.array([3.0, 0.0, 1e9, 30.0])
 ROWS = np.arange(500)
-FOLDS = [(ROWS[ROWS % 4 != k], ROWS[ROWS % 4 == k]) for k in range(4)]
+FOLDS = [(ROWS[k != ROWS % 4], ROWS[k == ROWS % 4]) for k in range(4)]
 FORWARD = [(ROWS[:end], ROWS[end : end + 100]) for end in (200, 300, 400)]
 no_edge = pytest.mark.filterwarnings("ignore:.*edge of the grid")
 
@@ -139,7 +139,9 @@ def test_each_target_gets_its_own_lam(cv, penalty):
 def test_weights_are_repeated_or_deleted_rows():
     (X, y), counts = problem(), np.random.default_rng(0).integers(0, 3, 500)
     splitter = pytest.importorskip("sklearn.model_selection").LeaveOneGroupOut()
-    repeated = fit_cv(*(a.repeat(counts, 0) for a in (X, y)), cv=splitter, groups=ROWS.repeat(counts) % 4)
+    repeated = fit_cv(
+        *(a.repeat(counts, 0) for a in (X, y)), cv=splitter, groups=ROWS.repeat(counts) % 4
+    )
     X[counts == 0] = np.nan
     weighted = fit_cv(X, y, cv=FOLDS, weights=counts)
     assert_allclose(weighted.cv.lams, repeated.cv.lams)

@@ -32,11 +32,15 @@ def test_sparse_cross_validation():
     X, y = problem("binomial", n=300)
     X *= abs(X) > 1.5
     options = {"family": "binomial", "penalty": "l1", "standardize": True}
-    assert_allclose(*(fit_cv(a, y, LAMS, **options).cv.mean for a in (sparse.csr_array(X), X)), 1e-5)
+    assert_allclose(
+        *(fit_cv(a, y, LAMS, **options).cv.mean for a in (sparse.csr_array(X), X)), 1e-5
+    )
 
 
 def test_spam(public):
-    X, y = pytest.importorskip("sklearn.datasets").load_svmlight_file(public / "sms_counts.svmlight")
+    X, y = pytest.importorskip("sklearn.datasets").load_svmlight_file(
+        public / "sms_counts.svmlight"
+    )
     lams = np.geomspace(100, 0.1, 8)
     model = fit_cv(X, y, lams, cv=3, family="binomial", penalty="l1", metric="error_rate")
     assert model.cv.mean.min() < 0.025

@@ -86,7 +86,9 @@ def test_two_processes_agree_and_fail_together():
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     settings = {"env": env, "stdout": subprocess.PIPE, "cwd": pathlib.Path(__file__).parents[2]}
-    workers = [subprocess.Popen([sys.executable, "-c", PROCESS, address, r], **settings) for r in "01"]
+    workers = [
+        subprocess.Popen([sys.executable, "-c", PROCESS, address, r], **settings) for r in "01"
+    ]
     try:
         outputs = [worker.communicate(timeout=180)[0] for worker in workers]
     finally:
@@ -97,4 +99,6 @@ def test_two_processes_agree_and_fail_together():
         for found, expected in zip(errors, ("row 5, column 2", "y must", "differ"), strict=True):
             assert expected in found
     assert first == second
-    assert_allclose(first["theta"], optimum(*problem("binomial"), first["lam"], "binomial"), atol=1e-7)
+    assert_allclose(
+        first["theta"], optimum(*problem("binomial"), first["lam"], "binomial"), atol=1e-7
+    )
