@@ -121,11 +121,12 @@ class _Plan:
                 for v in sorted(filter(None, values))
                 if seen.setdefault(v.casefold(), v) != v
             ]
-            text = f"The column {name!r} has values that differ only in letter case: {listing(twins[0] if twins else [])}."
-            if twins and name == self.target:
-                raise ValueError(f"{text} Spell each class one way.")
-            if twins:
-                warn(f"{text} They count as different categories.", UserWarning)
+            if not twins:
+                continue
+            text = f"The column {name!r} has values that differ only in letter case: "
+            if name == self.target:
+                raise ValueError(f"{text}{listing(twins[0])}. Spell each class one way.")
+            warn(f"{text}{listing(twins[0])}. They count as different categories.", UserWarning)
 
     def batches(self, rows: int) -> Iterator[tuple]:
         for table in self.file.tables(self.sql, self.where, rows):
@@ -137,7 +138,7 @@ class _Plan:
             ):
                 y = y.astype(int)
             weights, exposure = (
-                name and table[name].to_numpy() for name in (self.weights, self.exposure)
+                table[name].to_numpy() if name else None for name in (self.weights, self.exposure)
             )
             offset = None if exposure is None else log_exposure(self.exposure, exposure)
             yield table.select(self.features), y, weights, offset
@@ -161,18 +162,18 @@ def _fitted(plan: _Plan, options: Any) -> Model:
         "standardize": options.standardize,
     }
     if options.stream:
-        data: tuple = (Stream(lambda: plan.batches(BATCH_ROWS)), None)
+        X, y = Stream(lambda: plan.batches(BATCH_ROWS)), None
     else:
         check_room((plan.rows, len(plan.features)), 8, 4, way_out="Pass --stream.")
-        [(*data, settings["weights"], settings["offset"])] = plan.batches(plan.rows)  # type: ignore[assignment]
+        [(X, y, settings["weights"], settings["offset"])] = plan.batches(plan.rows)
     if options.lam is not None:
-        return fit(*data, lam=options.lam, **settings)
+        return fit(X, y, options.lam, **settings)
     folds = options.folds or "5"
     if folds != "loo" and not folds.isdecimal():
         raise ValueError(f"--folds must be a number or loo; got {folds!r}.")
     settings |= {"rule": options.rule, "metric": options.metric, "seed": options.seed}
     return fit_cv(
-        *data, cv=folds if folds == "loo" else int(folds), groups=plan.group_labels(), **settings
+        X, y, cv=folds if folds == "loo" else int(folds), groups=plan.group_labels(), **settings
     )
 
 
@@ -193,7 +194,8 @@ def run(options: Any) -> None:
         output, picture = (
             path and stack.enter_context(replacing(path)) for path in (options.output, options.plot)
         )
-        figure = picture and require("matplotlib.figure", "plots").Figure(layout="constrained")
+        if picture:
+            figure = require("matplotlib.figure", "plots").Figure(layout="constrained")
         plan = _Plan(options)
         model = _fitted(plan, options)
         notes = {"target": plan.target, "exposure": plan.exposure, "assumed": plan.assumed}

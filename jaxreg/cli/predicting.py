@@ -36,7 +36,7 @@ def _columns(model: Model, X: Any, offset: Any) -> dict[str, np.ndarray]:
 
 
 def _opened(model: Model, options: Any, kinds: dict[str, str]) -> tuple[TableFile, dict[str, str]]:
-    """The file, and SQL for each column that the model needs. Spellings default to the training file's."""
+    """The file, and SQL for the model's columns. Spellings default to the training file's."""
     before = Spelling(**model._context.notes.get("spelling", {}))
     spelling = Spelling(
         [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format

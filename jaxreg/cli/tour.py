@@ -1,6 +1,7 @@
 """`jaxreg demo`."""
 
 import time
+from functools import partial
 
 import jax
 import numpy as np
@@ -31,12 +32,8 @@ def _example(title: str, X: np.ndarray, y: np.ndarray, family: str) -> None:
         gap = np.abs(np.asarray(descent.theta) - np.asarray(exact)).max()
     reference = "the closed form" if linear else "Newton's method"
     print(f"  gradient descent  within {gap:.0e} of {reference} after 20,000 steps")
-    report = jaxreg.check_gradient(
-        lambda theta: jaxreg.hand_gradient(theta, *rows, lam, family=family),
-        *rows,
-        lam,
-        family=family,
-    )
+    hand = partial(jaxreg.hand_gradient, X=rows[0], y=rows[1], lam=lam, family=family)
+    report = jaxreg.check_gradient(hand, *rows, lam, family=family)
     print(f"  gradient check    {report}")
     print(f"  time              {time.perf_counter() - started:.1f} s, compiling included\n")
 
@@ -44,9 +41,7 @@ def _example(title: str, X: np.ndarray, y: np.ndarray, family: str) -> None:
 def run() -> None:
     datasets, device = require("sklearn.datasets", "sklearn"), jax.devices()[0]
     print(f"jaxreg {jaxreg.__version__}, jax {jax.__version__}, device: {device.device_kind}\n")
-    _example("Linear regression, diabetes", *datasets.load_diabetes(return_X_y=True), "gaussian")  # type: ignore[call-arg]
-    _example(
-        "Logistic regression, breast cancer",
-        *datasets.load_breast_cancer(return_X_y=True),
-        "binomial",
-    )  # type: ignore[call-arg]
+    X, y = datasets.load_diabetes(return_X_y=True)
+    _example("Linear regression, diabetes", X, y, "gaussian")
+    X, y = datasets.load_breast_cancer(return_X_y=True)
+    _example("Logistic regression, breast cancer", X, y, "binomial")

@@ -28,8 +28,8 @@ class Moments(NamedTuple):
     offset: Array  # (1,) or (targets,)
     first: Array  # (n + targets,)
     second: Array  # (n + targets,)
-    xx: Array | None = None  # (n, n)
-    xy: Array | None = None  # (n, targets)
+    xx: Array = None  # (n, n)
+    xy: Array = None  # (n, targets)
 
     @property
     def mean(self) -> Array:

@@ -17,9 +17,9 @@ class Terms(NamedTuple):
     """
 
     l2: Array
-    l1: Array | None = None
-    lower: Array | None = None
-    upper: Array | None = None
+    l1: Array = None
+    lower: Array = None
+    upper: Array = None
 
     @property
     def smooth(self) -> bool:
@@ -143,6 +143,7 @@ def as_penalty(penalty: str | Penalty) -> Penalty:
         return penalty
     if not isinstance(penalty, str) or penalty not in ("l2", "l1"):
         raise ValueError(
-            f"Unknown penalty {penalty!r}. Use 'l2', 'l1', L2(...), L1(...) or ElasticNet(l1_ratio)."
+            f"Unknown penalty {penalty!r}. "
+            "Use 'l2', 'l1', L2(...), L1(...) or ElasticNet(l1_ratio)."
         )
     return L2() if penalty == "l2" else L1()

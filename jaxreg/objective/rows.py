@@ -1,8 +1,11 @@
-"""The data, and the one way that solvers read it: as a sum over blocks of rows."""
+"""The data, and the one way that solvers read it: as a sum over blocks of rows.
+
+Solvers ask data only for `shape` and `sums`, so rows that stay on the host can stand in for `Rows`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +16,6 @@ from jaxreg.objective.numerics import SQUARE_LIMIT, Array, kernel, on_cpu
 
 # A function of a block of rows, followed by its other arguments.
 Job = tuple[Any, ...]
-
-
-class Data(Protocol):
-    """Rows on devices, or rows that are read again for each pass."""
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    def sums(self, *jobs: Job) -> list[Any]:
-        """Each job's result summed over all blocks."""
 
 
 @jax.tree_util.register_static
@@ -55,6 +48,7 @@ class Rows(NamedTuple):
         return self.X.shape
 
     def sums(self, *jobs: Job) -> list[Any]:
+        """Each job's result summed over all blocks."""
         return [total(function, self, *args) for function, *args in jobs]
 
     def pick(self, select: Callable[[Array], Array]) -> "Rows":

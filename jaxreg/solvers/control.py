@@ -44,7 +44,7 @@ def scan(body: Callable[[T, Any], tuple[T, Any]], carry: T, items: Any) -> tuple
     leaves, structure = jax.tree.flatten(items)
     results = []
     for item in zip(*leaves, strict=True):
-        carry, result = body(carry, structure.unflatten(item))
+        carry, result = body(carry, jax.tree.unflatten(structure, item))
         results.append(result)
     return carry, jax.tree.map(lambda *parts: np.stack(parts), *results)
 

@@ -88,9 +88,8 @@ def _minibatch(problem: Problem, key: Array, size: int) -> Callable[[Array, Arra
         chosen = jax.lax.dynamic_slice_in_dim(order, i % per_epoch * size, size)
         if rows.layout.mesh is None:
             return full_batch.from_rows(rows.pick(lambda a: a[chosen]), family, weight), order
-        weights = rows.weights * jnp.zeros(m, bool).at[chosen].set(
-            True
-        )  # rows stay on their devices
+        # Rows stay on their devices.
+        weights = rows.weights * jnp.zeros(m, bool).at[chosen].set(True)
         return full_batch.from_rows(rows._replace(weights=weights), family, weight), order
 
     return draw
@@ -106,8 +105,9 @@ def _residual(
     curvature = full_batch.coordinate_curvature(problem, theta, centre) / moments.weight + terms.l2
     step = _slope(theta, centred, terms) / jnp.maximum(curvature, jnp.finfo(theta.dtype).tiny)
     step = jnp.where(inverse > 0, step / jnp.where(inverse > 0, inverse, 1), 0)
-    flat = [a.reshape(-1, len(task.terms.l2)) for a in (step, task.coordinates.express(theta))]
-    return task.residual(*flat, jnp.arange(len(flat[0]))).max()
+    step = step.reshape(-1, len(task.terms.l2))
+    theta = task.coordinates.express(theta).reshape(step.shape)
+    return task.residual(step, theta, jnp.arange(len(step))).max()
 
 
 @kernel("steps", "optimizer", "batch_size", "intercept")

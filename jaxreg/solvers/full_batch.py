@@ -37,7 +37,7 @@ def _block_errors(block: Rows, moments: Moments, slopes: Array) -> tuple[Array, 
 def from_moments(rows: Rows, moments: Moments) -> MeanLoss:
     """Least squares at n^2 a step instead of m n, with the same iterates.
 
-    The quadratic is expanded about its minimum, so a nearly exact fit loses nothing to cancellation.
+    The quadratic is expanded about its minimum, so that a nearly exact fit keeps its digits.
     """
     n, mean = rows.shape[1], moments.mean
     centred = moments.about(mean)

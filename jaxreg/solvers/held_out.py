@@ -97,7 +97,7 @@ def active_whitening(hessian: Array, task: Task, theta: Array, lam: Array) -> Ar
 
 @kernel()
 def newton_left_out(block: Rows, task: Task, point: Point, whitening: Array) -> tuple[Array, Array]:
-    """eta after one Newton step that drops each row, shape (rows, 1, classes), and the top leverage."""
+    """eta, shape (rows, 1, classes), after a Newton step without each row; the top leverage."""
     at, width = Local(block, task, point), task.family.width
     u, eye = at.times(whitening), jnp.eye(width, dtype=whitening.dtype)
     reach = at.w[:, None, None] * matmul(u.swapaxes(1, 2), u)

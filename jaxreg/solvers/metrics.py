@@ -149,10 +149,10 @@ class Unstored(NamedTuple):
 Metric = Factored | Stored | Unstored
 
 
-def blank_metric(task: Task, data: Any, dense: bool) -> Metric:
+def blank_metric(task: Task, data: Any, storable: bool) -> Metric:
     """The kind of metric that suits the problem, before any Hessian has been built."""
     size, dtype = len(task.terms.l2), task.terms.l2.dtype
-    if not dense or size > SQUARE_LIMIT:
+    if not storable or size > SQUARE_LIMIT:
         return Unstored(data)
     zero, square = np.zeros((), dtype), np.zeros((size, size), dtype)
     origin = Origin(zero, zero, np.int32(-1))

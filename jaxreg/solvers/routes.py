@@ -12,10 +12,10 @@ from jaxreg.objective.matrix import Dense
 from jaxreg.objective.moments import Moments, device_moments
 from jaxreg.objective.numerics import SQUARE_LIMIT, Array, epsilon, is_traced, kernel
 from jaxreg.objective.penalties import Terms
-from jaxreg.objective.rows import Data, Rows
+from jaxreg.objective.rows import Rows
 from jaxreg.solvers import wide
 from jaxreg.solvers.control import arrays, listener, when
-from jaxreg.solvers.losses import RowLoss, make_quadratic
+from jaxreg.solvers.losses import Quadratic, RowLoss, make_quadratic
 from jaxreg.solvers.metrics import blank_metric
 from jaxreg.solvers.path import follow
 from jaxreg.solvers.results import Fits, Status
@@ -27,7 +27,7 @@ from jaxreg.solvers.working_set import by_working_sets
 class Posed(NamedTuple):
     """A problem with valid values. Least squares uses `moments.xx` if it is there."""
 
-    data: Data
+    data: Any  # Rows, or a stand-in
     moments: Moments
     family: BaseFamily
     terms: Terms
@@ -36,6 +36,9 @@ class Posed(NamedTuple):
 
     def task(self) -> Task:
         return make_task(*self[1:])
+
+    def loss(self, task: Task) -> RowLoss | Quadratic:
+        return RowLoss(self.data) if self.moments.xx is None else make_quadratic(self.moments, task)
 
 
 def wants_products(family: BaseFamily, smooth: bool, m: int, n: int) -> bool:
@@ -83,7 +86,7 @@ def _iterated(posed: Posed, lams: Array, start: Array | None = None) -> Fits:
     many = n > max(min(m, 1024), 128) or not dense
     local = isinstance(data, Rows) and data.layout.mesh is None and not is_traced(lams)
     if terms.l1 is not None and many and local:
-        fits = by_working_sets(data, task, falling)  # type: ignore[arg-type]
+        fits = by_working_sets(data, task, falling)
     elif moments.xx is not None and start is None:
         fits = follow(make_quadratic(moments, task), task, metric, falling, None)
         if lams.dtype != np.float64:
@@ -98,7 +101,7 @@ def _iterated(posed: Posed, lams: Array, start: Array | None = None) -> Fits:
 def _smooth(posed: Posed, lams: Array) -> Fits:
     data, moments, family, terms, intercept, limits = posed
     if wide.is_wide(data) and (2 * data.shape[0] + 1) * family.width <= SQUARE_LIMIT:
-        rows, terms, expansion = wide.compress(data, posed.task().coordinates, terms)  # type: ignore[arg-type]
+        rows, terms, expansion = wide.compress(data, posed.task().coordinates, terms)
         moments = device_moments(rows, family, family.quadratic)
         fits = _smooth(Posed(rows, moments, family, terms, intercept, limits), lams)
         return fits._replace(theta=wide.expand(fits.theta, expansion))

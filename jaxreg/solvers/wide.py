@@ -1,6 +1,6 @@
 """L2 with m rows and many more columns: the same problem, exactly, in 2m columns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -17,9 +17,9 @@ class Expansion(NamedTuple):
     basis: Array  # (n - m, m)
 
 
-def is_wide(data: object) -> bool:
+def is_wide(data: Any) -> bool:
     dense = isinstance(data, Rows) and isinstance(data.X, Dense) and data.layout.mesh is None
-    return dense and data.shape[1] > 2 * data.shape[0]  # type: ignore[attr-defined]
+    return dense and data.shape[1] > 2 * data.shape[0]
 
 
 @kernel()

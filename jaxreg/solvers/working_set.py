@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.objective.numerics import Array, kernel
+from jaxreg.objective.numerics import SQUARE_LIMIT, Array, kernel
 from jaxreg.objective.rows import Rows
 from jaxreg.solvers.control import listener
 from jaxreg.solvers.losses import Point, RowLoss
@@ -49,8 +49,9 @@ def _on_columns(rows: Rows, task: Task, lanes: Lanes, columns: np.ndarray) -> Fi
         terms=task.terms.each(lambda a: a[index]),
     )
     rows, part = rows._replace(X=rows.X.take(columns)), jax.device_put(part)
-    metric = blank_metric(part, rows, True)
-    _, fits = newton(RowLoss(rows), part, metric, lanes._replace(theta=lanes.theta[:, index]))
+    loss = RowLoss(rows)
+    metric = blank_metric(part, rows, not loss.sparse or len(index) <= SQUARE_LIMIT // 2)
+    _, fits = newton(loss, part, metric, lanes._replace(theta=lanes.theta[:, index]))
     fits, theta = jax.device_get(fits), np.zeros(lanes.theta.shape, lanes.theta.dtype)
     theta[:, index] = fits.theta
     return fits._replace(theta=theta)

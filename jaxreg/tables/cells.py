@@ -8,10 +8,12 @@ from jaxreg.tables.text import listing
 
 # In a text column these may be real values, such as Namibia's code, so there they stay.
 _GAP_WORDS = ("na", "n/a", "#n/a", "nan", "null")
+_IN_DIGITS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y")
+_IN_WORDS = ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y")
 _DAYS = [
-    *(day.replace("-", mark) for mark in "-/." for day in ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y")),
-    *(day.replace("%b", month) for month in ("%b", "%B") for day in ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y")),
-]  # fmt: skip
+    *(day.replace("-", mark) for mark in "-/." for day in _IN_DIGITS),
+    *(day.replace("%b", month) for month in ("%b", "%B") for day in _IN_WORDS),
+]
 _TIMES = ["%H:%M:%S", "%H:%M", "%H.%M.%S", "%I:%M %p", "%I:%M:%S %p"]
 _FORMATS = ["iso", *_DAYS, *(f"{day} {time}" for day in _DAYS[1:] for time in _TIMES), *_TIMES]
 
@@ -66,11 +68,12 @@ class Spelling:
         return f"(CASE WHEN {value} IN ({', '.join(marks)}) THEN NULL ELSE {value} END)"
 
     def profile(self, name: str) -> str:
-        """Counts of values, numbers, truth values and lookalikes of numbers; the first non-number."""
+        """Counts of values, numbers, truth values and near-numbers; the first non-number."""
         value, number = self.value(name), self.number(name)
         odd = f"{number} IS NULL AND {value} IS NOT NULL"
         return (
-            f"row(count({value}), count({number}), count(*) FILTER (lower({value}) IN ('true', 'false')), "
+            f"row(count({value}), count({number}), "
+            f"count(*) FILTER (lower({value}) IN ('true', 'false')), "
             f"count(*) FILTER ({odd} AND regexp_full_match({value}, {literal(NUMBER)})), "
             f"first({value}) FILTER ({odd}))"
         )
@@ -102,7 +105,8 @@ class Spelling:
                 return None
             odd = table.filter(f"{value} IS NOT NULL AND {self._moment(value, best)} IS NULL")
             raise ValueError(
-                f"The column {name!r} holds dates, but also {odd.select(value).limit(1).fetchall()[0][0]!r}. "
+                f"The column {name!r} holds dates, but also "
+                f"{odd.select(value).limit(1).fetchall()[0][0]!r}. "
                 "Spell all its dates one way, or mark a missing value with --na."
             )
         known = next((f for f in (self.date_format, self.dates.get(name)) if f in complete), None)

@@ -88,7 +88,8 @@ def _label(value: Any) -> str | None:
 
 def as_labels(series: Any) -> tuple[list[str | None], np.ndarray]:
     """The distinct labels, with None for a gap, and each row's index among them."""
-    present, found = ~series.is_null().to_numpy().astype(bool), {}
+    present = ~series.is_null().to_numpy().astype(bool)
+    found: dict[Any, int] = {}
     codes = np.zeros(len(series), int)
     codes[present] = [found.setdefault(v, len(found) + 1) for v in series.drop_nulls().to_list()]
     return [None, *map(_label, found)], codes

@@ -61,7 +61,8 @@ class Column:
             )
             shown = listing("(missing)" if label is None else label for label in new)
             unseen(
-                f"The column {self.name!r} has values unseen in training: {shown}. They count {rule}."
+                f"The column {self.name!r} has values unseen in training: {shown}. "
+                f"They count {rule}."
             )
         return np.array([known.get(label, -1) for label in labels])[codes] - self.reference
 
@@ -155,8 +156,9 @@ class _Tally:
 
     def id_like(self, name: str) -> ValueError:
         return ValueError(
-            f"The column {name!r} has {len(self.counts):,} distinct values in {self.counts.total():,} "
-            "rows, so it looks like an id or free text. Drop it (--drop on the command line), or group its values."
+            f"The column {name!r} has {len(self.counts):,} distinct values in "
+            f"{self.counts.total():,} rows, so it looks like an id or free text. "
+            "Drop it (--drop on the command line), or group its values."
         )
 
     def column(self, name: str, reference: bool) -> Column:
@@ -166,7 +168,8 @@ class _Tally:
         odd = [label for label in self.counts if not re.fullmatch(NUMBER, label)]
         if self.kind == "text" and sum(map(self.counts.__getitem__, odd)) <= (1 - MOSTLY) * rows:
             raise ValueError(
-                f"The column {name!r} is text, but holds mostly numbers (see {listing(odd or self.counts, 3)}). "
+                f"The column {name!r} is text, but holds mostly numbers "
+                f"(see {listing(odd or self.counts, 3)}). "
                 "Convert it to numbers, or to a categorical type if they are codes."
             )
         if len(self.counts) > max(rows / 2, 20):

@@ -26,8 +26,12 @@ def gather(mesh: Any, value: T) -> list[T]:
     return [pickle.loads(row.tobytes()) for row in process_allgather(padded)]
 
 
+def total(mesh: Any, value: Any) -> Any:
+    return sum(gather(mesh, value))
+
+
 def together(mesh: Any, work: Callable[[], T]) -> T:
-    """Do local work. If it fails anywhere it fails everywhere, so that no process is left waiting."""
+    """Do local work. If it fails anywhere it fails everywhere, so that no process hangs."""
     try:
         result = work()
     except Exception as error:

@@ -30,10 +30,10 @@ def _target_chunks(job: Job, size: int) -> Iterator[Job]:
         part = slice(start, start + size)
 
         def narrowed(batch: Batch, part: slice = part) -> Batch:
-            shared = batch.offset is None or batch.offset.shape[1] == 1
-            return batch._replace(
-                y=batch.y[:, part], offset=batch.offset if shared else batch.offset[:, part]
-            )  # type: ignore[index]
+            offset = batch.offset
+            if offset is not None and offset.shape[1] > 1:
+                offset = offset[:, part]
+            return batch._replace(y=batch.y[:, part], offset=offset)
 
         encoding = replace(job.encoding, columns=(min(size, job.targets - start),))
         yield replace(job, source=job.source.map(narrowed), encoding=encoding)
@@ -78,7 +78,7 @@ def _warn_at_edge(
             many = f" for {at_edge.sum():,} of {len(at_edge):,} targets" * (len(at_edge) > 1)
             warn(
                 f"The choice of lam{many} lies at the edge of the grid: it is the {side} of lams, "
-                f"{grid[-1 if side == 'largest' else 0]:.3g}. Pass {cure} lams, which may do better."
+                f"{grid[-1 if side == 'largest' else 0]:.3g}. Pass {cure} lams: they may do better."
             )
 
 
@@ -131,7 +131,8 @@ def fit_cv(
     ) as (job, lams, bar):  # fmt: skip
         loo, n = isinstance(cv, str) and cv == "loo", job.encoding.features + 1
         cluster.agree(job.mesh, "cv, rule, metric or seed", lambda: (
-            cv if np.isscalar(cv) else None, groups is None, rule, callable(metric) or metric, per_target, seed,
+            cv if np.isscalar(cv) else None, groups is None, rule, callable(metric) or metric,
+            per_target, seed,
         ))  # fmt: skip
         name = scores.check_metric(metric, job)
         if rule not in ("min", "1se"):

@@ -26,9 +26,9 @@ def _has_gaps(job: Job) -> bool:
 def fold_moments(job: Job, splits: Partition | Pairs) -> dict[int, Moments] | None:
     """Each fold's held-out moments where they can serve. Their sum becomes the job's."""
     room = splits.folds * job.encoding.features**2 <= 2**27
-    if not (isinstance(splits, Partition) and job.products and job.on_host and room) or _has_gaps(
-        job
-    ):
+    if not (isinstance(splits, Partition) and job.products and job.on_host and room):
+        return None
+    if _has_gaps(job):
         return None
     parts: dict[int, Moments] = {}
     for batch, folds in splits.labelled(job.source.batches()):
@@ -47,7 +47,7 @@ def _refilled(job: Job, train: Source, test: Source) -> tuple[Source, Source]:
     sums = np.zeros((2, job.encoding.features))
     for X, _, weights, _, _, gaps in train.batches():
         sums += weights @ X - weights @ gaps.multiply(X), weights.sum() - weights @ gaps
-    total, weight = sum(cluster.gather(job.mesh, sums))
+    total, weight = cluster.total(job.mesh, sums)
     fills = total / np.where(weight > 1e-12 * weight.max(), weight, np.inf)
 
     def refill(batch: Batch) -> Batch:
@@ -112,9 +112,7 @@ def _fold(
         return None
     train, test = _sides(job, splits, fold)
     if test.resident is not None and train.resident is not None:
-        sizes = sum(
-            cluster.gather(job.mesh, np.array([s.resident.weights.sum() for s in (train, test)]))
-        )
+        sizes = [cluster.total(job.mesh, b.weights.sum()) for b in (train.resident, test.resident)]
         if not sizes[0]:
             raise ValueError(
                 f"Fold {fold} has no training rows of positive weight. Use other folds."
@@ -124,7 +122,7 @@ def _fold(
     rest = None if parts is None else merge([part for at, part in parts.items() if at != fold])
     trained, held = job.subset(train, rest), parts[fold] if parts and metric == "deviance" else None
     tolerance = trained.posed().limits.tol * (1 if job.source.resident is None else 0.01)
-    if held is not None and job.terms.smooth:
+    if held is not None and rest is not None and job.terms.smooth:
         given = lams.astype(job.encoding.dtype)
         errors, rounding = map(np.asarray, ridge_fold(trained.posed().task(), rest, held, given))
         if rounding <= tolerance:

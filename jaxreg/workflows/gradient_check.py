@@ -84,7 +84,8 @@ def _explain(gap: np.ndarray, parts: np.ndarray, noise: np.ndarray) -> dict[str,
 def _findings(found: dict[str, float], m: int, weight: float) -> list[str]:
     texts = {
         "loss_scale": "the loss term is {} times what it should be. It is a mean over the rows.",
-        "penalty_scale": "the penalty term is {} times what it should be. For L2 it is lam / m * theta_j.",
+        "penalty_scale": "the penalty term is {} times what it should be. "
+        "For L2 it is lam / m * theta_j.",
         "intercept_penalized": "theta_0 is penalized. Leave it out of the penalty term.",
     }
     return [texts[cause].format(_factor(1 + amount, m, weight)) for cause, amount in found.items()]
@@ -105,8 +106,9 @@ def check_gradient(
 ) -> GradientReport:
     """Check `hand(theta)` against autodiff in float64, at zero and at several other points.
 
-    The reference is jaxreg's cost, or your own `cost(theta)`, written in JAX. The report's `.causes`
-    lists those found of "intercept_penalized", "penalty_scale", "loss_scale", "shape" and "unknown".
+    The reference is jaxreg's cost, or your own `cost(theta)`, written in JAX. The report's
+    `.causes` lists those found of "intercept_penalized", "penalty_scale", "loss_scale", "shape"
+    and "unknown".
 
     >>> X, y = np.array([[0.0], [1.0], [3.0]]), np.array([1.0, 0.0, 2.0])
     >>> X1 = np.c_[np.ones(3), X]
@@ -177,5 +179,5 @@ def check_gradient(
             return GradientReport(
                 list(found), coordinates, error, _findings(found, len(X), w.sum())
             )
-    text = f"the relative error reaches {error:.2g}, and no rescaling of the loss or penalty explains it."
+    text = f"the relative error reaches {error:.2g}. No rescaling of loss or penalty explains it."
     return GradientReport(["unknown"], coordinates, error, [text])

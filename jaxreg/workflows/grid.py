@@ -6,7 +6,7 @@ import numpy as np
 from jaxreg.objective.matrix import Dense
 from jaxreg.objective.numerics import SQUARE_LIMIT
 from jaxreg.objective.rows import Rows
-from jaxreg.solvers.losses import Point, RowLoss, block_diagonal, block_product, make_quadratic
+from jaxreg.solvers.losses import Point, block_diagonal, block_product
 from jaxreg.solvers.routes import Posed, optimum
 from jaxreg.solvers.task import Task
 from jaxreg.solvers.working_set import entry_lams
@@ -20,10 +20,6 @@ def _rows(posed: Posed) -> float:
     return max(posed.moments.count, posed.moments.weight)
 
 
-def _loss(posed: Posed, task: Task) -> RowLoss:
-    return RowLoss(posed.data) if posed.moments.xx is None else make_quadratic(posed.moments, task)  # type: ignore[return-value]
-
-
 def _lam_max(job: Job, posed: Posed, task: Task) -> float:
     """The least lam at which every penalized coefficient is 0, over the total weight."""
     target, dtype, l1 = np.arange(job.targets, dtype=np.int32), job.encoding.dtype, job.terms.l1
@@ -33,7 +29,7 @@ def _lam_max(job: Job, posed: Posed, task: Task) -> float:
     else:
         huge = np.full((1, 1), np.finfo(dtype).max ** 0.25, dtype) * posed.moments.weight
         theta = task.coordinates.express(optimum(posed, huge).theta[0]).reshape(len(target), -1)
-    gradient = _loss(posed, task).values(task, Point(theta, target, np.zeros((), dtype))).gradient
+    gradient = posed.loss(task).values(task, Point(theta, target, np.zeros((), dtype))).gradient
     return entry_lams(*jax.device_get((task, theta, gradient)))[:, l1 > 0].max()
 
 
@@ -45,7 +41,7 @@ def _spectrum(job: Job, posed: Posed, task: Task) -> tuple[float, float]:
     m, n = _rows(posed), posed.data.shape[1]
     dense = isinstance(getattr(posed.data, "X", None), Dense)
     if not isinstance(posed.data, Rows) or (len(l2) <= SQUARE_LIMIT // 4 and dense):
-        hessian = np.asarray(_loss(posed, task).hessian(task, point))[np.ix_(penalized, penalized)]
+        hessian = np.asarray(posed.loss(task).hessian(task, point))[np.ix_(penalized, penalized)]
         diagonal, sd = hessian.diagonal() / l2[penalized], np.sqrt(hessian.diagonal())
         # Eigenvalues of the correlations are accurate whatever the scales of the columns.
         values = np.linalg.eigvalsh(hessian / sd / sd[:, None])

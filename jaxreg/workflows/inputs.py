@@ -40,7 +40,7 @@ def refuse_tracers(*values: Any) -> None:
 def numbers(name: str, value: Any, dtype: Any = np.float64) -> Any:
     """`value` as floats, copied only if it must be."""
     if np.ma.isMaskedArray(value):
-        value = value.astype(dtype).filled(np.nan)
+        value = np.ma.filled(value.astype(dtype), np.nan)
     try:
         array = value.tocsr() if name == "X" and is_sparse(value) else np.asarray(value)
     except ValueError as error:
@@ -136,8 +136,9 @@ def check_room(
 ) -> None:
     size = itemsize * np.prod(shape, dtype=float)
     if size > 2**27 and copies * size > (room := room or host_memory()):
+        sides = " x ".join(f"{side:,}" for side in shape)
         raise ValueError(
-            f"A dense {' x '.join(f'{side:,}' for side in shape)} array takes {size / 1e9:,.1f} GB, and "
-            f"this job needs {copies * size / 1e9:,.1f} GB of memory, but there are {room / 1e9:,.1f} GB. "
+            f"A dense {sides} array takes {size / 1e9:,.1f} GB, and this job needs "
+            f"{copies * size / 1e9:,.1f} GB of memory, but there are {room / 1e9:,.1f} GB. "
             + way_out
         )

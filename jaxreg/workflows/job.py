@@ -13,7 +13,7 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.moments import Moments, device_moments, host_moments, merge
 from jaxreg.objective.numerics import SQUARE_LIMIT, note_shape, on_cpu
 from jaxreg.objective.penalties import Penalty, Terms, as_penalty
-from jaxreg.objective.rows import Data, Rows
+from jaxreg.objective.rows import Rows
 from jaxreg.solvers.control import listener
 from jaxreg.solvers.results import Fits
 from jaxreg.solvers.routes import Posed, optimum, wants_products
@@ -57,8 +57,9 @@ class Job:
             return size <= (SQUARE_LIMIT if self.unpenalized else _NARROW)
         if size > SQUARE_LIMIT or cluster.spans_processes(self.mesh):
             raise ValueError(
-                f"Streams, and sparse matrices with mesh=, take up to {SQUARE_LIMIT:,} coefficients "
-                f"in one process; this model has {size:,}. Pass a SciPy sparse matrix with no mesh."
+                f"Streams, and sparse matrices with mesh=, take up to {SQUARE_LIMIT:,} "
+                f"coefficients in one process; this model has {size:,}. "
+                "Pass a SciPy sparse matrix with no mesh."
             )
         return True
 
@@ -67,7 +68,7 @@ class Job:
         batch, n = self.source.resident, self.encoding.features
         if batch is None or is_sparse(batch.X):
             return self.family.quadratic and self._blocked
-        m = sum(cluster.gather(self.mesh, len(batch.y)))
+        m = cluster.total(self.mesh, len(batch.y))
         return wants_products(self.family, self.terms.smooth, m, n)
 
     @property
@@ -80,7 +81,7 @@ class Job:
             return host_moments(*batch[:4], self.family, self.products)
 
     @cached_property
-    def data(self) -> Data:
+    def data(self) -> Any:
         if self.on_host:
             shape = int(self.moments.count), self.encoding.features
             return placement.Blocks(self.source, shape, self.mesh)
@@ -126,7 +127,8 @@ class Job:
             )
             raise ValueError(
                 f"The class {absent.item()!r} has no rows to train on. Each target and each "
-                "training fold needs more than one class: use other folds, or merge or drop the class."
+                "training fold needs more than one class: "
+                "use other folds, or merge or drop the class."
             )
         return moments
 
@@ -228,7 +230,8 @@ def opened(
         terms = cluster.together(mesh, lambda: _terms(as_penalty(penalty), encoding))
         cluster.agree(mesh, "columns, lams, offset or options", lambda: (
             encoding.features, encoding.columns, encoding.offset, encoding.family.name, dtype,
-            [np.asarray(a).tolist() for a in (lams, *terms)], intercept, standardize, tol, max_steps,
+            [np.asarray(a).tolist() for a in (lams, *terms)],
+            intercept, standardize, tol, max_steps,
         ))  # fmt: skip
         note_shape(
             (source.resident and source.resident.X.shape, encoding.features, encoding.columns)

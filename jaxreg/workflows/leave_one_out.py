@@ -75,7 +75,7 @@ def _one_step(
 ) -> tuple[Score, np.ndarray]:
     posed, dtype = job.posed(), job.encoding.dtype
     task, (m, n) = posed.task(), posed.data.shape
-    loss = RowLoss(posed.data) if posed.moments.xx is None else make_quadratic(posed.moments, task)
+    loss = posed.loss(task)
     scaled = np.asarray(task.coordinates.express(theta)).reshape(len(lams), job.targets, 1, -1)
     size = placement.block_size(m, 2 * n * job.family.width**2)
     scores, leverage = np.empty((2, len(lams), job.targets)), np.zeros(len(lams))

@@ -93,7 +93,7 @@ class Model:
         return eta + (offset if eta.ndim == 2 else offset[:, 0])
 
     def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """The mean of y: for two classes the probability of `classes[1]`, for more a column each."""
+        """The mean of y: with two classes the chance of `classes[1]`, with more a column each."""
         with jax.enable_x64(True):
             return np.array(self._context.family.mean(self._predictor(X, offset)))
 
@@ -160,7 +160,7 @@ class Path:
 
 @dataclass(eq=False, repr=False)
 class CrossValidation:
-    """Held-out scores in the order of `lams`. With `per_target`, each has a last axis of targets."""
+    """Held-out scores in the order of `lams`. `per_target` adds a last axis of targets."""
 
     lams: np.ndarray
     mean: np.ndarray

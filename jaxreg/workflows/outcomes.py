@@ -46,11 +46,13 @@ def report(fits: Fits, lams: np.ndarray, context: str = "") -> None:
         warn(
             f"{_place(lams, where)}{context} the fit is not unique: columns are collinear "
             "(duplicate or linearly dependent), or there are fewer rows than unpenalized columns. "
-            "Where the Hessian was factored, this is the fit of minimum norm. Raise lam or drop columns."
+            "Where the Hessian was factored, this is the fit of minimum norm. "
+            "Raise lam or drop columns."
         )
     if (where := fits.code == Status.MAX_STEPS).any():
         cure = "Use float64" if fits.theta.dtype != np.float64 else "Raise lam or max_steps"
         warn(
-            f"{_place(lams, where)}{context} the solver did not converge: it stopped with a relative "
-            f"error near {fits.residual[where].max():.1g}. {cure}, or drop nearly collinear columns."
+            f"{_place(lams, where)}{context} the solver did not converge: it stopped with a "
+            f"relative error near {fits.residual[where].max():.1g}. "
+            f"{cure}, or drop nearly collinear columns."
         )

@@ -15,11 +15,11 @@ from jaxreg.workflows.placement import padded
 
 
 class Score(NamedTuple):
-    """One held-out set's score, shape (lams, targets), with the standard error that its rows give."""
+    """One held-out set's score, shape (lams, targets), with a standard error from its rows."""
 
     weight: float
-    mean: np.ndarray
-    se: np.ndarray
+    mean: Array
+    se: Array
 
 
 def _deviance(family: BaseFamily, eta: Array, y: Array) -> Array:

@@ -81,7 +81,7 @@ def _dealt(job: Job, count: int, seed: int) -> Partition:
         seen: Counter[int] = Counter()
         for batch in batches:
             strata, folds = _strata(job, batch), np.empty(len(batch.y), int)
-            for stratum in np.flatnonzero(np.bincount(strata)):
+            for stratum in np.flatnonzero(np.bincount(strata)).tolist():
                 rows = np.flatnonzero(strata == stratum)
                 skip = seen[stratum] % count
                 ranks = seen[stratum] - skip + np.arange(-(-(skip + len(rows)) // count) * count)
@@ -175,8 +175,8 @@ def _check_sizes(job: Job, count: int) -> None:
     batch, classes = job.source.resident, job.encoding.classes
     if batch is None:
         return
-    sizes = sum(
-        cluster.gather(job.mesh, np.bincount(_strata(job, batch), minlength=job.family.width + 1))
+    sizes = cluster.total(
+        job.mesh, np.bincount(_strata(job, batch), minlength=job.family.width + 1)
     )
     if sizes.sum() < count:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The model file: a zip of one JSON document and NumPy arrays. docs/model-file.md has the format."""
+"""The model file: a zip of one JSON document and NumPy arrays. See docs/model-file.md."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from jaxreg.tables.text import replacing
 from jaxreg.workflows.model import Context, CrossValidation, Model, Path
 
 VERSION = 1
-_WITH_PARAMETERS = {"huber": Huber, "tweedie": Tweedie, "multinomial": Multinomial}
+_WITH_PARAMETERS: dict[str, Any] = {"huber": Huber, "tweedie": Tweedie, "multinomial": Multinomial}
 _CV_ARRAYS = ("lams", "mean", "se", "lam_min", "lam_1se")
 _PATH_ARRAYS = ("theta", "lams", "status", "residual")
 
@@ -87,7 +87,7 @@ def _read(file: zipfile.ZipFile, family: Family | None) -> Model:
             f"version {VERSION} that this jaxreg reads. Upgrade jaxreg."
         )
     # [()] makes a scalar of an array with no axes.
-    arrays = {
+    arrays: dict[str, Any] = {
         name: np.lib.format.read_array(file.open(f"{name}.npy"), allow_pickle=False)[()]
         for name in header["arrays"]
     }

@@ -14,7 +14,7 @@ def span(lam: Any) -> str:
 
 
 def held_out(model: Any) -> tuple[float, float]:
-    """The cross-validated score at the model's lam and its standard error, averaged over targets."""
+    """The cross-validated score at the model's lam and its se, averaged over targets."""
     cv = model.cv
     chosen = np.atleast_1d((cv.lams[:, None] == model.lam).argmax(0))
     mean, se = (

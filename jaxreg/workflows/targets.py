@@ -18,7 +18,7 @@ def as_target(y: Any, m: int) -> np.ndarray:
     if y is None:
         raise ValueError("y is missing. Pass the target, or a Stream that yields it with X.")
     if np.ma.isMaskedArray(y):
-        y = y.astype(object).filled(np.nan)
+        y = np.ma.filled(y.astype(object), np.nan)
     # NumPy would spell a NaN among strings as the label "nan".
     gappy = isinstance(y, list | tuple) and any(v != v for v in y if isinstance(v, float))
     y = np.asarray(y, object if gappy else None)
@@ -41,7 +41,8 @@ def check_present(y: np.ndarray, position: np.ndarray, name: str = "y") -> None:
 def distinct(parts: list[np.ndarray]) -> np.ndarray:
     """The sorted labels in `parts`. Past the limit on classes, enough of them to tell why."""
     try:
-        labels = np.unique(np.concatenate([np.unique(part) for part in parts if part.size] or [[]]))
+        found = [np.unique(part) for part in parts if part.size]
+        labels = np.unique(np.concatenate(found or [np.array([])]))
     except TypeError as error:
         raise ValueError("y mixes labels of different types. Make them all text.") from error
     if labels.dtype == object:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.special import expit
 
 import jaxreg
 from jaxreg import Stream, fit, fit_cv, fit_path
@@ -90,3 +91,29 @@ def test_a_stream_that_changes_is_an_error():
         fit(Stream(lambda: [(X, y), (X[:, 1:], y)]))
     with pytest.raises(TypeError, match="function"):
         jaxreg.Stream(once)
+
+
+def test_rare_words_that_nearly_separate_the_classes():
+    rng = np.random.default_rng(0)
+    X = 1.0 * (rng.random((300, 600)) < 2 / np.arange(4, 604))
+    y = 1.0 * (X @ rng.normal(0, 3, 600) + rng.normal(size=300) > 0)
+    for model in fit_path(sparse.csr_array(X), y, [3, 0.1, 0.003], family="binomial", penalty="l1"):
+        pull = X.T @ (y - expit(model.intercept + X @ model.coef)) / model.lam
+        assert_allclose(
+            pull, np.where(model.coef, np.sign(model.coef), pull.clip(-1, 1)), atol=1e-3
+        )
+
+
+@pytest.mark.parametrize("independence", [1, 1e-4])
+def test_a_long_path_on_a_matrix_large_enough_for_a_rough_hessian(independence):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(9000, 250))
+    X[:, 1] = X[:, 0] + independence * X[:, 1]
+    y = 1.0 * (X[:, 0] + X[:, 2] + rng.logistic(size=9000) > 0)
+    path = fit_path(X, y, np.geomspace(1e3, 1e-4, 70), family="binomial")
+    X1 = np.c_[np.ones(9000), X]
+    for model in (path[i] for i in (0, 1, 20, 33, 68, 69)):
+        p, curve = expit(X1 @ model.theta), model.lam * (np.arange(251) > 0)
+        hessian = X1.T @ (X1 * (p * (1 - p))[:, None]) + np.diag(curve)
+        step = np.linalg.solve(hessian, X1.T @ (p - y) + curve * model.theta)
+        assert abs(step).max() < 1e-6 * abs(model.coef).max()
