@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxreg
+from jaxreg.__main__ import main
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
@@ -79,6 +80,11 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
         exec(compile(code, str(page), "exec"), {})
     finally:
         jax.config.update("jax_enable_x64", False)
+    for command in re.findall(r"^jaxreg .*", page.read_text(), re.MULTILINE):
+        monkeypatch.setattr(sys, "argv", command.split())
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        assert not exit_.value.code, command
 
 
 def test_the_reference_lists_every_public_name():
