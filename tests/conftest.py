@@ -13,6 +13,15 @@ import pytest
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _share_programs(tmp_path_factory):
+    """Modules and workers of one run reuse what another has compiled."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

@@ -13,7 +13,6 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.moments import Moments, device_moments, host_moments, merge
 from jaxreg.objective.numerics import SQUARE_LIMIT, note_shape, on_cpu
 from jaxreg.objective.penalties import Penalty, Terms, as_penalty
-from jaxreg.objective.rows import Rows
 from jaxreg.solvers.control import listener
 from jaxreg.solvers.results import Fits
 from jaxreg.solvers.routes import Posed, optimum, wants_products
@@ -86,7 +85,15 @@ class Job:
             shape = int(self.moments.count), self.encoding.features
             return placement.Blocks(self.source, shape, self.mesh)
         assert self.source.resident is not None
-        return placement.place(self.source.resident, self.mesh)
+        return placement.place(self.source.resident, self.mesh, self.rows)
+
+    @property
+    def rows(self) -> int | None:
+        """The padded row count of a dense matrix on one device."""
+        batch = self.source.resident
+        if batch is None or self.mesh is not None or is_sparse(batch.X):
+            return None
+        return placement.rounded_rows(*batch.X.shape)
 
     @cached_property
     def moments(self) -> Moments:
@@ -138,8 +145,7 @@ class Job:
         if moments is not None:
             job.moments = job.checked(moments)
         if old is not None and new is not None and new.X is old.X and not self.on_host:
-            assert isinstance(self.data, Rows)
-            job.data = self.data._replace(weights=placement.put(new.weights, self.mesh))
+            job.data = self.data._replace(weights=placement.put(new.weights, self.mesh, self.rows))
         return job
 
     @property
@@ -233,9 +239,9 @@ def opened(
             [np.asarray(a).tolist() for a in (lams, *terms)],
             intercept, standardize, tol, max_steps,
         ))  # fmt: skip
-        note_shape(
-            (source.resident and source.resident.X.shape, encoding.features, encoding.columns)
-        )
         unpenalized = bool(zero.any()) or not (terms.l2.any() or terms.l1 is not None)
         settings = bool(intercept), bool(standardize), mesh, tol, max_steps, unpenalized
-        yield Job(source, encoding, terms, *settings), lams, bar
+        job = Job(source, encoding, terms, *settings)
+        rows = job.rows or (source.resident and source.resident.X.shape)
+        note_shape((rows, encoding.features, encoding.columns))
+        yield job, lams, bar

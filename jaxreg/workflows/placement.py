@@ -37,6 +37,11 @@ def padded(a: np.ndarray, rows: int) -> np.ndarray:
     return out
 
 
+def rounded_rows(m: int, n: int) -> int:
+    """Small tall matrices are padded to a power of two, so that similar ones share programs."""
+    return max(1 << (m - 1).bit_length(), 128) if n <= m and m * n <= 2**16 else m
+
+
 def _room_for(m: int, mesh: Mesh | None) -> int:
     """This process's padded row count: every device holds equally many rows."""
     if mesh is None:
