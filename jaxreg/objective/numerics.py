@@ -28,7 +28,7 @@ def epsilon(a: Array) -> float:
 
 
 def on_cpu() -> bool:
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 

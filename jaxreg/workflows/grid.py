@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxreg.objective.matrix import Dense
-from jaxreg.objective.numerics import SQUARE_LIMIT
+from jaxreg.objective.numerics import SQUARE_LIMIT, Array
 from jaxreg.objective.rows import Rows
 from jaxreg.solvers.losses import Point, block_diagonal, block_product
 from jaxreg.solvers.routes import Posed, optimum
@@ -33,7 +33,7 @@ def _lam_max(job: Job, posed: Posed, task: Task) -> float:
     return entry_lams(*jax.device_get((task, theta, gradient)))[:, l1 > 0].max()
 
 
-def _spectrum(job: Job, posed: Posed, task: Task) -> tuple[float, float]:
+def _spectrum(job: Job, posed: Posed, task: Task) -> tuple[Array, Array]:
     """The ends of the null model's spectrum, relative to the L2 penalty."""
     target, l2 = np.zeros(1, np.int32), np.asarray(task.terms.l2)
     point, penalized = Point(task.null(target), target, np.ones((), l2.dtype)), l2 > 0
