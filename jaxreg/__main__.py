@@ -1,5 +1,6 @@
 """`python -m jaxreg`, and the `jaxreg` command."""
 
+import io
 import sys
 import warnings
 
@@ -8,6 +9,8 @@ from jaxreg.tables.text import printable
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal lacks is spelled out
+        sys.stdout.reconfigure(errors="backslashreplace")
     said: set[str] = set()
 
     def say(message: object, *_: object, kind: str = "warning", **__: object) -> None:

@@ -1,5 +1,6 @@
 """`jaxreg fit`."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -22,6 +23,9 @@ from jaxreg.workflows.outcomes import warn
 from jaxreg.workflows.sources import Stream
 
 BATCH_ROWS = 65_536
+_FAMILIES = ("gaussian", "binomial", "multinomial", "poisson", "gamma")
+# What pandas and R save beside a table: a first column with no name, or its Parquet form.
+_ROW_LABELS = r"column0+|__index_level_\d+__"
 
 
 def log_exposure(name: str, values: np.ndarray) -> np.ndarray:
@@ -33,7 +37,6 @@ def log_exposure(name: str, values: np.ndarray) -> np.ndarray:
 
 def _penalty(options: Any) -> Any:
     name = (options.penalty or ("l2" if options.l1_ratio is None else "elasticnet")).lower()
-    name = {"ridge": "l2", "lasso": "l1", "elastic-net": "elasticnet"}.get(name, name)
     if name == "elasticnet":
         return ElasticNet(0.5 if options.l1_ratio is None else options.l1_ratio)
     if name not in ("l1", "l2") or options.l1_ratio is not None:
@@ -57,10 +60,13 @@ class _Plan:
                 f"The target {self.target!r} cannot also give weights, exposure or groups."
             )
         dropped, labels = self._names(options.drop), self._names(options.categorical)
-        self.features = [name for name in file.types if name not in (*roles, *dropped)]
+        others = [name for name in file.types if name not in (*roles, *dropped)]
+        index = [name for name in others if re.fullmatch(_ROW_LABELS, name) and name not in labels]
+        self.features = [name for name in others if name not in index]
         numeric = [name for name in (self.weights, self.exposure) if name]
         self.sql = file.typed([self.target, *numeric, *self.features], labels, numeric)
-        if file.is_text(self.sql[self.target]):
+        worded = file.is_text(self.sql[self.target]) and self.target not in labels
+        if worded:
             self.sql[self.target] = spelling.value(self.target)
         self.where = f"{self.sql[self.target]} IS NOT NULL"
         self.rows, lacking = file.aggregate(
@@ -85,9 +91,12 @@ class _Plan:
                 [f"{name} as {form}" for name, form in spelling.dates.items()],
             ),
             ("Ignored as empty", empty),
+            ("Ignored as row labels", index),
+            ("Offset by the log of", [self.exposure] * bool(self.exposure)),
         ):
             self.assumed += [f"{what}: {listing(names, 8)}."] * bool(names)
-        self.assumed += [f"Dropped {lacking:,} row(s) with no target."] * bool(lacking)
+        keep = f" If NA or null is a class, pass --categorical {self.target!r}." * worded
+        self.assumed += [f"Dropped {lacking:,} row(s) with no target.{keep}"] * bool(lacking)
 
     def _names(self, given: list[str] | None) -> list[str]:
         whole = {name.casefold() for name in self.file.types}
@@ -97,6 +106,10 @@ class _Plan:
     def _family(self, given: str | None) -> tuple[str, str]:
         sql = self.sql[self.target]
         if given is not None:
+            allowed = _FAMILIES[-2:] if self.exposure else _FAMILIES
+            if given.lower() not in allowed:
+                case = " with --exposure" * bool(self.exposure)
+                raise ValueError(f"--family must be one of {listing(allowed)}{case}.")
             return given.lower(), "as given"
         if self.exposure:
             return "poisson", "since there is an exposure"

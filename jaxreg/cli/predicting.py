@@ -20,6 +20,8 @@ from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.model import Model
 from jaxreg.workflows.storage import load
 
+_SUFFIXES = ("", ".csv", ".txt", ".tsv", ".parquet", ".pq")
+
 
 def _columns(model: Model, X: Any, offset: Any) -> dict[str, np.ndarray]:
     mean = model.predict(X, offset=offset)
@@ -97,6 +99,8 @@ def _write(tables: Iterator[Any], path: pathlib.Path) -> None:
 
 def run(options: Any) -> None:
     check_outputs([options.model, options.file], [options.output])
+    if options.output and options.output.suffix.lower() not in _SUFFIXES:
+        raise ValueError("Predictions are written as .csv, .tsv or .parquet. Name such a file.")
     tables = _predictions(load(options.model), options)
     if options.output is not None:
         with replacing(options.output) as path:

@@ -64,7 +64,7 @@ class Terms(NamedTuple):
 class Penalty:
     """`factor`, `lower` and `upper` are each a number, or one number for each column of X."""
 
-    def __init__(self, factor: Any = None, lower: Any = None, upper: Any = None) -> None:
+    def __init__(self, *, factor: Any = None, lower: Any = None, upper: Any = None) -> None:
         self.factor, self.lower, self.upper = factor, lower, upper
 
     def __init_subclass__(cls) -> None:
@@ -126,10 +126,10 @@ class ElasticNet(Penalty):
     """sum_j factor_j (r |theta_j| + (1 - r) theta_j^2 / 2), where r is `l1_ratio`."""
 
     def __init__(
-        self, l1_ratio: Any = 0.5, factor: Any = None, lower: Any = None, upper: Any = None
+        self, l1_ratio: Any = 0.5, *, factor: Any = None, lower: Any = None, upper: Any = None
     ) -> None:
         self.l1_ratio = l1_ratio
-        super().__init__(factor, lower, upper)
+        super().__init__(factor=factor, lower=lower, upper=upper)
 
     def split(self, factor: Array) -> tuple[Array, Array | None]:
         if np.ndim(self.l1_ratio):

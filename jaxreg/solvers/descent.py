@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.sparse.linalg import cg
 
 from jaxreg.objective.cost import hold_intercept, objective
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.moments import Moments, device_moments
-from jaxreg.objective.numerics import Array, epsilon, kernel
+from jaxreg.objective.numerics import Array, epsilon, kernel, matmul
 from jaxreg.objective.penalties import Penalty, Terms
 from jaxreg.objective.problem import Problem, as_scalar, outward, pose
 from jaxreg.solvers import full_batch
@@ -96,18 +97,30 @@ def _minibatch(problem: Problem, key: Array, size: int) -> Callable[[Array, Arra
 
 
 def _residual(
-    problem: Problem, moments: Moments, terms: Terms, theta: Array, gradient: Array, intercept: bool
+    problem: Problem, moments: Moments, terms: Terms, theta: Array, cost: Any, intercept: bool
 ) -> Array:
-    """The stopping rule of `solve`, with the Hessian's diagonal standing in for the Hessian."""
+    """The stopping rule of `solve`, with conjugate gradients standing in for a factorization."""
     task = make_task(moments, problem.family, problem.terms, intercept, Limits(0, 0, 0))
     centre, inverse = task.coordinates[:2]
-    centred = gradient - gradient[:, :1] * jnp.pad(centre, (1, 0))
-    curvature = full_batch.coordinate_curvature(problem, theta, centre) / moments.weight + terms.l2
-    step = _slope(theta, centred, terms) / jnp.maximum(curvature, jnp.finfo(theta.dtype).tiny)
-    step = jnp.where(inverse > 0, step / jnp.where(inverse > 0, inverse, 1), 0)
-    step = step.reshape(-1, len(task.terms.l2))
-    theta = task.coordinates.express(theta).reshape(step.shape)
-    return task.residual(step, theta, jnp.arange(len(step))).max()
+    diagonal = full_batch.coordinate_curvature(problem, theta, centre) / moments.weight + terms.l2
+    diagonal = jnp.maximum(diagonal, jnp.finfo(theta.dtype).tiny)
+    # Enough that rounding in the gradient does not pass for a step along a flat direction.
+    damping = 20 * epsilon(theta) / Limits.of(theta.dtype, False).tol * diagonal
+
+    def centred(gradient: Array) -> Array:
+        return gradient - gradient[:, :1] * jnp.pad(centre, (1, 0))
+
+    slope = _slope(theta, centred(cost(theta)[1]), terms)
+    free = (inverse > 0) & (terms.smooth | (slope != 0))
+
+    def hessian_times(v: Array) -> Array:
+        direction = v.at[:, 0].add(-matmul(v[:, 1:], centre))
+        return free * centred(jax.jvp(cost, (theta,), (direction,))[1][1]) + damping * v
+
+    step = cg(hessian_times, free * slope, M=lambda r: r / diagonal, maxiter=20)[0]
+    step = (step / jnp.where(inverse > 0, inverse, 1)).reshape(-1, len(task.terms.l2))
+    scaled = task.coordinates.express(theta).reshape(step.shape)
+    return task.residual(step, scaled, jnp.arange(len(step))).max()
 
 
 @kernel("steps", "optimizer", "batch_size", "intercept")
@@ -169,14 +182,12 @@ def _descend(
 
     memory = None if optimizer is None else optimizer.init(theta)
     state = theta, first, gradient, rate, memory, None if draw is None else jnp.arange(m)
-    (theta, last, gradient, *_), history = jax.lax.scan(step, state, jnp.arange(steps))
+    (theta, last, *_), history = jax.lax.scan(step, state, jnp.arange(steps))
 
     # A stable plain step never raises the cost. Momentum and minibatches may, for a while.
     best = history.min(initial=first)
     ceiling = best + 1e-3 * abs(best) if optimizer is None and draw is None else first + abs(first)
-    residual = _residual(
-        *jax.lax.stop_gradient((problem, moments, terms, theta, gradient)), intercept
-    )
+    residual = _residual(*jax.lax.stop_gradient((problem, moments, terms, theta)), cost, intercept)
     valid = problem.valid() & (lam >= 0) & jnp.isfinite(lam + moments.second.sum())
     valid &= True if rate is None else rate > 0
     status = jnp.select(
@@ -217,6 +228,8 @@ def gradient_descent(
     (m, n), dtype = problem.rows.shape, problem.rows.y.dtype
     if operator.index(steps) < 0:
         raise ValueError(f"steps must be 0 or more; got {steps}.")
+    if optimizer is not None and not hasattr(optimizer, "update"):
+        raise TypeError(f"optimizer must be like optax.adam(0.1); got {optimizer!r}.")
     if optimizer is not None and learning_rate is not None:
         raise ValueError("Give learning_rate to the optimizer itself, as in optax.adam(0.1).")
     if batch_size is not None and (key is None or operator.index(batch_size) < 1):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxreg.tables.schema import MOSTLY, NUMBER
+from jaxreg.tables.schema import FEW_WORDS, NUMBER, holds_numbers
 from jaxreg.tables.text import listing
 
 # In a text column these may be real values, such as Namibia's code, so there they stay.
@@ -128,21 +128,24 @@ class Spelling:
             return f"(lower({self.value(name)}) = 'true')"
         if not numbers and (dated := self._dated(name, table, example)):
             return dated
-        odd = table.filter(f"{self.number(name)} IS NULL").aggregate(
-            f"approx_count_distinct({self.value(name)})"
-        )
-        # Numbers beside a single word are numbers with gaps, however many gaps there are.
-        gappy = numbers > 20 and odd.fetchall()[0][0] == 1 and self._varied(name, table)
-        if not (required or gappy or numbers + lookalikes >= MOSTLY * values):
+        if not (required or self._numeric(name, table, (numbers + lookalikes) / values)):
             return None
         other = "," if self.decimal == "." else "."
         cure = f"If that marks a gap, pass --na {example!r}"
-        if other in example and example[-1].isdigit():
-            cure = f"If {other!r} is its decimal mark, pass --decimal {other!r}"
+        if any(map(str.isdigit, example)):
+            cure = "Remove any units and thousands marks"
+            cure += f"; if {other!r} is the decimal mark, pass --decimal {other!r}" * (
+                other in example
+            )
         otherwise = "" if required else f"; if the values are codes, pass --categorical {name!r}"
         raise ValueError(
             f"The column {name!r} should hold numbers, but holds {example!r}. {cure}{otherwise}."
         )
 
-    def _varied(self, name: str, table: Any) -> bool:
-        return table.aggregate(f"approx_count_distinct({self.number(name)})").fetchall()[0][0] > 10
+    def _numeric(self, name: str, table: Any, share: float) -> bool:
+        if not share:
+            return False
+        number = self.number(name)
+        words = f"approx_top_k({self.value(name)}, {FEW_WORDS + 1}) FILTER ({number} IS NULL)"
+        found = table.aggregate(f"approx_count_distinct({number}), {words}").fetchall()[0]
+        return holds_numbers(share, *found)

@@ -24,13 +24,13 @@ _TITLE_LINES = 10
 _TEXTS = ("varchar", "enum", "uuid")
 
 
-def _reader(path: pathlib.Path, skip: int | None) -> str:
+def _reader(path: pathlib.Path, skip: int | None, more: str = "") -> str:
     where = f"{literal(glob.escape(str(path.resolve())))}, hive_partitioning = false"
     if path.suffix.lower() in (".parquet", ".pq"):
         return f"FROM read_parquet({where})"
     options = "header = true, all_varchar = true, comment = '', quote = '\"'"
     options += "" if skip is None else f", skip = {int(skip)}"
-    return f"FROM read_csv({where}, {options})"
+    return f"FROM read_csv({where}, {options}{more})"
 
 
 def _is_title(header: list[str], expected: str) -> bool:
@@ -61,10 +61,20 @@ class TableFile:
                     break
             else:
                 self._raw = self._connection.sql(_reader(path, skip))
+            self._check_widths(skip)
         self.types = {
             name: kind.id for name, kind in zip(self._raw.columns, self._raw.types, strict=True)
         }
         self.empty: list[str] = []  # columns with no values, found by `typed`
+
+    def _check_widths(self, skip: int | None) -> None:
+        """One uneven row makes the sniffer see a single column. Read strictly, to name the line."""
+        first, *others = self._raw.columns
+        mark = max(",;\t|", key=first.count)
+        if not others and mark in first:
+            columns = {f"c{i}": "VARCHAR" for i in range(first.count(mark) + 1)}
+            more = f", auto_detect = false, delim = {literal(mark)}, columns = {columns}"
+            self._connection.sql(_reader(self.path, skip, more)).aggregate("count(c0)").fetchall()
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -78,7 +88,8 @@ class TableFile:
             ]
             raise ValueError(
                 f"Cannot read {str(self.path)!r}: {' '.join(lines[:2])[:240]} "
-                "It must be Parquet, or UTF-8 text with as many cells in each row as in its header."
+                "It must be Parquet, or UTF-8 text with one kind of line ending and as many cells "
+                "in each row as in its header."
             ) from error
 
     def find(self, name: str) -> str:

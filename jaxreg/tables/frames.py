@@ -39,6 +39,13 @@ def pop_column(frame: Any, name: str) -> tuple[Any, np.ndarray]:
     return wrapped.drop(name).to_native(), values
 
 
+def is_column_of(frame: Any, series: Any) -> bool:
+    """Whether the frame has a column with the same name and values."""
+    name = getattr(series, "name", None)
+    twin = series_of(frame).get(name) if isinstance(name, str) else None
+    return twin is not None and twin.to_list() == list(series)
+
+
 def kind_of(series: Any) -> str:
     """One of "number", "date", "category" (declared so) and "text"."""
     nw, dtype = _narwhals(), series.dtype

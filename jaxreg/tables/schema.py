@@ -14,7 +14,16 @@ from jaxreg.tables.text import listing, no_such_column
 
 MOST_LEVELS = 20_000
 NUMBER = r"\s*[-+]?[$€£]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?%?\s*"
-MOSTLY = 0.8
+FEW_WORDS = 3
+
+
+def holds_numbers(share: float, distinct: int, words: list[str]) -> bool:
+    """Whether text is numbers with marks for gaps, and so must not pass for categories.
+
+    `share` of its cells are numbers, with `distinct` values. `words` are the other values.
+    """
+    marks = len(words) <= FEW_WORDS and (distinct > 10 or not any(map(str.isalnum, "".join(words))))
+    return share >= 0.8 or (distinct > 0 and marks)
 
 
 @dataclass
@@ -85,6 +94,15 @@ class Schema:
 
     def widen(self, values: Any) -> Any:
         """One value for each column of the table becomes one for each feature."""
+        if hasattr(values, "keys") and all(isinstance(key, str) for key in values.keys()):  # noqa: SIM118
+            given, columns = set(values.keys()), [column.name for column in self.columns]
+            names = self.names if given == set(self.names) else columns
+            if given != set(names):
+                raise ValueError(
+                    "A penalty's values by name need one for each column and no others. "
+                    f"These are missing or unknown: {listing(sorted(given ^ set(names)))}."
+                )
+            values = [values[name] for name in names]
         if np.shape(values) != (len(self.columns),):
             return values
         return np.repeat(values, [len(column.names) for column in self.columns])
@@ -166,9 +184,10 @@ class _Tally:
             return Column(name, self.kind or "number", self.missing, fill=self.mean)
         rows = self.counts.total()
         odd = [label for label in self.counts if not re.fullmatch(NUMBER, label)]
-        if self.kind == "text" and sum(map(self.counts.__getitem__, odd)) <= (1 - MOSTLY) * rows:
+        share = (rows - sum(self.counts[label] for label in odd)) / rows
+        if self.kind == "text" and holds_numbers(share, len(self.counts) - len(odd), odd):
             raise ValueError(
-                f"The column {name!r} is text, but holds mostly numbers "
+                f"The column {name!r} is text, but seems to hold numbers "
                 f"(see {listing(odd or self.counts, 3)}). "
                 "Convert it to numbers, or to a categorical type if they are codes."
             )

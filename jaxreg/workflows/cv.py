@@ -145,6 +145,11 @@ def fit_cv(
             raise ValueError(
                 "cv='loo' leaves out single rows. With groups, pass a number of folds."
             )
+        if loo and metric == "auc":
+            raise ValueError(
+                "cv='loo' gives a biased AUC, since each row's own fit moves against its label. "
+                "Use a number of folds."
+            )
         splits = None if loo else make_splits(job, cv, X, y, groups, seed)
         chunk = max(2**21 // n, 1)
         whole = job.targets <= chunk or job.source.resident is None

@@ -56,7 +56,10 @@ def numbers(name: str, value: Any, dtype: Any = np.float64) -> Any:
             "X": " Pass a data frame to have text and dates encoded.",
             "y": " For labels, pass family='binomial' or family='multinomial'.",
         }
-        raise ValueError(f"{name} must hold numbers ({error}).{cure.get(name, '')}") from error
+        hint = (
+            " Pass the values, not a column's name." if isinstance(value, str) else cure.get(name)
+        )
+        raise ValueError(f"{name} must hold numbers ({error}).{hint or ''}") from error
 
 
 def complain(name: str, values: Any, bad: np.ndarray, rule: str, position: Any = None) -> None:

@@ -144,6 +144,8 @@ class Path:
         return len(self.lams)
 
     def __getitem__(self, i: int) -> Model:
+        if isinstance(i, slice) or np.ndim(i):
+            raise TypeError("path[i] takes one index. For several, index path.coef or path.theta.")
         lam, status, residual = float(self.lams[i]), Status(self.status[i]), float(self.residual[i])
         return Model(self.theta[i].copy(), lam, status, residual, self._context)
 

@@ -101,6 +101,15 @@ def _called(metric: Callable, y: Array, prediction: Array, weights: Array) -> tu
     return float(losses), 0.0
 
 
+def _check_direction(metric: Callable, y: Array, prediction: Array, nearer: Array) -> None:
+    before, after = (np.mean(metric(y, p)) for p in (prediction, nearer))
+    if after > before + 1e-9 * abs(before):
+        raise ValueError(
+            "The metric rises as predictions near the truth, so it is a score, but the lam with "
+            "the lowest value is chosen. Pass a loss, such as lambda y, p: -score(y, p)."
+        )
+
+
 class Scorer:
     """Takes a held-out set in blocks of at most `size` rows."""
 
@@ -134,8 +143,11 @@ class Scorer:
         if not kept:
             return None
         values, y, weights = map(np.concatenate, zip(*kept, strict=True))
+        nearer = (values[:, 0] + y) / 2
         if self.family.width > 1:
-            values, y = values[:, :, None], y.argmax(1)[:, None]
+            values, nearer, y = values[:, :, None], nearer[:, None], y.argmax(1)[:, None]
+        if callable(self.metric):
+            _check_direction(self.metric, y[:, 0], values[:, 0, 0], nearer[:, 0])
         scores = np.empty((2, *values.shape[1:3]))
         for lam, target in np.ndindex(scores.shape[1:]):
             seen = y[:, target], values[:, lam, target], weights

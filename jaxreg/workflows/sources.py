@@ -11,7 +11,7 @@ import numpy as np
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.matrix import densified
 from jaxreg.objective.problem import as_offset
-from jaxreg.tables.frames import is_frame, pop_column
+from jaxreg.tables.frames import is_column_of, is_frame, pop_column
 from jaxreg.tables.schema import Schema, Survey
 from jaxreg.workflows import cluster, inputs, targets
 from jaxreg.workflows.inputs import Batch
@@ -64,6 +64,11 @@ class _Raw(NamedTuple):
     def of(cls, start: int, X: Any, y: Any, weights: Any = None, offset: Any = None) -> "_Raw":
         if is_frame(X) and isinstance(y, str):
             X, y = pop_column(X, y)
+        elif is_frame(X) and is_column_of(X, y):
+            raise ValueError(
+                f"The target {y.name!r} is also a column of X. Pass y={y.name!r}, which takes it "
+                "out, or drop the column."
+            )
         if not is_frame(X):
             if hasattr(X, "shape") and not inputs.is_sparse(X):
                 inputs.check_room(X.shape, 8)
@@ -263,7 +268,8 @@ def read(
         encoding = _learned(first, family, dtype, mesh, reference)
         return Source.of(cluster.together(mesh, lambda: encoding.batch(next(second)))), encoding
     if not (y is None and weights is None and offset is None):
-        raise ValueError("A Stream yields y, weights and offset itself. Pass lam or lams by name.")
+        cure = "Leave them out." if y is None else "Pass lam or lams by name."
+        raise ValueError(f"A Stream yields y, weights and offset itself. {cure}")
     if cluster.spans_processes(mesh):
         raise ValueError("A Stream is read by one process. Across machines, pass arrays.")
     passes = _Passes(X)

@@ -101,7 +101,8 @@ def _grouped(job: Job, groups: Any, rows: int | None, count: int, seed: int) -> 
         labels = np.asarray(groups)
         if labels.ndim != 1 or (rows is not None and len(labels) != rows):
             raise ValueError(
-                f"groups must have one label for each row of X; got shape {labels.shape}."
+                f"groups must have one label for each row of X; got shape {labels.shape}. "
+                "Pass the labels, not a column's name."
             )
         position = np.arange(len(labels)) if batch is None else batch.position
         check_present(as_target(groups, len(labels))[position], position, "groups")

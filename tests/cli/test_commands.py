@@ -64,8 +64,9 @@ def theta_of(output):
         (CLEAN.replace(",", " , "), ""),
         (CLEAN.replace("\n", ",,\n"), ""),
         (CLEAN.replace("price", "PRICE") + "1,1,wood,\n", ""),
+        ("".join(f"{i or ''},{line}\n" for i, line in enumerate(LINES)), ""),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_table_however_it_is_saved(run, text, options):
     output = run(f"fit t.csv --target price --lam 2 --json {options}", text)
@@ -90,6 +91,10 @@ def test_from_file_to_predictions(run, tmp_path):
         ("fit t.csv --target price", CLEAN.replace(",", ";").replace(".", ","), "--decimal"),
         ("fit t.csv --target price", CLEAN + " ?,1,wood,1\n", "--na '?'"),
         ("fit t.csv --target price", CLEAN + "1,1,wood,1,1,1\n", "rows differ"),
+        ("fit t.csv --target price", CLEAN + "Source: survey\n", "Line: 502"),
+        ("fit t.csv --target y", "x,y\n" + "1,0\n2,1\n3,?\n" * 9, "--na '?'"),
+        ("fit t.csv --target y", 'x,y\n1,"85,610"\n2,"9,100"\n', "thousands"),
+        ("fit t.csv --target price --exposure age --family gaussian", CLEAN, "with --exposure"),
         ("fit t.csv --target price --folds x", CLEAN, "--folds"),
         ("fit t.csv --target price --family poisson", CLEAN, "0 or more"),
         ("fit t.csv --target price", "", "empty"),
@@ -97,7 +102,7 @@ def test_from_file_to_predictions(run, tmp_path):
         ("fit t.csv", CLEAN, "--target"),
         ("predict t.csv t.csv", CLEAN, "not a jaxreg model"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_errors_are_one_line_and_spare_the_output(run, tmp_path, line, text, message):
     (tmp_path / "out").write_text("old")
@@ -112,6 +117,12 @@ def test_dates_in_any_spelling(run):
         text = pd.DataFrame({"day": days.strftime(form), "y": Y}).to_csv(index=False)
         assert_allclose(theta_of(run("fit t.csv --target y --lam 0 --json", text)), expected)
     run("fit t.csv --target y --lam 0", "d,y\n01/02/2020,1\n03/04/2020,2\n", fails="--date-format")
+
+
+def test_na_as_a_class(run):
+    line, text = "fit t.csv --target kind --lam 1", CLEAN.replace("None", "NA")
+    assert "167 row(s) with no target. If NA" in run(line, text)
+    assert json.loads(run(f"{line} --json --categorical kind"))["classes"][0] == "NA"
 
 
 def test_text_stays_text(run):

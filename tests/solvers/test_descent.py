@@ -71,3 +71,12 @@ def test_the_history_of_an_exact_fit_keeps_its_digits():
     run = jaxreg.gradient_descent(X, y, 0.0, learning_rate=0.1, steps=200)
     assert 0 < run.history[-1] < 1e-10
     assert_allclose(run.history[-1], jaxreg.cost(run.theta, X, y, 0.0), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [(np.float32, 3e-3), (np.float64, 1e-4)])
+def test_a_flat_valley_is_not_convergence(dtype, gap):
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    X = np.c_[X[:, 0], X[:, 0] + gap * X[:, 1]].astype(dtype)
+    run = jaxreg.gradient_descent(X, X[:, 1], 0.0)
+    assert abs(run.theta[2] - 1) > 0.4 and run.status == Status.MAX_STEPS
+    assert jaxreg.gradient_descent(X[:, [0, 0]], X[:, 1], 0.0).status == Status.CONVERGED

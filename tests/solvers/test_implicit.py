@@ -21,7 +21,7 @@ def test_derivatives_in_every_input_match_finite_differences(name):
     point = jax.tree.map(np.asarray, point)
 
     def outcome(p):
-        penalty = jaxreg.ElasticNet(p["ratio"], p["factor"], upper=p["upper"])
+        penalty = jaxreg.ElasticNet(p["ratio"], factor=p["factor"], upper=p["upper"])
         solution = jaxreg.solve(
             p["X"], p.get("y", y), p["lam"], family=FAMILIES[name], penalty=penalty,
             weights=p["weights"], offset=p["offset"], tol=1e-10,

@@ -19,7 +19,8 @@ def test_every_family_reaches_the_optimum(name, same):
     (X, y), family = problem(name), FAMILIES[name]
     # Bounds on an unpenalized column would let all classes shift together.
     factor = FACTOR + 0.1 * (name == "multinomial")
-    penalty = jaxreg.ElasticNet(0.7, factor, -0.3, 0.5) if same else jaxreg.L2(factor)
+    net = jaxreg.ElasticNet(0.7, factor=factor, lower=-0.3, upper=0.5)
+    penalty = net if same else jaxreg.L2(factor=factor)
     options = {"family": family, "penalty": penalty, **extras()}
     solution = jaxreg.solve(X, y, 20.0, **options)
     truth = optimum(X, y, 20.0, name, factor=factor, **same, **extras())

@@ -61,7 +61,9 @@ def test_prediction_matches_columns_by_name():
     ("columns", "message"),
     [
         ({"code": [f"id{i}" for i in range(500)]}, "'code'.*id"),
-        ({"cost": ["?", *map(str, range(499))]}, "'cost'.*mostly numbers"),
+        ({"cost": ["?", *map(str, range(499))]}, "'cost'.*hold numbers"),
+        ({"age": [str(i % 40) if i % 4 else "unknown" for i in range(500)]}, "'age'.*hold numbers"),
+        ({"stars": ["1", "2", "?", "-"] * 125}, "'stars'.*hold numbers"),
         ({"size": np.r_[np.inf, Y[1:]]}, "'size' holds inf"),
         ({"y": np.r_[Y[1:], np.nan]}, "row 499"),
     ],
@@ -69,3 +71,17 @@ def test_prediction_matches_columns_by_name():
 def test_bad_columns_are_named(columns, message):
     with pytest.raises(ValueError, match=message):
         fit(FRAME.assign(**{"y": Y} | columns), "y")
+
+
+def test_factors_are_matched_by_name():
+    factor = pd.Series({"sold": 0, "kind": 1, "size": 1e12})
+    coef = fit(FRAME, Y, penalty=jaxreg.L2(factor=factor)).coef
+    assert (coef == fit(FRAME, Y, penalty=jaxreg.L2(factor=[1e12, 1, 0])).coef).all()
+    with pytest.raises(ValueError, match="'kind', 'sold'"):
+        fit(FRAME, Y, penalty=jaxreg.L2(factor={"size": 0}))
+
+
+def test_the_target_may_not_be_a_feature():
+    frame = FRAME.assign(y=Y)
+    with pytest.raises(ValueError, match="also a column"):
+        fit(frame, frame.y)

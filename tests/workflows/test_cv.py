@@ -188,3 +188,15 @@ def test_plots_show_the_results():
     assert_allclose(ax.lines[0].get_ydata(), cv.mean[::-1])
     assert [line.get_xdata()[0] for line in ax.lines[1:]] == [cv.lam_min, cv.lam_1se]
     assert_allclose(cv.path.plot().lines[0].get_ydata(), cv.path.coef[::-1, 0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metric": lambda y, p: np.corrcoef(y, p)[0, 1]}, "is a score"),
+        ({"metric": "auc", "cv": "loo"}, "biased"),
+    ],
+)
+def test_metrics_that_would_choose_wrongly(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxreg.fit_cv(*problem("binomial"), [1, 10], family="binomial", **options)

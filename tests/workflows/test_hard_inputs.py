@@ -82,7 +82,7 @@ class TestEveryModel:
     def test_row_order_and_column_units_change_nothing(self, seed):
         rng = np.random.default_rng(seed)
         order, units = rng.permutation(500), 10 ** rng.uniform(-4, 4, 6)
-        penalty = jaxreg.L1(units) if self.same["ratio"] else jaxreg.L2(units**2)
+        penalty = jaxreg.L1(factor=units) if self.same["ratio"] else jaxreg.L2(factor=units**2)
         coef = self.fit(self.X[order] * units, self.y[order], penalty=penalty).coef
         assert_allclose(coef.T * units, self.fit(self.X).coef.T, atol=1e-7)
 
@@ -167,7 +167,7 @@ def test_a_constant_target_and_a_single_row(name, penalty):
 def test_the_grid_starts_at_the_true_lam_max(name):
     X, y = problem(name)
     factor = [0, 1, 2, 1, 1, 1]
-    options = {"family": FAMILIES[name], "penalty": jaxreg.L1(factor), **extras()}
+    options = {"family": FAMILIES[name], "penalty": jaxreg.L1(factor=factor), **extras()}
     path = fit_path(X, y, **options)
     assert not path.coef[0, 1:].any() and path.coef[0, 0].any()
     assert fit(X, y, path.lams[0] * 0.9999, **options).coef[1:].any()
