@@ -151,7 +151,7 @@ def test_weights_are_repeated_or_deleted_rows():
 def held_out(X, y, **options):
     seen = []
     fit_cv(X, y, [1], metric=lambda y, prediction: seen.append(y) or 0.0, **options)
-    return seen
+    return seen[::3]  # Each fold also makes two calls that check the direction of the metric.
 
 
 def test_folds_are_stratified_and_keep_groups_whole():

@@ -74,7 +74,7 @@ class TestEveryModel:
     def test_factors_of_zero(self):
         kind = jaxreg.L1 if self.same["ratio"] else jaxreg.L2
         for factor in ([0, 0, 1, 1, 1, 1], [0] * 6):
-            ours = self.fit(self.X, lam=9, penalty=kind(factor)).theta
+            ours = self.fit(self.X, lam=9, penalty=kind(factor=factor)).theta
             truth = optimum(self.X, self.y, 9, factor=factor, **self.same)
             assert error(contrasts(ours), contrasts(truth), self.X) < 1e-6
 
