@@ -1,1 +1,1 @@
-"""The objective: families, penalties, the cost, and the only code that multiplies by X."""
+"""The cost J: its families and penalties, and when its minimum counts as found."""

@@ -1,0 +1,1 @@
+"""The data as solvers see it. All code that multiplies by X is here."""

@@ -1,0 +1,60 @@
+"""A block of rows, and what may be asked of its matrix."""
+
+from typing import NamedTuple, Protocol, Self
+
+from jaxreg.linalg.arrays import Array, namespace
+
+
+class Matrix(Protocol):
+    """Z = [1, X - centre] * inv_scale, with n + 1 columns.
+
+    Coefficients come as rows, of shape (q, n + 1), so that one product serves many fits.
+    """
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of X."""
+
+    def scaled(self, centre: Array, inv_scale: Array) -> Self:
+        """The same X, seen with this centre and scale. It must not have been scaled before."""
+
+    def matvec(self, theta: Array) -> Array:
+        """Z theta', of shape (m, q)."""
+
+    def rmatvec(self, s: Array) -> Array:
+        """s' Z, of shape (q, n + 1)."""
+
+    def gram(self, h: Array) -> Array:
+        """Z' diag(h) Z, for h of 0 or more."""
+
+    def gram_diagonal(self, h: Array) -> Array:
+        """The diagonal of `gram` for each column of h, of shape (q, n + 1)."""
+
+    def class_gram(self, h: Array, coupling: Array, classes: Array, columns: Array) -> Array:
+        """A Gram matrix among (class, column) pairs, which are sorted by class.
+
+        Between classes a and b, row i has the weight h_ia if a = b, and else
+        -coupling_ia coupling_ib.
+        """
+
+
+class Block(NamedTuple):
+    X: Matrix
+    y: Array  # (m, targets or classes)
+    weights: Array  # (m,)
+    offset: Array | None  # (m, 1), or the shape of y
+
+    def predictor(self, theta: Array) -> Array:
+        """eta, of shape (m, targets or classes)."""
+        eta = self.X.matvec(theta)
+        return eta if self.offset is None else eta + self.offset
+
+    def net_of_offset(self) -> "Block":
+        """The same problem with no offset, for a loss that depends on eta - y alone."""
+        return self if self.offset is None else self._replace(y=self.y - self.offset, offset=None)
+
+
+def weighted(weights: Array, values: Array) -> Array:
+    """weights * values by row, where weight 0 also silences an overflow."""
+    xp, weights = namespace(weights, values), weights.reshape(-1, *(1,) * (values.ndim - 1))
+    return weights * xp.where((weights != 0) | xp.isfinite(values), values, 0)

@@ -1,0 +1,96 @@
+"""Weighted sums of the columns of [X, y], their squares and their products."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxreg.design.block import Block
+from jaxreg.linalg.arrays import Array, namespace
+
+# About so many evenly spaced rows are read to place a pivot.
+SAMPLE = 128
+
+
+class Moments(NamedTuple):
+    """Sums about a pivot near the mean, so that a column of Unix times keeps its digits.
+
+    A constant column's pivot is its value, and its sums are exactly 0.
+    """
+
+    pivot: Array  # (n + targets,)
+    weight: Array
+    n_rows: Array  # those with weight
+    offset: Array  # (1,) or (targets,)
+    first: Array  # (n + targets,)
+    second: Array  # (n + targets,)
+    xx: Array | None = None  # (n, n)
+    xy: Array | None = None  # (n, targets)
+
+    @property
+    def mean(self) -> Array:
+        return self.pivot + self.first / self.weight
+
+    @property
+    def variance(self) -> Array:
+        spread = self.second / self.weight - (self.first / self.weight) ** 2
+        return namespace(spread).maximum(spread, 0)
+
+    def about(self, pivot: Array) -> "Moments":
+        move = self.pivot - pivot
+        first = self.first + self.weight * move
+        second = self.second + move * (self.first + first)
+        moved = self._replace(pivot=pivot, first=first, second=second)
+        if self.xx is None or self.xy is None:
+            return moved
+        n = len(self.xx)
+        change = move[:n, None] * first + self.first[:n, None] * move
+        return moved._replace(xx=self.xx + change[:, :n], xy=self.xy + change[:, n:])
+
+    def plus(self, other: "Moments") -> "Moments":
+        """With the sums of other rows about the same pivot."""
+        pairs = zip(self[1:], other[1:], strict=True)
+        sums = (None if a is None or b is None else a + b for a, b in pairs)
+        return Moments._make([self.pivot, *sums])
+
+
+def merge(parts: Sequence[Moments]) -> Moments:
+    """The moments of the union of some disjoint sets of rows."""
+    parts = [part for part in parts if part.weight > 0] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    base = parts[0].pivot
+    drift = sum(part.weight * (part.pivot - base) + part.first for part in parts)
+    pivot = base + drift / sum(part.weight for part in parts)
+    total = parts[0].about(pivot)
+    for part in parts[1:]:
+        total = total.plus(part.about(pivot))
+    return total
+
+
+def sample_pivot(a: Array, weights: Array) -> Array:
+    """The heaviest row of a dense array, moved to the mean of a sample."""
+    heaviest, every = weights.argmax(), slice(None, None, max(len(weights) // SAMPLE, 1))
+    w, row = weights[every][:, None], a[heaviest]
+    gaps = namespace(a, weights).where(w > 0, a[every] - row, 0)
+    return row + (w * gaps).sum(0) / (w.sum() + weights[heaviest])
+
+
+def block_moments(block: Block, pivot: Array, with_gram: bool) -> Moments:
+    """For a block whose X is already centred at its part of `pivot`, and whose y is not."""
+    xp, n, w = namespace(block.y), block.X.shape[1], block.weights[:, None]
+    y = block.y - pivot[n:]
+    wy = w * y
+    if with_gram:
+        gram, xy = block.X.gram(block.weights), block.X.rmatvec(wy)[:, 1:].T
+        first, second, xx = gram[0], gram.diagonal(), gram[1:, 1:]
+    else:
+        first, second, xx, xy = block.X.rmatvec(w)[0], block.X.gram_diagonal(w)[0], None, None
+    return Moments(
+        pivot=pivot,
+        weight=first[0],
+        n_rows=(w > 0).sum(dtype=first.dtype),
+        offset=xp.zeros(1, w.dtype) if block.offset is None else (w * block.offset).sum(0),
+        first=xp.concatenate([first[1:], wy.sum(0)]),
+        second=xp.concatenate([second[1:], (wy * y).sum(0)]),
+        xx=xx,
+        xy=xy,
+    )

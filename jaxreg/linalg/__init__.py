@@ -1,0 +1,1 @@
+"""Products, factorizations and iterative solves. Nothing here knows of regression."""

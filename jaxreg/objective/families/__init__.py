@@ -1,0 +1,32 @@
+"""Losses as functions of the linear predictor eta, and the names that stand for them."""
+
+from jaxreg.objective.families.base import BaseFamily
+from jaxreg.objective.families.classes import Binomial, Multinomial
+from jaxreg.objective.families.custom import Family
+from jaxreg.objective.families.location import Gaussian, Huber
+from jaxreg.objective.families.tweedie import Tweedie
+
+__all__ = [
+    "BaseFamily", "Binomial", "Family", "Gaussian", "Huber", "Multinomial", "Tweedie", "as_family",
+]  # fmt: skip
+
+_NAMED = {family.name: family for family in (Gaussian(), Binomial(), Tweedie(1), Tweedie(2))}
+
+
+def as_family(family: str | BaseFamily, classes: int | None = None) -> BaseFamily:
+    """The family that a name stands for. "multinomial" needs the number of classes."""
+    if isinstance(family, BaseFamily):
+        return family
+    if family == "multinomial":
+        if classes is None:
+            raise ValueError(
+                "The number of classes cannot be read from traced labels. "
+                "Pass family=Multinomial(classes)."
+            )
+        return Multinomial(classes)
+    if not isinstance(family, str) or family not in _NAMED:
+        raise ValueError(
+            f"Unknown family {family!r}. Use 'gaussian', 'binomial', 'poisson', 'gamma', "
+            "'multinomial', Tweedie(power), Huber(delta) or Family(loss)."
+        )
+    return _NAMED[family]

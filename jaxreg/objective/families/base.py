@@ -1,0 +1,97 @@
+"""What solvers ask of a family."""
+
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from jaxreg.linalg.arrays import Array, namespace
+
+
+class BaseFamily:
+    """A loss as a function of the linear predictor eta, for NumPy and JAX arrays alike.
+
+    Methods act elementwise. Classes, where there are any, lie on the last axis.
+    """
+
+    quadratic: ClassVar[bool] = False  # the curvature is 1 everywhere
+    shift_invariant: ClassVar[bool] = False  # the loss depends on eta - y alone
+    needs_damping: ClassVar[bool] = False  # the curvature may be 0 where the gradient is not
+    lipschitz: ClassVar[float | None] = None  # a bound on the curvature, if there is one
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def domain(self) -> str:
+        """The valid values of y, in words."""
+        return "finite"
+
+    @property
+    def n_outputs(self) -> int:
+        """How many linear predictors one row's loss couples."""
+        return 1
+
+    def allows(self, y: Array) -> Array:
+        return abs(y) < np.inf
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        raise NotImplementedError
+
+    def gradient(self, eta: Array, y: Array) -> Array:
+        """d loss / d eta."""
+        raise NotImplementedError
+
+    def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """Both at once, for a family in which they share their costly part."""
+        return self.loss(eta, y), self.gradient(eta, y)
+
+    def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        """The diagonal of d^2 loss / d eta^2."""
+        raise NotImplementedError
+
+    def coupling(self, eta: Array) -> Array | None:
+        """u such that a row's Hessian is -u u' off its diagonal, or None if that part is 0."""
+        return None
+
+    def hvp(self, eta: Array, y: Array, change: Array) -> Array:
+        """The change in `gradient` for a small change in eta."""
+        return self.hessian_diagonal(eta, y) * change
+
+    def damped_curvature(
+        self, eta: Array, y: Array, damping: Array | float, y_spread: Array | float
+    ) -> Array:
+        """`hessian_diagonal`, plus a share of the curvature that keeps a step within reach.
+
+        With `damping` 1, a flat stretch of the loss gets the weight of iteratively reweighted
+        least squares.
+        """
+        curvature = self.hessian_diagonal(eta, y)
+        if not self.needs_damping:
+            return curvature
+        xp, reach = namespace(eta), abs(eta - y) if self.shift_invariant else y_spread
+        lent = abs(self.gradient(eta, y)) / xp.where(reach > 0, reach, 1)
+        return xp.maximum(curvature, 0) + damping * lent
+
+    def mean(self, eta: Array) -> Array:
+        return eta
+
+    def link(self, mean: Array) -> Array:
+        """The eta that predicts `mean`."""
+        return mean
+
+    def null_intercept(self, mean: Array, offset: Array) -> Array:
+        """Where solvers start the intercept, given the means of y and of the offset."""
+        xp = namespace(mean)
+        with np.errstate(all="ignore"):
+            start = self.link(mean) - offset
+            start = start - start.mean() if self.n_outputs > 1 else start
+        return xp.where(xp.isfinite(start), start, 0)
+
+    def unit(self, sd: Array) -> Array:
+        """A change in eta that counts as large, given the sd of y."""
+        return namespace(sd).ones_like(sd)

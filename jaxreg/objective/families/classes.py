@@ -1,0 +1,117 @@
+"""The log-loss, for two classes and for more."""
+
+import operator
+from dataclasses import dataclass
+
+import jax
+
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.objective.families.base import BaseFamily
+
+
+def _odds(eta: Array) -> tuple[Array, Array, Array]:
+    """The likelier label, -sign(eta), and the odds against that label, exp(-|eta|).
+
+    Working from the smaller probability keeps its digits. abs is avoided, so that the derivative
+    at 0 matches the side taken.
+    """
+    label = (eta > 0).astype(eta.dtype)
+    sign = 1 - 2 * label
+    return label, sign, namespace(eta).exp(sign * eta)
+
+
+@dataclass(frozen=True)
+class Binomial(BaseFamily):
+    lipschitz = 0.25
+
+    @property
+    def domain(self) -> str:
+        return "between 0 and 1"
+
+    def allows(self, y: Array) -> Array:
+        return (y >= 0) & (y <= 1)
+
+    def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """log(1 + exp(eta)) - y eta, and sigmoid(eta) - y."""
+        label, sign, odds = _odds(eta)
+        miss = label - y
+        return namespace(eta).log1p(odds) + miss * eta, miss + sign * odds / (1 + odds)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return self.loss_and_gradient(eta, y)[0]
+
+    def gradient(self, eta: Array, y: Array) -> Array:
+        return self.loss_and_gradient(eta, y)[1]
+
+    def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        odds = _odds(eta)[2]
+        return odds / (1 + odds) ** 2
+
+    def mean(self, eta: Array) -> Array:
+        label, sign, odds = _odds(eta)
+        return label + sign * odds / (1 + odds)
+
+    def link(self, mean: Array) -> Array:
+        xp = namespace(mean)
+        return xp.log(mean) - xp.log1p(-mean)
+
+
+def _softmax(eta: Array) -> tuple[Array, Array, Array]:
+    """The probabilities, how far each eta is below the largest, and the sum of exp(-that)."""
+    xp, top = namespace(eta), eta.max(-1, keepdims=True)
+    shifted = eta - (jax.lax.stop_gradient(top) if isinstance(top, jax.Array) else top)
+    odds = xp.exp(shifted)
+    total = odds.sum(-1, keepdims=True)
+    return odds / total, shifted, total
+
+
+@dataclass(frozen=True)
+class Multinomial(BaseFamily):
+    """Softmax regression over `classes` classes. theta has one column for each."""
+
+    classes: int
+    lipschitz = 0.5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "classes", operator.index(self.classes))
+        if self.classes < 2:
+            raise ValueError(f"Multinomial needs at least 2 classes; got {self.classes}.")
+
+    @property
+    def domain(self) -> str:
+        return "a class number from 0 to classes - 1"
+
+    @property
+    def n_outputs(self) -> int:
+        return self.classes
+
+    def allows(self, y: Array) -> Array:
+        return (y >= 0) & (abs(y.sum(-1, keepdims=True) - 1) < 1e-6)
+
+    def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """-y log softmax(eta), and softmax(eta) - y."""
+        p, shifted, total = _softmax(eta)
+        return y * (namespace(eta).log(total) - shifted), p - y
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return self.loss_and_gradient(eta, y)[0]
+
+    def gradient(self, eta: Array, y: Array) -> Array:
+        return self.mean(eta) - y
+
+    def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        p = self.mean(eta)
+        return p * (1 - p)
+
+    def coupling(self, eta: Array) -> Array:
+        return self.mean(eta)
+
+    def hvp(self, eta: Array, y: Array, change: Array) -> Array:
+        p = self.mean(eta)
+        return p * (change - (p * change).sum(-1, keepdims=True))
+
+    def mean(self, eta: Array) -> Array:
+        return _softmax(eta)[0]
+
+    def link(self, mean: Array) -> Array:
+        return namespace(mean).log(mean)

@@ -1,0 +1,85 @@
+"""A family from the user's own loss, with derivatives by autodiff."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.programs import kernel
+from jaxreg.objective.families.base import BaseFamily
+
+# NumPy arrays go through JAX in pieces of one size, so that one program serves every shape.
+_PIECE = 8192
+
+
+def _derivative(function: Callable[..., Array], order: int, *arrays: Array) -> Array:
+    for _ in range(order):
+        function = jax.grad(function)
+    return jnp.vectorize(function)(*arrays).astype(jnp.result_type(float, *arrays))
+
+
+_compiled_derivative = kernel("function", "order")(_derivative)
+
+
+def _elementwise(function: Callable[..., Array], order: int, *arrays: Array) -> Array:
+    """The function's derivative of the given order in its first argument, at each element."""
+    if namespace(*arrays) is jnp:
+        return _derivative(function, order, *arrays)
+    wide = np.broadcast_arrays(*arrays)
+    size = wide[0].size
+    pieces = (np.resize(a, (-(-size // _PIECE), _PIECE)) for a in wide)
+    with jax.enable_x64(True), jax.core.eval_context():
+        values = [_compiled_derivative(function, order, *at) for at in zip(*pieces, strict=True)]
+        return np.array(values).ravel()[:size].reshape(wide[0].shape)
+
+
+class Family(BaseFamily):
+    """Your own family: `loss(eta, y)` is one row's loss, convex in eta and written in JAX.
+
+    `mean(eta)` turns the linear predictor into a prediction; the default is eta itself.
+
+    >>> log_cosh = Family(lambda eta, y: jnp.logaddexp(eta - y, y - eta))
+    """
+
+    needs_damping = True
+
+    def __init__(
+        self, loss: Callable[[Array, Array], Array], mean: Callable[[Array], Array] | None = None
+    ) -> None:
+        if not callable(loss) or not (mean is None or callable(mean)):
+            raise TypeError("Family takes functions: Family(loss, mean=...), with loss(eta, y).")
+        self._loss, self._mean = loss, mean
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((self._loss, self._mean))
+
+    def __repr__(self) -> str:
+        return f"Family({getattr(self._loss, '__name__', 'loss')})"
+
+    @property
+    def name(self) -> str:
+        return "custom"
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return _elementwise(self._loss, 0, eta, y).astype(eta.dtype)
+
+    def gradient(self, eta: Array, y: Array) -> Array:
+        return _elementwise(self._loss, 1, eta, y).astype(eta.dtype)
+
+    def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        return _elementwise(self._loss, 2, eta, y).astype(eta.dtype)
+
+    def mean(self, eta: Array) -> Array:
+        return eta if self._mean is None else _elementwise(self._mean, 0, eta)
+
+    def link(self, mean: Array) -> Array:
+        return namespace(mean).zeros_like(mean)
+
+    def unit(self, sd: Array) -> Array:
+        xp = namespace(sd)
+        return xp.where(sd > 0, xp.minimum(sd, 1), 1)

@@ -1,0 +1,53 @@
+"""Losses of the error eta - y."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.objective.families.base import BaseFamily
+
+
+@dataclass(frozen=True)
+class Gaussian(BaseFamily):
+    quadratic = shift_invariant = True
+    lipschitz = 1.0
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return (eta - y) ** 2 / 2
+
+    def gradient(self, eta: Array, y: Array) -> Array:
+        return eta - y
+
+    def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        return namespace(eta).ones_like(eta)
+
+    def unit(self, sd: Array) -> Array:
+        return sd
+
+
+@dataclass(frozen=True)
+class Huber(BaseFamily):
+    """Squared error up to `delta`, in the units of y, and linear beyond it."""
+
+    delta: float = 1.0
+    shift_invariant = needs_damping = True
+    lipschitz = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "delta", float(self.delta))
+        if not 0 < self.delta < np.inf:
+            raise ValueError(f"Huber's delta must be positive and finite; got {self.delta}.")
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        gradient = self.gradient(eta, y)
+        return gradient * (eta - y - gradient / 2)
+
+    def gradient(self, eta: Array, y: Array) -> Array:
+        return (eta - y).clip(-self.delta, self.delta)
+
+    def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        return (abs(eta - y) <= self.delta).astype(eta.dtype)
+
+    def unit(self, sd: Array) -> Array:
+        return namespace(sd).minimum(sd, self.delta)
