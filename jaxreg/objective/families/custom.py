@@ -30,7 +30,7 @@ def _elementwise(function: Callable[..., Array], order: int, *arrays: Array) -> 
     wide = np.broadcast_arrays(*arrays)
     size = wide[0].size
     pieces = (np.resize(a, (-(-size // _PIECE), _PIECE)) for a in wide)
-    with jax.enable_x64(True), jax.core.eval_context():
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
         values = [_compiled_derivative(function, order, *at) for at in zip(*pieces, strict=True)]
         return np.array(values).ravel()[:size].reshape(wide[0].shape)
 
