@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxreg import _moved  # noqa: F401
+
 if TYPE_CHECKING:
     from jaxreg._public import *  # noqa: F403
 

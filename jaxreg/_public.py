@@ -11,7 +11,6 @@ from jaxreg.solvers.solve import solve, sweep
 from jaxreg.workflows.cv import fit_cv
 from jaxreg.workflows.fit import fit, fit_path
 from jaxreg.workflows.gradient_check import check_gradient
-from jaxreg.workflows.model import Model, Path
-from jaxreg.workflows.outcomes import ConvergenceWarning
-from jaxreg.workflows.sources import Stream
-from jaxreg.workflows.storage import load
+from jaxreg.workflows.results.model import Model, Path, load
+from jaxreg.workflows.results.outcomes import ConvergenceWarning
+from jaxreg.workflows.data.sources import Stream

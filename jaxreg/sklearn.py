@@ -8,8 +8,8 @@ from jaxreg.extras import require
 from jaxreg.tables.frames import is_frame
 from jaxreg.workflows.cv import fit_cv
 from jaxreg.workflows.fit import fit
-from jaxreg.workflows.inputs import as_weights
-from jaxreg.workflows.model import Model
+from jaxreg.workflows.data.inputs import as_weights
+from jaxreg.workflows.results.model import Model
 
 require("sklearn", "sklearn")
 

@@ -17,15 +17,15 @@ from jaxreg.extras import require
 from jaxreg.tables.cells import Spelling
 from jaxreg.tables.files import TableFile
 from jaxreg.tables.text import printable, replacing
-from jaxreg.workflows.model import Model
-from jaxreg.workflows.storage import load
+from jaxreg.workflows.results.model import Model
+from jaxreg.workflows.results.model import load
 
 _SUFFIXES = ("", ".csv", ".txt", ".tsv", ".parquet", ".pq")
 
 
 def _columns(model: Model, X: Any, offset: Any) -> dict[str, np.ndarray]:
     mean = model.predict(X, offset=offset)
-    if model._context.family.width > 1 and model.classes is not None:
+    if model._context.family.n_outputs > 1 and model.classes is not None:
         probabilities = {
             f"probability_{label}": p for label, p in zip(model.classes, mean.T, strict=True)
         }

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 
 from jaxreg.tables.text import printable
-from jaxreg.workflows.model import Model
-from jaxreg.workflows.summary import held_out
+from jaxreg.workflows.results.model import Model
+from jaxreg.workflows.results.summary import held_out
 
 
 def note(text: str) -> None:

@@ -1,42 +1,55 @@
 """`fit` and `fit_path`."""
 
-from typing import Any
-
 import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import ArrayLike, DTypeLike
 
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty
-from jaxreg.objective.problem import outward
-from jaxreg.solvers.results import Fits, status_of
-from jaxreg.workflows.grid import automatic_lams
-from jaxreg.workflows.job import Job, opened
-from jaxreg.workflows.model import Context, Model, Path
+from jaxreg.objective.status import status_of
+from jaxreg.paths.problem import Fits
+from jaxreg.workflows.data.inputs import Features, Targets
+from jaxreg.workflows.prepared import Options, PreparedFit, prepared
+from jaxreg.workflows.results.context import Context
+from jaxreg.workflows.results.model import Model, Path
+from jaxreg.workflows.selection.grid import automatic_lams
 
 
-def as_path(job: Job, fits: Fits, lams: np.ndarray) -> Path:
-    encoding, (l2, l1, lower, _) = job.encoding, job.terms
-    penalty = "L2" if l1 is None else "elastic net" if l2.any() else "L1"
+def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
+    encoding = fit.encoding
     context = Context(
-        job.family, "bounded " * (lower is not None) + penalty, job.standardize, encoding.offset,
-        int(job.moments.count), job.sd, encoding.classes, encoding.schema,
-    )  # fmt: skip
-    theta = np.array(outward(fits.theta, encoding.columns), order="C")
-    return Path(theta, lams.copy(), status_of(fits.code).max(1), fits.residual.max(1), context)
+        family=fit.family,
+        penalty=fit.penalty.describe(),
+        standardize=bool(fit.options.standardize),
+        offset=encoding.offset,
+        rows=int(fit.moments.n_rows),
+        sd=fit.sd,
+        classes=encoding.classes,
+        schema=encoding.schema,
+        notes={"plan": str(fit.plan)},
+    )
+    return Path(
+        theta=np.ascontiguousarray(fits.theta.swapaxes(1, 2) if encoding.columns else fits.theta[:, 0]),
+        lams=lams.copy(),
+        status=np.asarray(status_of(fits.code).max(1)),
+        residual=fits.residual.max(1),
+        _context=context,
+    )
 
 
 def fit(
-    X: Any,
-    y: Any = None,
+    X: Features,
+    y: Targets = None,
     lam: float = 1.0,
     *,
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
     penalty: str | Penalty = "l2",
-    weights: Any = None,
-    offset: Any = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     intercept: bool = True,
-    dtype: Any = None,
-    mesh: Any = None,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Model:
@@ -49,27 +62,28 @@ def fit(
     >>> fit([[0], [2]], [0, 4], lam=2).theta.round(6).tolist()
     [1.0, 1.0]
     """
-    with opened(
-        X, y, lam, 0, family=family, penalty=penalty, weights=weights, offset=offset,
-        intercept=intercept, standardize=standardize, dtype=dtype, mesh=mesh, tol=tol,
-        max_steps=max_steps,
-    ) as (job, lams, _):  # fmt: skip
-        return as_path(job, job.solve(lams.reshape(1, 1), True), lams[None])[0]
+    options = Options(
+        family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
+        standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
+    )  # fmt: skip
+    with prepared(X, y, lam, options, many=False) as (problem, grid, _):
+        assert grid is not None
+        return as_path(problem, problem.solve(grid[:, None]), grid)[0]
 
 
 def fit_path(
-    X: Any,
-    y: Any = None,
-    lams: Any = None,
+    X: Features,
+    y: Targets = None,
+    lams: ArrayLike | None = None,
     *,
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
     penalty: str | Penalty = "l2",
-    weights: Any = None,
-    offset: Any = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     intercept: bool = True,
-    dtype: Any = None,
-    mesh: Any = None,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Path:
@@ -78,11 +92,12 @@ def fit_path(
     >>> fit_path([[0], [2]], [0, 4], [2, 6]).coef.round(6).tolist()
     [[1.0], [0.5]]
     """
-    with opened(
-        X, y, lams, 1, family=family, penalty=penalty, weights=weights, offset=offset,
-        intercept=intercept, standardize=standardize, dtype=dtype, mesh=mesh, tol=tol,
-        max_steps=max_steps,
-    ) as (job, lams, bar):  # fmt: skip
-        lams = automatic_lams(job) if lams is None else lams
-        bar.total = len(lams) * job.targets
-        return as_path(job, job.solve(lams[:, None], False), lams)
+    options = Options(
+        family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
+        standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
+    )  # fmt: skip
+    with prepared(X, y, lams, options, many=True) as (problem, grid, bar):
+        if grid is None:
+            grid = automatic_lams(problem.regression(), problem.encoding.offset)
+        bar.total = len(grid) * problem.targets
+        return as_path(problem, problem.solve(grid[:, None]), grid)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from jaxreg.solvers.control import listener
+from jaxreg.paths.progress import listener
 
 _PATIENCE = 2.0  # seconds
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.objective.families import BaseFamily, Binomial, Multinomial
-from jaxreg.workflows.inputs import complain, numbers
+from jaxreg.workflows.data.inputs import check_room, complain, numbers
 
 _MOST_CLASSES = 1000
 
@@ -89,7 +89,8 @@ def encode(
     y: np.ndarray, family: BaseFamily, classes: np.ndarray | None, position: np.ndarray
 ) -> np.ndarray:
     """(m, targets) numbers, or (m, classes) indicators."""
-    if classes is not None and family.width > 1:
+    if classes is not None and family.n_outputs > 1:
+        check_room((len(y), len(classes)), 8, 4, way_out="Merge rare classes, or pass a Stream.")
         return (y[:, None] == classes).astype(float)
     if classes is not None and classes.tolist() != [0, 1]:
         y = y == classes[1]

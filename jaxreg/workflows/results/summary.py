@@ -37,7 +37,7 @@ def _table(model: Any, top: int | None) -> list[str]:
     effects = abs(theta[1:]).max(1) * context.sd
     order = [j for j in np.argsort(-effects, kind="stable") if theta[j + 1].any()]
     heads = ["coef"] if model.theta.ndim == 1 else [f"y{k}" for k in range(theta.shape[1])]
-    heads = context.classes.tolist() if context.family.width > 1 else heads
+    heads = context.classes.tolist() if context.family.n_outputs > 1 else heads
     names, shown = context.names, theta[:, :_MOST_COLUMNS]
     rows = [["feature", *map(printable, heads[:_MOST_COLUMNS]), "|coef| x sd"]]
     rows.append(["(intercept)", *(f"{v:.6g}" for v in shown[0]), ""])
@@ -64,6 +64,8 @@ def describe(model: Any, top: int | None) -> str:
         f"{context.family.name} model, {context.penalty} penalty{scaled}, lam {span(model.lam)}",
         f"{context.rows:,} rows, status {model.status.name}, residual {model.residual:.1g}",
     ]
+    if "plan" in context.notes:
+        lines.append(f"fitted {printable(context.notes['plan'])}")
     if cv is not None:
         mean, se = held_out(model)
         lines.append(f"held-out {cv.metric} {mean:.5g} +/- {se:.2g} ({cv.method})")

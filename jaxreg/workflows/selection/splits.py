@@ -3,16 +3,29 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxreg.workflows import cluster
-from jaxreg.workflows.inputs import Batch
-from jaxreg.workflows.job import Job
-from jaxreg.workflows.outcomes import warn
-from jaxreg.workflows.sources import Stream
-from jaxreg.workflows.targets import as_target, check_present
+from jaxreg.workflows.data import cluster
+from jaxreg.workflows.data.inputs import Batch
+from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.results.outcomes import warn
+from jaxreg.workflows.data.sources import Stream
+from jaxreg.workflows.data.targets import as_target, check_present
+
+
+class Splitter(Protocol):
+    """As in scikit-learn."""
+
+    def split(
+        self, X: np.ndarray, y: np.ndarray, groups: ArrayLike | None
+    ) -> Iterable[tuple[ArrayLike, ArrayLike]]: ...
+
+
+# A number of folds, "loo", a splitter, or (train, test) pairs of row numbers.
+SplitRule: TypeAlias = int | str | Splitter | Iterable[tuple[ArrayLike, ArrayLike]]
 
 
 class Partition(NamedTuple):
@@ -57,10 +70,10 @@ def _by_position(folds: np.ndarray, count: int) -> Partition:
     return Partition(count, labelled)
 
 
-def _strata(job: Job, batch: Batch) -> np.ndarray:
+def _strata(job: PreparedFit, batch: Batch) -> np.ndarray:
     if job.encoding.classes is None or job.targets > 1:
         return np.zeros(len(batch.y), int)
-    return batch.y.argmax(1) if job.family.width > 1 else (batch.y[:, 0] > 0.5).astype(int)
+    return batch.y.argmax(1) if job.family.n_outputs > 1 else (batch.y[:, 0] > 0.5).astype(int)
 
 
 def _scrambled(counter: np.ndarray, key: np.uint64) -> np.ndarray:
@@ -70,12 +83,12 @@ def _scrambled(counter: np.ndarray, key: np.uint64) -> np.ndarray:
     return x
 
 
-def _dealt(job: Job, count: int, seed: int) -> Partition:
+def _dealt(job: PreparedFit, count: int, seed: int) -> Partition:
     """Each run of `count` rows of a class is dealt to the folds in a random order.
 
     That balances folds and classes, and needs no memory, so a stream gets the same folds.
     """
-    keys = np.random.default_rng(seed).integers(2**63, size=job.family.width + 1, dtype=np.uint64)
+    keys = np.random.default_rng(seed).integers(2**63, size=job.family.n_outputs + 1, dtype=np.uint64)
 
     def labelled(batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
         seen: Counter[int] = Counter()
@@ -93,7 +106,7 @@ def _dealt(job: Job, count: int, seed: int) -> Partition:
     return Partition(count, labelled)
 
 
-def _grouped(job: Job, groups: Any, rows: int | None, count: int, seed: int) -> Partition:
+def _grouped(job: PreparedFit, groups: Any, rows: int | None, count: int, seed: int) -> Partition:
     """Whole groups go, largest first, to the fold that has the least of their classes."""
     batch = job.source.resident
 
@@ -172,12 +185,12 @@ def _listed(cv: Any, X: Any, y: Any, groups: Any, rows: int | None) -> Partition
     return _by_position(folds, len(pairs))
 
 
-def _check_sizes(job: Job, count: int) -> None:
+def _check_sizes(job: PreparedFit, count: int) -> None:
     batch, classes = job.source.resident, job.encoding.classes
     if batch is None:
         return
     sizes = cluster.total(
-        job.mesh, np.bincount(_strata(job, batch), minlength=job.family.width + 1)
+        job.mesh, np.bincount(_strata(job, batch), minlength=job.family.n_outputs + 1)
     )
     if sizes.sum() < count:
         raise ValueError(
@@ -192,7 +205,7 @@ def _check_sizes(job: Job, count: int) -> None:
             warn(f"{text}, so some of the {count} folds hold out none of it.", UserWarning)
 
 
-def make_splits(job: Job, cv: Any, X: Any, y: Any, groups: Any, seed: int) -> Partition | Pairs:
+def make_splits(job: PreparedFit, cv: Any, X: Any, y: Any, groups: Any, seed: int) -> Partition | Pairs:
     rows = None if isinstance(X, Stream) else X.shape[0] if hasattr(X, "shape") else len(X)
     if not isinstance(cv, Integral):
         splits = cluster.together(job.mesh, lambda: _listed(cv, X, y, groups, rows))

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.objective.families import BaseFamily, as_family
-from jaxreg.objective.matrix import densified
+from jaxreg.design.host_matrix import densified
 from jaxreg.objective.problem import as_offset
 from jaxreg.tables.frames import is_column_of, is_frame, pop_column
 from jaxreg.tables.schema import Schema, Survey
-from jaxreg.workflows import cluster, inputs, targets
-from jaxreg.workflows.inputs import Batch
+from jaxreg.workflows.data import cluster, inputs, targets
+from jaxreg.workflows.data.inputs import Batch
 
 _CHUNK_NUMBERS = 2**20
 
@@ -96,11 +96,15 @@ class Encoding:
     offset: bool
     dtype: Any
 
+    @property
+    def targets(self) -> int:
+        return self.columns[0] // self.family.n_outputs if self.columns else 1
+
     def batch(self, raw: _Raw) -> Batch:
         X, gaps = (
             (raw.X, None) if self.schema is None else self.schema.encode(raw.X, raw.weights > 0)
         )
-        columns = raw.y.shape[1:] if self.family.width == 1 else self.columns
+        columns = raw.y.shape[1:] if self.family.n_outputs == 1 else self.columns
         found = X.shape[1], columns, raw.offset is not None
         if found != (self.features, self.columns, self.offset):
             raise ValueError(
@@ -159,7 +163,7 @@ def _learned(raws: Iterable[_Raw], family: Any, dtype: Any, mesh: Any, reference
     if targets.has_classes(family):
         family, classes = targets.choose_classes(family, targets.distinct(list(found)), columns)
     family = as_family(family)
-    columns = (family.width,) if family.width > 1 else columns
+    columns = (family.n_outputs,) if family.n_outputs > 1 else columns
     n = first.X.shape[1] if schema is None else len(schema.names)
     return Encoding(family, classes, schema, n, columns, first.offset is not None, dtype)
 

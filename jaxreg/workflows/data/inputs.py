@@ -1,12 +1,19 @@
 """Checks on arrays, with errors that name the argument, the place and the cure."""
 
+import math
 import os
 import pathlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxreg.objective.numerics import is_traced
+from jaxreg.linalg.arrays import is_traced
+
+# An array, a frame of any library, a SciPy sparse matrix or a Stream. It is told apart when read.
+Features: TypeAlias = object
+# Numbers or labels, the name of a frame's column, or None beside a Stream.
+Targets: TypeAlias = ArrayLike | str | None
 
 _WAY_OUT = "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spread it with mesh=."
 
@@ -137,7 +144,7 @@ def check_room(
     room: Any = None,
     way_out: str = _WAY_OUT,
 ) -> None:
-    size = itemsize * np.prod(shape, dtype=float)
+    size = itemsize * math.prod(shape)
     if size > 2**27 and copies * size > (room := room or host_memory()):
         sides = " x ".join(f"{side:,}" for side in shape)
         raise ValueError(

@@ -1,25 +1,28 @@
 """Metrics for held-out predictions."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.products import matmul
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.numerics import Array, kernel
-from jaxreg.objective.rows import weighted
-from jaxreg.workflows import cluster
-from jaxreg.workflows.job import Job
-from jaxreg.workflows.placement import padded
+from jaxreg.workflows.data import cluster
+from jaxreg.workflows.data.sources import Encoding
+
+LossFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
+Metric: TypeAlias = str | LossFunction
 
 
 class Score(NamedTuple):
     """One held-out set's score, shape (lams, targets), with a standard error from its rows."""
 
     weight: float
-    mean: Array
-    se: Array
+    mean: np.ndarray
+    se: np.ndarray
 
 
 def _deviance(family: BaseFamily, eta: Array, y: Array) -> Array:
@@ -31,15 +34,15 @@ def _absolute_error(family: BaseFamily, eta: Array, y: Array) -> Array:
 
 
 def _error_rate(family: BaseFamily, eta: Array, y: Array) -> Array:
-    if family.width == 1:
-        return jnp.where(eta > 0, 1 - y, y)
-    return y * (eta.argmax(-1, keepdims=True) != jnp.arange(family.width))
+    if family.n_outputs == 1:
+        return abs((eta > 0) - y)
+    return y * (eta.argmax(-1, keepdims=True) != np.arange(family.n_outputs))
 
 
 _BY_ROW = {"deviance": _deviance, "mae": _absolute_error, "error_rate": _error_rate}
 
 
-def check_metric(metric: Any, job: Job) -> str:
+def check_metric(metric: Metric, encoding: Encoding) -> str:
     """The metric's name."""
     if callable(metric):
         return getattr(metric, "__name__", "metric")
@@ -47,28 +50,14 @@ def check_metric(metric: Any, job: Job) -> str:
         raise ValueError(
             f"Unknown metric {metric!r}. Use 'deviance', 'mae', 'error_rate', 'auc' or a function."
         )
-    if (metric == "error_rate" and job.encoding.classes is None) or (
-        metric == "auc" and job.family.name != "binomial"
+    if (metric == "error_rate" and encoding.classes is None) or (
+        metric == "auc" and encoding.family.name != "binomial"
     ):
-        raise ValueError(f"The metric {metric!r} does not apply to the {job.family.name} family.")
+        raise ValueError(f"The metric {metric!r} does not apply to the {encoding.family.name} family.")
     return metric
 
 
-@kernel("metric")
-def _sums(
-    metric: str, family: BaseFamily, eta: Array, y: Array, weights: Array
-) -> tuple[Array, Array]:
-    losses = _BY_ROW[metric](family, eta, y[:, None])
-    losses = losses.sum(-1, keepdims=True) if family.width > 1 else losses
-    return weighted(weights, losses).sum(0), weighted(weights, losses**2).sum(0)
-
-
-@kernel()
-def _mean(family: BaseFamily, eta: Array) -> Array:
-    return family.mean(eta)
-
-
-def _spread(mean: Array, square: Array, rows: int) -> Array:
+def _spread(mean: np.ndarray, square: np.ndarray, rows: float) -> np.ndarray:
     return np.sqrt(np.maximum(square - mean**2, 0) / max(rows - 1, 1))
 
 
@@ -88,11 +77,11 @@ def _auc(y: np.ndarray, eta: np.ndarray, weights: np.ndarray) -> tuple[float, fl
     return area, np.hypot(*errors)
 
 
-def _called(metric: Callable, y: Array, prediction: Array, weights: Array) -> tuple[float, float]:
+def _called(metric: LossFunction, y: np.ndarray, prediction: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     losses = np.asarray(metric(y, prediction), float)
     if losses.shape == weights.shape:
         mean, square = (np.average(a, weights=weights) for a in (losses, losses**2))
-        return mean, _spread(mean, square, len(y))
+        return mean, float(_spread(mean, square, len(y)))
     if losses.ndim or np.ptp(weights) > 0:
         raise ValueError(
             "metric(y, prediction) must return one loss for each row. "
@@ -101,8 +90,8 @@ def _called(metric: Callable, y: Array, prediction: Array, weights: Array) -> tu
     return float(losses), 0.0
 
 
-def _check_direction(metric: Callable, y: Array, prediction: Array, nearer: Array) -> None:
-    before, after = (np.mean(metric(y, p)) for p in (prediction, nearer))
+def _check_direction(metric: LossFunction, y: np.ndarray, prediction: np.ndarray, nearer: np.ndarray) -> None:
+    before, after = (np.asarray(metric(y, p)).mean() for p in (prediction, nearer))
     if after > before + 1e-9 * abs(before):
         raise ValueError(
             "The metric rises as predictions near the truth, so it is a score, but the lam with "
@@ -111,40 +100,45 @@ def _check_direction(metric: Callable, y: Array, prediction: Array, nearer: Arra
 
 
 class Scorer:
-    """Takes a held-out set in blocks of at most `size` rows."""
+    """Takes a held-out set in blocks of rows."""
 
-    def __init__(self, metric: Any, job: Job, size: int) -> None:
-        self.metric, self.family, self.mesh, self.size = metric, job.family, job.mesh, size
-        self.totals: list[Any] = [0, 0.0, 0.0, 0.0]  # rows, weight, sum, sum of squares
-        self.kept: list[tuple] = []  # AUC and functions see all the rows at once
+    def __init__(self, metric: Metric, family: BaseFamily, mesh: Mesh | None) -> None:
+        self.metric, self.family, self.mesh = metric, family, mesh
+        self.by_row = _BY_ROW.get(metric) if isinstance(metric, str) else None
+        self.rows, self.weight = 0, 0.0
+        self.sums: list[np.ndarray] = []  # of the losses and of their squares
+        self.kept: list[tuple[np.ndarray, ...]] = []  # AUC and functions see all the rows at once
 
-    def add(self, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
-        """eta has shape (rows, lams, targets or classes), and may already be padded."""
-        m, eta = len(y), eta if len(eta) == self.size else padded(eta, self.size)
-        if self.metric in _BY_ROW:
-            sums = _sums(
-                self.metric, self.family, eta, padded(y, self.size), padded(weights, self.size)
-            )
-            new = m, weights.sum(), *map(np.asarray, sums)
-            self.totals = [a + b for a, b in zip(self.totals, new, strict=True)]
-        else:
-            values = eta if self.metric == "auc" else _mean(self.family, eta)
-            self.kept.append((np.array(np.asarray(values)[:m]), y.copy(), weights.copy()))
+    def blank(self) -> "Scorer":
+        return Scorer(self.metric, self.family, self.mesh)
 
-    def result(self) -> Score | None:
-        """None if no row was held out."""
-        if self.metric in _BY_ROW:
-            totals = zip(*cluster.gather(self.mesh, self.totals), strict=True)
-            rows, weight, first, second = map(sum, totals)
-            if not rows:
-                return None
-            return Score(weight, first / weight, _spread(first / weight, second / weight, rows))
-        kept = [block for blocks in cluster.gather(self.mesh, self.kept) for block in blocks]
-        if not kept:
-            return None
+    def add(self, eta: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
+        """eta has shape (rows, lams, targets or classes)."""
+        self.rows, self.weight = self.rows + len(y), self.weight + weights.sum()
+        if self.by_row is None:
+            values = eta if self.metric == "auc" else self.family.mean(eta)
+            self.kept.append((np.array(values), y.copy(), weights.copy()))
+            return
+        losses = np.asarray(self.by_row(self.family, eta, np.asfortranarray(y)[:, None]))
+        losses = losses.sum(-1, keepdims=True) if self.family.n_outputs > 1 else losses
+        losses = np.moveaxis(losses, 0, -1)
+        self.sums = [sum(self.sums, np.array([matmul(a, weights) for a in (losses, losses**2)]))]
+
+    def result(self) -> Score:
+        """A score of weight 0 if no row was held out."""
+        parts = cluster.gather(self.mesh, (self.rows, self.weight, self.sums, self.kept))
+        rows, weight = (sum(part[at] for part in parts) for at in (0, 1))
+        if not rows:
+            return Score(weight=0.0, mean=np.zeros((0, 0)), se=np.zeros((0, 0)))
+        if self.by_row is None:
+            return self._of_all_rows([block for part in parts for block in part[3]])
+        mean, square = np.sum([sums for part in parts for sums in part[2]], axis=0) / weight
+        return Score(weight=weight, mean=mean, se=_spread(mean, square, rows))
+
+    def _of_all_rows(self, kept: list[tuple[np.ndarray, ...]]) -> Score:
         values, y, weights = map(np.concatenate, zip(*kept, strict=True))
         nearer = (values[:, 0] + y) / 2
-        if self.family.width > 1:
+        if self.family.n_outputs > 1:
             values, nearer, y = values[:, :, None], nearer[:, None], y.argmax(1)[:, None]
         if callable(self.metric):
             _check_direction(self.metric, y[:, 0], values[:, 0, 0], nearer[:, 0])
@@ -152,7 +146,7 @@ class Scorer:
         for lam, target in np.ndindex(scores.shape[1:]):
             seen = y[:, target], values[:, lam, target], weights
             scores[:, lam, target] = (
-                _auc(*seen) if self.metric == "auc" else _called(self.metric, *seen)
+                _called(self.metric, *seen) if callable(self.metric) else _auc(*seen)
             )
         return Score(weights.sum(), *scores)
 

@@ -6,7 +6,8 @@ import warnings
 
 import numpy as np
 
-from jaxreg.solvers.results import SEPARABLE, Fits, Status
+from jaxreg.objective.status import SEPARABLE, Status
+from jaxreg.paths.problem import Fits
 
 
 class ConvergenceWarning(UserWarning):
@@ -15,7 +16,7 @@ class ConvergenceWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
     """Warn at the caller's line."""
-    package, frame, level = str(pathlib.Path(__file__).parents[1]), sys._getframe(), 1
+    package, frame, level = str(pathlib.Path(__file__).parents[2]), sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

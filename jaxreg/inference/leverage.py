@@ -1,0 +1,115 @@
+"""Each row's prediction from a fit without it, by its leverage.
+
+This is exact for ridge (Golub, Heath and Wahba, 1979), and else one Newton step from the full fit
+(Rahnama Rad and Maleki, 2020).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxreg.design.host import HostDesign
+from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.linalg.pencil import Pencil, typical_lam
+from jaxreg.linalg.products import matmul
+from jaxreg.paths import block_sums
+from jaxreg.paths.block_sums import Response
+from jaxreg.paths.curvature import Anchor, whiten
+from jaxreg.paths.losses import Request
+from jaxreg.paths.optimum import Regression
+from jaxreg.paths.problem import ScaledProblem
+
+
+def _check_size(size: int) -> None:
+    if size > SQUARE_LIMIT:
+        raise ValueError(
+            f"cv='loo' would need the leverages of {size:,} coefficients, and the limit is "
+            f"{SQUARE_LIMIT:,}. Use a number of folds."
+        )
+
+
+def _anchor(problem: ScaledProblem, theta: np.ndarray, lam: float) -> Anchor:
+    hessian = problem.loss.evaluate([Request(theta[None], anchor=0)])[0].hessian
+    assert hessian is not None
+    return Anchor(lam=lam, theta=theta, damping=0.0, hessian=hessian)
+
+
+class RidgeSmoother:
+    """Ridge at many lams, in an orthonormal basis of the fitted values. It needs X'X."""
+
+    def __init__(self, regression: Regression, lams: np.ndarray) -> None:
+        self.eps, lams = regression.eps, lams / regression.moments.weight
+        _check_size(regression.penalty.size + 1)
+        self.live = np.flatnonzero(regression.scaling.inv_scale)
+        problem = regression.scaled(from_rows=True).restricted(self.live)
+        ridge = problem.penalty.curvature(1.0)
+        lam = float(typical_lam(ridge))
+        if problem.rows > problem.size:  # a smaller lam resolves small eigenvalues better
+            lam = max(min(lam, lams.max()), 1e-6 * lam)
+        zz = np.asarray(regression.gram.zz)[np.ix_(self.live, self.live)]
+        anchor = Anchor(lam=lam, theta=problem.null, damping=0.0, hessian=zz)
+        pencil = Pencil.of(whiten(problem, anchor).basis, ridge, lam, rotate=True)
+        penalized = lam * pencil.spectrum
+        fitted = 1 - penalized
+        penalized = np.where(penalized > 10 * self.eps * penalized.max(), penalized, 0)
+        self.basis = np.zeros((len(self.live), regression.penalty.size + 1))
+        self.basis[:, self.live] = np.where(fitted > 500 * self.eps, pencil.basis / fitted**0.5, 0).T
+        self.coefficients = matmul(np.asarray(regression.gram.zy), self.basis.T)
+        pull = np.maximum(lams / lam, self.eps**3)[:, None] * penalized  # lam 0 as a limit
+        # The share of each direction that the penalty takes away, for each lam.
+        self.removed = pull / (np.maximum(fitted, self.eps) + pull)
+
+    def residuals(self, rows: HostDesign) -> np.ndarray:
+        """residual / (1 - leverage) for standardized rows, of shape (lams, targets, rows).
+
+        Both parts are summed from what the penalty removes, and keep their digits as lam nears 0.
+        """
+        u, lams = rows.X.matvec(self.basis).T, len(self.removed)
+        shares = u * u
+        rest = 1 - rows.weights * shares.sum(0)
+        unspanned = rest >= self.eps**0.5  # the others are fitted exactly at lam 0
+        slack = unspanned * rest + rows.weights * matmul(self.removed, shares)
+        shrunk = (self.removed[:, None] * self.coefficients).reshape(-1, len(u))
+        residual = matmul(shrunk, u).reshape(lams, -1, u.shape[1])
+        residual += unspanned * (rows.y.T - matmul(self.coefficients, u))
+        residual /= slack[:, None]
+        return residual
+
+
+class OneStep:
+    """For one target at one lam, where theta is in standardized coordinates."""
+
+    def __init__(self, regression: Regression, target: int, theta: np.ndarray, lam: float) -> None:
+        problem, classes = regression.scaled(target), regression.family.n_outputs
+        self.response = Response(regression.family, target, regression.scaling.y_spread[target])
+        self.theta, lam = theta.reshape(1, classes, -1), lam / float(regression.moments.weight)
+        entries = np.flatnonzero(problem.penalty.active(theta, lam) & (problem.inv_scale > 0))
+        _check_size(len(entries))
+        self.classes, self.columns = np.divmod(entries, self.theta.shape[-1])
+        self.basis = np.zeros((0, 0))
+        if len(entries):
+            # The Hessian is taken where the fit is, with coefficients at their bounds in place.
+            used = np.union1d(entries, np.flatnonzero(theta))
+            hessian = _anchor(problem.restricted(used), theta[used], lam).hessian
+            inner = used.searchsorted(entries)
+            active = problem.restricted(entries)
+            anchor = Anchor(lam, theta[entries], 0.0, hessian[np.ix_(inner, inner)])
+            smooth = replace(active, penalty=active.penalty.smooth_part())
+            self.basis = np.asarray(whiten(smooth, anchor).basis)
+
+    def predictors(self, rows: HostDesign) -> tuple[np.ndarray, np.ndarray, float]:
+        """For standardized rows: eta without each row, y, and the largest leverage."""
+        block, family = rows.block, self.response.family
+        eta = block_sums.predictor(block, self.response, self.theta)[0]
+        y, eye = np.asarray(self.response.column(block.y)), np.eye(family.n_outputs)
+        kept = np.union1d(0, self.columns)
+        z = rows.X.take(kept[1:] - 1).transposed()[kept.searchsorted(self.columns)]
+        own = (self.classes == k for k in range(family.n_outputs))
+        u = np.stack([matmul(z[entries].T, self.basis[entries]) for entries in own], axis=1)
+        reach = rows.weights[:, None, None] * np.einsum("iak,ibk->iab", u, u)
+        leverage = np.asarray(family.hvp(eta[:, None], y[:, None], reach))
+        move = reach @ family.gradient(eta, y)[..., None]
+        move = move / (1 - leverage) if len(eye) == 1 else np.linalg.solve(eye - leverage, move)
+        # The trace of a power bounds each row's largest eigenvalue from above.
+        top = np.trace(np.linalg.matrix_power(leverage, 8), axis1=1, axis2=2).max() ** (1 / 8)
+        return np.asarray(eta + move[..., 0]), y, float(np.nan_to_num(top, nan=1))

@@ -1,0 +1,96 @@
+"""The loss and its derivatives on one block of rows, by hand. NumPy and JAX both run them.
+
+A lane is one fit. theta has shape (lanes, classes, n + 1), and eta (lanes, rows, classes).
+"""
+
+from typing import NamedTuple
+
+from jaxreg.design.block import Block
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.products import matmul
+from jaxreg.objective.families import BaseFamily
+
+
+class Response(NamedTuple):
+    """Which column of y is fitted, and how."""
+
+    family: BaseFamily
+    target: int
+    spread: float  # of that column
+
+    def column(self, a: Array) -> Array:
+        """This response's part of y or of the offset."""
+        return a if a.shape[1] in (1, self.family.n_outputs) else a[:, self.target][:, None]
+
+
+def times(block: Block, theta: Array) -> Array:
+    lanes, classes, size = theta.shape
+    product = block.X.matvec(theta.reshape(lanes * classes, size))
+    return product.T.reshape(lanes, classes, -1).swapaxes(1, 2)
+
+
+def _as_columns(s: Array) -> Array:
+    return s.swapaxes(1, 2).reshape(-1, s.shape[1]).T
+
+
+def predictor(block: Block, response: Response, theta: Array) -> Array:
+    """eta, which is 0 in rows of weight 0, since they must not overflow."""
+    eta = times(block, theta)
+    if block.offset is not None:
+        eta += response.column(block.offset)
+    eta *= (block.weights > 0).astype(eta.dtype)[:, None]
+    return eta
+
+
+def loss_and_gradient(block: Block, response: Response, theta: Array) -> tuple[Array, Array]:
+    eta, w = predictor(block, response, theta), block.weights
+    loss, gradient = response.family.loss_and_gradient(eta, response.column(block.y))
+    gradient *= w[:, None]
+    losses = matmul(w, _as_columns(loss)).reshape(len(theta), -1).sum(1)
+    return losses, block.X.rmatvec(_as_columns(gradient))
+
+
+def row_hessians(
+    block: Block, response: Response, theta: Array, damping: float
+) -> tuple[Array, ...]:
+    """The diagonal of each row's weighted Hessian in eta, then its `coupling` if it has one."""
+    family, eta, w = response.family, predictor(block, response, theta), block.weights[:, None]
+    diagonal = w * family.damped_curvature(eta, response.column(block.y), damping, response.spread)
+    coupling = family.coupling(eta)
+    return (diagonal,) if coupling is None else (diagonal, coupling * namespace(w).sqrt(w))
+
+
+def _bent(change: Array, diagonal: Array, coupling: Array | None = None) -> Array:
+    """Each row's Hessian times its change in eta."""
+    if coupling is None:
+        return diagonal * change
+    coupled = coupling * change
+    return diagonal * change - coupling * (coupled.sum(-1, keepdims=True) - coupled)
+
+
+def hessian_product(block: Block, v: Array, *hessians: Array) -> tuple[Array]:
+    return (block.X.rmatvec(_as_columns(_bent(times(block, v), *hessians))),)
+
+
+def hessian_diagonal(block: Block, response: Response, theta: Array, damping: float) -> tuple[Array]:
+    diagonal = row_hessians(block, response, theta, damping)[0]
+    return (block.X.gram_diagonal(_as_columns(diagonal)),)
+
+
+def hessian(
+    block: Block, response: Response, theta: Array, damping: float, classes: Array, columns: Array
+) -> tuple[Array]:
+    """For one lane: among the given (class, column) pairs, or with no classes among all columns."""
+    diagonal, *coupling = row_hessians(block, response, theta, damping)
+    if coupling:
+        return (block.X.class_gram(diagonal[0], coupling[0][0], classes, columns),)
+    return (block.X.gram(diagonal[0, :, 0]),)
+
+
+def whitened_hessian(
+    block: Block, response: Response, theta: Array, damping: float, basis: Array
+) -> tuple[Array]:
+    """basis H basis' for one lane, without forming H, which keeps its small eigenvalues."""
+    u = times(block, basis)
+    bent = _bent(u, *row_hessians(block, response, theta, damping))
+    return (matmul(bent.reshape(len(u), -1), u.reshape(len(u), -1).T),)

@@ -1,0 +1,128 @@
+"""Factored Hessians, which turn gradients into Newton steps.
+
+One is built at a single lane, the anchor. It serves the neighbouring lams too, for as long as
+their steps shrink quickly.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxreg.linalg import pencil
+from jaxreg.linalg.pencil import Pencil, Whitening
+from jaxreg.linalg.products import matmul
+from jaxreg.linalg.support import SupportSolver
+from jaxreg.paths import subproblem
+from jaxreg.paths.problem import ScaledProblem
+from jaxreg.paths.subproblem import Lanes
+
+# Standardized coefficients that have moved less than this leave the Hessian much as it was.
+_SMALL_DRIFT = 0.01
+
+
+class Step(NamedTuple):
+    step: np.ndarray
+    doubt: np.ndarray  # how many times larger than the step the error may be
+    floor: np.ndarray  # a relative error that the step cannot show
+    singular: bool = False
+
+
+class Curvature(Protocol):
+    exact: bool  # whether building it again could bring nothing
+    level: float  # the square root of the loss's mean curvature, which scales rounding errors
+
+    def step(self, lanes: Lanes) -> Step: ...
+
+
+class Anchor(NamedTuple):
+    lam: float
+    theta: np.ndarray
+    damping: float
+    hessian: np.ndarray  # of the loss
+
+    def staleness(self, problem: ScaledProblem, lanes: Lanes) -> np.ndarray:
+        """How many times too steep the loss's Hessian may be at each lane.
+
+        Curvature fades fastest where rows are nearly separated, and there in proportion to lam.
+        """
+        if problem.family.quadratic:
+            return np.ones(len(lanes.lam))
+        drift = abs(lanes.theta - self.theta).max(1) / (_SMALL_DRIFT * problem.unit)
+        return np.fmin(self.lam_ratio(lanes), 1 + drift**2)
+
+    def lam_ratio(self, lanes: Lanes) -> np.ndarray:
+        return np.fmax(self.lam / lanes.lam[:, 0], 1)
+
+
+def whiten(problem: ScaledProblem, anchor: Anchor) -> Whitening:
+    """A basis in which the Hessian of loss and penalty is the identity."""
+    pin = anchor.hessian.trace() / problem.size
+    system = problem.added_curvature(anchor.hessian, anchor.lam, pin)
+    basis, growth = pencil.cholesky_whitening(system)
+    if growth * problem.eps < pencil.SOUND:
+        return Whitening(basis=basis, projector=np.zeros(0), singular=np.False_)
+    rough = np.asarray(pencil.rough_whitening(system, problem.eps))
+    added = problem.added_curvature(np.zeros(system.shape), anchor.lam, pin)
+    whitened = problem.loss.whitened_hessian(anchor.theta, anchor.damping, rough)
+    whitened += matmul(rough.T, matmul(added, rough))
+    ridge = problem.penalty.curvature(1.0)
+    norm = np.where(ridge > 0, ridge, problem.inv_scale**2)
+    return pencil.refined_whitening(rough, whitened, norm, problem.eps)
+
+
+class PencilCurvature:
+    """For a smooth penalty: a step is two matrix products."""
+
+    def __init__(self, problem: ScaledProblem, anchor: Anchor, rotate: bool) -> None:
+        self.problem, self.anchor, self.rotated = problem, anchor, rotate
+        self.whitening, self.exact, self.level = whiten(problem, anchor), False, 0.0
+        self.pencil = Pencil.of(
+            self.whitening.basis, problem.penalty.curvature(1.0), anchor.lam, rotate
+        )
+
+    def step(self, lanes: Lanes) -> Step:
+        problem, singular = self.problem, bool(self.whitening.singular)
+        gradient = lanes.gradient + problem.penalty.gradient(lanes.theta, lanes.lam)
+        step = -np.asarray(self.pencil.solve(gradient, self.pencil.divisors(lanes.lam)))
+        if singular:
+            step += matmul(lanes.theta, self.whitening.projector.T) - lanes.theta
+        ratio = self.anchor.lam_ratio(lanes)
+        # Far below its own lam, a pencil's divisors are lost to rounding.
+        rounding = np.maximum(ratio * problem.eps**0.25, 1)
+        doubt = self.anchor.staleness(problem, lanes) * rounding if self.rotated else ratio
+        return Step(step=step, doubt=doubt, floor=np.zeros(len(step)), singular=singular)
+
+
+class SupportCurvature:
+    """For a penalty with kinks or bounds: the Hessian, factored on each lane's support."""
+
+    def __init__(self, problem: ScaledProblem, anchor: Anchor) -> None:
+        self.problem, self.anchor = problem, anchor
+        self.ridge = np.asarray(problem.penalty.curvature(1.0))
+        self.has_ridge = bool(self.ridge.any())
+        self.exact = problem.family.quadratic and not self.has_ridge
+        pin = anchor.hessian.trace() / problem.size
+        self.level = pin**0.5
+        self.solver = SupportSolver(
+            problem.added_curvature(anchor.hessian, anchor.lam, pin), problem.eps
+        )
+
+    def step(self, lanes: Lanes) -> Step:
+        problem, self._pivots = self.problem, np.ones(len(lanes.lam))
+        end, reached = subproblem.minimize(self, problem.penalty, lanes, 100 + 4 * problem.size)
+        anchor = self.anchor
+        doubt = anchor.lam_ratio(lanes) if self.has_ridge else anchor.staleness(problem, lanes)
+        floor = np.where(reached, problem.eps / self._pivots, 1)
+        return Step(step=end - lanes.theta, doubt=doubt, floor=floor)
+
+    def times(self, lanes: Lanes, v: np.ndarray) -> np.ndarray:
+        product = matmul(v, self.anchor.hessian)
+        if self.has_ridge:  # the factor holds the anchor's ridge, so the model must too
+            product += (self.anchor.lam - lanes.lam) * self.ridge * v
+        return product
+
+    def solve(self, lanes: Lanes, face: np.ndarray, rhs: np.ndarray) -> np.ndarray:
+        step, self._pivots[lanes.index] = self.solver.solve(
+            face, rhs, lanes.theta, 10 * lanes.noise[:, 0]
+        )
+        return step

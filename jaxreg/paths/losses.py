@@ -1,0 +1,158 @@
+"""The mean loss as a function of some of the coefficients, with the others held at 0.
+
+An entry is a coefficient's place among all of them, class by class. Here theta has one row for
+each lane, and one column for each entry in use.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxreg.design.protocol import BlockFunction, Design
+from jaxreg.linalg.cg import row_dots
+from jaxreg.linalg.products import matmul
+from jaxreg.paths import block_sums
+from jaxreg.paths.block_sums import Response
+
+# A working set with more than this share of the columns is not worth a copy of its own.
+_MOST_TAKEN = 0.8
+
+
+class Request(NamedTuple):
+    theta: np.ndarray
+    anchor: int | None = None  # the lane whose Hessian is wanted too
+    damping: float = 0.0
+
+
+class Evaluation(NamedTuple):
+    loss: np.ndarray
+    gradient: np.ndarray
+    hessian: np.ndarray | None
+
+
+class Loss(Protocol):
+    def restricted(self, entries: np.ndarray) -> "Loss":
+        """On some of the entries, given in rising order."""
+
+    def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
+        """All the requests from one pass over the data."""
+
+    def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
+        """basis' H basis at one point, as accurately as the data allow."""
+
+    def linearized(
+        self, theta: np.ndarray, damping: float
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """The diagonal of each lane's Hessian, and the product with it."""
+
+
+@dataclass(frozen=True)
+class RowLoss:
+    """A `Loss` that reads the rows of a standardized design."""
+
+    design: Design
+    response: Response
+    width: int  # the design's columns, and one for the intercept
+    entries: np.ndarray
+
+    @classmethod
+    def of(cls, design: Design, response: Response, n: int) -> "RowLoss":
+        return cls(design, response, n + 1, np.arange(response.family.n_outputs * (n + 1)))
+
+    def restricted(self, entries: np.ndarray) -> "RowLoss":
+        entries = self.entries[entries]
+        classes, columns = np.divmod(entries, self.width)
+        kept = np.union1d(0, columns)
+        width = self.design.bucket(len(kept))
+        if width > _MOST_TAKEN * self.width:
+            return replace(self, entries=entries)
+        design = self.design.take(np.resize(kept[1:] - 1, width - 1))
+        return RowLoss(design, self.response, width, classes * width + kept.searchsorted(columns))
+
+    def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
+        jobs = []
+        for theta, anchor, damping in requests:
+            jobs.append(self._job(block_sums.loss_and_gradient, theta))
+            if anchor is not None:
+                pairs = np.divmod(self._padded(self.entries), self.width)
+                jobs.append(self._job(block_sums.hessian, theta[anchor][None], damping, *pairs))
+        sums, evaluations = iter(self.design.sums(jobs)), []
+        for theta, anchor, _ in requests:
+            loss, gradient = next(sums)
+            hessian = None if anchor is None else self._among_entries(next(sums)[0])
+            evaluations.append(
+                Evaluation(loss[: len(theta)], self._gathered(gradient, len(theta)), hessian)
+            )
+        return evaluations
+
+    def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
+        rows, size = self._scattered(basis.T), basis.shape[1]
+        job = self._job(block_sums.whitened_hessian, theta[None], damping, rows)
+        return self.design.sums([job._replace(outputs=job.outputs * size)])[0][0][:size, :size]
+
+    def linearized(
+        self, theta: np.ndarray, damping: float
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        [(diagonal,)] = self.design.sums([self._job(block_sums.hessian_diagonal, theta, damping)])
+        prepare = self._job(block_sums.row_hessians, theta, damping)
+        product = self.design.operator(prepare, block_sums.hessian_product)
+        return (
+            self._gathered(diagonal, len(theta)),
+            lambda v: self._gathered(product(self._scattered(v))[0], len(v)),
+        )
+
+    def _job(self, function: Callable, theta: np.ndarray, *args: object) -> BlockFunction:
+        whole = self._scattered(theta)
+        return BlockFunction(function, (self.response, whole, *args), whole[..., 0].size)
+
+    def _padded(self, a: np.ndarray) -> np.ndarray:
+        """With the last row repeated up to the design's bucket."""
+        return a.take(np.arange(self.design.bucket(len(a))), axis=0, mode="clip")
+
+    def _scattered(self, theta: np.ndarray) -> np.ndarray:
+        lanes, classes = self.design.bucket(len(theta)), self.response.family.n_outputs
+        if theta.shape == (lanes, classes * self.width):
+            return theta.reshape(lanes, classes, self.width)
+        whole = np.zeros((lanes, classes * self.width))
+        whole[: len(theta), self.entries] = theta
+        return whole.reshape(lanes, classes, self.width)
+
+    def _gathered(self, whole: np.ndarray, lanes: int) -> np.ndarray:
+        whole = whole.reshape(-1, self.response.family.n_outputs * self.width)[:lanes]
+        return whole if whole.shape[1] == len(self.entries) else whole.take(self.entries, axis=1)
+
+    def _among_entries(self, hessian: np.ndarray) -> np.ndarray:
+        size = len(self.entries)
+        if self.response.family.n_outputs > 1 or size == self.width:
+            return hessian[:size, :size]
+        return hessian.take(self.entries, 0).take(self.entries, 1)
+
+
+@dataclass(frozen=True)
+class GramLoss:
+    """A `Loss` for least squares, from Z'Z, Z'y and y'y."""
+
+    zz: np.ndarray
+    zy: np.ndarray
+    yy: float
+
+    def restricted(self, entries: np.ndarray) -> "GramLoss":
+        return GramLoss(self.zz.take(entries, 0).take(entries, 1), self.zy[entries], self.yy)
+
+    def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
+        evaluations = []
+        for theta, anchor, _ in requests:
+            gradient = matmul(theta, self.zz) - self.zy
+            loss = np.maximum(self.yy + row_dots(theta, gradient - self.zy), 0) / 2
+            evaluations.append(Evaluation(loss, gradient, None if anchor is None else self.zz))
+        return evaluations
+
+    def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
+        return matmul(basis.T, matmul(self.zz, basis))
+
+    def linearized(
+        self, theta: np.ndarray, damping: float
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        return np.broadcast_to(self.zz.diagonal(), theta.shape), lambda v: matmul(v, self.zz)

@@ -1,0 +1,79 @@
+"""Newton steps for too many coefficients to factor: each lane's own Hessian, by its products."""
+
+import numpy as np
+
+from jaxreg.linalg.cg import conjugate_gradients, row_dots
+from jaxreg.paths import subproblem
+from jaxreg.paths.curvature import Step
+from jaxreg.paths.problem import ScaledProblem
+from jaxreg.paths.subproblem import Lanes
+
+# A step is solved until its error is this share of its size. The next step mends the rest.
+_FORCING = 0.1
+# Iterations in one solve. Where that is too few, the Hessian is factored if it can be.
+_MOST_ITERATIONS = 250
+# Solves in one step. Each but the first follows a change in the support.
+_ROUNDS = 2
+# With fewer coefficients in use than rows, each is taken to keep this share of its curvature
+# whatever the others do.
+_OWN_CURVATURE = 0.02
+
+
+class MatrixFreeCurvature:
+    exact = True
+
+    def __init__(self, problem: ScaledProblem, damping: float) -> None:
+        self.problem, self.damping = problem, damping
+        self.struggled, self.level = False, 0.0
+
+    def step(self, lanes: Lanes) -> Step:
+        problem, penalty = self.problem, self.problem.penalty
+        diagonal, self._product = problem.loss.linearized(lanes.theta, self.damping)
+        self._diagonal = np.maximum(diagonal, problem.eps * diagonal.max(1, keepdims=True))
+        self.level = diagonal.mean() ** 0.5
+        self._scale = problem.error_scale(lanes.theta).min(1)
+        self._error = np.zeros(len(diagonal))
+        end, _ = subproblem.minimize(self, penalty, lanes, 1 if penalty.smooth else _ROUNDS)
+        floor = self._error / self._scale
+        return Step(step=end - lanes.theta, doubt=np.ones(len(floor)), floor=floor)
+
+    def times(self, lanes: Lanes, v: np.ndarray) -> np.ndarray:
+        if len(v) == len(self._diagonal):
+            return self._product(v)
+        whole = np.zeros(self._diagonal.shape)
+        whole[lanes.index] = v
+        return self._product(whole)[lanes.index]
+
+    def solve(self, lanes: Lanes, face: np.ndarray, rhs: np.ndarray) -> np.ndarray:
+        problem, diagonal = self.problem, self._diagonal[lanes.index]
+        ridge = np.asarray(problem.penalty.curvature(lanes.lam))
+        preconditioner = face / (diagonal + ridge)
+        least = self._least_curvature(face, diagonal, ridge)
+        enough = _FORCING * problem.tolerances.inner_tol * self._scale[lanes.index]
+
+        def error(residual: np.ndarray) -> np.ndarray:
+            return (abs(residual) / least).max(1)
+
+        def solved(x: np.ndarray, residual: np.ndarray) -> np.ndarray:
+            size = np.maximum(_FORCING * abs(x).max(1), enough)
+            lost = (abs(residual) <= lanes.noise).all(1)
+            return (error(residual) <= size) | lost
+
+        def times(v: np.ndarray) -> np.ndarray:
+            return (self.times(lanes, v) + ridge * v) * face
+
+        x, residual = conjugate_gradients(times, rhs, preconditioner, solved, _MOST_ITERATIONS)
+        self.struggled |= not solved(x, residual).all()
+        self._error[lanes.index] = error(residual)
+        return x
+
+    def _least_curvature(
+        self, face: np.ndarray, diagonal: np.ndarray, ridge: np.ndarray
+    ) -> np.ndarray:
+        """What turns a residual into an error.
+
+        With more coefficients than rows, the loss is flat along some directions, and only the
+        penalty can be counted on.
+        """
+        crowded = face.sum(1, keepdims=True) > self.problem.rows * self.problem.family.n_outputs / 2
+        return ridge + _OWN_CURVATURE * diagonal * ~(crowded & (ridge > 0))

@@ -1,0 +1,91 @@
+"""One target's problem in standardized coordinates, on all its coefficients or a working set."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.penalties import BoundPenalty
+from jaxreg.objective.status import Tolerances, error_scale
+from jaxreg.paths.losses import Loss
+from jaxreg.paths.plan import Plan
+
+
+class Fits(NamedTuple):
+    """Fits laid out along leading axes."""
+
+    theta: np.ndarray
+    residual: np.ndarray
+    code: np.ndarray  # a Status, or SEPARABLE
+
+    @classmethod
+    def blank(cls, count: int, size: int) -> "Fits":
+        return cls(np.zeros((count, size)), np.zeros(count), np.zeros(count, np.int32))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledProblem:
+    """Minimize loss(theta) + penalty(theta, lam), where lam is over the total weight."""
+
+    loss: Loss
+    family: BaseFamily
+    penalty: BoundPenalty
+    null: np.ndarray  # the intercept-only start
+    columns: np.ndarray  # each entry's column, where 0 is the intercept's
+    inv_scale: np.ndarray  # each entry's, which is 0 if it is held at 0
+    unit: float  # a change in eta that counts as large
+    eps: float  # the rounding error of the products with X
+    rows: int
+    tolerances: Tolerances
+    plan: Plan
+
+    @property
+    def size(self) -> int:
+        return len(self.null)
+
+    def restricted(self, entries: np.ndarray) -> "ScaledProblem":
+        if len(entries) == self.size:
+            return self
+        return replace(
+            self,
+            loss=self.loss.restricted(entries),
+            penalty=self.penalty.take(entries),
+            null=self.null[entries],
+            columns=self.columns[entries],
+            inv_scale=self.inv_scale[entries],
+        )
+
+    @cached_property
+    def _is_slope(self) -> np.ndarray:
+        return self.columns > 0
+
+    def error_scale(self, theta: np.ndarray) -> np.ndarray:
+        return np.asarray(error_scale(theta, self._is_slope, self.unit, self.eps))
+
+    @cached_property
+    def tied(self) -> np.ndarray:
+        """Entries of shape (classes, columns) that can all shift alike, unseen by the loss.
+
+        With no kink or bound to resist the shift, they sum to 0 at the optimum.
+        """
+        classes = self.family.n_outputs
+        free = (self.penalty.l1_weights() == 0) & self.penalty.unbounded() & (classes > 1)
+        whole = np.bincount(self.columns, free)[self.columns] == classes
+        return np.flatnonzero(free & whole).reshape(classes, -1)
+
+    def without_shift(self, v: np.ndarray) -> np.ndarray:
+        """v, changed in place so that its `tied` entries sum to 0."""
+        if self.tied.size:
+            part = v[:, self.tied]
+            v[:, self.tied] = part - part.mean(1, keepdims=True)
+        return v
+
+    def added_curvature(self, matrix: np.ndarray, lam: float, pin: float) -> np.ndarray:
+        """The matrix plus the penalty's Hessian, and with the curvature `pin` for class shifts."""
+        matrix = matrix.copy()
+        matrix.flat[:: self.size + 1] += self.penalty.curvature(lam)
+        if self.tied.size:
+            matrix[self.tied[:, None], self.tied] += pin / len(self.tied)
+        return matrix

@@ -1,0 +1,104 @@
+"""Where many coefficient vectors are optimal: which one is returned, and whether to say so."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.linalg.products import matmul
+from jaxreg.objective.penalties import BoundPenalty
+from jaxreg.objective.status import Status
+from jaxreg.paths.curvature import Anchor, whiten
+from jaxreg.paths.losses import Request
+from jaxreg.paths.problem import Fits, ScaledProblem
+
+_PROBES = 2
+
+
+def mirror_columns(squares: ScaledProblem, spread: np.ndarray) -> np.ndarray:
+    """The columns that repeat an earlier one, up to sign and scale, at the same L1 price.
+
+    The lasso is indifferent to how they share an effect, so the first is given all of it.
+    `squares` is least squares on the same columns, and `spread` their standardized sd.
+    """
+    penalty, tolerance = squares.penalty, squares.eps**0.75
+    pure = (penalty.curvature(1.0) == 0) & (penalty.l1_weights() > 0) & (spread > 0)
+    columns = np.flatnonzero(pure)
+    if len(columns) < 2:
+        return columns[:0]
+    # Mirror columns have the same products with any vector. These are Z'(Z v - y) for a few v.
+    probes = np.cos(np.outer(1 + np.arange(_PROBES), np.arange(squares.size) ** 2 % 10_007 + 1))
+    probes *= (spread > 0) * max(squares.unit, squares.eps)
+    products = squares.loss.evaluate([Request(probes)])[0].gradient[:, columns] / spread[columns]
+    sign = np.sign(products[0])
+    price = np.log(penalty.l1_weights()[columns] / spread[columns])
+    keys = np.vstack([sign * products / np.sqrt((products**2).mean()), price])
+    groups = np.zeros(len(columns), int)
+    for key in [*keys, *penalty.reach(columns, sign * spread[columns])]:
+        order = np.lexsort((key, groups))
+        new = (np.diff(groups[order]) > 0) | (np.diff(key[order]) > tolerance)
+        groups[order] = np.append(0, new.cumsum())
+        if new.all():
+            return columns[:0]
+    return np.delete(columns, np.unique(groups, return_index=True)[1])
+
+
+def centre_classes(theta: np.ndarray, penalty: BoundPenalty) -> None:
+    """Shift multinomial slopes of shape (count, classes, n) to least norm, where L1 allows it.
+
+    With an even number of classes, any shift that keeps 0 between the middle two costs the same.
+    """
+    classes, half = theta.shape[1], theta.shape[1] // 2
+    if classes % 2 == 0 and penalty.selects and not penalty.bounded:
+        ranked = np.sort(theta, axis=1)
+        shift = np.clip(ranked.mean(1), ranked[:, half - 1], ranked[:, half])
+        theta -= (shift * ((penalty.curvature(1.0) == 0) & (penalty.l1_weights() > 0)))[:, None]
+
+
+def mark_collinear(
+    squares: ScaledProblem, problem: ScaledProblem, lams: np.ndarray, fits: Fits
+) -> None:
+    """Mark the fits whose unpenalized columns are collinear, and move them to least norm.
+
+    This is for penalties with kinks or bounds, whose solver steps over flat directions in silence.
+    """
+    live, penalized = squares.inv_scale > 0, squares.penalty.penalized()
+    projectors: dict[bytes, np.ndarray | None] = {}
+
+    def projector(columns: np.ndarray) -> np.ndarray | None:
+        key, entries = columns.tobytes(), np.flatnonzero(columns)
+        if key not in projectors:
+            usable = columns[1:].sum() > 1 and len(entries) <= SQUARE_LIMIT
+            projectors[key] = _least_norm(squares.restricted(entries)) if usable else None
+        return projectors[key]
+
+    for at in np.flatnonzero(fits.code == Status.CONVERGED) if (live[1:].any()) else ():
+        free, theta = live & ~(penalized & (lams[at] > 0)), fits.theta[at]
+        if projector(free) is not None and problem.penalty.bounded:
+            free &= _movable(problem, theta).reshape(-1, len(free)).all(0)
+        if (least := projector(free)) is None:
+            continue
+        moved = theta.reshape(-1, len(free)).copy()
+        moved[:, free] = matmul(moved[:, free], least.T)
+        inside = np.asarray(problem.penalty.clip(moved.ravel()))
+        if np.allclose(inside, moved.ravel(), rtol=0, atol=problem.eps**0.75 * abs(theta).max()):
+            fits.theta[at] = inside
+        fits.code[at] = Status.ILL_POSED
+
+
+def _least_norm(squares: ScaledProblem) -> np.ndarray | None:
+    """The projector along the null space of the columns, if they have one."""
+    origin = np.zeros(squares.size)
+    hessian = squares.loss.evaluate([Request(origin[None], anchor=0)])[0].hessian
+    assert hessian is not None
+    smooth = replace(squares, penalty=squares.penalty.smooth_part())
+    whitening = whiten(smooth, Anchor(lam=0.0, theta=origin, damping=0.0, hessian=hessian))
+    return np.asarray(whitening.projector) if whitening.singular else None
+
+
+def _movable(problem: ScaledProblem, theta: np.ndarray) -> np.ndarray:
+    """The coefficients that no bound holds with any force."""
+    gradient = problem.loss.evaluate([Request(theta[None])])[0].gradient[0]
+    slack = abs(gradient) <= problem.tolerances.tol * problem.error_scale(theta).min()
+    ends = (problem.penalty.clip(theta + side) != theta for side in (-np.inf, np.inf))
+    return np.asarray(problem.penalty.active(theta, 0.0) | (slack & np.logical_or(*ends)))

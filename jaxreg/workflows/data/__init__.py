@@ -1,0 +1,1 @@
+"""The user's data as checked numbers, and where they are kept."""

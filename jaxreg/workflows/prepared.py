@@ -1,0 +1,242 @@
+"""One call's checked data and options, ready to be fitted at any lams and with any row weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import ArrayLike, DTypeLike
+
+from jaxreg.design.host import HostDesign
+from jaxreg.design.moments import Moments
+from jaxreg.design.protocol import Design
+from jaxreg.linalg.programs import on_cpu
+from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.penalties import BoundPenalty, Penalty, as_penalty
+from jaxreg.objective.status import Tolerances
+from jaxreg.paths.optimum import Regression, optimum
+from jaxreg.paths.plan import Outline, Plan, make_plan
+from jaxreg.paths.problem import Fits
+from jaxreg.workflows.data import cluster, inputs, placement, sources
+from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
+from jaxreg.workflows.data.sources import Encoding, Source
+from jaxreg.workflows.progress import Bar, progress
+from jaxreg.workflows.results import outcomes
+
+# A held-out score needs fewer digits than coefficients do. With the last step taken, a residual
+# of this many times `tol` leaves scores within 1e-5 of those of exact fits.
+_FOLD_SLACK = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords that the three fit calls share."""
+
+    family: str | BaseFamily
+    penalty: str | Penalty
+    weights: ArrayLike | None
+    offset: ArrayLike | None
+    intercept: bool
+    standardize: bool
+    dtype: DTypeLike | None
+    mesh: Mesh | None
+    tol: float | None
+    max_steps: int | None
+
+
+@dataclass(kw_only=True)
+class PreparedFit:
+    source: Source
+    encoding: Encoding
+    penalty: BoundPenalty  # before standardizing
+    options: Options
+    mesh: Mesh | None
+    plan: Plan
+    parent: "PreparedFit | None" = None  # the fit whose X this one shares
+
+    @property
+    def family(self) -> BaseFamily:
+        return self.encoding.family
+
+    @property
+    def targets(self) -> int:
+        return self.encoding.targets
+
+    @cached_property
+    def design(self) -> Design:
+        if self.parent is None or self.source.resident is None:
+            return placement.place(self.source, self.family, self.plan, self.mesh)
+        return placement.reweighted(self.parent.design, self.source.resident.weights, self.mesh)
+
+    def _on_host(self) -> HostDesign:
+        assert self.source.resident is not None
+        return placement.on_host(self.source.resident, self.family)
+
+    @cached_property
+    def moments(self) -> Moments:
+        return self.checked(self.design.moments(self.plan.gram))
+
+    def checked(self, moments: Moments) -> Moments:
+        """The moments show bad values without a pass of their own."""
+        n, batch, info = self.encoding.features, self.source.resident, np.finfo(self.encoding.dtype)
+        variance = moments.second / moments.weight
+        bad = ~(variance <= info.max) | ((variance < info.tiny / info.eps) & (moments.first != 0))
+        if bad.any():
+            if batch is not None:
+                cluster.together(self.mesh, lambda: inputs.check_finite(batch.X, batch.position))
+            at = int(bad.argmax())
+            raise ValueError(
+                f"{f'Column {at} of X' if at < n else 'y'} is too large or too small to square in "
+                f"{info.dtype}. Rescale it."
+            )
+        if not (self.family.shift_invariant or self.family.name == "custom"):
+            self._check_means(np.asarray(moments.mean[n:]))
+        return moments
+
+    def _check_means(self, mean: np.ndarray) -> None:
+        """A mean of y at the edge of its range has no finite intercept."""
+        classes = self.encoding.classes
+        if classes is None and (mean <= 0).any() and self.options.intercept:
+            raise ValueError(
+                f"y is all zero, so the {self.family.name} family has no finite fit. "
+                "It needs at least one count above 0."
+            )
+        if classes is not None and ((mean <= 0) | (mean >= 1)).any():
+            absent = classes[mean.argmin() if self.family.n_outputs > 1 else int(mean.min() <= 0)]
+            raise ValueError(
+                f"The class {absent.item()!r} has no rows to train on. Each target and each "
+                "training fold needs more than one class: "
+                "use other folds, or merge or drop the class."
+            )
+
+    def reweighted(self, source: Source, moments: Moments | None = None) -> "PreparedFit":
+        """The fit with other weights on the same rows. X is neither copied nor sent again."""
+        old, new = self.source.resident, source.resident
+        shared = old is not None and new is not None and new.X is old.X and not self.plan.streamed
+        fit = replace(self, source=source, parent=self if shared else None)
+        if moments is not None:
+            fit.moments = fit.checked(moments)
+        return fit
+
+    @cached_property
+    def sd(self) -> np.ndarray:
+        return np.sqrt(self.moments.variance[: self.encoding.features])
+
+    def tolerances(self, path: bool) -> Tolerances:
+        return Tolerances.of(self.encoding.dtype, path, self.options.tol, self.options.max_steps)
+
+    def fold_tolerances(self) -> Tolerances:
+        tol, inner_tol, max_steps = self.tolerances(path=True)
+        slack = _FOLD_SLACK if self.encoding.dtype == np.float64 else 1
+        return Tolerances(tol=slack * tol, inner_tol=slack * inner_tol, max_steps=max_steps)
+
+    def regression(self, tolerances: Tolerances | None = None) -> Regression:
+        penalty = self.penalty
+        if self.options.standardize:
+            penalty = penalty.reweighted(np.where(self.sd > 0, self.sd, 1))
+        return Regression(
+            design=lambda: self.design,
+            on_host=self._on_host,
+            moments=self.moments,
+            family=self.family,
+            penalty=penalty,
+            intercept=bool(self.options.intercept),
+            eps=float(np.finfo(self.encoding.dtype).eps),
+            tolerances=tolerances or self.tolerances(path=False),
+            plan=self.plan,
+        )
+
+    def solve(
+        self,
+        lams: np.ndarray,
+        tolerances: Tolerances | None = None,
+        guide: np.ndarray | None = None,
+        where: str = "",
+    ) -> Fits:
+        """Checked fits for lams of shape (count, 1 or targets)."""
+        shape = len(lams), self.targets * self.family.n_outputs, self.encoding.features
+        inputs.check_room(shape, 8, 4, way_out="Use fewer lams, targets or classes.")
+        regression = self.regression(tolerances or self.tolerances(path=len(lams) > 1))
+        fits = optimum(regression, lams, guide)
+        fits = fits._replace(theta=fits.theta.astype(self.encoding.dtype, copy=False))
+        outcomes.report(fits, lams, where)
+        return fits
+
+
+def _bound(penalty: Penalty, encoding: Encoding) -> BoundPenalty:
+    if encoding.schema is not None:
+        values, names = penalty.tree_flatten()
+        penalty = penalty.tree_unflatten(names, tuple(map(encoding.schema.widen, values)))
+    bound = penalty.bind(encoding.features, np.float64, np)
+    if not bound.valid():
+        raise ValueError(
+            f"The penalty {penalty} is invalid. Each factor must be finite and 0 or more, l1_ratio "
+            "must be from 0 to 1, and each lower bound must be at most its upper bound."
+        )
+    return bound.simplified()
+
+
+def _plan(
+    X: Features, source: Source, encoding: Encoding, smooth: bool, fits: int, mesh: Mesh | None
+) -> Plan:
+    batch = source.resident
+    stored = batch.X.size if batch is not None and is_sparse(batch.X) else None
+    if stored is not None and cluster.spans_processes(mesh):
+        raise ValueError("A sparse matrix is read by one process. Across machines, pass arrays.")
+    outline = Outline(
+        rows=None if batch is None else cluster.total(mesh, len(batch.y)),
+        columns=encoding.features,
+        stored=stored,
+        classes=encoding.family.n_outputs,
+        fits=fits * encoding.targets,
+        quadratic=encoding.family.quadratic,
+        smooth=smooth,
+        given_on_device=isinstance(X, jax.Array),
+        mesh=mesh is not None,
+    )
+    # Asking for the platform starts JAX's backend, which small work should not wait for.
+    beside_accelerator = make_plan(replace(outline, accelerator=True))
+    if beside_accelerator.place == "device" and not on_cpu():
+        return beside_accelerator
+    return make_plan(outline)
+
+
+def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.ndarray | None:
+    dtype, tol, max_steps = np.dtype(options.dtype), options.tol, options.max_steps
+    if dtype not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float64 or float32; got {dtype}.")
+    if not (tol is None or tol > 0) or not (max_steps is None or max_steps >= 1):
+        raise ValueError(f"tol must be above 0 and max_steps 1 or more; got {tol}, {max_steps}.")
+    if many:
+        return None if lams is None else inputs.as_lams("lams", lams, 1)
+    return inputs.as_lams("lam", lams, 0)[None]
+
+
+@contextmanager
+def prepared(
+    X: Features, y: Targets, lams: ArrayLike | None, options: Options, *, many: bool
+) -> Iterator[tuple[PreparedFit, np.ndarray | None, Bar]]:
+    """The fit, its checked lams as a 1-D array (or None if `many`), and its progress bar."""
+    inputs.refuse_tracers(X, y, lams, options.weights, options.offset, options.penalty)
+    mesh, dtype = placement.as_mesh(options.mesh), np.dtype(options.dtype)
+    with jax.enable_x64(True), np.errstate(all="ignore"), progress() as bar:
+        grid = cluster.together(mesh, lambda: _checked_lams(lams, many, options))
+        unpenalized = grid is not None and not grid.any()
+        source, encoding = sources.read(
+            X, y, options.weights, options.offset, options.family, dtype, mesh, unpenalized
+        )
+        penalty = cluster.together(mesh, lambda: _bound(as_penalty(options.penalty), encoding))
+        cluster.agree(mesh, "columns, lams, offset or options", lambda: (
+            encoding.features, encoding.columns, encoding.offset, encoding.family.name, dtype,
+            [np.asarray(a).tolist() for a in (grid, *penalty)],
+            options.intercept, options.standardize, options.tol, options.max_steps,
+        ))  # fmt: skip
+        smooth = penalty.smooth or (unpenalized and not penalty.bounded)
+        plan = _plan(X, source, encoding, smooth, 100 if grid is None else len(grid), mesh)
+        fit = PreparedFit(
+            source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh, plan=plan
+        )
+        yield fit, grid, bar

@@ -1,0 +1,1 @@
+"""What the fit calls return, and the model file."""

@@ -1,0 +1,218 @@
+"""Fitted models, paths of them, and cross-validation results."""
+
+import io
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxreg import plots
+from jaxreg.design.host_matrix import host_predictor
+from jaxreg.objective.families import Family
+from jaxreg.objective.problem import as_offset
+from jaxreg.objective.status import Status
+from jaxreg.tables.text import replacing
+from jaxreg.workflows.data import inputs
+from jaxreg.workflows.data.inputs import Features
+from jaxreg.workflows.results import archive, summary
+from jaxreg.workflows.results.archive import Contents
+from jaxreg.workflows.results.context import Context
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_CV_ARRAYS = ("lams", "mean", "se", "lam_min", "lam_1se")
+_PATH_ARRAYS = ("theta", "lams", "status", "residual")
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    """A fit at one lam. `theta` is the intercept, then `coef`, in the units of X."""
+
+    theta: np.ndarray
+    lam: float | np.ndarray
+    status: Status
+    residual: float
+    _context: Context
+    cv: "CrossValidation | None" = None
+
+    @property
+    def intercept(self) -> np.ndarray:
+        return self.theta[0]
+
+    @property
+    def coef(self) -> np.ndarray:
+        return self.theta[1:]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self._context.names
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        return self._context.classes
+
+    def _predictor(self, X: Features, offset: ArrayLike | None) -> np.ndarray:
+        if self._context.offset and offset is None:
+            raise ValueError(
+                "This model was fitted with an offset. Pass offset= for these rows too."
+            )
+        eta = host_predictor(self._context.matrix(X), self.theta.T)
+        if offset is None:
+            return eta
+        shift = as_offset(inputs.numbers("offset", offset), len(eta), self.theta.shape[1:])
+        assert shift is not None
+        inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
+        return eta + (shift if eta.ndim == 2 else shift[:, 0])
+
+    def predict(self, X: Features, *, offset: ArrayLike | None = None) -> np.ndarray:
+        """The mean of y: with two classes the chance of `classes[1]`, with more a column each."""
+        with np.errstate(over="ignore"):
+            return np.ascontiguousarray(self._context.family.mean(self._predictor(X, offset)))
+
+    def classify(self, X: Features, *, offset: ArrayLike | None = None) -> np.ndarray:
+        """The most probable label for each row."""
+        if self.classes is None:
+            raise ValueError(f"A {self._context.family.name} model has no classes. Use predict.")
+        eta = self._predictor(X, offset)
+        return self.classes[eta.argmax(1) if self._context.family.n_outputs > 1 else 1 * (eta > 0)]
+
+    def summary(self, top: int | None = 30) -> str:
+        """The fit in words, with its `top` largest effects; None lists them all."""
+        return summary.describe(self, top)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one file that `jaxreg.load` reads. An existing file is replaced only on success."""
+        if self.classes is not None and self.classes.dtype == object:
+            raise ValueError(
+                "These class labels cannot be saved. Fit with text or numbers as labels."
+            )
+        with replacing(path) as temporary, open(temporary, "wb") as stream:
+            archive.write(stream, self._contents())
+
+    def _contents(self) -> Contents:
+        (header, arrays), cv = self._context.contents(), self.cv
+        header["status"] = self.status.name
+        header["cv"] = cv and {"metric": cv.metric, "method": cv.method}
+        arrays |= {name: getattr(self, name) for name in ("theta", "lam", "residual")}
+        if cv is not None:
+            arrays |= {f"cv.{name}": getattr(cv, name) for name in _CV_ARRAYS}
+        if cv is not None and cv.path is not None:
+            arrays |= {f"path.{name}": getattr(cv.path, name) for name in _PATH_ARRAYS}
+        return Contents(header=header, arrays=arrays)
+
+    @classmethod
+    def _from_contents(cls, contents: Contents, family: Family | None) -> Self:
+        (header, arrays), context = contents, Context.from_contents(contents, family)
+        if len(arrays["theta"]) != len(context.names) + 1:
+            raise ValueError("its coefficients do not match its columns")
+        cv = path = None
+        if "path.theta" in arrays:
+            path = Path(**{name: arrays[f"path.{name}"] for name in _PATH_ARRAYS}, _context=context)
+        if header["cv"] is not None:
+            scores = {name: arrays[f"cv.{name}"] for name in _CV_ARRAYS}
+            cv = CrossValidation(**scores, **header["cv"], path=path)
+        return cls(
+            theta=arrays["theta"],
+            lam=arrays["lam"],
+            status=Status[header["status"]],
+            residual=float(arrays["residual"]),
+            _context=context,
+            cv=cv,
+        )
+
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...], dict[str, object]]:
+        """A pickle holds the model file, and beside it only what such a file cannot hold."""
+        family, contents, stream = self._context.family, self._contents(), io.BytesIO()
+        classes = contents.arrays.pop("classes", None)
+        archive.write(stream, contents)
+        own = family if isinstance(family, Family) else None
+        known = {field.name for field in fields(self)}
+        added = {name: value for name, value in vars(self).items() if name not in known}
+        return _unpickled, (stream.getvalue(), classes, own), added
+
+    def __repr__(self) -> str:
+        return f"<Model: {summary.headline(self)}>"
+
+
+@dataclass(eq=False, repr=False)
+class Path:
+    """Fits at many lams, along the first axis. `path[i]` is a `Model`."""
+
+    theta: np.ndarray
+    lams: np.ndarray
+    status: np.ndarray
+    residual: np.ndarray
+    _context: Context
+
+    @property
+    def intercept(self) -> np.ndarray:
+        return self.theta[:, 0]
+
+    @property
+    def coef(self) -> np.ndarray:
+        return self.theta[:, 1:]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self._context.names
+
+    def __len__(self) -> int:
+        return len(self.lams)
+
+    def __getitem__(self, i: int) -> Model:
+        if isinstance(i, slice) or np.ndim(i):
+            raise TypeError("path[i] takes one index. For several, index path.coef or path.theta.")
+        lam, status, residual = float(self.lams[i]), Status(self.status[i]), float(self.residual[i])
+        return Model(self.theta[i].copy(), lam, status, residual, self._context)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each coefficient against lam on matplotlib axes, and return them."""
+        return plots.coefficient_paths(self.lams, self.coef, self.feature_names, ax)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Path: {self._context.family.name}, {self._context.penalty}, {len(self)} lams from "
+            f"{self.lams[0]:.4g} to {self.lams[-1]:.4g}, {self.coef.shape[1]} features>"
+        )
+
+
+@dataclass(eq=False, repr=False)
+class CrossValidation:
+    """Held-out scores in the order of `lams`. `per_target` adds a last axis of targets."""
+
+    lams: np.ndarray
+    mean: np.ndarray
+    se: np.ndarray
+    lam_min: float | np.ndarray
+    lam_1se: float | np.ndarray
+    metric: str
+    method: str
+    path: Path | None
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the score with its band and both choices on matplotlib axes, and return them."""
+        label = f"held-out {self.metric}"
+        return plots.error_curve(
+            self.lams, self.mean, self.se, self.lam_min, self.lam_1se, label, ax
+        )
+
+    def __repr__(self) -> str:
+        choices = f"lam_min {summary.span(self.lam_min)}, lam_1se {summary.span(self.lam_1se)}"
+        return f"<CrossValidation: {self.method}, {self.metric}, {choices}>"
+
+
+def load(path: str | os.PathLike, *, family: Family | None = None) -> Model:
+    """Read a file written by `Model.save`. A family of your own must be passed again."""
+    with open(path, "rb") as stream, archive.reading(stream, repr(os.fspath(path))) as contents:
+        return Model._from_contents(contents, family)
+
+
+def _unpickled(file: bytes, classes: np.ndarray | None, family: Family | None) -> Model:
+    """Pickles name this function, so its name and arguments must stay."""
+    with archive.reading(io.BytesIO(file), "This pickle") as contents:
+        contents.arrays.update({} if classes is None else {"classes": classes})
+        return Model._from_contents(contents, family)

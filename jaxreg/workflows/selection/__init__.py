@@ -1,0 +1,1 @@
+"""Choosing lam: the grid, the folds and their scores."""

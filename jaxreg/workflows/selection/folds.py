@@ -1,0 +1,159 @@
+"""Fit and score each fold. Least squares shares one pass over the rows between all of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxreg.design.host_matrix import host_predictor
+from jaxreg.design.moments import Moments, merge
+from jaxreg.inference import held_out
+from jaxreg.paths.progress import listener
+from jaxreg.workflows.data import cluster, placement
+from jaxreg.workflows.data.inputs import Batch, is_sparse
+from jaxreg.workflows.data.sources import Source
+from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.selection.scores import Metric, Score, Scorer, joined
+from jaxreg.workflows.selection.splits import Pairs, Partition
+
+# The most coefficients that are held at once while scoring.
+COEFFICIENTS_AT_ONCE = 2**23
+_ROWS_AT_ONCE = 8192
+
+
+def _has_gaps(job: PreparedFit) -> bool:
+    return job.encoding.schema is not None and job.encoding.schema.has_gaps
+
+
+def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Moments] | None:
+    """Each fold's held-out moments where they can serve. Their sum becomes the job's."""
+    on_host = job.plan.place == "host"
+    room = splits.folds * job.encoding.features**2 <= 2**27
+    if not (isinstance(splits, Partition) and job.plan.gram and on_host and room):
+        return None
+    if _has_gaps(job):
+        return None
+    parts: dict[int, Moments] = {}
+    for batch, folds in splits.labelled(job.source.batches()):
+        order, ends = folds.argsort(kind="stable"), np.bincount(folds).cumsum()
+        for fold, rows in enumerate(np.split(order, ends[:-1])):
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                listener.get()(0)
+                piece = batch.pick(rows[start : start + _ROWS_AT_ONCE])
+                new = placement.on_host(piece, job.family).moments(with_gram=True)
+                parts[fold] = merge([parts[fold], new]) if fold in parts else new
+    job.moments = job.checked(merge(list(parts.values())))
+    return parts
+
+
+def _refilled(job: PreparedFit, train: Source, test: Source) -> tuple[Source, Source]:
+    """Both with missing numbers set to the mean of the training rows alone."""
+    sums = np.zeros((2, job.encoding.features))
+    for X, _, weights, _, _, gaps in train.batches():
+        sums += weights @ X - weights @ gaps.multiply(X), weights.sum() - weights @ gaps
+    total, weight = cluster.total(job.mesh, sums)
+    fills = total / np.where(weight > 1e-12 * weight.max(), weight, np.inf)
+
+    def refill(batch: Batch) -> Batch:
+        X = batch.X - batch.gaps.multiply(batch.X) + batch.gaps.multiply(fills)
+        return batch._replace(
+            X=(X.tocsr() if is_sparse(X) else np.asarray(X)).astype(batch.X.dtype)
+        )
+
+    return train.map(refill), test.map(refill)
+
+
+def _sides(job: PreparedFit, splits: Partition | Pairs, fold: int) -> tuple[Source, Source]:
+    """The fold's training and held-out rows, both as weights on all the rows."""
+
+    def side(train: bool) -> Source:
+        def batches() -> Iterator[Batch]:
+            for batch, counts in splits.counts(job.source.batches(), fold, train):
+                yield batch._replace(weights=(batch.weights * counts).astype(batch.weights.dtype))
+
+        return Source(batches) if job.source.resident is None else Source.of(next(batches()))
+
+    return _refilled(job, side(True), side(False)) if _has_gaps(job) else (side(True), side(False))
+
+
+def _on_rows(job: PreparedFit, theta: np.ndarray, test: Source, metric: Metric) -> Score:
+    """Only the columns that some lam uses are read."""
+    used = np.flatnonzero(theta[..., 1:].any((0, 1)))
+    few = 2 * len(used) < job.encoding.features
+    theta = theta[..., np.append(0, used + 1)] if few else theta
+    size = placement.block_rows(max(8 * theta[..., 0].size, job.encoding.features // 16))
+    scorer = Scorer(metric, job.family, job.mesh)
+    for X, y, weights, offset, *_ in placement.blocks(test, size):
+        eta = host_predictor(X[:, used] if few else X, theta)
+        if offset is not None:
+            eta += offset[:, None]
+        scorer.add(eta, y, weights)
+    return scorer.result()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folds:
+    """The fits of one X that cross-validation needs, each with its own row weights."""
+
+    job: PreparedFit
+    splits: Partition | Pairs
+    parts: dict[int, Moments] | None  # from `fold_moments`
+    lams: np.ndarray
+    metric: Metric
+    guide: np.ndarray | None  # theta for all the rows, from which each fold starts
+
+    def scores(self) -> list[Score]:
+        scores = [self._score(fold) for fold in range(self.splits.folds)]
+        found = [score for score in scores if score is not None and score.weight]
+        if not found:
+            raise ValueError(
+                "No fold has both training and held-out rows. Use more rows or other folds."
+            )
+        return found
+
+    def _score(self, fold: int) -> Score | None:
+        job, parts = self.job, self.parts
+        if parts is not None and (fold not in parts or len(parts) < 2):
+            return None
+        train, test = _sides(job, self.splits, fold)
+        if test.resident is not None and train.resident is not None:
+            if not cluster.total(job.mesh, train.resident.weights.sum()):
+                raise ValueError(
+                    f"Fold {fold} has no training rows of positive weight. Use other folds."
+                )
+            if not cluster.total(job.mesh, test.resident.weights.sum()):
+                return None
+        if parts is None:
+            return self._fitted(job.reweighted(train), test, None)
+        trained = job.reweighted(train, merge([part for at, part in parts.items() if at != fold]))
+        held = parts[fold] if self.metric == "deviance" else None
+        if held is not None and job.penalty.smooth:
+            errors, rounding = held_out.ridge_errors(trained.regression(), held, self.lams)
+            if rounding <= self._allowed_rounding:
+                listener.get()(errors.size)
+                return Score(weight=float(held.weight), mean=errors, se=0 * errors)
+        return self._fitted(trained, test, held)
+
+    @property
+    def _allowed_rounding(self) -> float:
+        """In a score from moments. Rows in memory are cheap to read again, and a stream is not."""
+        return self.job.tolerances(path=True).tol * (1 if self.job.plan.streamed else 0.01)
+
+    def _fitted(self, trained: PreparedFit, test: Source, held: Moments | None) -> Score:
+        job, scores = self.job, []
+        size = max(COEFFICIENTS_AT_ONCE // (job.targets * job.plan.outline.coefficients), 1)
+        for start in range(0, len(self.lams), size):
+            part = slice(start, start + size)
+            theta = trained.solve(
+                self.lams[part, None],
+                trained.fold_tolerances(),
+                guide=None if self.guide is None else self.guide[part],
+                where=" in a cross-validation fold",
+            ).theta
+            if held is not None:
+                errors, rounding = held_out.squared_errors(theta, held, np.finfo(theta.dtype).eps)
+                if rounding <= self._allowed_rounding:
+                    scores.append(Score(weight=float(held.weight), mean=errors, se=0 * errors))
+                    continue
+            scores.append(_on_rows(job, theta, test, self.metric))
+        return joined(scores, 0)
