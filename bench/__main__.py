@@ -2,7 +2,7 @@
 
 import argparse
 import os
-import sys
+import pathlib
 
 # These slow OpenBLAS, and so the peers. They must go before NumPy is imported.
 for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -10,37 +10,48 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m bench", description="Time jaxreg and its peers.")
+    add, who = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    file = {"metavar": "FILE", "type": pathlib.Path}
+    add("names", nargs="*", help="rows (ames/l1), tables (ames), or real, others or synthetic")
+    add("--stress", action="store_true", help="run the synthetic paths on harder data")
+    who("--alone", action="store_true", help="skip the peers")
+    who("--peers-from", **file, help="take the peers' times from a record, and time jaxreg alone")
+    who("--peers-only", action="store_true", help="time only glmnet, on the real tables")
+    add("--record", **file, help="merge the results into this JSON file")
+    add("--accelerator", action="store_true", help="run the GPU table anywhere")
+    add("--limit", type=float, default=90, help="seconds allowed for a peer's run")
+    add("--chart", metavar="FILE", help="save the ratios as a picture")
+    return parser
+
+
 def main() -> None:
+    parser = _parser()
+    options = parser.parse_args()
+
     import jax
 
-    from bench import accelerator, report
-    from bench.race import race
-    from bench.workloads import STANDARD, STRESSED
+    from bench import accelerator, chart, report, results, suite
 
-    parser = argparse.ArgumentParser("python -m bench", description="Time jaxreg and its peers.")
-    parser.add_argument("names", nargs="*", help="workloads to run; the default is all")
-    parser.add_argument("--stress", action="store_true", help="run the paths on harder data")
-    parser.add_argument("--alone", action="store_true", help="skip the peers")
-    parser.add_argument("--accelerator", action="store_true", help="run the GPU table anywhere")
-    parser.add_argument("--limit", type=float, default=90, help="seconds allowed for a peer's run")
-    parser.add_argument("--chart", metavar="FILE", help="save the ratios as a picture")
-    options = parser.parse_args()
-    known = {work.name: work for work in STANDARD + STRESSED}
-    if unknown := set(options.names) - set(known):
-        parser.error(f"unknown workloads {sorted(unknown)}; there are {', '.join(known)}")
+    usual = ["real", "others"] + ["synthetic"] * (not options.peers_only)
+    try:
+        rows = suite.select(options.names or (["stress"] if options.stress else usual))
+        known = results.recorded_peers(options.peers_from) if options.peers_from else None
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    if options.peers_only and any(row in suite.WORKLOADS for row in rows):
+        parser.error("--peers-only is for the real tables")
     print(f"Device: {jax.devices()[0].device_kind}; {os.cpu_count()} cores; {report.versions()}.")
-    on_gpu = jax.default_backend() != "cpu" and not (options.names or options.stress)
-    if options.accelerator or on_gpu:
+    chosen = options.names or options.stress or options.peers_only
+    if options.accelerator or (jax.default_backend() != "cpu" and not chosen):
         return print(accelerator.table())
-    rates, results = report.host_rates(), {}
-    print(f"BLAS reaches {rates[0] / 1e9:.0f} GFLOP/s and {rates[1] / 1e9:.0f} GB/s.\n")
-    usual = STRESSED if options.stress else STANDARD
-    for work in [known[name] for name in options.names] or usual:
-        print(f"{work.name} ...", file=sys.stderr)
-        results[work] = race(work, not options.alone, options.limit)
-    print(report.table(results, rates))
+    rates = report.host_rates()
+    print(f"BLAS reaches {rates[0] / 1e9:.0f} GFLOP/s and {rates[1] / 1e9:.0f} GB/s.")
+    known = {} if options.alone else known
+    groups = suite.Suite(not options.peers_only, known, options.limit, options.record).run(rows)
     if options.chart:
-        report.chart(results, options.chart)
+        chart.save(groups, options.chart)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,12 @@ process of its own, and some in an environment of their own.
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+
+_RATE, _STEPS = 0.1, 1000  # of gradient descent
 
 
 def _rows(lams: Any, intercept: Any, coef: Any) -> np.ndarray:
@@ -28,9 +31,9 @@ def jaxreg(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarra
 
     options = {"family": work.family, "penalty": work.penalty}
     if work.task == "descent":
+        descend = partial(ours.gradient_descent, X, y, learning_rate=_RATE, steps=_STEPS)
         with jax.enable_x64(True):
-            runs = jax.vmap(lambda lam: ours.gradient_descent(X, y, lam, learning_rate=0.1))(lams)
-            return np.c_[lams, jax.device_get(runs).theta]
+            return np.c_[lams, jax.device_get(jax.vmap(descend)(lams)).theta]
     if work.task == "path":
         return np.c_[lams, ours.fit_path(X, y, lams, **options).theta]
     if work.task == "one":
@@ -41,17 +44,24 @@ def jaxreg(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarra
     return _rows(model.lam, model.intercept, model.coef.T)
 
 
+def gram_descent(X: Any, y: Any, lams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """theta and the history of J for all lams at once, by one product with X'X a step."""
+    m, X1 = len(y), np.c_[np.ones(len(y)), X]
+    gram, moment, null = X1.T @ X1 / m, y @ X1 / m, y @ y / m
+    ridge = np.outer(lams / m, np.arange(len(gram)) > 0)
+    theta, history = np.zeros_like(ridge), np.empty((_STEPS, len(lams)))
+    gradient = theta - moment
+    for costs in history:
+        theta -= _RATE * gradient
+        np.matmul(theta, gram, out=gradient)
+        gradient += ridge * theta
+        gradient -= moment
+        costs[:] = (np.einsum("ij,ij->i", theta, gradient) - theta @ moment + null) / 2
+    return theta, history.T
+
+
 def numpy(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
-    """The textbook loop, one lam after another."""
-    X1, mask, rows = np.c_[np.ones(len(y)), X], np.arange(X.shape[1] + 1) > 0, []
-    for lam in lams:
-        theta, errors, history = np.zeros(len(mask)), -y, []
-        for _ in range(1000):
-            theta = theta - 0.1 / len(y) * (errors @ X1 + lam * mask * theta)
-            errors = X1 @ theta - y
-            history.append((errors @ errors + lam * theta[1:] @ theta[1:]) / (2 * len(y)))
-        rows.append(np.r_[lam, theta])
-    return np.array(rows)
+    return np.c_[lams, gram_descent(X, y, lams)[0]]
 
 
 def scikit_learn(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:

@@ -1,21 +1,16 @@
-"""Time jaxreg and the peers on one workload, and accept only accurate runs."""
+"""Time jaxreg and the peers on one synthetic workload, and accept only accurate runs."""
 
 import os
-import pathlib
-import select
-import shutil
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 import jaxreg
+from bench.processes import PATIENCE, fastest, r_command, started, write_arrays
+from bench.results import Peers, Result, Timing
 from bench.workloads import Workload
 
 ACCURACY = 1e-7
@@ -55,85 +50,47 @@ class Judge:
 def _command(name: str, work: Workload, folder: str) -> list[str]:
     """Empty if the contender is not installed."""
     if name == "glmnet":
-        rscript = os.environ.get("BENCH_RSCRIPT") or shutil.which("Rscript")
-        script = str(pathlib.Path(__file__).with_name("glmnet.R"))
-        arguments = [script, folder, work.task, work.family, work.penalty, str(work.n)]
-        return [rscript, *arguments] if rscript else []
+        return r_command("glmnet.R", folder, work.task, work.family, work.penalty, str(work.n))
     python = os.environ.get("BENCH_ADELIE") if name == "adelie" else None
     if python is None and not find_spec(name.replace("scikit-learn", "sklearn")):
         return []
     return [python or sys.executable, "-m", "bench.worker", name, work.name, folder]
 
 
-@contextmanager
-def _started(name: str, work: Workload, folder: str) -> Iterator[Any]:
-    """Gives run(tol, limit) -> (seconds, peak bytes, rows)."""
-    pipe, command = subprocess.PIPE, _command(name, work, folder)
-    env = os.environ | {"PYTHONPATH": str(pathlib.Path(__file__).parents[1])}
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env) as process:
-        assert process.stdin and process.stdout
-        requests, replies = process.stdin, process.stdout
-
-        def reply(limit: float) -> str:
-            if not select.select([replies], [], [], limit)[0]:
-                raise TimeoutError
-            if not (line := replies.readline()):
-                raise ChildProcessError
-            return line
-
-        def run(tol: float, limit: float) -> tuple[float, float, np.ndarray]:
-            print(tol, file=requests, flush=True)
-            seconds, peak = map(float, reply(limit).split())
-            return seconds, peak, np.fromfile(f"{folder}/result").reshape(-1, work.n + 2)
-
-        try:
-            reply(300)
-            yield run
-        finally:
-            process.kill()
-
-
-def _fastest(run: Any, tol: float, first: float) -> float:
-    """The best of as many runs as start within 3 seconds."""
-    times, stop = [first], time.monotonic() + 3 - first
-    with suppress(TimeoutError):
-        while len(times) < 200 and time.monotonic() < stop:
-            times.append(run(tol, 10 * first + 10)[0])
-    return min(times)
+def _answer(work: Workload, folder: str) -> np.ndarray:
+    return np.fromfile(f"{folder}/result").reshape(-1, work.n + 2)
 
 
 def _peer(name: str, work: Workload, folder: str, judge: Judge, limit: float) -> float | str:
     """Its time at the loosest tolerance that passes, or why there is none."""
-    if not _command(name, work, folder):
+    if not (command := _command(name, work, folder)):
         return "absent"
     try:
-        with _started(name, work, folder) as run:
+        with started(command) as run:
             for tol in _TOLERANCES:
-                seconds, _, rows = run(tol, limit)
-                if judge.gap(rows) <= ACCURACY:
-                    return _fastest(run, tol, seconds)
-    except TimeoutError:
-        return f"over {limit:.2g} s"
-    except ChildProcessError:
-        return "failed"
+                seconds = run(tol, limit)[0]
+                if judge.gap(_answer(work, folder)) <= ACCURACY:
+                    return fastest(run, tol, seconds)
+    except (TimeoutError, ChildProcessError) as error:
+        return str(error)
     return "inaccurate"
 
 
-def race(work: Workload, peers: bool, limit: float) -> dict[str, Any]:
+def race(work: Workload, peers: bool, limit: float) -> Result:
     X, y, lams = work.data()
-    judge, arrays = Judge(work, X, y, lams), {"X": X, "y": y, "lams": lams}
-    if work.stored:
-        columns = X.tocsc()
-        arrays |= {"X": columns.data, "indices": columns.indices, "indptr": columns.indptr}
+    judge = Judge(work, X, y, lams)
     with tempfile.TemporaryDirectory() as folder:
-        for name, array in arrays.items():
-            array.tofile(f"{folder}/{name}")
-        with _started("jaxreg", work, folder) as run:
-            cold = run(0, 600)[0]
-            warm, peak, rows = run(0, 600)
-            warm = _fastest(run, 0, warm)
-        times: dict[str, float | str] = {}
+        write_arrays(folder, X, y=y, lams=lams)
+        try:
+            with started(_command("jaxreg", work, folder)) as run:
+                (first, peak), rows = run(0, PATIENCE), _answer(work, folder)
+                warm = fastest(run, 0, run(0, PATIENCE)[0])
+        except (TimeoutError, ChildProcessError) as error:
+            return Result(str(error), {})
+        times: Peers = {}
         for name in work.peers if peers else ():
             times[name] = seconds = _peer(name, work, folder, judge, limit)
             limit = limit if isinstance(seconds, str) else min(limit, 1.2 * seconds + 0.3)
-    return {"warm": warm, "cold": cold, "peak": peak, "gap": judge.gap(rows), "peers": times}
+    gap = judge.gap(rows)  # last, since a peer may have lowered the best known J
+    fault = "" if gap <= ACCURACY else f"inaccurate by {gap:.1g}"
+    return Result(Timing(first, warm, peak, gap, fault), times)

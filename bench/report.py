@@ -1,20 +1,24 @@
-"""Results as one table, and as a chart."""
+"""Results as Markdown tables."""
 
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import distributions
 from typing import Any
 
 import numpy as np
 
-from bench.race import ACCURACY
+from bench.results import Result, Timing
 from bench.workloads import Workload
 
-_HEAD = (
-    "Workload", "jaxreg", "First call", "Fastest peer", "Ratio", "Goal", "Cold ratio",
-    "Over floor", "Peak GB",
+TABLE_HEAD = (
+    "Table", "Data", "First call", "glmnet", "Ratio", "Warm", "Warm ratio", "Peak GB", "Breach",
 )  # fmt: skip
+WORKLOAD_HEAD = (
+    "Workload", "First call", "Fastest peer", "Ratio", "Goal", "Warm", "Warm ratio", "Warm goal",
+    "Peak GB",
+)  # fmt: skip
+_MEAN_GOAL, _LEAST_GOAL = 1.5, 0.7  # for first calls on the real tables
 _LIBRARIES = ("jax", "numpy", "scikit-learn", "glum", "skglm", "himalaya", "torch")
 
 
@@ -44,48 +48,80 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 0.01 else f"{1000 * seconds:.2g} ms"
 
 
+def line(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def markdown(rows: list[Any]) -> str:
     head, *body = rows
-    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body])
+    return "\n".join(map(line, [head, ["---"] * len(head), *body]))
 
 
-def _winner(result: dict[str, Any]) -> tuple[float, str]:
-    timed = ((t, name) for name, t in result["peers"].items() if not isinstance(t, str))
-    return min(timed, default=(np.nan, "none"))
+def _time(seconds: float | str) -> str:
+    return seconds if isinstance(seconds, str) else duration(seconds)
 
 
-def table(results: dict[Workload, dict[str, Any]], rates: tuple[float, float]) -> str:
-    rows: list[Any] = [_HEAD]
-    others = []
-    for work, result in results.items():
-        (peer, name), floor = _winner(result), max(np.divide(work.floor(), rates))
-        ratio, cold = (f"{peer / result[key]:.3g}" if peer > 0 else "" for key in ("warm", "cold"))
-        missed = " (missed)" * (peer / result["warm"] < work.goal)
-        rows.append((
-            work.name, duration(result["warm"]), duration(result["cold"]),
-            f"{name} {duration(peer)}" if peer > 0 else name,
-            ratio if result["gap"] <= ACCURACY else f"inaccurate by {result['gap']:.1g}",
-            f"{work.goal:g}{missed}" * (work.goal > 0), cold, f"{result['warm'] / floor:,.1f}x",
-            f"{result['peak'] / 1e9:.2f}",
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.3g}" if ratio > 0 else ""
+
+
+def _goal(goal: float, ratio: float) -> str:
+    return f"{goal:g}{' (missed)' * bool(ratio < goal)}" if goal else ""
+
+
+def _cells(result: Result) -> dict[str, str]:
+    """jaxreg's cells, by the heads of their columns."""
+    ours, (first, warm) = result.jaxreg, result.ratios()
+    if not isinstance(ours, Timing):
+        return {"First call": ours or ""}
+    return {
+        "First call": duration(ours.first),
+        "Ratio": ours.fault or _ratio(first),
+        "Warm": duration(ours.warm),
+        "Warm ratio": _ratio(warm),
+        "Peak GB": f"{ours.peak / 1e9:.2f}",
+        "Breach": f"{ours.error:.0e}",
+    }
+
+
+def table_row(name: str, data: str, result: Result) -> list[str]:
+    glmnet = _time(result.peers.get("glmnet", ""))
+    cells = _cells(result) | {"Table": name, "Data": data, "glmnet": glmnet}
+    return [cells.get(head, "") for head in TABLE_HEAD]
+
+
+def workload_row(work: Workload, result: Result) -> list[str]:
+    (seconds, peer), (first, warm) = result.fastest_peer(), result.ratios()
+    cells = _cells(result) | {"Workload": work.name, "Warm goal": _goal(work.goal, warm)}
+    cells["Fastest peer"] = f"{peer} {duration(seconds)}" if seconds > 0 else peer
+    if work.first_within:
+        missed = isinstance(result.jaxreg, Timing) and result.jaxreg.first >= work.first_within
+        cells["Goal"] = f"under {1000 * work.first_within:g} ms" + " (missed)" * missed
+    elif work.goal and work.task != "descent":  # a pure function's users compile once
+        cells["Goal"] = _goal(1, first)
+    return [cells.get(head, "") for head in WORKLOAD_HEAD]
+
+
+def means(results: dict[str, Result], rows: list[str]) -> str:
+    """The geometric mean and the least of the first calls' ratios, out of all of `rows`."""
+    table = [("First calls", "Rows counted", "Geometric mean", "Goal", "Least ratio", "Goal")]
+    for label, ending in (("L1", "/l1"), ("L2", "/l2"), ("Both", "")):
+        wanted = [row for row in rows if row.endswith(ending)]
+        ratios = {row: results[row].ratios()[0] for row in wanted if row in results}
+        ratios = {row: ratio for row, ratio in ratios.items() if ratio > 0}
+        mean = np.exp(np.log([*ratios.values()]).mean()) if ratios else np.nan
+        least, row = min(((ratio, row) for row, ratio in ratios.items()), default=(np.nan, ""))
+        table.append((
+            label, f"{len(ratios)} of {len(wanted)}", _ratio(mean), _goal(_MEAN_GOAL, mean),
+            row and f"{_ratio(least)} ({row})", _goal(_LEAST_GOAL, least),
         ))  # fmt: skip
-        times = {k: t if isinstance(t, str) else duration(t) for k, t in result["peers"].items()}
-        rest = [f"{other} {text}" for other, text in times.items() if other != name]
-        others += [f"- {work.name}: {', '.join(rest)}"] * bool(rest)
-    return "\n".join([markdown(rows), *["", "Other peers:", ""] * bool(others), *others])
+    return markdown(table)
 
 
-def chart(results: dict[Workload, dict[str, Any]], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    peers = [(work.name, *_winner(result), result["warm"]) for work, result in results.items()]
-    bars = sorted((t / ours, f"{name}  vs {peer}") for name, t, peer, ours in peers if t > 0)
-    ratios, names = np.array([ratio for ratio, _ in bars]), [name for _, name in bars]
-    figure = Figure((7.5, 0.9 + 0.3 * len(bars)), layout="constrained")
-    ax = figure.subplots()
-    drawn = ax.barh(names, ratios - 1, left=1, color=np.where(ratios >= 1, "C0", "C1"))
-    ax.bar_label(drawn, [f"{ratio:.3g}x" for ratio in ratios], padding=3)
-    ax.axvline(1, color="0.2", lw=1)
-    ax.set(xscale="log", xlim=(min(ratios.min(), 1) / 2.5, 3 * ratios.max()))
-    ax.set_xlabel("fastest peer's time / jaxreg's warm time")
-    ax.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+def other_peers(results: dict[str, Result]) -> list[str]:
+    lines = []
+    for name, result in results.items():
+        winner = result.fastest_peer()[1]
+        if rest := [f"{peer} {_time(t)}" for peer, t in result.peers.items() if peer != winner]:
+            lines.append(f"- {name}: {', '.join(rest)}")
+    return lines

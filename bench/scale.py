@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import jaxreg
+from bench.processes import peak_bytes
 from bench.report import duration, markdown
-from bench.worker import peak_bytes
 from bench.workloads import STANDARD
 
 

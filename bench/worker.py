@@ -2,8 +2,6 @@
 
 import importlib
 import os
-import pathlib
-import resource
 import sys
 import time
 import warnings
@@ -13,14 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from bench import contenders
+from bench.processes import peak_bytes
 from bench.workloads import STANDARD, STRESSED
-
-
-def peak_bytes() -> int:
-    status = pathlib.Path("/proc/self/status")  # getrusage on Linux starts from the parent's peak
-    if status.exists():
-        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def main(name: str, workload: str, folder: str) -> None:
@@ -37,9 +29,10 @@ def main(name: str, workload: str, folder: str) -> None:
     else:
         X = np.asarray(np.fromfile("X").reshape(work.m, work.n), order=order)
     contender = getattr(contenders, name.replace("-", "_"))
-    if name == "jaxreg":
-        importlib.import_module("jaxreg._public")
-    else:  # a peer's imports and compiling are not counted
+    if name == "jaxreg":  # imports are not counted, and touching a call makes the package's
+        importlib.import_module("jax")
+        _ = importlib.import_module("jaxreg").fit_cv
+    else:  # nor is a peer's compiling
         toy = replace(work, m=60, n=20, stored=min(work.stored, 5), targets=min(work.targets, 2))
         toy_X, toy_y, toy_lams = toy.data()
         toy_X = toy_X.tocsc() if work.stored else np.asarray(toy_X, order=order)

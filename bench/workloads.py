@@ -1,4 +1,4 @@
-"""The problems, their data, and the least work that each needs."""
+"""The synthetic problems, their goals and their data."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,7 @@ class Workload:
     name: str
     m: int
     n: int
-    goal: float  # the fastest peer's time over jaxreg's
+    goal: float  # the fastest peer's time over jaxreg's warm time; 0 sets no goals
     peers: tuple[str, ...]  # the likeliest to win first, which cuts the others short
     task: str = "path"  # or "descent", "one", "loo", "5fold"
     family: str = "gaussian"
@@ -24,24 +24,7 @@ class Workload:
     targets: int = 1
     stored: int = 0  # a sparse matrix's non-zeros in each row
     unscaled: bool = False
-
-    def floor(self) -> tuple[float, float]:
-        """Operations and bytes. Least squares must form X'X; any other fit must be certified."""
-        m, n, lams = self.m, self.n, self.grid[2]
-        cells = m * (self.stored or n)
-        size, gram = (12 if self.stored else 8) * cells + 8 * m * self.targets, m * n * (n + 1)
-        if self.task == "descent":
-            return gram + 2 * n * n * lams * 1000, size
-        if self.family != "gaussian":  # two products for each lam, at a trial and at the answer
-            return 8 * cells * lams + gram * (self.penalty == "l2"), 2 * size
-        if n > m:
-            return 2 * cells * lams, size
-        if self.task == "loo":
-            return gram + 2 * m * n * n + 4 * cells * lams, 2 * size
-        folds = 6 if self.task == "5fold" else 1
-        each = 2 * n * n * (2 * self.targets if self.targets > 1 else lams)
-        spectrum = 9 * n**3 * (self.penalty == "l2" and lams > 1)
-        return gram + 2 * cells * self.targets + folds * (each + spectrum), size
+    first_within: float = 0  # seconds allowed for the first call, in place of the peer's time
 
     def data(self) -> tuple[Any, np.ndarray, np.ndarray]:
         """X, y and lams."""
@@ -83,19 +66,21 @@ _SKLEARN_FIRST = ("scikit-learn", "adelie", "glmnet", "glum", "skglm")
 _ADELIE_FIRST = ("adelie", "glmnet", "scikit-learn", "glum", "skglm")
 
 STANDARD = [
-    Workload("descent-sweep", 5000, 100, 100, ("numpy",), "descent", grid=(1e3, 1e-2, 256)),
+    Workload("descent-sweep", 5000, 100, 1, ("numpy",), "descent", grid=(1e3, 1e-2, 256)),
     Workload("logistic-l2-path", 50_000, 200, 10, _SKLEARN_FIRST,
              grid=(1e4, 1e-2, 100), rho=0.8, **_LOGISTIC),
-    Workload("ridge-one", 100_000, 300, 0.7, _SKLEARN_FIRST, "one"),
+    Workload("ridge-one", 100_000, 300, 1, _SKLEARN_FIRST, "one"),
     Workload("logistic-one", 200_000, 200, 1.5, _SKLEARN_FIRST, "one", rho=0.8, **_LOGISTIC),
-    Workload("small", 506, 13, 0.5, ("scikit-learn", "himalaya", "glmnet", "adelie"), "one"),
-    Workload("lasso-tall-path", 20_000, 500, 0.5, _SKLEARN_FIRST, **_TO_1E3),
+    Workload("small", 506, 13, 1, ("scikit-learn", "himalaya", "glmnet", "adelie"), "one",
+             first_within=0.02),
+    Workload("lasso-tall-path", 20_000, 500, 1, _SKLEARN_FIRST, **_TO_1E3),
+    Workload("lasso-tall-path/rho-0.95", 20_000, 500, 1, _SKLEARN_FIRST, rho=0.95, **_TO_1E3),
     Workload("lasso-wide-path", 500, 20_000, 1, _ADELIE_FIRST, **_L1),
     Workload("logistic-l1-path", 10_000, 500, 1, _ADELIE_FIRST, **_L1, **_LOGISTIC),
     Workload("ridge-loo", 100_000, 300, 12, ("scikit-learn",), "loo", grid=_RIDGE),
-    Workload("ridge-5fold", 100_000, 300, 25, ("glmnet", "scikit-learn"), "5fold", grid=_RIDGE),
-    Workload("lasso-5fold", 100_000, 300, 3, ("scikit-learn", "glmnet"), "5fold", **_TO_1E3),
-    Workload("many-targets", 5000, 1000, 6, ("himalaya",), "5fold",
+    Workload("ridge-5fold", 100_000, 300, 50, ("glmnet", "scikit-learn"), "5fold", grid=_RIDGE),
+    Workload("lasso-5fold", 100_000, 300, 4, ("scikit-learn", "glmnet"), "5fold", **_TO_1E3),
+    Workload("many-targets", 5000, 1000, 8, ("himalaya",), "5fold",
              grid=(1e5, 1e-2, 20), targets=1000),
     Workload("sparse-l1-path", 20_000, 50_000, 1, ("glmnet", "skglm", "scikit-learn"),
              stored=50, **_L1, **_LOGISTIC),
@@ -104,10 +89,11 @@ STANDARD = [
 STRESSED = [
     replace(work, name=f"{work.name}/{label}", goal=0, peers=work.peers[:3], **change)
     for work in STANDARD
-    if work.task == "path" and not work.stored
+    if work.task == "path" and not work.stored and "/" not in work.name
     for label, change in {
         "rho-0.95": {"rho": 0.95},
         "unscaled": {"unscaled": True},
         "rows-x10": {"m": 10 * work.m},
     }.items()
+    if all(f"{work.name}/{label}" != other.name for other in STANDARD)
 ]
