@@ -27,6 +27,9 @@ class Matrix(Protocol):
     def gram(self, h: Array) -> Array:
         """Z' diag(h) Z, for h of 0 or more."""
 
+    def grams(self, h: Array) -> Array:
+        """`gram` for each column of h, of any sign, with shape (q, n + 1, n + 1). For small n."""
+
     def gram_diagonal(self, h: Array) -> Array:
         """The diagonal of `gram` for each column of h, of shape (q, n + 1)."""
 

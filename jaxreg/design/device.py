@@ -41,6 +41,9 @@ class DeviceMatrix(NamedTuple):
         body = matmul((self.x * h[:, None]).T, self.x)
         return jnp.block([[edge[None, :]], [edge[1:, None], body]])
 
+    def grams(self, h: Array) -> Array:
+        return jax.vmap(self.gram, 1)(h)
+
     def gram_diagonal(self, h: Array) -> Array:
         return DeviceMatrix(self.x**2, self.one**2).rmatvec(h)
 

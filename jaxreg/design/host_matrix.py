@@ -1,6 +1,7 @@
 """NumPy and SciPy matrices. Standardizing is a view: it acts on the products, and not on X."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -75,6 +76,19 @@ class HostMatrix:
         whole *= self.inv_scale
         whole *= self.inv_scale[:, None]
         return whole
+
+    def grams(self, h: Array) -> np.ndarray:
+        products, place = self._pair_products
+        return matmul(np.asarray(h).T, products.T).take(place, axis=1)
+
+    @cached_property
+    def _pair_products(self) -> tuple[np.ndarray, np.ndarray]:
+        """The product of each pair of columns of Z, and for each pair where its product is."""
+        z = self.transposed()
+        first, second = np.triu_indices(len(z))
+        place = np.empty((len(z), len(z)), int)
+        place[first, second] = place[second, first] = np.arange(len(first))
+        return z[first] * z[second], place
 
     def gram_diagonal(self, h: Array) -> np.ndarray:
         h = np.asarray(h)

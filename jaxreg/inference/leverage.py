@@ -108,6 +108,7 @@ class OneStep:
         u = np.stack([matmul(z[entries].T, self.basis[entries]) for entries in own], axis=1)
         reach = rows.weights[:, None, None] * np.einsum("iak,ibk->iab", u, u)
         leverage = np.asarray(family.hvp(eta[:, None], y[:, None], reach))
+        leverage = leverage * (1 - np.finfo(float).eps ** 0.75)  # 1 would leave no prediction
         move = reach @ family.gradient(eta, y)[..., None]
         move = move / (1 - leverage) if len(eye) == 1 else np.linalg.solve(eye - leverage, move)
         # The trace of a power bounds each row's largest eigenvalue from above.

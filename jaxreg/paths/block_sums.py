@@ -87,6 +87,16 @@ def hessian(
     return (block.X.gram(diagonal[0, :, 0]),)
 
 
+def own_hessians(block: Block, response: Response, theta: Array, damping: float) -> tuple[Array]:
+    """Each lane's, among all coefficients."""
+    lanes, classes, size = theta.shape
+    eye = namespace(theta).eye(classes, dtype=theta.dtype)[:, None, None]
+    pairs = _bent(eye, *row_hessians(block, response, theta, damping))  # (class, lane, row, class)
+    grams = block.X.grams(pairs.transpose(1, 0, 3, 2).reshape(lanes * classes**2, -1).T)
+    grams = grams.reshape(lanes, classes, classes, size, size).swapaxes(2, 3)
+    return (grams.reshape(lanes, classes * size, classes * size),)
+
+
 def whitened_hessian(
     block: Block, response: Response, theta: Array, damping: float, basis: Array
 ) -> tuple[Array]:

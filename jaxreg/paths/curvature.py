@@ -57,12 +57,12 @@ class Anchor(NamedTuple):
 def whiten(problem: ScaledProblem, anchor: Anchor) -> Whitening:
     """A basis in which the Hessian of loss and penalty is the identity."""
     pin = anchor.hessian.trace() / problem.size
-    system = problem.added_curvature(anchor.hessian, anchor.lam, pin)
+    system = problem.with_penalty(anchor.hessian, anchor.lam, pin)
     basis, growth = pencil.cholesky_whitening(system)
     if growth * problem.eps < pencil.SOUND:
         return Whitening(basis=basis, projector=np.zeros(0), singular=np.False_)
     rough = np.asarray(pencil.rough_whitening(system, problem.eps))
-    added = problem.added_curvature(np.zeros(system.shape), anchor.lam, pin)
+    added = problem.with_penalty(np.zeros(system.shape), anchor.lam, pin)
     whitened = problem.loss.whitened_hessian(anchor.theta, anchor.damping, rough)
     whitened += matmul(rough.T, matmul(added, rough))
     ridge = problem.penalty.curvature(1.0)
@@ -104,7 +104,7 @@ class SupportCurvature:
         pin = anchor.hessian.trace() / problem.size
         self.level = pin**0.5
         self.solver = SupportSolver(
-            problem.added_curvature(anchor.hessian, anchor.lam, pin), problem.eps
+            problem.with_penalty(anchor.hessian, anchor.lam, pin), problem.eps
         )
 
     def step(self, lanes: Lanes) -> Step:
@@ -123,6 +123,6 @@ class SupportCurvature:
 
     def solve(self, lanes: Lanes, face: np.ndarray, rhs: np.ndarray) -> np.ndarray:
         step, self._pivots[lanes.index] = self.solver.solve(
-            face, rhs, lanes.theta, 10 * lanes.noise[:, 0]
+            face, rhs, lanes.theta, 10 * lanes.noise
         )
         return step

@@ -9,9 +9,10 @@ import numpy as np
 from jaxreg.objective.status import Status
 from jaxreg.paths.losses import Request
 from jaxreg.paths.newton import STATS, Newton, run_together
-from jaxreg.paths.plan import KNOB
+from jaxreg.paths.plan import KNOB, Pace
 from jaxreg.paths.problem import Fits, ScaledProblem
 from jaxreg.paths.progress import listener
+from jaxreg.paths.starts import interpolate
 
 _LONGEST_STRETCH = 32
 _LEAST_SPARE = 32  # a working set holds at least so many coefficients that are still 0
@@ -21,13 +22,13 @@ _TIE = 1e-10  # a gradient that passes lam by this share is rounding
 
 
 class PathDriver:
-    """Fits for falling lams. `guide` holds a similar problem's answers, as a source of starts."""
+    """Fits for falling lams. `guide` holds rough answers for them, if there are any."""
 
     def __init__(self, problem: ScaledProblem, lams: np.ndarray, guide: np.ndarray | None) -> None:
         self.problem, self.lams, self.guide = problem, lams, guide
         self.fits = Fits.blank(len(lams), problem.size)
         self.live = problem.inv_scale > 0
-        self.attempted = 0  # so many lams have an answer on some working set
+        self.attempted = np.zeros(len(lams), bool)  # whether it has an answer on some working set
 
     def run(self) -> Fits:
         problem, count = self.problem, len(self.lams)
@@ -36,7 +37,7 @@ class PathDriver:
             return self.fits
         theta = problem.null if self.guide is None else self.guide[0]
         pull = self._critical_lams(theta[None])[0]
-        kept, done, length = theta != 0, 0, problem.plan.lanes(_LEAST_SPARE)
+        kept, done, length = theta != 0, 0, 8
         while done < count:
             end = min(done + length, count)
             entries = self._screen(kept, pull, self.lams[end - 1])
@@ -50,7 +51,6 @@ class PathDriver:
                 length = min(2 * length, KNOB.get("stretch", 16))
             else:
                 length = max(length // 2, end - done - passed)
-            listener.get()(passed)
             done += passed
         return self.fits
 
@@ -84,58 +84,49 @@ class PathDriver:
         if not len(entries):
             return
         problem, last = self.problem.restricted(entries), None
-        batches = _batches(self.lams, start, end, problem.plan.lanes(len(entries)))
+        batches = _batches(self.lams, start, end, problem.plan.pace(len(entries)))
         together = problem.plan.batches_in_a_pass(len(entries))
         for at in range(0, len(batches), together):
-            group, known = batches[at : at + together], batches[at].start
-            runs = [
-                Newton(problem, self.lams[batch], self._starts(batch, known, entries), last)
-                for batch in group
-            ]
+            group = batches[at : at + together]
+            runs = [Newton(problem, self.lams[b], self._starts(b, entries), last) for b in group]
             run_together(runs)
             last = runs[-1] if together == 1 else None
             for batch, run in zip(group, runs, strict=True):
-                self.fits.theta[batch.start : min(batch.stop, self.attempted)] = 0
-                self.fits.theta[batch, entries] = run.fits.theta
+                self.fits.theta[batch[self.attempted[batch]]] = 0
+                self.fits.theta[batch[:, None], entries] = run.fits.theta
                 self.fits.residual[batch], self.fits.code[batch] = run.fits.residual, run.fits.code
-                if not (self.problem.plan.screen and problem.penalty.selects):
-                    listener.get()(len(run.fits.code))
-        self.attempted = max(self.attempted, end)
+                listener.get()(np.count_nonzero(~self.attempted[batch]))
+                self.attempted[batch] = True
 
-    def _starts(self, batch: slice, known: int, entries: np.ndarray) -> np.ndarray:
-        """A guess for each lam, from the answers for the first `known` lams."""
-        theta, lams = self.fits.theta, self.lams
-        guide = np.zeros((1, len(entries)))
-        good = np.flatnonzero(self.fits.code[:known] == Status.CONVERGED)[-2:]
+    def _starts(self, batch: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        problem, theta = self.problem, self.fits.theta
         if self.guide is not None:
-            guide = self.guide[batch].take(entries, axis=1)
-        if not len(good):
-            base = self.problem.null[entries] if self.guide is None else guide
-            guess = base + np.zeros((batch.stop - batch.start, 1))
-        else:
-            last = theta[good].take(entries, axis=1)
-            gap = last if self.guide is None else last - self.guide[good].take(entries, axis=1)
-            guess = guide + gap[-1] + self._ahead(lams[good], lams[batch]) * (gap[-1] - gap[0])
-            if self.problem.penalty.selects:
-                kinked = self.problem.penalty.l1_weights()[entries] > 0
-                guess[kinked & (guess * last[-1] <= 0)] = 0
-        redone = max(min(self.attempted, batch.stop) - batch.start, 0)
-        guess[:redone] = theta[batch.start : batch.start + redone].take(entries, axis=1)
+            return self.guide[batch[:, None], entries]
+        order = KNOB.get("order", 6) if problem.penalty.smooth else KNOB.get("order1", 2)
+        known = np.flatnonzero(self.attempted & (self.fits.code == Status.CONVERGED))
+        first = known.searchsorted(batch[0])
+        known = known[max(first - order // 2 - 1, 0) : known.searchsorted(batch[-1]) + order // 2]
+        if not len(known):
+            return np.tile(problem.null[entries], (len(batch), 1))
+        # A lasso path of least squares is piecewise linear in lam. Others are smoother in its log.
+        linear = problem.family.quadratic and problem.penalty.selects
+        place = -self.lams if linear else -np.log(self.lams)
+        near = theta[known[:, None], entries]
+        guess = interpolate(place[known], near, place[batch], order)
+        if problem.penalty.selects:  # a coefficient takes no sign that its neighbours lack
+            above = known.searchsorted(batch)
+            before, after = (near.take(at, axis=0, mode="clip") for at in (above - 1, above))
+            guess *= (guess * before > 0) | (guess * after > 0) | (problem.penalty.l1_weights()[entries] == 0)
         return guess
 
-    def _ahead(self, known: np.ndarray, lams: np.ndarray) -> np.ndarray:
-        """How far each lam lies past the last known one, in steps between the last two."""
-        if self.problem.family.quadratic:
-            ahead = (known[-1] - lams) / (known[0] - known[-1])
-        else:
-            ahead = np.log(known[-1] / lams) / np.log(known[0] / known[-1])
-        return np.where(ahead <= 32, ahead, 0)[:, None]
 
-
-def _batches(lams: np.ndarray, start: int, end: int, lanes: int) -> list[slice]:
+def _batches(lams: np.ndarray, start: int, end: int, pace: Pace) -> list[np.ndarray]:
+    """For each segment of the path: its knots, and then the lams between them."""
     batches = []
     while start < end:
-        near = np.count_nonzero(lams[start:end] * _WIDEST_BATCH >= lams[start])
-        batches.append(slice(start, start + min(near, lanes)))
-        start = batches[-1].stop
-    return batches
+        near = np.count_nonzero(lams[start:end] >= lams[start] / pace.widest)
+        segment = np.arange(start, start + min(near, pace.knots * pace.stride))
+        is_knot = ((segment[-1] - segment) % pace.stride == 0) | (segment == 0)
+        batches += [segment[is_knot], segment[~is_knot]]
+        start += len(segment)
+    return [batch for batch in batches if len(batch)]

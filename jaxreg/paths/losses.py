@@ -39,6 +39,9 @@ class Loss(Protocol):
     def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
         """All the requests from one pass over the data."""
 
+    def hessians(self, theta: np.ndarray, damping: float) -> np.ndarray:
+        """Each lane's own, in a new array. For few coefficients."""
+
     def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
         """basis' H basis at one point, as accurately as the data allow."""
 
@@ -86,6 +89,13 @@ class RowLoss:
                 Evaluation(loss[: len(theta)], self._gathered(gradient, len(theta)), hessian)
             )
         return evaluations
+
+    def hessians(self, theta: np.ndarray, damping: float) -> np.ndarray:
+        job = self._job(block_sums.own_hessians, theta, damping)
+        whole = self.design.sums([job._replace(outputs=1)])[0][0][: len(theta)]
+        if whole.shape[1] == len(self.entries):
+            return whole
+        return whole.take(self.entries, 1).take(self.entries, 2)
 
     def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
         rows, size = self._scattered(basis.T), basis.shape[1]
@@ -148,6 +158,9 @@ class GramLoss:
             loss = np.maximum(self.yy + row_dots(theta, gradient - self.zy), 0) / 2
             evaluations.append(Evaluation(loss, gradient, None if anchor is None else self.zz))
         return evaluations
+
+    def hessians(self, theta: np.ndarray, damping: float) -> np.ndarray:
+        return np.tile(self.zz, (len(theta), 1, 1))
 
     def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
         return matmul(basis.T, matmul(self.zz, basis))

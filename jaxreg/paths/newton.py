@@ -15,6 +15,8 @@ from jaxreg.paths.anderson import Anderson
 from jaxreg.paths.curvature import Anchor, Curvature, PencilCurvature, Step, SupportCurvature
 from jaxreg.paths.losses import Evaluation, Request
 from jaxreg.paths.matrix_free import MatrixFreeCurvature
+from jaxreg.paths.own_hessians import OwnCurvature
+from jaxreg.paths.plan import KNOB
 from jaxreg.paths.problem import Fits, ScaledProblem
 from jaxreg.paths.progress import listener
 from jaxreg.paths.setbacks import Setbacks
@@ -53,7 +55,7 @@ class Newton:
         self, problem: ScaledProblem, lams: np.ndarray, start: np.ndarray, inherited: "Newton | None"
     ) -> None:
         self.problem, self.fits, count = problem, Fits.blank(*start.shape), len(lams)
-        self.iterations, self.damping, self.anderson = 0, 1.0, Anderson()
+        self.iterations, self.damping, self.anderson = 0, problem.first_damping, Anderson()
         self.state = _State(
             index=np.arange(count),
             lam=lams[:, None],
@@ -70,9 +72,9 @@ class Newton:
         self.wasted = 0.0  # iterations that a newer Hessian would have saved
         if inherited is not None:
             self.curvature, self.wasted = inherited.curvature, inherited.wasted
-            self.damping = inherited.damping
-        elif not _must_factor(problem, lams):
-            self.curvature = MatrixFreeCurvature(problem, self.damping)
+            self.damping = inherited.damping * problem.family.needs_damping
+        if self.curvature is None or _must_factor(problem, lams):
+            self.curvature = _unanchored(problem, lams, self.damping) or (self.curvature if not isinstance(self.curvature, OwnCurvature | MatrixFreeCurvature) else None)
         worn = self.curvature is None or (not self.curvature.exact and self.wasted > self._price())
         self.anchor = count // 2 if worn else None
         self.fresh_at = -1  # the lane at whose accepted point the Hessian was built
@@ -83,6 +85,9 @@ class Newton:
 
     def request(self) -> Request:
         state = self.state
+        # Where curvature has faded, a step may be absurdly long.
+        reach = KNOB.get("reach", 10) * (abs(state.theta).max(1) + self.problem.unit) / abs(state.step).max(1)
+        state.length = np.fmin(state.length, np.inf if self.problem.family.shift_invariant else reach)
         trial = self.problem.penalty.clip(state.theta + state.length[:, None] * state.step)
         self._request = Request(np.asarray(trial), self.anchor, self.damping)
         return self._request
@@ -170,7 +175,11 @@ class Newton:
             self._accelerate(moved)
             extent = np.maximum(extent, abs(state.step))
         self.size = (extent / problem.error_scale(state.theta)).max(1)
-        state.residual = np.maximum(self.size * found.doubt, found.floor)
+        before, state.residual = state.residual, np.maximum(self.size * found.doubt, found.floor)
+        self.expected = state.residual
+        if not problem.certified:
+            rate = np.where(moved & (state.length == 1), state.residual / before, np.inf)
+            self.expected = state.residual * np.clip(rate, KNOB.get("lo", 0.003), KNOB.get("hi", 0.3)) * KNOB.get("fs", 0.3)
         return found
 
     def _decrease(self, step: np.ndarray) -> np.ndarray:
@@ -199,7 +208,7 @@ class Newton:
         state, (tol, inner_tol, max_steps) = self.state, self.problem.tolerances
         assert self.curvature is not None
         success = Status.ILL_POSED if found.singular else Status.CONVERGED
-        code = np.where(state.residual <= inner_tol, success, RUNNING)
+        code = np.where(self.expected <= inner_tol, success, RUNNING)
         out_of_steps = self.iterations >= max_steps
         if self.iterations < self.setbacks.PATIENCE and not out_of_steps:
             self.setbacks.note_start(state.index, state.cost)
@@ -226,10 +235,13 @@ class Newton:
             self.wasted += len(running) / len(self.fits.code)
         if not running.any():
             return
-        if self.problem.family.needs_damping:
-            factor = 1 / 4 if moved[running].all() else 8
-            self.damping = float(np.clip(self.damping * factor, self.problem.eps**0.75, 1))
-        if isinstance(curvature, MatrixFreeCurvature):
+        if not moved[running].all():
+            self.damping = min(max(8 * self.damping, KNOB.get("d0", 0.02)), 1.0)
+        elif self.problem.family.needs_damping:
+            self.damping = max(self.damping / 4, self.problem.eps**0.75)
+        else:
+            self.damping = self.damping / 4 if self.damping > 1e-3 else 0.0
+        if isinstance(curvature, MatrixFreeCurvature | OwnCurvature):
             curvature.damping = self.damping
             slow = running & (curvature.struggled and self.problem.size <= SQUARE_LIMIT)
         elif curvature is None or curvature.exact:
@@ -267,8 +279,16 @@ class Newton:
 def _must_factor(problem: ScaledProblem, lams: np.ndarray) -> bool:
     """Only a factorization shows whether unpenalized columns are collinear."""
     free = (problem.columns > 0) & ~(problem.penalty.penalized() & lams.all())
-    revealing = problem.penalty.smooth and free.any() and problem.size <= SQUARE_LIMIT
-    return revealing or problem.plan.factors(problem.size)
+    return problem.penalty.smooth and free.any() and problem.size <= SQUARE_LIMIT
+
+
+def _unanchored(problem: ScaledProblem, lams: np.ndarray, damping: float) -> Curvature | None:
+    """Each lane's own curvature, where the plan prefers that to a shared factorization."""
+    if _must_factor(problem, lams):
+        return None
+    if problem.plan.own_hessians(problem.size):
+        return OwnCurvature(problem, damping)
+    return None if problem.plan.factors(problem.size) else MatrixFreeCurvature(problem, damping)
 
 
 def _last_step(problem: ScaledProblem, state: _State) -> np.ndarray:

@@ -36,6 +36,7 @@ class Regression:
     intercept: bool
     eps: float
     tolerances: Tolerances
+    certified: bool
     plan: Plan
 
     @property
@@ -86,6 +87,7 @@ class Regression:
             eps=self.eps,
             rows=int(self.moments.n_rows),
             tolerances=self.tolerances,
+            certified=self.certified,
             plan=replace(self.plan, gram=False) if from_rows else self.plan,
         )
 
@@ -135,7 +137,7 @@ def optimum(regression: Regression, lams: np.ndarray, guide: np.ndarray | None =
     """Fits for lams of shape (count, 1 or targets), in any order.
 
     theta has shape (count, targets or classes, n + 1), and the rest (count, targets). `guide` is
-    the theta of a similar problem, such as one with other weights.
+    a rough theta to start from.
     """
     penalty = regression.penalty
     lams = lams * penalty.penalized().any()

@@ -1,7 +1,7 @@
 """The route that a fit takes, chosen from its sizes, its structure and the platform."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 
@@ -52,6 +52,14 @@ class Outline:
         return float("inf") if self.stored is None else 2**26  # it is made dense: 512 MB
 
 
+class Pace(NamedTuple):
+    """A segment of the path has so many knots, a stride apart. The lams between come after."""
+
+    knots: int
+    stride: int
+    widest: float  # the largest ratio between its lams
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     outline: Outline
@@ -99,13 +107,19 @@ class Plan:
         """What a new Hessian costs, in iterations."""
         return self.hessian_time(size) / self.pass_time(size, lanes)
 
-    def lanes(self, size: int) -> int:
-        """How many lams advance together. More share a pass, but start further from their ends."""
-        if self.place != "host" or self.streamed or self.gram:
-            return 16
-        if self.outline.classes > 1:
-            return max(KNOB["mlanes"] // self.outline.classes, 1)
-        return KNOB["lanes"]
+    def pace(self, size: int) -> Pace:
+        """More lams share a pass and a Hessian, but start further from their answers."""
+        smooth, classes = self.outline.smooth, self.outline.classes
+        if self.gram:
+            return Pace(knots=128 if self.own_hessians(size) else KNOB["glanes"], stride=1, widest=float("inf"))
+        if self.own_hessians(size):
+            return Pace(*KNOB["own"], float("inf"))
+        if self.streamed:
+            return Pace(knots=16, stride=1, widest=30)
+        if classes > 1:
+            k, s = KNOB["m2" if smooth else "m1"]
+            return Pace(knots=max(k // classes, 1), stride=s, widest=(KNOB.get("w2", 30) if smooth else KNOB.get("w1", 3)))
+        return Pace(*KNOB["p2" if smooth else "p1"], (KNOB.get("w2", 30) if smooth else KNOB.get("w1", 3)))
 
     def batches_in_a_pass(self, size: int) -> int:
         """A stream is read once for all the batches whose Hessians fit in memory."""
@@ -113,18 +127,27 @@ class Plan:
 
     def rotates(self, size: int) -> bool:
         """Whether an eigendecomposition, which makes one Hessian exact in lam, is worth its time."""
-        return 6 * size**3 * _FACTOR_FLOP < KNOB.get("rot", 3) * self.pass_time(size, self.lanes(size))
+        return 6 * size**3 * _FACTOR_FLOP < KNOB.get("rot", 3) * self.pass_time(size, 8)
+
+    def own_hessians(self, size: int) -> bool:
+        """Whether a Hessian for each lane in each iteration costs less than sharing one would."""
+        outline = self.outline
+        if self.gram:
+            return size <= 24
+        width = outline.classes * min(size, outline.columns + 1)
+        rows = outline.rows
+        return rows is not None and not self.streamed and size <= 64 and rows * width**2 <= 2e6
 
     def factors(self, size: int) -> bool:
         """Whether to factor the Hessian, or only to multiply by it."""
         if self.gram or self.streamed or size <= 2 * _FEW_COEFFICIENTS:
             return True
         if self.outline.stored is not None and self.outline.classes == 1:
-            return size <= KNOB["sparse"]
+            return not self.outline.smooth and size <= 1500
         return size <= min(SQUARE_LIMIT, 1024 if self.outline.classes > 32 else SQUARE_LIMIT)
 
 
-KNOB = {"lanes": 8, "mlanes": 32, "sparse": 512}
+KNOB = {"own": (13, 8), "glanes": 16, "p1": (8, 1), "p2": (4, 4), "m1": (32, 1), "m2": (32, 3), "sparse": 512}
 
 
 def _uses_gram(outline: Outline) -> bool:

@@ -39,11 +39,16 @@ class ScaledProblem:
     eps: float  # the rounding error of the products with X
     rows: int
     tolerances: Tolerances
+    certified: bool  # if not, a lane may stop once its next step is expected to be small enough
     plan: Plan
 
     @property
     def size(self) -> int:
         return len(self.null)
+
+    @property
+    def first_damping(self) -> float:
+        return float(self.family.needs_damping)
 
     def restricted(self, entries: np.ndarray) -> "ScaledProblem":
         if len(entries) == self.size:
@@ -82,10 +87,12 @@ class ScaledProblem:
             v[:, self.tied] = part - part.mean(1, keepdims=True)
         return v
 
-    def added_curvature(self, matrix: np.ndarray, lam: float, pin: float) -> np.ndarray:
-        """The matrix plus the penalty's Hessian, and with the curvature `pin` for class shifts."""
-        matrix = matrix.copy()
-        matrix.flat[:: self.size + 1] += self.penalty.curvature(lam)
+    def with_penalty(
+        self, hessian: np.ndarray, lam: float | np.ndarray, pin: float
+    ) -> np.ndarray:
+        """One or more Hessians plus the penalty's, with the curvature `pin` for class shifts."""
+        system = hessian.copy()
+        np.einsum("...ii->...i", system)[...] += self.penalty.curvature(lam)
         if self.tied.size:
-            matrix[self.tied[:, None], self.tied] += pin / len(self.tied)
-        return matrix
+            system[..., self.tied[:, None], self.tied] += pin / len(self.tied)
+        return system

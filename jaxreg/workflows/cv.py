@@ -78,7 +78,7 @@ def _by_fold(whole: Folds) -> list[Score]:
     chunks = (
         whole
         if part is whole.job
-        else replace(whole, job=part, parts=folds.fold_moments(part, whole.splits), guide=None)
+        else replace(whole, job=part, parts=folds.fold_moments(part, whole.splits))
         for part in _target_chunks(whole.job, _targets_at_once(whole.job))
     )
     by_chunk = [chunk.scores() for chunk in chunks]
@@ -167,7 +167,7 @@ def fit_cv(
         else:
             method, leverage = f"{splits.folds}-fold", np.zeros(len(grid))
             by_fold = _by_fold(
-                Folds(job=job, splits=splits, parts=parts, lams=grid, metric=metric, guide=theta)
+                Folds(job=job, splits=splits, parts=parts, lams=grid, metric=metric)
             )
         mean, se = scores.pooled(by_fold, per_target)
 

@@ -26,9 +26,6 @@ from jaxreg.workflows.data.sources import Encoding, Source
 from jaxreg.workflows.progress import Bar, progress
 from jaxreg.workflows.results import outcomes
 
-# A held-out score needs fewer digits than coefficients do. With the last step taken, a residual
-# of this many times `tol` leaves scores within 1e-5 of those of exact fits.
-_FOLD_SLACK = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +52,7 @@ class PreparedFit:
     options: Options
     mesh: Mesh | None
     plan: Plan
+    certified: bool = True  # a fold is only scored, which needs fewer digits
     parent: "PreparedFit | None" = None  # the fit whose X this one shares
 
     @property
@@ -116,7 +114,7 @@ class PreparedFit:
         """The fit with other weights on the same rows. X is neither copied nor sent again."""
         old, new = self.source.resident, source.resident
         shared = old is not None and new is not None and new.X is old.X and not self.plan.streamed
-        fit = replace(self, source=source, parent=self if shared else None)
+        fit = replace(self, source=source, certified=False, parent=self if shared else None)
         if moments is not None:
             fit.moments = fit.checked(moments)
         return fit
@@ -128,12 +126,7 @@ class PreparedFit:
     def tolerances(self, path: bool) -> Tolerances:
         return Tolerances.of(self.encoding.dtype, path, self.options.tol, self.options.max_steps)
 
-    def fold_tolerances(self) -> Tolerances:
-        tol, inner_tol, max_steps = self.tolerances(path=True)
-        slack = _FOLD_SLACK if self.encoding.dtype == np.float64 else 1
-        return Tolerances(tol=slack * tol, inner_tol=slack * inner_tol, max_steps=max_steps)
-
-    def regression(self, tolerances: Tolerances | None = None) -> Regression:
+    def regression(self, path: bool = False) -> Regression:
         penalty = self.penalty
         if self.options.standardize:
             penalty = penalty.reweighted(np.where(self.sd > 0, self.sd, 1))
@@ -145,22 +138,16 @@ class PreparedFit:
             penalty=penalty,
             intercept=bool(self.options.intercept),
             eps=float(np.finfo(self.encoding.dtype).eps),
-            tolerances=tolerances or self.tolerances(path=False),
+            tolerances=self.tolerances(path),
+            certified=self.certified,
             plan=self.plan,
         )
 
-    def solve(
-        self,
-        lams: np.ndarray,
-        tolerances: Tolerances | None = None,
-        guide: np.ndarray | None = None,
-        where: str = "",
-    ) -> Fits:
+    def solve(self, lams: np.ndarray, path: bool = False, where: str = "") -> Fits:
         """Checked fits for lams of shape (count, 1 or targets)."""
         shape = len(lams), self.targets * self.family.n_outputs, self.encoding.features
         inputs.check_room(shape, 8, 4, way_out="Use fewer lams, targets or classes.")
-        regression = self.regression(tolerances or self.tolerances(path=len(lams) > 1))
-        fits = optimum(regression, lams, guide)
+        fits = optimum(self.regression(path or len(lams) > 1), lams)
         fits = fits._replace(theta=fits.theta.astype(self.encoding.dtype, copy=False))
         outcomes.report(fits, lams, where)
         return fits

@@ -71,11 +71,15 @@ class BaseFamily:
         least squares.
         """
         curvature = self.hessian_diagonal(eta, y)
-        if not self.needs_damping:
+        if isinstance(damping, float) and not damping:
             return curvature
-        xp, reach = namespace(eta), abs(eta - y) if self.shift_invariant else y_spread
+        xp, reach = namespace(eta), self.reach(eta, y, y_spread)
         lent = abs(self.gradient(eta, y)) / xp.where(reach > 0, reach, 1)
         return xp.maximum(curvature, 0) + damping * lent
+
+    def reach(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
+        """How far a row's eta may sensibly move in one step."""
+        return abs(eta - y) if self.shift_invariant else self.unit(namespace(eta).asarray(y_spread))
 
     def mean(self, eta: Array) -> Array:
         return eta

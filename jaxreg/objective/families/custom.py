@@ -74,6 +74,9 @@ class Family(BaseFamily):
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
         return _elementwise(self._loss, 2, eta, y).astype(eta.dtype)
 
+    def reach(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
+        return y_spread
+
     def mean(self, eta: Array) -> Array:
         return eta if self._mean is None else _elementwise(self._mean, 0, eta)
 

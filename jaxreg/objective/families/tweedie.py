@@ -45,6 +45,16 @@ class Tweedie(BaseFamily):
         rise, fall = (xp.expm1(c * gap) / c if c else gap for c in (a, b))
         return xp.where(y > 0, positive**a * (rise - fall), _exp(a, eta) / (a or 1))
 
+    def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """From one exponential for each power, at the price of the loss's last digits."""
+        a, b = 2 - self.power, 1 - self.power
+        up, down, level = _exp(a, eta), y * _exp(b, eta), y**a
+        gradient = -down + up
+        if a and b:
+            return (up - level) / a - (down - level) / b, gradient
+        gap = eta - namespace(y).log(y + (y == 0))
+        return (gradient - y * gap if a else gap - gradient), gradient
+
     def gradient(self, eta: Array, y: Array) -> Array:
         return -y * _exp(1 - self.power, eta) + _exp(2 - self.power, eta)
 

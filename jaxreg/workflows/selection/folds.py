@@ -100,7 +100,6 @@ class Folds:
     parts: dict[int, Moments] | None  # from `fold_moments`
     lams: np.ndarray
     metric: Metric
-    guide: np.ndarray | None  # theta for all the rows, from which each fold starts
 
     def scores(self) -> list[Score]:
         scores = [self._score(fold) for fold in range(self.splits.folds)]
@@ -143,13 +142,8 @@ class Folds:
         job, scores = self.job, []
         size = max(COEFFICIENTS_AT_ONCE // (job.targets * job.plan.outline.coefficients), 1)
         for start in range(0, len(self.lams), size):
-            part = slice(start, start + size)
-            theta = trained.solve(
-                self.lams[part, None],
-                trained.fold_tolerances(),
-                guide=None if self.guide is None else self.guide[part],
-                where=" in a cross-validation fold",
-            ).theta
+            lams = self.lams[start : start + size, None]
+            theta = trained.solve(lams, path=True, where=" in a cross-validation fold").theta
             if held is not None:
                 errors, rounding = held_out.squared_errors(theta, held, np.finfo(theta.dtype).eps)
                 if rounding <= self._allowed_rounding:

@@ -44,7 +44,7 @@ def _has_small_hessian(regression: Regression) -> bool:
 def _exact_spectrum(problem: ScaledProblem) -> tuple[float, float]:
     """Bounds on the null model's non-zero eigenvalues, relative to the L2 penalty."""
     ridge = problem.penalty.curvature(1.0)
-    hessian = problem.loss.evaluate([Request(problem.null[None], 0, damping=1.0)])[0].hessian
+    hessian = problem.loss.evaluate([Request(problem.null[None], 0, damping=problem.first_damping)])[0].hessian
     assert hessian is not None
     hessian = hessian[np.ix_(ridge > 0, ridge > 0)]
     diagonal, sd = hessian.diagonal() / ridge[ridge > 0], np.sqrt(hessian.diagonal())
@@ -60,7 +60,7 @@ def _estimated_spectrum(problem: ScaledProblem, aspect: float) -> tuple[float, f
     """The same by power iteration, and from the diagonal. `aspect` is columns over rows."""
     ridge = problem.penalty.curvature(1.0)
     root = np.where(ridge > 0, ridge, np.inf) ** -0.5
-    diagonals, times = problem.loss.linearized(problem.null[None], 1.0)
+    diagonals, times = problem.loss.linearized(problem.null[None], problem.first_damping)
     diagonal = diagonals[0] * root**2
     v = np.sqrt(diagonal) * np.cos(np.arange(problem.size, dtype=float) ** 2)
     for _ in range(_POWER_ITERATIONS):

@@ -68,7 +68,7 @@ def left_out_scores(
     """
     if fit.moments.n_rows < 2:
         raise ValueError("cv='loo' needs 2 rows or more; there is 1 sample.")
-    regression, source = fit.regression(fit.tolerances(path=True)), fit.source
+    regression, source = fit.regression(path=True), fit.source
     scorer = Scorer(metric, fit.family, fit.mesh)
     if source.resident is not None and fit.penalty.smooth and fit.plan.outline.wide:
         regression, compression = regression.compressed()
