@@ -46,8 +46,10 @@ class DeviceMatrix(NamedTuple):
 
     def class_gram(self, h: Array, coupling: Array, classes: Array, columns: Array) -> Array:
         z = jnp.pad(self.x, ((0, 0), (1, 0)), constant_values=self.one)[:, columns]
-        coupled = z * coupling[:, classes]
         within = matmul((z * h[:, classes]).T, z)
+        if h.shape[1] == 1:
+            return within
+        coupled = z * coupling[:, classes]
         return jnp.where(classes[:, None] == classes, within, -matmul(coupled.T, coupled))
 
 
