@@ -159,6 +159,10 @@ class BoundPenalty(NamedTuple):
         """A smooth stand-in for lam = 0, where it only says which of many optima is meant."""
         return BoundPenalty(namespace(self.l2).where(self.l2.any(), self.l2, 1))
 
+    def confined(self, lower: Array, upper: Array) -> "BoundPenalty":
+        """With these bounds as well as its own. They may differ for each row of theta."""
+        return self._replace(bounds=(self.clip(lower), self.clip(upper)))
+
     def _each(self, change: Callable[[Array], Array]) -> "BoundPenalty":
         return BoundPenalty(
             l2=change(self.l2),
