@@ -1,31 +1,59 @@
 """The arguments that all pure functions share, with their shapes checked."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxreg.design.device import DeviceRows, Layout
+from jaxreg.linalg.arrays import Array, is_traced, namespace
+from jaxreg.linalg.programs import note_shape
 from jaxreg.objective.families import BaseFamily, as_family
-from jaxreg.objective.matrix import Dense
-from jaxreg.objective.numerics import Array, is_traced, note_shape
-from jaxreg.objective.penalties import Penalty, Terms, as_penalty
-from jaxreg.objective.rows import Layout, Rows
+from jaxreg.objective.penalties import BoundPenalty, Penalty, as_penalty
+
+A = TypeVar("A", bound=Array)
 
 
-class Problem(NamedTuple):
-    rows: Rows
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """All of J but theta and lam. Inside, theta has shape (targets or classes, n + 1)."""
+
+    rows: DeviceRows
     family: BaseFamily
-    terms: Terms  # for the n slopes
+    penalty: BoundPenalty  # on the n slopes
+    intercept: bool = field(metadata={"static": True})
+    output_shape: tuple[int, ...] = field(metadata={"static": True})  # () for a 1-D y
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.rows.y.dtype
+
+    @property
+    def masked_penalty(self) -> BoundPenalty:
+        """The penalty on all n + 1 coefficients, with the mask [0, factor_1, ..., factor_n]."""
+        return self.penalty.with_intercept(self.intercept)
+
+    def hold_intercept(self, theta: Array) -> Array:
+        """theta, with theta_0 at 0 if there is no intercept."""
+        return theta if self.intercept else jnp.where(jnp.arange(theta.shape[-1]) > 0, theta, 0)
 
     def valid(self) -> Array:
         """Whether the weights, targets, offsets and penalty hold allowed values."""
-        _, y, weights, offset, _ = self.rows
-        ok = self.family.allows(y) & (True if offset is None else jnp.isfinite(offset))
+        weights, offset = self.rows.weights, self.rows.offset
+        ok = self.family.allows(self.rows.y) & (True if offset is None else jnp.isfinite(offset))
         ok = (ok.all(1) | (weights == 0)) & (weights >= 0) & (weights < np.inf)
-        return ok.all() & (weights.max() > 0) & self.terms.valid()
+        return ok.all() & (weights.max() > 0) & self.penalty.valid()
+
+    def to_user_layout(self, theta: Array) -> jax.Array:
+        """(..., targets, n + 1) as the user's (..., n + 1) or (..., n + 1, targets)."""
+        return jnp.swapaxes(theta, -1, -2) if self.output_shape else jnp.squeeze(theta, -2)
 
 
-def as_array(name: str, value: Any, dtype: Any = None) -> Array:
+def as_array(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
     if isinstance(value, np.ndarray):
         # JAX remembers an array that a float32 program has captured, and returns it rounded.
         value = value.view()
@@ -41,7 +69,7 @@ def as_array(name: str, value: Any, dtype: Any = None) -> Array:
     return array if dtype is None else array.astype(dtype)
 
 
-def as_matrix(X: Any, *others: Array) -> Array:
+def as_matrix(X: ArrayLike, *others: Array) -> jax.Array:
     """X in the widest float type among the arrays, and float32 at least."""
     X = as_array("X", X)
     if X.ndim != 2 or not len(X):
@@ -53,7 +81,7 @@ def as_matrix(X: Any, *others: Array) -> Array:
     return X.astype(jnp.result_type(jnp.float32, *floats) if floats else float)
 
 
-def as_scalar(name: str, value: Any, dtype: Any) -> Array:
+def as_scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
     value = as_array(name, value, dtype)
     if value.ndim:
         raise ValueError(
@@ -62,12 +90,12 @@ def as_scalar(name: str, value: Any, dtype: Any) -> Array:
     return value
 
 
-def as_offset(offset: Array | None, m: int, columns: tuple[int, ...]) -> Array | None:
+def as_offset(offset: A | None, m: int, columns: tuple[int, ...]) -> A | None:
     """(m, 1) for an offset that all targets share, or (m, targets)."""
     if offset is not None and offset.shape not in ((m,), (m, *columns)):
         wanted = f"{(m,)} or {(m, *columns)}" if columns else (m,)
         raise ValueError(f"offset must have shape {wanted}; got {offset.shape}.")
-    return None if offset is None else offset.reshape(m, -1 if m else 1)
+    return None if offset is None else namespace(offset).reshape(offset, (m, -1 if m else 1))
 
 
 def as_theta(theta: Array, n: int, columns: tuple[int, ...]) -> Array:
@@ -80,44 +108,69 @@ def as_theta(theta: Array, n: int, columns: tuple[int, ...]) -> Array:
     return theta.reshape(n + 1, -1).T
 
 
-def outward(theta: Array, columns: tuple[int, ...]) -> Array:
-    """(..., targets, n + 1) as the user's (..., n + 1) or (..., n + 1, targets)."""
-    return theta.swapaxes(-1, -2) if columns else theta[..., 0, :]
+def _count_classes(labels: ArrayLike, y: Array, theta: Array | None) -> int | None:
+    """From one-hot columns, from the shape of theta, or from labels that are not traced."""
+    if y.ndim == 2:
+        return y.shape[1]
+    if theta is not None and theta.ndim == 2:
+        return theta.shape[1]
+    return None if is_traced(labels) else int(np.nanmax(np.asarray(labels))) + 1
 
 
-def pose(
-    X: Any,
-    y: Any,
+def _one_hot(y: jax.Array, classes: int) -> jax.Array:
+    if y.ndim == 1:
+        return y[:, None] == jnp.arange(classes)
+    if y.shape[1] != classes:
+        raise ValueError(f"y must hold class numbers, or have {classes} one-hot columns.")
+    return y
+
+
+def _as_weights(weights: ArrayLike | None, m: int, dtype: DTypeLike) -> jax.Array:
+    weights = jnp.ones(m, dtype) if weights is None else as_array("weights", weights, dtype)
+    if weights.shape != (m,):
+        raise ValueError(f"weights must have shape ({m},), one for each row; got {weights.shape}.")
+    return weights
+
+
+def make_problem(
+    X: ArrayLike,
+    y: ArrayLike,
     family: str | BaseFamily,
     penalty: str | Penalty,
-    weights: Any,
-    offset: Any,
-    theta: Any = None,
-) -> tuple[Problem, tuple[int, ...], Array]:
-    """The problem, the trailing shape of theta, and theta as it is used inside."""
+    weights: ArrayLike | None,
+    offset: ArrayLike | None,
+    intercept: bool,
+    theta: ArrayLike | None = None,
+) -> tuple[Problem, Array]:
+    """The problem, and theta as it is used inside: zeros if none is given."""
     labels, y = y, as_array("y", y)
     theta = None if theta is None else as_array("theta", theta)
     X = as_matrix(X, y, *([] if theta is None else [theta]))
     m, n = X.shape
     if y.ndim not in (1, 2) or len(y) != m or not y.size:
         raise ValueError(f"y must have shape ({m},) or ({m}, targets) to match X; got {y.shape}.")
-    classes = None
-    if family == "multinomial":
-        if y.ndim == 2 or (theta is not None and theta.ndim == 2):
-            classes = (y if y.ndim == 2 else theta).shape[1]
-        elif not is_traced(labels):
-            classes = int(np.nanmax(np.asarray(labels))) + 1
-    family = as_family(family, classes)
-    if family.width > 1 and y.ndim == 1:
-        y = y[:, None] == jnp.arange(family.width)
-    if family.width > 1 and y.shape[1] != family.width:
-        raise ValueError(f"y must hold class numbers, or have {family.width} one-hot columns.")
+    family = as_family(
+        family, _count_classes(labels, y, theta) if family == "multinomial" else None
+    )
+    if family.n_outputs > 1:
+        y = _one_hot(y, family.n_outputs)
     columns = y.shape[1:]
-    weights = jnp.ones(m, X.dtype) if weights is None else as_array("weights", weights, X.dtype)
-    if weights.shape != (m,):
-        raise ValueError(f"weights must have shape ({m},), one for each row; got {weights.shape}.")
-    offset = as_offset(None if offset is None else as_array("offset", offset, X.dtype), m, columns)
-    rows = Rows(Dense(X), y.reshape(m, -1).astype(X.dtype), weights, offset, Layout.of(X))
     note_shape((X.shape, columns))
-    theta = None if theta is None else as_theta(theta.astype(X.dtype), n, columns)
-    return Problem(rows, family, as_penalty(penalty).terms(n, X.dtype)), columns, theta
+    offset = None if offset is None else as_array("offset", offset, X.dtype)
+    rows = DeviceRows(
+        x=X,
+        y=y.reshape(m, -1).astype(X.dtype),
+        weights=_as_weights(weights, m, X.dtype),
+        offset=as_offset(offset, m, columns),
+        layout=Layout.of(X),
+    )
+    penalty = as_penalty(penalty)
+    problem = Problem(
+        rows=rows,
+        family=family,
+        penalty=penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty))),
+        intercept=bool(intercept),
+        output_shape=columns,
+    )
+    start = np.zeros((n + 1, *columns)) if theta is None else theta
+    return problem, as_theta(start.astype(X.dtype), n, columns)

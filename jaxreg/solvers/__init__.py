@@ -1,1 +1,1 @@
-"""Pure, traceable minimizers of the objective."""
+"""The solvers of the pure functions. All are traced: fixed shapes, and loops that JAX compiles."""

@@ -1,99 +1,108 @@
-"""The smooth part of J in the user's own coordinates, as descent sees it."""
+"""The loss in the user's own coordinates, as descent sees it, and a safe rate to descend it at."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve
 
-from jaxreg.objective.cost import hold_intercept, predictor, summed_loss
+from jaxreg.design.block import Block, weighted
+from jaxreg.design.device import DeviceRows, sum_blocks
+from jaxreg.design.moments import Moments
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.products import matmul
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.moments import Moments
-from jaxreg.objective.numerics import Array, epsilon, matmul
 from jaxreg.objective.problem import Problem
-from jaxreg.objective.rows import Rows, total, weighted
+from jaxreg.solvers.implicit import loss_by_autodiff
+from jaxreg.solvers.linear import ActiveSystem
 
 # theta of shape (targets, n + 1) -> the mean loss, and its gradient by jax.grad
 MeanLoss = Callable[[Array], tuple[Array, Array]]
 
-
-def _block_loss(block: Rows, family: BaseFamily, theta: Array) -> tuple[Array, Array]:
-    return jax.value_and_grad(summed_loss, 2)(block, family, theta)
-
-
-def from_rows(rows: Rows, family: BaseFamily, weight: Array) -> MeanLoss:
-    return lambda theta: jax.tree.map(lambda a: a / weight, total(_block_loss, rows, family, theta))
+# Power iteration approaches the largest curvature from below, so its estimate is raised a little.
+_POWER_STEPS, _POWER_MARGIN = 20, 1.05
 
 
-def _block_errors(block: Rows, moments: Moments, slopes: Array) -> tuple[Array, Array]:
-    n, mean = block.shape[1], moments.mean
+def from_rows(rows: DeviceRows, family: BaseFamily, weight: Array) -> MeanLoss:
+    def mean_loss(theta: Array) -> tuple[Array, Array]:
+        value, gradient = sum_blocks(loss_by_autodiff, rows, family, theta)
+        return value / weight, gradient / weight
+
+    return mean_loss
+
+
+def _centred_loss(
+    block: Block, family: BaseFamily, mean: Array, theta: Array
+) -> tuple[Array, Array]:
+    n = block.X.shape[1]
     X = block.X.scaled(mean[:n], jnp.ones(n + 1, mean.dtype))
-    y = (block.y if block.offset is None else block.y - block.offset) - mean[n:]
-    error = X.times(jnp.pad(slopes, ((0, 0), (1, 0)))) - y
-    pull = block.weights[:, None] * error / moments.weight
-    return (pull * error).sum() / 2, X.back(pull)[:, 1:]
+    return loss_by_autodiff(block._replace(X=X, y=block.y - mean[n:]), family, theta)
 
 
-def from_moments(rows: Rows, moments: Moments) -> MeanLoss:
+def from_moments(rows: DeviceRows, family: BaseFamily, moments: Moments) -> MeanLoss:
     """Least squares at n^2 a step instead of m n, with the same iterates.
 
     The quadratic is expanded about its minimum, so that a nearly exact fit keeps its digits.
     """
-    n, mean = rows.shape[1], moments.mean
+    n, mean, weight = rows.shape[1], moments.mean, moments.weight
     centred = moments.about(mean)
-    covariance = centred.xx / moments.weight
-    xx, xy = jax.lax.stop_gradient((centred.xx, centred.xy))
-    ridge = jnp.where(xx.diagonal() > 0, 16 * (n + 10) * epsilon(xx) * xx.diagonal(), 1)
-    best = jnp.nan_to_num(cho_solve(cho_factor(xx + jnp.diag(ridge)), xy).T)
-    least, tilt = total(_block_errors, rows, moments, best)
+    assert centred.xx is not None
+    covariance, (xx, xy) = centred.xx / weight, jax.lax.stop_gradient((centred.xx, centred.xy))
+    system = ActiveSystem.of(xx, jnp.ones(n, bool), jitter=16 * (n + 10) * epsilon(xx))
+    best = jnp.nan_to_num(jax.vmap(system.solve, in_axes=1)(xy))
+    least, tilt = sum_blocks(_centred_loss, rows, family, mean, jnp.pad(best, ((0, 0), (1, 0))))
 
     def mean_loss(theta: Array) -> Array:
         level = theta[:, 0] + matmul(theta[:, 1:], mean[:n]) - mean[n:]
         away = theta[:, 1:] - best
-        return least + (level**2).sum() / 2 + (away * (tilt + matmul(away, covariance) / 2)).sum()
+        rise = away * (tilt[:, 1:] / weight + matmul(away, covariance) / 2)
+        return least / weight + (level**2).sum() / 2 + rise.sum()
 
     return jax.value_and_grad(mean_loss)
 
 
-def _curvature(block: Rows, family: BaseFamily, theta: Array) -> Array:
+def _curvature_bound(block: Block, family: BaseFamily, theta: Array) -> Array:
     """A bound on each row's weighted curvature; the present value where there is no bound."""
-    if family.steepest is not None:
-        return block.weights[:, None] * family.steepest
-    curvature = family.curvature(predictor(theta, block), block.y).max(1, keepdims=True)
+    if family.lipschitz is not None:
+        return block.weights[:, None] * family.lipschitz
+    curvature = family.hessian_diagonal(block.predictor(theta), block.y).max(1, keepdims=True)
     return weighted(block.weights, jnp.where(curvature > 0, curvature, 1))
 
 
-def _block_power(block: Rows, family: BaseFamily, theta: Array, v: Array) -> Array:
-    return block.X.back(_curvature(block, family, theta) * block.X.times(v))
+def _bound_product(block: Block, family: BaseFamily, theta: Array, v: Array) -> Array:
+    return block.X.rmatvec(_curvature_bound(block, family, theta) * block.X.matvec(v))
 
 
-def _block_diagonal(block: Rows, family: BaseFamily, theta: Array, centre: Array) -> Array:
-    X = block.X.scaled(centre, jnp.ones(len(centre) + 1, centre.dtype))
-    return X.squares(weighted(block.weights, family.curvature(predictor(theta, block), block.y)))
-
-
-def safe_rate(
-    problem: Problem, lam: Array, theta: Array, batch: int | None, intercept: bool
-) -> Array:
+def safe_rate(problem: Problem, lam: Array, theta: Array, batch_size: int | None) -> Array:
     """1 / L, where L is the largest curvature of the smooth part of J, by power iteration."""
-    rows, family, terms = problem
+    rows, family, m = problem.rows, problem.family, problem.rows.shape[0]
 
     def multiply(_: Array, v: Array) -> Array:
         v = v / jnp.maximum(jnp.linalg.norm(v), jnp.finfo(v.dtype).tiny)
-        return hold_intercept(total(_block_power, rows, family, theta, v), intercept)
+        return problem.hold_intercept(sum_blocks(_bound_product, rows, family, theta, v))
 
-    start = hold_intercept(
-        1.5 + jnp.cos(jnp.arange(theta.shape[1], dtype=lam.dtype) ** 2), intercept
+    start = problem.hold_intercept(1.5 + jnp.cos(jnp.arange(theta.shape[1], dtype=lam.dtype) ** 2))
+    top = jax.lax.fori_loop(0, _POWER_STEPS, multiply, start[None])
+    lipschitz = _POWER_MARGIN * jnp.linalg.norm(top) + problem.penalty.curvature(lam).max(initial=0)
+    if batch_size is not None and batch_size < m:
+        # A small batch may be ruled by its heaviest row.
+        bound = _curvature_bound(rows.as_block(), family, theta)[:, 0]
+        heaviest = jnp.where(rows.weights > 0, bound * (1 + (rows.x**2).sum(1)), 0).max()
+        lipschitz += heaviest * m / batch_size
+    return rows.weights.sum() / jnp.where(lipschitz > 0, lipschitz, 1)
+
+
+def minibatch(
+    problem: Problem, key: Array, size: int, step: Array, order: Array
+) -> tuple[MeanLoss, Array]:
+    """This step's loss, and the order of the rows, which each epoch shuffles anew."""
+    rows, m = problem.rows, problem.rows.shape[0]
+    place = step % (m // size)
+    order = jax.lax.cond(
+        place == 0, lambda: jax.random.permutation(jax.random.fold_in(key, step), m), lambda: order
     )
-    steepest = 1.05 * jnp.linalg.norm(jax.lax.fori_loop(0, 20, multiply, start[None]))
-    if batch is not None and batch < rows.shape[0]:
-        tidy = rows.tidy()
-        heaviest = (_curvature(tidy, family, theta)[:, 0] * (1 + (tidy.X.x**2).sum(1))).max()
-        steepest += heaviest * rows.shape[0] / batch
-    steepest += lam * terms.l2.max(initial=0)
-    return rows.weights.sum() / jnp.where(steepest > 0, steepest, 1)
-
-
-def coordinate_curvature(problem: Problem, theta: Array, centre: Array) -> Array:
-    """The diagonal of the summed loss's Hessian, with the columns centred."""
-    return total(_block_diagonal, problem.rows, problem.family, theta, centre)
+    chosen = jax.lax.dynamic_slice_in_dim(order, place * size, size)
+    if rows.layout.mesh is None:
+        batch = rows.pick(lambda a: a[chosen])
+    else:  # rows stay on their devices
+        batch = rows._replace(weights=rows.weights * jnp.zeros(m, bool).at[chosen].set(True))
+    return from_rows(batch, problem.family, rows.weights.sum() * size / m), order

@@ -1,113 +1,128 @@
 """Derivatives of the optimum by the implicit function theorem, whatever solver found it.
 
 On the active set the gradient g(theta, inputs) is 0, so H dtheta = -dg/dinputs there. Other
-coefficients stay at 0, or move with the bound that holds them.
+coefficients stay at 0, or move with the bound that holds them (Bertrand and others, "Implicit
+differentiation for fast hyperparameter selection in non-smooth convex learning", 2022).
 """
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve
 
+from jaxreg.design.block import Block
+from jaxreg.design.standardization import Standardization
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
+from jaxreg.linalg.products import matmul
 from jaxreg.objective.cost import summed_loss
-from jaxreg.objective.moments import device_moments
-from jaxreg.objective.numerics import SQUARE_LIMIT, Array, epsilon, matmul
+from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.problem import Problem
-from jaxreg.objective.rows import Rows, total
-from jaxreg.solvers.losses import Point, block_diagonal, block_hessian, block_product
-from jaxreg.solvers.task import Limits, Task, make_task
+from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
+from jaxreg.solvers.scaled import ScaledProblem, largest
 
 
-def _block_slope(block: Rows, task: Task, theta: Array) -> tuple[Array, Array]:
-    scaled = task.coordinates.rows(block, task.family)
-    return jax.value_and_grad(summed_loss, 2)(scaled, task.family, theta)
+def loss_by_autodiff(block: Block, family: BaseFamily, theta: Array) -> tuple[Array, Array]:
+    return jax.value_and_grad(summed_loss, argnums=2)(block, family, theta)
 
 
-def _cost_and_slope(task: Task, theta: Array, problem: Problem, lam: Array) -> tuple[Array, Array]:
-    """J, and a multiple of its gradient, at scaled coefficients of shape (targets, n + 1)."""
-    terms, weight = task.coordinates.terms(problem.terms, 1), task.coordinates.weight
-    loss, slope = total(_block_slope, problem.rows, task, theta)
-    penalty, pull = jax.value_and_grad(lambda t: terms.value(t).sum())(theta)
-    cost = (loss * weight + lam * penalty) / problem.rows.weights.sum()
-    return cost, slope + lam / weight * pull
+def _cost_and_gradient(
+    scaled: ScaledProblem, theta: Array, problem: Problem, lam: Array
+) -> tuple[Array, Array]:
+    """J, and a multiple of its gradient, in coordinates that do not move with the problem."""
+    rows, scaling = problem.rows, scaled.standardization
+    rows = rows.net_of_offset() if problem.family.shift_invariant else rows
+    loss, gradient = scaled._replace(rows=rows).sum_blocks(loss_by_autodiff, theta)
+    penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
+    cost = (loss * scaling.weight + penalty.value(theta, lam).sum()) / rows.weights.sum()
+    return cost, gradient + penalty.gradient(theta, lam / scaling.weight)
 
 
 def _solve_active(
-    rows: Rows, task: Task, lam: Array, theta: Array, target: Array, active: Array, v: Array
+    problem: ScaledProblem, lam: Array, theta: Array, active: Array, b: Array
 ) -> Array:
-    """H^-1 v on the active set, for one target's flat coefficients."""
-    point = Point(theta[None], target[None], jnp.zeros_like(lam))
-    ridge, size = lam / task.coordinates.weight * task.terms.l2, len(theta)
-    if size <= min(SQUARE_LIMIT, max(4 * rows.shape[0] * task.family.width, 512)):
-        eye = jnp.eye(size, dtype=theta.dtype)
-        hessian = total(block_hessian, rows, task, point, None)
-        hessian += jnp.diag(ridge) + hessian.diagonal().mean() * task.pin(eye)
-        hessian = jnp.where(active & active[:, None], hessian, eye)
-        # Dependent columns leave H singular. A nudge picks one solution, and a second solve
-        # takes the nudge's bias out again.
-        factor, v = cho_factor(hessian * (1 + epsilon(v) ** 0.75 * eye)), jnp.where(active, v, 0)
-        first = cho_solve(factor, v)
-        return first + cho_solve(factor, v - matmul(hessian, first))
+    """H^-1 b on the active set, for one lane."""
+    ridge, size, eps = problem.penalty.curvature(lam), len(theta), epsilon(theta)
+    # With far fewer rows than coefficients, conjugate gradients end in few steps.
+    if size <= min(SQUARE_LIMIT, max(4 * problem.rows.y.size, 512)):
+        hessian = problem.hessian(theta, 0.0)
+        nullspace = hessian.diagonal().mean() * problem.nullspace_matrix(jnp.arange(size))
+        hessian += jnp.diag(ridge) + nullspace
+        # The jitter picks one solution among dependent columns. A second solve removes its bias.
+        system = ActiveSystem.of(hessian, active, jitter=eps**0.75)
+        first = system.solve(b)
+        return first + system.solve(b - matmul(hessian, first))
 
-    def times(u: Array) -> Array:
-        kept = jnp.where(active, u, 0)
-        product = total(block_product, rows, task, point, kept[None])[0]
-        return jnp.where(active, product + ridge * kept + task.pin(kept), u)
+    def product(v: Array) -> Array:
+        kept = active * v
+        image = problem.hvp(theta[None], kept[None])[0] + problem.nullspace_term(kept)
+        return jnp.where(active, image + ridge * kept, v)
 
-    diagonal = jnp.where(active, total(block_diagonal, rows, task, point)[0] + ridge, 1)
+    diagonal = jnp.where(active, problem.hessian_diagonal(theta[None])[0] + ridge, 1)
 
-    def iterate(times: Array, b: Array) -> Array:
-        tol = epsilon(theta) ** 0.75
-        return jax.scipy.sparse.linalg.cg(times, b, tol=tol, M=lambda r: r / diagonal)[0]
+    def iterate(_: object, b: Array) -> Array:
+        goal = eps**0.75 * largest(b * diagonal**-0.5)
+        return conjugate_gradients(product, diagonal, b, goal, limit=10 * size)
 
-    return jax.lax.custom_linear_solve(times, jnp.where(active, v, 0), iterate, symmetric=True)
+    return jax.lax.custom_linear_solve(product, active * b, iterate, symmetric=True)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def differentiable(
-    intercept: bool, theta: Array, cost: Array, problem: Problem, lams: Array
-) -> tuple[Array, Array]:
-    """theta (count, targets, n + 1) and cost (count,), as functions of the problem and lams."""
+def _with_bounds(theta: Array, problem: Problem, dproblem: Problem, lam: Array) -> Array:
+    """How the coefficients that a bound holds move with it."""
+    penalty, dpenalty = problem.masked_penalty, dproblem.masked_penalty
+    if not penalty.bounded:
+        return jnp.zeros_like(theta)
+
+    def bound_motion(side: float) -> tuple[Array, Array]:
+        return jax.jvp(lambda p: p.clip(jnp.full_like(theta, side)), (penalty,), (dpenalty,))
+
+    far = float(jnp.finfo(theta.dtype).max)
+    (lower, dlower), (upper, dupper) = bound_motion(-far), bound_motion(far)
+    at_kink = (theta == 0) & (lam * penalty.l1_weights() > 0)
+    motion = jnp.where(theta <= lower, dlower, jnp.where(theta >= upper, dupper, 0))
+    return jnp.where(at_kink | (jnp.arange(theta.shape[1]) == 0), 0, motion)
+
+
+def _in_user_units(scaling: Standardization, change: Array, forced: Array) -> Array:
+    slopes = (change * scaling.inv_scale + forced)[:, 1:]
+    return jnp.concatenate([change[:, :1] - matmul(slopes, scaling.centre[:, None]), slopes], 1)
+
+
+@jax.custom_jvp
+def differentiable(theta: Array, cost: Array, problem: Problem, lams: Array) -> tuple[Array, Array]:
+    """theta (lams, targets, n + 1) and cost (lams,), as functions of the problem and lams."""
     return theta, cost
 
 
+Arguments = tuple[Array, Array, Problem, Array]
+
+
 @differentiable.defjvp
-def _differentiable_jvp(intercept: bool, primals: tuple, tangents: tuple) -> tuple:
+def _differentiable_jvp(
+    primals: Arguments, tangents: Arguments
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     (_, _, problem, lams), (_, _, dproblem, dlams) = primals, tangents
-    thetas, costs = differentiable(intercept, *primals)
-    rows, family, terms = problem
-    fixed = jax.lax.stop_gradient(problem)
-    moments = device_moments(fixed.rows, family, False)
-    task = make_task(moments, family, fixed.terms, intercept, Limits(0, 0, 0))
-    task = task._replace(terms=task.coordinates.terms(terms, family.width))
-    coordinates = task.coordinates
+    thetas, costs = differentiable(*primals)
+    scaled = ScaledProblem.of(problem)
+    scaling, classes = scaled.standardization, problem.family.n_outputs
 
-    def lane(args: tuple) -> tuple[Array, Array]:
+    def at_one_lam(args: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         theta, lam, dlam = args
-        slopes = theta[:, 1:]
-        held, moving = jnp.zeros(slopes.shape, bool), jnp.zeros_like(slopes)
-        if terms.l1 is not None:
-            held = (slopes == 0) & (lam * terms.l1 > 0)
-        if terms.lower is not None:
-            low, high = ~held & (slopes <= terms.lower), ~held & (slopes >= terms.upper)
-            moving = jnp.where(low, dproblem.terms.lower, jnp.where(high, dproblem.terms.upper, 0))
-            held |= low | high
-        live = coordinates.inverse > 0
-        active = jnp.pad(~held, ((0, 0), (1, 0)), constant_values=True) & live
-        scaled = coordinates.express(theta)
-        forced = jnp.pad(moving, ((0, 0), (1, 0))) * live / jnp.where(live, coordinates.inverse, 1)
-        _, (dcost, dslope) = jax.jvp(
-            partial(_cost_and_slope, task), (scaled, problem, lam), (forced, dproblem, dlam)
+        active = problem.masked_penalty.active(theta, lam) & scaling.live
+        forced, point = _with_bounds(theta, problem, dproblem, lam), scaling.to_scaled(theta)
+        push = forced * scaling.live / jnp.where(scaling.live, scaling.inv_scale, 1)
+        _, (dcost, dgradient) = jax.jvp(
+            partial(_cost_and_gradient, scaled), (point, problem, lam), (push, dproblem, dlam)
         )
-        flat = [a.reshape(-1, len(task.terms.l2)) for a in (scaled, active, dslope)]
-        free = jax.lax.map(
-            lambda a: _solve_active(rows, task, lam, *a),
-            (flat[0], jnp.arange(len(flat[0])), flat[1], flat[2]),
-        ).reshape(theta.shape)
-        dslopes = moving - (free * coordinates.inverse)[:, 1:]
-        dfirst = -free[:, :1] - (dslopes * coordinates.centre).sum(-1, keepdims=True)
-        dfirst -= dfirst.mean() if family.width > 1 else 0  # class intercepts sum to 0
-        return jnp.concatenate([dfirst, dslopes], axis=1), dcost
 
-    return (thetas, costs), jax.lax.map(lane, (thetas, lams, dlams))
+        def for_target(lane: tuple[Array, ...]) -> Array:
+            one = scaled.target(lane[0]) if scaled.n_targets > 1 else scaled
+            return _solve_active(one, lam / scaling.weight, *lane[1:])
+
+        lanes = [a.reshape(scaled.n_targets, -1) for a in (point, active, -dgradient)]
+        free = jax.lax.map(for_target, (jnp.arange(scaled.n_targets), *lanes))
+        dtheta = _in_user_units(scaling, free.reshape(theta.shape), forced)
+        if classes > 1:  # their intercepts sum to 0
+            dtheta -= dtheta.mean(0) * (jnp.arange(theta.shape[1]) == 0)
+        return dtheta, dcost
+
+    return (thetas, costs), jax.lax.map(at_one_lam, (thetas, lams, dlams))

@@ -1,235 +1,227 @@
-"""Proximal Newton for a batch of lanes, with one pass over the data for each iteration."""
+"""Proximal Newton for a batch of lanes (Lee, Sun and Saunders, 2014).
 
-from typing import Any, NamedTuple
+Each iteration makes one pass over the rows. It accepts or shortens the steps on trial, rebuilds
+the shared Hessian if that serves badly, finds the next steps, and stops the lanes that are done.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxreg.objective.numerics import Array, epsilon, kernel
-from jaxreg.solvers.control import loop, when
-from jaxreg.solvers.losses import Point, Values
-from jaxreg.solvers.metrics import Ask, Factored, Metric, Origin, Unstored
-from jaxreg.solvers.results import RUNNING, SEPARABLE, Fits, Status
-from jaxreg.solvers.secants import Secants
-from jaxreg.solvers.task import Task
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.objective.status import RUNNING, Status, Tolerances
+from jaxreg.solvers.control import choose, lazy_cond
+from jaxreg.solvers.curvature import Hessian, Step, StepRequest
+from jaxreg.solvers.results import Fits
+from jaxreg.solvers.scaled import Loss, ScaledProblem, dot, gram_loss, largest
+from jaxreg.solvers.stopping import Progress, is_idle, verdict
+
+# Armijo's share of the predicted decrease that a step must deliver.
+_ARMIJO = 1e-4
+# Near the optimum the cost is all rounding, so a step this short is judged by the slope at its
+# end, which may overshoot by this share (Hager and Zhang, 2005).
+_SHORT_STEP, _OVERSHOOT = 1e-2, 0.8
+# A line search that has come down to this length has failed.
+_SHORTEST = 1e-14
+# An idle step of this size may be a ray, which only a lane's own Hessian can confirm.
+_RAY_SIZE = 1e-4
 
 
-class Lanes(NamedTuple):
-    lam: Array  # over the total weight
-    target: Array
-    theta: Array  # where to start; NaN asks for the null model
+class _Trial(NamedTuple):
+    direction: Array
+    decrease: Array  # what the whole step promises, to first order
+    length: Array  # the share of it that is on trial
 
 
-class _Record(NamedTuple):
-    """How a lane fared the last times that it had a Hessian of its own."""
+class _Sharing(NamedTuple):
+    """Whose Hessian the lanes use."""
 
-    step: Array
-    cost: Array
-    stalls: Array  # times in a row that it gained nothing
-    escapes: Array  # times in a row that it went on along a ray for next to no gain
+    anchor: Array  # the lane to build the next one at
+    stale: Array  # whether to build it
+    own: Array  # for each lane, whether the present one was built at its theta
+    damping: Array
 
 
 class _State(NamedTuple):
-    fits: Fits  # the accepted points
-    lam: Array
-    gradient: Array
-    kappa: Array
+    fits: Fits
+    loss: Loss  # at fits.theta
     first_cost: Array
-    step: Array
-    gain: Array  # the fall in cost that the step promises, to first order
-    length: Array  # the share of the step that is on trial
-    trial: Point
-    moved: Array
-    fresh: Array  # whether the metric was built at the lane's point
-    record: _Record
-    secants: Secants
-    leader: Array  # the lane to build the next Hessian at
-    stale: Array  # whether to build it
-    likely: Point
-    going: Array
+    trial: _Trial
+    progress: Progress
+    sharing: _Sharing
+    hessian: Hessian
 
 
-def _choose(where: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(
-        lambda a, b: jnp.where(where.reshape(-1, *(1,) * (b.ndim - 1)), a, b), new, old
-    )
+def _evaluate(problem: ScaledProblem, theta: Array, damping: Array) -> Loss:
+    # In float32, X'X is good enough for a Hessian, but the gradient must come from the rows.
+    if problem.gram is not None and theta.dtype == np.float64:
+        return gram_loss(problem.gram, theta)
+    loss = problem.loss(theta, damping)
+    return loss._replace(mean_curvature=jnp.where(loss.mean_curvature > 0, loss.mean_curvature, 1))
 
 
-def _lane(point: Point, index: Array) -> Point:
-    return Point(point.theta[index][None], point.target[index][None], point.damping)
-
-
-def _median(chosen: Array) -> Array:
-    return (2 * chosen.cumsum() >= chosen.sum()).argmax().astype(jnp.int32)
-
-
-@kernel()
-def _start(task: Task, lanes: Lanes, built_for: Array) -> _State:
-    theta = jnp.where(jnp.isfinite(lanes.theta), lanes.theta, task.null(lanes.target))
-    point = Point(task.terms.clip(theta), lanes.target, jnp.ones((), theta.dtype))
-    zero, count, no = jnp.zeros_like(lanes.lam), jnp.zeros_like(lanes.target), lanes.lam < 0
-    fits = Fits(point.theta, zero + jnp.inf, zero + jnp.inf, count, count + RUNNING)
-    record, leader = _Record(0 * theta, fits.cost, count, count), _median(~no)
-    stale = built_for < 0 if task.family.quadratic else built_for != lanes.target[0]
-    return _State(
-        fits, lanes.lam, 0 * theta, zero + 1, zero, 0 * theta, zero, zero + 1, point, no, no,
-        record, Secants.empty(theta), leader, stale, _lane(point, leader), jnp.array(True),
-    )  # fmt: skip
-
-
-def _l1_change(task: Task, lam: Array, theta: Array, step: Array) -> Array:
-    if task.terms.l1 is None:
-        return jnp.zeros_like(lam)
-    crossed = jnp.sign(theta + step) != jnp.sign(theta)
-    change = jnp.where(crossed, abs(theta + step) - abs(theta), jnp.sign(theta) * step)
-    return lam * (task.terms.l1 * change).sum(-1)
-
-
-@kernel()
-def _judge(task: Task, s: _State, values: Values) -> tuple[_State, Point, Origin]:
-    """Accept or shorten each trial step. Also says where the next Hessian belongs."""
-    fits, trial, eps = s.fits, s.trial.theta, epsilon(s.lam)
-    cost = values.loss + s.lam * task.terms.value(trial)
-    gradient = values.gradient + s.lam[:, None] * task.terms.l2 * trial
-    finite = jnp.isfinite(cost) & jnp.isfinite(gradient).all(-1)
-    # Near the optimum the cost is all rounding, but the slope along the step still shows a gain.
-    slope = (gradient * s.step).sum(-1) + _l1_change(task, s.lam, fits.theta, s.step)
-    short, rounding = s.length * fits.residual < 1e-2, 10 * eps * abs(fits.cost)
-    good = (cost <= fits.cost - 1e-4 * s.length * s.gain) | (short & (slope <= 0.8 * s.gain))
-    good |= (s.gain <= rounding) & (cost <= fits.cost + rounding)
+def _line_search(problem: ScaledProblem, lam: Array, state: _State) -> tuple[_State, Array]:
+    """Evaluate the steps on trial, and accept or shorten each. Also says which lanes moved."""
+    fits, (direction, decrease, length) = state.fits, state.trial
     running, first = fits.code == RUNNING, fits.steps == 0
+    theta = problem.penalty.clip(fits.theta + length * direction)
+    loss = _evaluate(problem, theta, state.sharing.damping)
+    cost = loss.value + problem.penalty.value(theta, lam)[:, None]
+
+    bend = loss.gradient - state.loss.gradient + problem.penalty.curvature(lam) * length * direction
+    slope, rounding = dot(bend, direction) - decrease, 10 * epsilon(cost) * abs(fits.cost)
+    good = cost <= fits.cost - _ARMIJO * length * decrease
+    good |= (length * fits.residual < _SHORT_STEP) & (slope <= _OVERSHOOT * decrease)
+    good |= (decrease <= rounding) & (cost <= fits.cost + rounding)
+    finite = jnp.isfinite(cost + dot(loss.gradient, 0 * theta))
     moved = running & finite & (good | first)
-    kappa = jnp.where(values.kappa > 0, values.kappa, 1)
-    theta, cost, gradient, kappa = _choose(
-        moved, (trial, cost, gradient, kappa), (fits.theta, fits.cost, s.gradient, s.kappa)
+
+    fits = Fits(
+        theta=jnp.where(moved, theta, fits.theta),
+        cost=jnp.where(moved, cost, fits.cost),
+        residual=fits.residual,
+        steps=fits.steps + running,
+        code=jnp.where(first & ~finite, int(Status.DIVERGED), fits.code),
     )
-    code = jnp.where(running & first & ~finite, int(Status.DIVERGED), fits.code)
-    fresh = s.fresh & ~(moved & (s.step != 0).any(-1))
+    state = state._replace(
+        fits=fits,
+        loss=choose(moved, loss, state.loss),
+        first_cost=jnp.where(first, cost, state.first_cost),
+        trial=state.trial._replace(length=jnp.where(moved, jnp.minimum(2 * length, 1), length / 4)),
+        sharing=state.sharing._replace(own=state.sharing.own & ~(moved & (largest(direction) > 0))),
+    )
+    return state, moved
+
+
+def _hand_over(problem: ScaledProblem, state: _State) -> _State:
+    """Give the next Hessian to the anchor, whose line search then starts afresh."""
+    (anchor, stale, own, _), running = state.sharing, state.fits.code == RUNNING
     # A lane keeps its own Hessian until it has moved: two that took turns might never do so.
-    stale = s.stale & (task.family.flat | ~(fresh & running).any())
-    rebuilt = stale & (jnp.arange(len(fresh)) == s.leader)
-    length = jnp.where(moved, jnp.minimum(2 * s.length, 1), s.length / 4)
-    s = s._replace(
-        fits=Fits(theta, cost, fits.residual, fits.steps + running, code),
-        gradient=gradient,
-        kappa=kappa,
-        first_cost=jnp.where(first, cost, s.first_cost),
-        length=jnp.where(rebuilt & ~fresh, 1, length),
-        moved=moved,
-        fresh=jnp.where(stale, rebuilt, fresh),
-        stale=stale,
+    stale &= problem.family.needs_damping | ~(own & running).any()
+    heir = stale & (jnp.arange(len(own))[:, None] == anchor)
+    return state._replace(
+        trial=state.trial._replace(length=jnp.where(heir & ~own, 1, state.trial.length)),
+        sharing=state.sharing._replace(stale=stale, own=jnp.where(stale, heir, own)),
     )
-    origin = Origin(s.lam[s.leader], kappa[s.leader], s.trial.target[s.leader])
-    return s, _lane(s.trial._replace(theta=theta), s.leader), origin
 
 
-def _updated(record: _Record, s: _State, step: Array, idle: Array) -> _Record:
-    size, before = (jnp.linalg.norm(a, axis=-1) for a in (step, record.step))
-    onward = ((step * record.step).sum(-1) > 0.9 * size * before) & (size > 0.6 * before)
-    fell = record.cost - s.fits.cost > 100 * epsilon(step) * abs(s.fits.cost)
-    gained = fell | (size < 0.6 * before) | (onward & idle)
-    stalls, escapes = (record.stalls + 1) * ~gained, (record.escapes + 1) * (onward & idle)
-    return _Record(step, s.fits.cost, stalls, escapes)
+def _predicted_decrease(problem: ScaledProblem, lam: Array, state: _State, step: Array) -> Array:
+    second_order = problem.penalty.curvature(lam) * step / 2
+    penalty_change = problem.penalty.change(state.fits.theta, step, lam)[:, None]
+    return dot(second_order - state.loss.gradient, step) - penalty_change
 
 
-def _finished(task: Task, s: _State, step: Array, gain: Array) -> tuple[Array, Array]:
-    """theta and the cost after a last step, which is too small to need a trial."""
-    theta = task.terms.clip(s.fits.theta + step)
-    if task.terms.l1 is not None:
+def _last_step(problem: ScaledProblem, lam: Array, theta: Array, step: Array) -> Array:
+    """theta after a step that is too small to need a trial."""
+    theta = theta + step
+    if problem.penalty.selects:
         # At a lam where a coefficient is about to enter, rounding must not let it in.
-        error = abs(step) + 16 * epsilon(step) * (abs(theta) + task.unit(s.trial.target)[:, None])
-        unclear = abs(theta) <= error.max(-1, keepdims=True)
-        theta = task.terms.clip(jnp.where(unclear & (s.lam[:, None] * task.terms.l1 > 0), 0, theta))
-    return theta, s.fits.cost - gain / 2
+        error = largest(abs(step) + 16 * epsilon(step) * (abs(theta) + problem.unit))
+        theta = jnp.where(
+            (abs(theta) <= error) & (lam * problem.penalty.l1_weights() > 0), 0, theta
+        )
+    return problem.penalty.clip(theta)
 
 
-def _gain(task: Task, s: _State, step: Array) -> Array:
-    return -(s.gradient * step).sum(-1) - _l1_change(task, s.lam, s.fits.theta, step)
+def _hessian_cost(problem: ScaledProblem, lanes: int) -> float:
+    """In iterations. A pass over the rows costs as much for eight lanes as for one."""
+    return min(problem.penalty.size * problem.family.n_outputs / (2 * max(lanes, 8)), 20.0)
 
 
-def _accelerated(task: Task, s: _State, step: Array, usable: Array) -> tuple[Array, Secants]:
-    """The step, corrected from earlier ones with the same Hessian if it still goes downhill."""
-    theta = s.fits.theta
-    secants = s.secants.extended(theta, step, usable & s.moved & ~s.stale & (s.fits.steps > 1))
-    extra, end = secants.correction(), theta + step
-    if task.terms.l1 is not None:
-        extra = jnp.where((task.terms.l1 > 0) & (end * (end + extra) <= 0), 0, extra)
-    if task.terms.lower is not None:
-        inside = (end > task.terms.lower) & (end < task.terms.upper)
-        extra = jnp.where(inside & (task.terms.clip(end + extra) == end + extra), extra, 0)
-    downhill = _gain(task, s, step + extra) > 0.1 * _gain(task, s, step)
-    return jnp.where(downhill[:, None], step + extra, step), secants
+def _too_slow(problem: ScaledProblem, residual: Array, before: Array, goal: float) -> Array:
+    """Whether the iterations that remain at this rate would cost more than a new Hessian."""
+    cost = _hessian_cost(problem, len(residual))
+    rate = jnp.log(jnp.minimum(residual / before, 1))
+    return (jnp.log(goal / residual) < (cost + 2) * rate) | (cost < 2)
 
 
-@kernel()
-def _propose(task: Task, s: _State, metric: Metric, price: float) -> _State:
-    """Find each lane's next step, and with it which lanes are done."""
-    fits, target, (tol, aim, max_steps) = s.fits, s.trial.target, task.limits
-    running, eps = fits.code == RUNNING, epsilon(s.lam)
-    ask = Ask(s.trial._replace(theta=fits.theta), s.lam, s.gradient, s.kappa, running, s.length)
-    step, trusted, doubt, singular = metric.answer(task, ask)
-    step = jnp.where(running[:, None], step - task.shift(fits.theta + step), 0)
-    size, secants = task.residual(step, fits.theta, target), s.secants
-    if not (task.family.quadratic or task.family.flat or isinstance(metric, Unstored)):
-        step, secants = _accelerated(task, s, step, trusted)
-        size = jnp.maximum(size, task.residual(step, fits.theta, target))
-    residual = jnp.where(trusted, jnp.maximum(size, doubt), jnp.maximum(size, 1))
-    gain = _gain(task, s, step)
-    exact = s.fresh | (trusted & (task.family.quadratic or isinstance(metric, Unstored)))
+def _next_sharing(sharing: _Sharing, wanted: Array, moved: Array) -> _Sharing:
+    """Anchor at the middle lane of those that want a Hessian. Damp as Levenberg and Marquardt."""
+    anchor = (2 * wanted.cumsum() >= wanted.sum()).argmax().astype(jnp.int32)
+    damping = jnp.where(moved[anchor, 0], sharing.damping / 4, sharing.damping * 8)
+    damping = jnp.where(wanted.any(), damping.clip(epsilon(damping) ** 0.75, 1), sharing.damping)
+    return sharing._replace(anchor=anchor, stale=wanted.any(), damping=damping)
 
-    # Separable classes: full-size steps in one direction, which no penalty resists, gain nothing.
-    resisted = s.lam * task.terms.value(step) > 0.5e-4 * abs(gain)
-    idle = gain < eps ** (0.75 if isinstance(metric, Factored) else 0.5) * abs(s.first_cost)
-    idle &= ~resisted & (size > tol) & (not task.family.location)
-    record = _choose(exact & s.moved, _updated(s.record, s, step, idle), s.record)
-    stuck = (record.stalls >= 4) | (exact & (s.length < 1e-14)) | ~jnp.isfinite(size)
-    last = stuck | (fits.steps >= max_steps)
-    met = (residual <= aim) | ((residual <= tol) & (last | (record.stalls > 0)))
-    code = jnp.select(
-        [~running, met & singular, met, record.escapes >= 3, last],
-        [fits.code, *map(int, (Status.ILL_POSED, Status.CONVERGED, SEPARABLE, Status.MAX_STEPS))],
-        RUNNING,
+
+def _advance(
+    problem: ScaledProblem, lam: Array, limits: Tolerances, state: _State, step: Step, moved: Array
+) -> _State:
+    """Stop the lanes that are done, and put the others' steps on trial."""
+    fits, length, running = state.fits, state.trial.length, state.fits.code == RUNNING
+    direction = step.direction - problem.common_class_shift(fits.theta + step.direction)
+    size, exact = problem.residual(direction, fits.theta), step.exact | state.sharing.own
+    residual = jnp.maximum(size, jnp.where(step.trusted, step.error_floor, 1))
+    decrease = _predicted_decrease(problem, lam, state, direction)
+
+    idle = (size > limits.tol) & is_idle(problem, lam, direction, decrease, state.first_cost)
+    progress = choose(
+        exact & moved, state.progress.after(direction, fits.cost, idle), state.progress
     )
-    theta, cost = _choose(running & met, _finished(task, s, step, gain), fits[:2])
+    stuck = (exact & (length < _SHORTEST)) | ~jnp.isfinite(size) | (fits.steps >= limits.max_steps)
+    code, met = verdict(residual, progress, stuck, step.singular, limits)
+    code, met = jnp.where(running, code, fits.code), met & running
 
-    # A new Hessian is worth it if the iterations that remain at this rate would cost more.
-    rate = jnp.log(jnp.minimum(residual / fits.residual, 1))
-    slow = (jnp.log(aim / residual) < (price + 2) * rate) | ~s.moved | (idle & (size > 1e-4))
-    slow = (code == RUNNING) & ((slow & ~exact) | ~trusted | (task.family.flat & ~s.moved))
-    slow |= (code == RUNNING) & (price < 2) & (not task.family.quadratic)
-    leader = _median(slow)
-    damping = s.trial.damping * jnp.where(s.moved[leader], 1 / 4, 8) ** slow.any()
-    point = task.terms.clip(theta + (s.length * (code == RUNNING))[:, None] * step)
-    trial = Point(point, target, jnp.clip(damping, eps**0.75, 1).astype(step.dtype))
-    return s._replace(
-        fits=Fits(theta, cost, jnp.where(running, residual, fits.residual), fits.steps, code),
-        step=step,
-        gain=gain,
-        trial=trial,
-        record=record,
-        secants=secants,
-        leader=leader,
-        stale=slow.any(),
-        likely=_lane(trial, leader),
-        going=(code == RUNNING).any(),
+    slow = _too_slow(problem, residual, fits.residual, limits.inner_tol)
+    slow |= ~moved | (idle & (size > _RAY_SIZE))
+    wanted = (slow & ~exact) | ~step.trusted | (problem.family.needs_damping & ~moved)
+    return state._replace(
+        fits=Fits(
+            theta=jnp.where(met, _last_step(problem, lam, fits.theta, direction), fits.theta),
+            cost=jnp.where(met, fits.cost - decrease / 2, fits.cost),
+            residual=jnp.where(running, residual, fits.residual),
+            steps=fits.steps,
+            code=code,
+        ),
+        trial=_Trial(jnp.where(code == RUNNING, direction, 0), decrease=decrease, length=length),
+        progress=progress,
+        sharing=_next_sharing(state.sharing, wanted & (code == RUNNING), moved),
     )
 
 
-def newton(loss: Any, task: Task, metric: Metric, lanes: Lanes) -> tuple[Metric, Fits]:
-    """Solve every lane. The metric comes back, for neighbouring lanes to start from."""
+def newton(
+    problem: ScaledProblem,
+    lam: Array,
+    theta: Array,
+    limits: Tolerances,
+    hessian: Hessian,
+    blank: Array | bool,
+) -> tuple[Fits, Hessian]:
+    """Solve each lane from its theta. The Hessian comes back, for the next batch to start with."""
 
-    def iterate(carry: tuple[_State, Any]) -> tuple[_State, Metric]:
-        s, metric = carry
-        values = loss.values(task, s.trial, s.likely if loss.streamed and s.stale else None)
-        s, at, origin = _judge(task, s, values)
-        if not isinstance(metric, Unstored):
-            old, shared = metric, len(s.lam) > 1
-            metric = when(s.stale, lambda: old.rebuilt(loss, task, at, origin, shared), old)
-        return _propose(task, s, metric, price), metric
+    def iterate(state: _State) -> _State:
+        state, moved = _line_search(problem, lam, state)
+        state = _hand_over(problem, state)
+        request = StepRequest(
+            theta=state.fits.theta,
+            loss=state.loss,
+            lam=lam,
+            running=state.fits.code == RUNNING,
+            length=state.trial.length,
+            damping=state.sharing.damping,
+            tol=limits.inner_tol,
+        )
+        old, anchor = state.hessian, state.sharing.anchor
+        hessian = lazy_cond(state.sharing.stale, lambda: old.rebuilt(problem, request, anchor), old)
+        step = hessian.step(problem, request)
+        return _advance(problem, lam, limits, state._replace(hessian=hessian), step, moved)
 
-    price = loss.price(task, len(lanes.lam))
-    built_for = lanes.target[0] if isinstance(metric, Unstored) else metric.origin.target
-    s, metric = loop(
-        lambda carry: carry[0].going, iterate, (_start(task, lanes, built_for), metric)
+    zero, still = jnp.zeros_like(lam), jnp.zeros_like(theta)
+    one, unknown, count = zero + 1, zero + jnp.inf, jnp.zeros(lam.shape, jnp.int32)
+    start = _State(
+        fits=Fits(theta=theta, cost=unknown, residual=unknown, steps=count, code=count + RUNNING),
+        loss=Loss(value=zero, gradient=still, mean_curvature=one),
+        first_cost=zero,
+        trial=_Trial(direction=still, decrease=zero, length=one),
+        progress=Progress(direction=still, cost=unknown, stalls=count, ray_steps=count),
+        sharing=_Sharing(
+            anchor=jnp.int32((len(lam) - 1) // 2),
+            stale=jnp.asarray(blank),
+            own=count > 0,
+            damping=one[0, 0],
+        ),
+        hessian=hessian,
     )
-    return metric, s.fits
+    end = jax.lax.while_loop(lambda state: (state.fits.code == RUNNING).any(), iterate, start)
+    return end.fits, end.hessian

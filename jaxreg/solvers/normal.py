@@ -2,82 +2,78 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from jaxreg.objective.moments import device_moments
-from jaxreg.objective.numerics import Array, epsilon, kernel, matmul
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.programs import kernel
 from jaxreg.objective.penalties import Penalty
-from jaxreg.objective.problem import Problem, as_scalar, outward, pose
+from jaxreg.objective.problem import Problem, as_scalar, make_problem
+from jaxreg.objective.status import Tolerances
 from jaxreg.solvers import wide
-from jaxreg.solvers.control import when
+from jaxreg.solvers.control import lazy_cond
 from jaxreg.solvers.implicit import differentiable
-from jaxreg.solvers.losses import Point, RowLoss, make_quadratic
-from jaxreg.solvers.pencil import factorize
-from jaxreg.solvers.task import Limits, make_task
+from jaxreg.solvers.ridge import solve_ridge
+from jaxreg.solvers.scaled import ScaledProblem
+
+# The plain solve is kept if rounding can leave no more than this relative error in it.
+_WELL_CONDITIONED = 1e-4
 
 
-def _theta(problem: Problem, lam: Array, intercept: bool) -> Array:
-    rows, family, terms = problem
-    moments = device_moments(rows, family, not wide.is_wide(rows))
-    task = make_task(moments, family, terms, intercept, Limits.of(lam.dtype, False))
-    if wide.is_wide(rows):
-        narrow, terms, expansion = wide.compress(rows, task.coordinates, terms)
-        return wide.expand(_theta(Problem(narrow, family, terms), lam, intercept), expansion)
-    (zz, zy, _), loss, lam = make_quadratic(moments, task), RowLoss(rows), lam / moments.weight
-    one, target = jnp.ones_like(lam), jnp.arange(len(zy))
-    added = jnp.diag(lam * task.terms.l2 + ~task.live())
+def _plain(problem: ScaledProblem, lam: Array) -> tuple[Array, Array]:
+    """theta, and its residual, which is infinite for a system of bad condition."""
+    gram, penalty = problem.gram, problem.penalty
+    assert gram is not None
+    system = gram.zz + jnp.diag(penalty.curvature(lam) + ~problem.live)  # X1'X1 + lam L
+    scale = system.diagonal() ** -0.5
 
-    def hessian(basis: Array | None) -> Array:
-        return (
-            zz if basis is None else loss.hessian(task, Point(0 * zy[:1], target[:1], one), basis)
-        )
+    def solved(b: Array) -> Array:
+        return scale * jnp.linalg.solve(system * scale * scale[:, None], (scale * b).T).T
 
-    def refined(basis: Array, system: Array) -> tuple[Array, Array]:
-        """Solve in a basis, then correct the answer from its residuals on the rows."""
+    theta = solved(gram.zy)
 
-        def solved(rhs: Array) -> Array:
-            return matmul(basis, jnp.linalg.solve(system, matmul(rhs, basis).T)).T
+    # A correction from the rows mends what forming X1'X1 has lost, and measures it.
+    step = solved(problem.loss(theta[None]).gradient[0] + penalty.gradient(theta, lam))
+    # A singular system can yield a finite theta that fits; a right side off its range shows it.
+    growth = abs(
+        solved(jnp.cos(jnp.arange(len(scale), dtype=lam.dtype) ** 2) / scale) / scale
+    ).max()
+    sound = growth * epsilon(lam) < _WELL_CONDITIONED
+    return theta - step, jnp.where(sound, problem.residual(step, theta).max(), jnp.inf)
 
-        def correct(_: Array, state: tuple) -> tuple[Array, Array]:
-            theta = state[0]
-            gradient = loss.values(task, Point(theta, target, one)).gradient
-            step = solved(gradient + lam * task.terms.l2 * theta)
-            return theta - step, task.residual(step, theta, target).max()
 
-        return jax.lax.fori_loop(0, 2, correct, (solved(zy), one))
+def _theta(problem: Problem, lam: Array) -> Array:
+    if wide.is_wide(problem):
+        narrow, expand = wide.compress(problem, ScaledProblem.of(problem))
+        return expand(_theta(narrow, lam))
+    scaled, limits = ScaledProblem.of(problem, with_gram=True), Tolerances.of(lam.dtype, path=False)
+    lam = lam / scaled.standardization.weight
 
     def whitened() -> tuple[Array, Array]:
-        pencil = factorize(hessian, task, lam, one, False)
-        basis = pencil.basis
-        system = hessian(basis) + matmul(basis.T, matmul(added, basis))
-        theta, error = refined(basis, system + jnp.diag(~basis.any(0)))
-        return matmul(theta, pencil.projector.T), error
+        fits = solve_ridge(scaled, lam[None], limits)
+        return fits.theta[0], fits.residual.max()
 
-    scale = (zz + added).diagonal() ** -0.5
-    system = (zz + added) * scale * scale[:, None]
-    theta, error = refined(jnp.diag(scale), system)
-    # A singular system can yield a finite theta that fits; a right side off its range shows it.
-    growth = abs(jnp.linalg.solve(system, jnp.cos(jnp.arange(len(zz), dtype=zz.dtype) ** 2))).max()
-    sound = (growth * epsilon(zz) < 1e-4) & (error <= task.limits.aim)
-    theta, error = when(~sound, whitened, (theta, error))
-    return jnp.where(error <= 10 * task.limits.tol, task.coordinates.restore(theta, terms), jnp.nan)
+    theta, residual = _plain(scaled, lam)
+    theta, residual = lazy_cond(~(residual <= limits.inner_tol), whitened, (theta, residual))
+    return jnp.where(
+        residual <= 10 * limits.tol, scaled.standardization.to_original(theta), jnp.nan
+    )
 
 
-@kernel("intercept")
-def _normal_equation(problem: Problem, lam: Array, intercept: bool) -> Array:
-    theta = _theta(*jax.lax.stop_gradient((problem, lam)), intercept)
+@kernel()
+def _normal_equation(problem: Problem, lam: Array) -> jax.Array:
+    theta = _theta(*jax.lax.stop_gradient((problem, lam)))
     theta = jnp.where(problem.valid() & (lam >= 0), theta, jnp.nan)
-    return differentiable(intercept, theta[None], jnp.zeros_like(lam[None]), problem, lam[None])[0][
-        0
-    ]
+    thetas, _ = differentiable(theta[None], jnp.zeros_like(lam[None]), problem, lam[None])
+    return problem.to_user_layout(thetas[0])
 
 
 def normal_equation(
-    X: Array,
-    y: Array,
-    lam: Array,
+    X: ArrayLike,
+    y: ArrayLike,
+    lam: ArrayLike,
     *,
     penalty: str | Penalty = "l2",
-    weights: Array | None = None,
+    weights: ArrayLike | None = None,
     intercept: bool = True,
 ) -> jax.Array:
     """Ridge regression in closed form: theta with (X1' W X1 + lam L) theta = X1' W y.
@@ -89,8 +85,7 @@ def normal_equation(
     >>> normal_equation(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), 2.0).round(3).tolist()
     [1.0, 1.0]
     """
-    problem, columns, _ = pose(X, y, "gaussian", penalty, weights, None)
-    if not problem.terms.smooth:
+    problem, _ = make_problem(X, y, "gaussian", penalty, weights, None, intercept)
+    if not problem.penalty.smooth:
         raise ValueError("Only the L2 penalty without bounds has a closed form. Use solve.")
-    lam = as_scalar("lam", lam, problem.rows.y.dtype)
-    return outward(_normal_equation(problem, lam, bool(intercept)), columns)
+    return _normal_equation(problem, as_scalar("lam", lam, problem.dtype))

@@ -1,89 +1,70 @@
-"""Many lambdas in batches of bounded width: a few knots first, then all that lie between."""
-
-from typing import Any
+"""Many lams in batches of bounded width: a few knots first, then all that lie between them."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.objective.numerics import Array, is_traced, on_cpu
-from jaxreg.solvers.control import arrays, listener, scan
-from jaxreg.solvers.metrics import Metric
-from jaxreg.solvers.newton import Lanes, newton
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.products import matmul
+from jaxreg.linalg.programs import on_cpu
+from jaxreg.objective.status import Tolerances
+from jaxreg.solvers.curvature import Hessian, blank_hessian
+from jaxreg.solvers.newton import newton
 from jaxreg.solvers.results import Fits
-from jaxreg.solvers.task import Task
+from jaxreg.solvers.scaled import ScaledProblem
 
-_KNOTS = 16
-
-
-def batch_width(lanes: int, streamed: bool = False) -> int:
-    """A power of two, so that few programs are compiled. A stream is too slow to read often."""
-    return min(1 << (lanes - 1).bit_length(), 16 if on_cpu() and not streamed else 128)
+# Interpolation weights above this, in sum, come from repeated, zero or wildly uneven lams.
+_WILD = 20
 
 
-def _in_batches(
-    loss: Any, task: Task, metric: Metric, lams: Array, start: Array, width: int
-) -> tuple[Metric, Fits]:
-    """Solve lams of shape (count, targets) from `start`, of shape (count, targets, size)."""
-    xp, lams, start = arrays(lams, start)
-    index = np.arange(lams.size).reshape(lams.shape)
-    # Lanes of a batch share a Hessian. Only least squares has the same one for all targets.
-    index = index.reshape(1, -1) if task.family.quadratic else index.T
-    index = np.pad(index, ((0, 0), (0, -index.shape[1] % width)), "edge").reshape(-1, width)
-    target = (index % lams.shape[1]).astype(np.int32)
-    lanes = Lanes(lams.ravel()[index], target, start.reshape(lams.size, -1)[index])
-
-    def batch(metric: Metric, lanes: Lanes) -> tuple[Metric, Fits]:
-        result = newton(loss, task, metric, lanes)
-        if not is_traced(lanes):
-            listener.get()(len(set(zip(lanes.lam, lanes.target, strict=True))))
-        return result
-
-    metric, fits = scan(batch, metric, lanes)
-    place = np.unique(index, return_index=True)[1].reshape(lams.shape)
-    return metric, jax.tree.map(lambda a: xp.reshape(a, (index.size, *a.shape[2:]))[place], fits)
-
-
-def _interpolate(
-    lams: Array, knots: np.ndarray, rest: np.ndarray, theta: Array, order: int
-) -> Array:
-    """Lagrange interpolation in log lam through the `order` nearest knots."""
-    xp, lams, theta = arrays(lams, theta)
-    above = np.searchsorted(knots, rest) - 1
+def _interpolation(lams: Array, knots: np.ndarray, order: int) -> Array:
+    """Weights of shape (lams, knots): Lagrange's in log lam, through the nearest `order` knots."""
+    above = np.searchsorted(knots, np.arange(len(lams)), side="right") - 1
     near = np.clip(above - (order - 2) // 2, 0, len(knots) - order)[:, None] + np.arange(order)
-    with np.errstate(all="ignore"):
-        logs = xp.log(lams)
-        nodes, guess, size = logs[knots[near]], 0, 0
-        for i in range(order):
-            others = nodes[:, np.arange(order) != i]
-            weight = ((logs[rest, None] - others) / (nodes[:, i, None] - others)).prod(1)[..., None]
-            guess, size = guess + weight * theta[near[:, i]], size + abs(weight)
-        # Repeated, zero or wildly uneven lams have no useful interpolant.
-        return xp.where(size < 20, guess, theta[above])
+    logs = jnp.log(lams)
+    nodes = logs[knots[near]]
+    ratios = (logs[:, None] - nodes)[:, None, :] / (nodes[:, :, None] - nodes[:, None, :])
+    weights = jnp.where(np.eye(order, dtype=bool), 1, ratios).prod(-1)
+    tame = abs(weights).sum(-1, keepdims=True) < _WILD
+    weights = jnp.where(tame, weights, near == above[:, None])
+    return (weights[:, :, None] * (near[:, :, None] == np.arange(len(knots)))).sum(1)
 
 
-def _levels(count: int, twice: bool) -> list[np.ndarray]:
-    """The positions of the knots, of as many again between them if `twice`, and of the rest."""
-    spread = np.linspace(0, count - 1, 2 * _KNOTS - 1).round().astype(int)
-    levels = [spread[::2], np.append(1, spread[1::2])][: 1 + twice]
-    return [*levels, np.setdiff1d(np.arange(count), np.concatenate(levels))]
+def _one_target(problem: ScaledProblem, lams: Array, limits: Tolerances) -> Fits:
+    """For falling lams."""
+    count, width, null = len(lams), 16 if on_cpu() else 128, problem.null_model()
+    if count <= width:
+        start = jnp.tile(null, (count, 1))
+        return newton(problem, lams[:, None], start, limits, blank_hessian(problem), True)[0]
+
+    # On a long smooth path, twice the knots give starts that one pass can certify.
+    smooth = problem.penalty.smooth
+    n_knots = 2 * width if smooth and count > 8 * width else width
+    knots = np.linspace(0, count - 1, n_knots).round().astype(int)
+    weights = _interpolation(lams, knots, order=8 if smooth else 2)
+    queue = np.concatenate([knots, np.setdiff1d(np.arange(count), knots)])
+    batches = np.pad(queue, (0, -count % width), "edge").reshape(-1, width)
+
+    def solve_batch(
+        carry: tuple[jax.Array, Hessian], batch: tuple[Array, Array]
+    ) -> tuple[tuple[jax.Array, Hessian], Fits]:
+        (at_knots, hessian), (number, lanes) = carry, batch
+        start = problem.penalty.clip(matmul(weights[lanes], at_knots))
+        fits, hessian = newton(problem, lams[lanes, None], start, limits, hessian, number == 0)
+        at_knots = at_knots.at[number * width + jnp.arange(width)].set(fits.theta, mode="drop")
+        return (at_knots, hessian), fits
+
+    carry = jnp.tile(null, (n_knots, 1)), blank_hessian(problem)
+    _, fits = jax.lax.scan(solve_batch, carry, (np.arange(len(batches)), batches))
+    return jax.tree.map(lambda a: a.reshape(batches.size, -1)[np.argsort(queue)], fits)
 
 
-def follow(loss: Any, task: Task, metric: Metric, lams: Array, start: Array | None) -> Fits:
-    """Fits for lams of shape (count, targets), which fall along the first axis."""
-    xp, lams = arrays(lams)
-    count, size = len(lams), len(task.terms.l2)
-    width = batch_width(lams.size if task.family.quadratic else count, loss.streamed)
-    if start is not None or count <= _KNOTS or loss.streamed:
-        start = xp.full((*lams.shape, size), np.nan, lams.dtype) if start is None else start
-        return _in_batches(loss, task, metric, lams, start, width)[1]
-    # A smooth path with twice the knots is known so well between them that one pass certifies it.
-    twice = task.terms.smooth and count > 4 * max(width, _KNOTS) and not is_traced(lams)
-    knots, *levels = _levels(count, twice)
-    start = xp.full((_KNOTS, lams.shape[1], size), np.nan, lams.dtype)
-    metric, fits = _in_batches(loss, task, metric, lams[knots], start, min(width, _KNOTS))
-    for rest in levels:
-        start = _interpolate(lams, knots, rest, fits.theta, 8 if task.terms.smooth else 2)
-        metric, found = _in_batches(loss, task, metric, lams[rest], start, width)
-        knots, place = np.unique(np.concatenate([knots, rest]), return_index=True)
-        fits = jax.tree.map(lambda a, b, place=place: xp.concatenate([a, b])[place], fits, found)
-    return fits
+def solve_path(problem: ScaledProblem, lams: Array, limits: Tolerances) -> Fits:
+    """Newton's method for each lam and target, along those two axes."""
+    falling = jnp.argsort(-lams) if len(lams) > 1 else np.zeros(1, int)
+    if problem.n_targets == 1:
+        fits = jax.tree.map(lambda a: a[None], _one_target(problem, lams[falling], limits))
+    else:
+        targets = jnp.arange(problem.n_targets)
+        fits = jax.lax.map(lambda k: _one_target(problem.target(k), lams[falling], limits), targets)
+    return jax.tree.map(lambda a: a.swapaxes(0, 1)[falling.argsort()], fits)

@@ -1,38 +1,23 @@
 """What solvers return."""
 
-from enum import IntEnum
 from typing import NamedTuple
 
-from jaxreg.objective.numerics import Array
+import jax
 
+from jaxreg.linalg.arrays import Array
+from jaxreg.objective.status import Status
 
-class Status(IntEnum):
-    """How a solver ended. A larger value is worse."""
-
-    CONVERGED = 0
-    MAX_STEPS = 1
-    DIVERGED = 2
-    ILL_POSED = 3
-    INVALID_INPUT = 4
-
-
-RUNNING = -1
-# A second cause of ILL_POSED, kept apart for messages: the cost falls for ever along some ray.
-SEPARABLE = 5
+__all__ = ["Descent", "Fits", "Solution", "Status"]
 
 
 class Fits(NamedTuple):
-    """Fits laid out along leading axes."""
+    """Fits along leading axes. The last axis holds the coefficients, or has size 1."""
 
     theta: Array
     cost: Array
     residual: Array
     steps: Array
-    code: Array  # a Status, or SEPARABLE
-
-
-def status_of(code: Array) -> Array:
-    return code - (code == SEPARABLE).astype(code.dtype) * (SEPARABLE - Status.ILL_POSED)
+    code: Array  # a Status, RUNNING or SEPARABLE
 
 
 class Solution(NamedTuple):
@@ -41,20 +26,20 @@ class Solution(NamedTuple):
     With many targets, `cost` is their sum, and `residual`, `steps` and `status` are their worst.
     """
 
-    theta: Array
-    cost: Array
-    residual: Array
-    steps: Array
-    status: Array
+    theta: jax.Array
+    cost: jax.Array
+    residual: jax.Array
+    steps: jax.Array
+    status: jax.Array
 
     @property
-    def converged(self) -> Array:
+    def converged(self) -> jax.Array:
         return self.status == Status.CONVERGED
 
 
 class Descent(NamedTuple):
     """The last theta, and J after each step."""
 
-    theta: Array
-    history: Array
-    status: Array
+    theta: jax.Array
+    history: jax.Array
+    status: jax.Array

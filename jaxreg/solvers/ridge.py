@@ -1,46 +1,92 @@
-"""Least squares with a smooth penalty, in closed form: one factorization for all lams."""
+"""Least squares with a smooth penalty, in closed form. One factorization serves many lams."""
 
+import jax
 import jax.numpy as jnp
 
-from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.moments import Moments
-from jaxreg.objective.numerics import Array, epsilon, kernel, matmul
-from jaxreg.objective.penalties import Terms
-from jaxreg.solvers.losses import make_quadratic
-from jaxreg.solvers.pencil import Pencil, by_cholesky, typical_lam
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.pencil import SOUND, Pencil, typical_lam
+from jaxreg.objective.status import RUNNING, Status, Tolerances
+from jaxreg.solvers.control import choose
 from jaxreg.solvers.results import Fits
-from jaxreg.solvers.task import Limits, Task, make_task
+from jaxreg.solvers.scaled import Loss, ScaledProblem, dot, gram_loss
+from jaxreg.solvers.whitening import factorize
+
+# Refinement goes on while each step is below this share of the one before.
+_CONTRACTION = 0.5
+# A lam within this factor of the factorization's own would gain nothing from another.
+_NEAR = 2
 
 
-def shared_pencil(zz: Array, task: Task, lams: Array) -> tuple[Pencil, Array, Array]:
-    """The pencil, its divisors for each lam, and the relative error that rounding in Z'Z causes."""
-    lam = jnp.clip(typical_lam(task.terms.l2), lams.min(), lams.max())
-    pencil, worst = by_cholesky(zz, task, lam, jnp.ones_like(lam), lams.size > 1)
-    divisors = pencil.divisors(lams[..., None])
-    stretch = jnp.where(lam > 0, lams / lam, 0)[..., None]
-    growth = (((pencil.basis**2).sum(0) + stretch) / divisors).max(-1)
-    return pencil, divisors, jnp.where(worst < jnp.inf, epsilon(zz) * growth, jnp.inf)
+def _gram_error(pencil: Pencil, lam: Array, divisors: Array) -> Array:
+    """The relative error that rounding in Z'Z and in the pencil causes at each lam."""
+    stretch = jnp.where(pencil.lam > 0, lam / pencil.lam, 0)
+    return epsilon(lam) * (((pencil.basis**2).sum(0) + stretch) / divisors).max(-1, keepdims=True)
 
 
-@kernel()
-def closed_form(
-    moments: Moments,
-    family: BaseFamily,
-    terms: Terms,
-    intercept: Array,
-    limits: Limits,
-    lams: Array,
-) -> tuple[Fits, Array]:
-    """Fits in the units of X for lams of shape (count, 1 or targets), and the scaled theta."""
-    task = make_task(moments, family, terms, intercept, limits)
-    zz, zy, yy = make_quadratic(moments, task)
-    lams = lams / moments.weight
-    pencil, divisors, error = shared_pencil(zz, task, lams)
-    theta = pencil.solve(zy, divisors)
-    gradient = matmul(theta, zz) + lams[..., None] * task.terms.l2 * theta - zy
-    step = pencil.solve(gradient, divisors)
-    residual = jnp.maximum(task.residual(step, theta, jnp.arange(len(yy))), error)
-    cost = jnp.maximum(yy + (theta * (gradient - zy)).sum(-1), 0) / 2
-    theta, one = theta - step, jnp.ones(cost.shape, jnp.int32)
-    fits = Fits(task.coordinates.restore(theta, terms), cost, residual, one, 0 * one)
-    return fits, jnp.where(residual[..., None] < 1e-3, theta, jnp.nan)
+def _worthwhile(lam: Array, limits: Tolerances) -> Array:
+    """The error above which a pass over the rows is worth its digits.
+
+    With no penalty, users compare with exact least squares, so nearly all digits are.
+    """
+    eps = epsilon(lam)
+    wanted = jnp.where(lam.any(), jnp.maximum(1e-5 * limits.inner_tol, 300 * eps), 20 * eps)
+    return jnp.minimum(wanted, limits.inner_tol)
+
+
+def _solve_near(
+    problem: ScaledProblem, lam: Array, anchor: Array, pending: Array, limits: Tolerances
+) -> Fits:
+    """Factor at the lam `anchor`, and solve for all. Those that it cannot serve stay RUNNING."""
+    gram, penalty = problem.gram, problem.penalty
+    assert gram is not None
+    factors = factorize(problem, 0 * gram.zy[0], anchor, 1.0, 0.0, many_lams=len(lam) > 1)
+    divisors = factors.pencil.divisors(lam)
+    error, goal = _gram_error(factors.pencil, lam, divisors), _worthwhile(lam, limits)
+    trusted = factors.serves(lam) | ((error < SOUND) & ~factors.singular)
+
+    def corrected(theta: Array, loss: Loss, steps: Array) -> Fits:
+        gradient = loss.gradient + penalty.gradient(theta, lam)
+        step = problem.live * factors.step(theta, gradient, divisors)
+        cost = loss.value + penalty.value(theta, lam)[..., None] + dot(gradient, step) / 2
+        residual = problem.residual(step, theta)
+        return Fits(theta + step, jnp.maximum(cost, 0), residual, steps=steps + 1, code=0 * steps)
+
+    def unfinished(fits: Fits) -> Array:
+        return pending & trusted & (fits.residual > goal) & (fits.steps < limits.max_steps)
+
+    def refine(state: tuple[Fits, Array]) -> tuple[Fits, Array]:
+        """Iterative refinement on the rows (Bjorck, 1967) mends what forming Z'Z has lost."""
+        old, going = state
+        new = corrected(old.theta, problem.loss(old.theta), old.steps)
+        gains = (old.steps == 1) | (new.residual < _CONTRACTION * old.residual)
+        return choose(going, new, old), going & gains & unfinished(new)
+
+    theta = problem.live * factors.pencil.solve(gram.zy, divisors)
+    fits = corrected(theta, gram_loss(gram, theta), jnp.zeros(pending.shape, jnp.int32))
+    fits = fits._replace(residual=jnp.maximum(fits.residual, error))
+    fits, _ = jax.lax.while_loop(lambda state: state[1].any(), refine, (fits, unfinished(fits)))
+
+    success = jnp.where(factors.singular, int(Status.ILL_POSED), int(Status.CONVERGED))
+    code = jnp.where(fits.residual <= limits.tol, success, int(Status.MAX_STEPS))
+    far = (lam > _NEAR * anchor) | (anchor > _NEAR * lam)
+    retry = (~trusted & (abs(lam - anchor) > 0)) | (far & (fits.residual > limits.inner_tol))
+    return fits._replace(code=jnp.where(retry, RUNNING, code).astype(jnp.int32))
+
+
+def solve_ridge(problem: ScaledProblem, lams: Array, limits: Tolerances) -> Fits:
+    """Fits along the axes (lam, target), for a problem that holds its Gram matrix."""
+    lam, shape = lams[:, None, None], (len(lams), problem.n_targets, 1)
+    if len(lams) == 1:
+        return _solve_near(problem, lam, lams[0], jnp.ones(shape, bool), limits)
+    # A factorization reaches furthest from the lam at which the penalty curves as the loss does.
+    distance = jnp.nan_to_num(abs(jnp.log(lams / typical_lam(problem.penalty.curvature(1.0)))))
+
+    def serve_more(fits: Fits) -> Fits:
+        pending = fits.code == RUNNING
+        anchor = lams[jnp.where(pending.any((1, 2)), distance, jnp.inf).argmin()]
+        return choose(pending, _solve_near(problem, lam, anchor, pending, limits), fits)
+
+    zero, count = jnp.zeros(shape, lams.dtype), jnp.zeros(shape, jnp.int32)
+    theta = jnp.repeat(zero, problem.penalty.size, axis=-1)
+    blank = Fits(theta=theta, cost=zero, residual=zero, steps=count, code=count + RUNNING)
+    return jax.lax.while_loop(lambda fits: (fits.code == RUNNING).any(), serve_more, blank)

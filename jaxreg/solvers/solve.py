@@ -1,78 +1,75 @@
 """`solve` and `sweep`: the optimum at one lam, or at many."""
 
-from typing import Any
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
+from jaxreg.linalg.arrays import Array, is_traced
+from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.moments import device_moments
-from jaxreg.objective.numerics import Array, is_traced, kernel
 from jaxreg.objective.penalties import Penalty
-from jaxreg.objective.problem import Problem, as_array, as_scalar, outward, pose
+from jaxreg.objective.problem import Problem, as_array, as_scalar, make_problem
+from jaxreg.objective.status import Status, Tolerances, status_of
 from jaxreg.solvers.implicit import differentiable
-from jaxreg.solvers.results import Fits, Solution, Status, status_of
-from jaxreg.solvers.routes import Posed, optimum, wants_products
-from jaxreg.solvers.task import Limits
+from jaxreg.solvers.results import Fits, Solution
+from jaxreg.solvers.routes import optimum
 
 
-@kernel()
-def _screened(problem: Problem, lams: Array) -> tuple[Problem, Array, Array]:
-    """Harmless stand-ins for bad values, so that they cost no time and spoil no other lane."""
-    good, sound = (lams >= 0) & (lams < jnp.inf), problem.terms.valid()
-    terms = problem.terms.each(lambda part: jnp.where(sound, part, 0))
+def _may_vanish(problem: Problem, lams: ArrayLike) -> bool:
+    """Whether an L1 fit may turn out unpenalized. If not, that solver need not be compiled."""
+    penalty = problem.penalty
+    if penalty.smooth or penalty.bounded:
+        return False
+    if is_traced((penalty, lams)):
+        return True
+    return not (np.all(np.asarray(lams)) and jax.device_get(penalty).penalized().any())
+
+
+def _checked_fits(problem: Problem, lams: Array, limits: Tolerances, may_vanish: bool) -> Fits:
+    """Bad values get harmless stand-ins, so that they cost no time and spoil no other lane."""
+    good, sound = (lams >= 0) & (lams < jnp.inf), problem.penalty.valid()
+    penalty = jax.tree.map(lambda part: jnp.where(sound, part, 0), problem.penalty)
     lams = jnp.where(good, lams, jnp.where(good, lams, 1).max())
-    return problem._replace(terms=terms), lams[:, None], good & problem.valid()
+    fits = optimum(replace(problem, penalty=penalty), lams, limits, may_vanish)
+    valid = (good & problem.valid())[:, None, None]
+    return fits._replace(code=jnp.where(valid, fits.code, int(Status.INVALID_INPUT)))
 
 
-@kernel()
-def _summarized(fits: Fits, valid: Array, second: Array) -> Solution:
-    valid &= jnp.isfinite(second).all()
-    status = jnp.where(valid, status_of(fits.code).max(1), int(Status.INVALID_INPUT))
-    cost, residual = (
-        jnp.where(valid, a, jnp.nan) for a in (fits.cost.sum(1), fits.residual.max(1))
-    )
+@kernel("may_vanish")
+def _solve(problem: Problem, lam: Array, limits: Tolerances, may_vanish: bool) -> Solution:
+    """For one lam or a vector of them."""
+    lams = lam.reshape(-1)
+    limits = jax.tree.map(lambda limit: jnp.asarray(limit, lam.dtype), limits)
+    fits = _checked_fits(*jax.lax.stop_gradient((problem, lams, limits)), may_vanish)
+    status = jnp.max(status_of(fits.code), (1, 2))
+    valid = status != Status.INVALID_INPUT
     theta = jnp.where(valid[:, None, None], fits.theta, jnp.nan)
-    return Solution(theta, cost, residual, fits.steps.max(1), status)
-
-
-def _found(problem: Problem, lams: Array, limits: Limits, intercept: bool) -> Solution:
-    rows, family, _ = problem
-    screened, lams, valid = _screened(problem._replace(rows=rows._replace(X=None)), lams)
-    moments = device_moments(
-        rows, family, wants_products(family, problem.terms.smooth, *rows.shape)
+    cost = jnp.where(valid, fits.cost.sum((1, 2)), jnp.nan)
+    solved_theta, solved_cost = differentiable(theta, cost, problem, lams)
+    solution = Solution(
+        theta=problem.to_user_layout(solved_theta),
+        cost=jnp.asarray(solved_cost),
+        residual=jnp.where(valid, fits.residual.max((1, 2)), jnp.nan),
+        steps=jnp.max(fits.steps, (1, 2)),
+        status=status,
     )
-    fits = optimum(Posed(rows, moments, family, screened.terms, intercept, limits), lams)
-    return _summarized(fits, valid, moments.second)
-
-
-@kernel("intercept")
-def _traced(problem: Problem, lams: Array, limits: Limits, intercept: bool) -> Solution:
-    found = _found(*jax.lax.stop_gradient((problem, lams, limits)), intercept)
-    theta, cost = differentiable(intercept, found.theta, found.cost, problem, lams)
-    return found._replace(theta=theta, cost=cost)
-
-
-def _solved(
-    problem: Problem, lams: Array, columns: tuple[int, ...], intercept: bool, limits: Limits
-) -> Solution:
-    # Inside jit even constants make tracers, which a new array shows.
-    traced = is_traced((problem, lams, limits, jnp.zeros(()) + 0))
-    solution = (_traced if traced else _found)(problem, lams, limits, bool(intercept))
-    return solution._replace(theta=outward(solution.theta, columns))
+    return solution if lam.ndim else jax.tree.map(lambda a: a[0], solution)
 
 
 def solve(
-    X: Array,
-    y: Array,
-    lam: Array,
+    X: ArrayLike,
+    y: ArrayLike,
+    lam: ArrayLike,
     *,
-    tol: Any = None,
-    max_steps: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
     family: str | BaseFamily = "gaussian",
     penalty: str | Penalty = "l2",
-    weights: Array | None = None,
-    offset: Array | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     intercept: bool = True,
 ) -> Solution:
     """The theta that minimizes `cost`, with a residual and a status.
@@ -84,23 +81,22 @@ def solve(
     >>> solution.theta.round(3).tolist(), bool(solution.converged)
     ([1.0, 1.0], True)
     """
-    problem, columns, _ = pose(X, y, family, penalty, weights, offset)
-    lam = as_scalar("lam", lam, problem.rows.y.dtype)
-    limits = Limits.of(lam.dtype, False, tol, max_steps)
-    return jax.tree.map(lambda a: a[0], _solved(problem, lam[None], columns, intercept, limits))
+    problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
+    limits = Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps)
+    return _solve(problem, as_scalar("lam", lam, problem.dtype), limits, _may_vanish(problem, lam))
 
 
 def sweep(
-    X: Array,
-    y: Array,
-    lams: Array,
+    X: ArrayLike,
+    y: ArrayLike,
+    lams: ArrayLike,
     *,
-    tol: Any = None,
-    max_steps: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
     family: str | BaseFamily = "gaussian",
     penalty: str | Penalty = "l2",
-    weights: Array | None = None,
-    offset: Array | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     intercept: bool = True,
 ) -> Solution:
     """`solve` for each of `lams`, along a leading axis in their order, with the work shared.
@@ -108,8 +104,9 @@ def sweep(
     >>> sweep(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), jnp.array([2.0, 6.0])).theta.shape
     (2, 2)
     """
-    problem, columns, _ = pose(X, y, family, penalty, weights, offset)
-    lams = as_array("lams", lams, problem.rows.y.dtype)
-    if lams.ndim != 1 or not len(lams):
-        raise ValueError(f"lams must be a non-empty 1-D array; got shape {lams.shape}.")
-    return _solved(problem, lams, columns, intercept, Limits.of(lams.dtype, True, tol, max_steps))
+    problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
+    grid = as_array("lams", lams, problem.dtype)
+    if grid.ndim != 1 or not len(grid):
+        raise ValueError(f"lams must be a non-empty 1-D array; got shape {grid.shape}.")
+    limits = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
+    return _solve(problem, grid, limits, _may_vanish(problem, lams))

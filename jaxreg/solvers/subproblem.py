@@ -1,8 +1,7 @@
-"""The proximal Newton step: minimize g'd + d'Ad / 2 + sum_j l1_j |theta_j + d_j| within bounds.
+"""The proximal Newton step: minimize a quadratic model of the loss, plus the penalty itself.
 
-Accelerated proximal gradient finds the support by matrix products, for all lanes together. Where
-bad conditioning stalls it, Newton steps on that support finish the job. The unknown is the step
-d, so that accuracy is relative to the step and not to theta.
+Accelerated proximal gradient finds the active set by matrix products, for all lanes together.
+Newton steps on that set finish the job, however bad its condition.
 """
 
 from collections.abc import Callable
@@ -10,187 +9,148 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 
-from jaxreg.objective.numerics import Array, epsilon
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.objective.penalties import BoundPenalty
+from jaxreg.solvers.scaled import dot, largest
+
+_MAX_ROUNDS = 20
+# Proximal steps between two tests of the gap, each of which makes a GPU wait for the host.
+_STEPS_PER_TEST = 8
+# Below this length a projected step gives up, and goes only as far as the first kink or bound.
+_SHORTEST_PROJECTION = 1e-3
+
+# (active set, right side, lanes to solve) -> (solution, its relative error)
+ActiveSolver = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
-def _dot(a: Array, b: Array) -> Array:
-    return (a * b).sum(-1, keepdims=True)
+class Point(NamedTuple):
+    x: Array
+    gradient: Array  # of the model of the loss
 
 
 class Subproblem(NamedTuple):
-    """Arrays have shape (lanes, coefficients), or (lanes, 1)."""
+    """Minimize g'd + d'H d / 2 + penalty(x) over x = start.x + d, where g = start.gradient."""
 
-    times: Callable[[Array], Array]  # d -> A d
-    diagonal: Array
-    up: Array  # the slope at d = 0 if the coefficient is positive: g + l1
-    down: Array  # and if it is negative: g - l1
-    kink: Array  # the d that zeroes a coefficient
-    lower: Array  # bounds on d
-    upper: Array
-    goal: Callable[[Array], Array]  # d -> the gap that is small enough
+    start: Point
+    hvp: Callable[[Array], Array]
+    diagonal: Array  # of H plus the penalty's curvature
+    penalty: BoundPenalty
+    lam: Array
+    goal: Callable[[Array], Array]  # x -> the gap that is small enough
 
-    def slope(self, d: Array, ad: Array) -> Array:
-        """The subgradient of least size."""
-        right = jnp.where(d >= self.kink, self.up, self.down) + ad
-        left = jnp.where(d > self.kink, self.up, self.down) + ad
-        rise = jnp.where(d < self.upper, jnp.minimum(right, 0), 0)
-        return rise + jnp.where(d > self.lower, jnp.maximum(left, 0), 0)
+    def at(self, x: Array) -> Point:
+        return Point(x=x, gradient=self.start.gradient + self.hvp(x - self.start.x))
 
-    def gap(self, d: Array, ad: Array) -> Array:
-        return (abs(self.slope(d, ad)) * self.diagonal**-0.5).max(-1, keepdims=True)
+    def violation(self, point: Point) -> Array:
+        return self.penalty.violation(point.x, point.gradient, self.lam)
 
-    def enough(self, d: Array) -> Array:
-        rounding = 8 * epsilon(d) * (abs(d) * self.diagonal**0.5).sum(-1, keepdims=True)
-        return jnp.maximum(self.goal(d), rounding)
+    def gap(self, point: Point) -> Array:
+        return largest(self.violation(point) * self.diagonal**-0.5)
 
-    def unsolved(self, d: Array, ad: Array) -> Array:
-        return self.gap(d, ad) > self.enough(d)
+    def unsolved(self, point: Point) -> Array:
+        rounding = 8 * epsilon(point.x) * dot(abs(point.x), self.diagonal**0.5)
+        return self.gap(point) > jnp.maximum(self.goal(point.x), rounding)
 
 
-def _accelerate(q: Subproblem, d: Array, ad: Array, rounds: int) -> tuple[Array, Array]:
-    """FISTA with restarts. Each lane learns its step size from the curvature that it meets."""
+class _Momentum(NamedTuple):
+    point: Point
+    ahead: Point  # where the next step starts
+    age: Array  # steps since the last restart
+    lipschitz: Array  # the largest curvature met, relative to the diagonal
 
-    def step(_: Array, state: tuple) -> tuple:
-        d, ad, y, ay, age, curvature = state
-        rate = 1 / (curvature * q.diagonal)
-        new = jnp.clip(q.kink, y - rate * (q.up + ay), y - rate * (q.down + ay))
-        new = jnp.clip(new, q.lower, q.upper)
-        anew = q.times(new)
-        move = new - y
-        size = _dot(move, move * q.diagonal)
-        met = _dot(move, anew - ay) / (size + 1e4 * epsilon(d) ** 2 * _dot(new, new * q.diagonal))
-        steep = met > curvature
-        curvature = jnp.where(steep, 1.2 * jnp.minimum(met, d.shape[1]), curvature)
-        age = jnp.where(steep | (_dot(move * q.diagonal, new - d) < 0), 0, age + 1)
-        new, anew = jnp.where(steep, d, new), jnp.where(steep, ad, anew)
-        push = age / (age + 3)
-        return new, anew, new + push * (new - d), anew + push * (anew - ad), age, curvature
 
-    def going(carry: tuple) -> Array:
-        return (carry[0] < rounds) & q.unsolved(*carry[1][:2]).any()
+def _fista_step(model: Subproblem, state: _Momentum) -> _Momentum:
+    """Beck and Teboulle (2009), with the restarts of O'Donoghue and Candes (2015)."""
+    point, ahead, age, lipschitz = state
+    rate, ridge = 1 / (lipschitz * model.diagonal), model.penalty.curvature(model.lam)
+    descended = ahead.x - rate * (ahead.gradient + ridge * ahead.x)
+    new = model.at(model.penalty.prox(descended, rate * model.lam))
+    move = new.x - ahead.x
+    rounding = (100 * epsilon(move) * new.x) ** 2
+    met = dot(move, new.gradient - ahead.gradient + ridge * move)
+    met /= dot(move**2 + rounding, model.diagonal)
+    too_long, uphill = met > lipschitz, dot(move * model.diagonal, new.x - point.x) < 0
+    age = jnp.where(too_long | uphill, 0, age + 1)
+    new = jax.tree.map(lambda a, b: jnp.where(too_long, b, a), new, point)
+    return _Momentum(
+        point=new,
+        ahead=jax.tree.map(lambda a, b: a + age / (age + 3) * (a - b), new, point),
+        age=age,
+        lipschitz=jnp.where(too_long, 1.2 * jnp.minimum(met, move.shape[1]), lipschitz),
+    )
 
-    one = jnp.ones_like(d[:, :1])
+
+def _fista(model: Subproblem, point: Point, limit: int) -> Point:
+    def steps(carry: tuple[int, _Momentum]) -> tuple[int, _Momentum]:
+        state = jax.lax.fori_loop(0, _STEPS_PER_TEST, lambda _, s: _fista_step(model, s), carry[1])
+        return carry[0] + _STEPS_PER_TEST, state
+
+    zero = jnp.zeros_like(model.lam)
+    start = _Momentum(point=point, ahead=point, age=zero, lipschitz=zero + 1.5)
     return jax.lax.while_loop(
-        going,
-        lambda carry: (carry[0] + 1, jax.lax.fori_loop(0, 8, step, carry[1])),
-        (0, (d, ad, d, ad, 0 * one, 1.5 * one)),
-    )[1][:2]
+        lambda carry: (carry[0] < limit) & model.unsolved(carry[1].point).any(), steps, (0, start)
+    )[1].point
 
 
-# (face, slope, lanes to solve, the gap that is enough) -> (step, smallest pivot)
-FaceSolver = Callable[[Array, Array, Array, Array], tuple[Array, Array]]
+def _projected_search(
+    model: Subproblem, point: Point, slope: Array, step: Array
+) -> tuple[Point, Array]:
+    """Follow a Newton step, and say whether it met a kink or bound (More and Toraldo, 1991).
+
+    Going past the first one may drop many coefficients at once, and is kept if it gains more.
+    """
+    stop = model.penalty.project(point.x + step, point.x, slope, model.lam)
+    room = jnp.where((stop != point.x + step) & (step != 0), (stop - point.x) / step, 1)
+    first = room.min(-1, keepdims=True)
+    sure_change = dot(slope, step) * first * (1 - first / 2)
+
+    def attempt(search: tuple[Array, Array, Point]) -> tuple[Array, Array, Point]:
+        length = search[1]
+        new = model.at(jnp.where(room <= length, stop, point.x + length * step))
+        move = new.x - point.x
+        bend = new.gradient - point.gradient + model.penalty.curvature(model.lam) * move
+        worse = (length > first) & ~(dot(move, slope + bend / 2) <= sure_change)
+        shorter = jnp.where(length > _SHORTEST_PROJECTION, jnp.maximum(length / 4, first), first)
+        return worse.any(), jnp.where(worse, shorter, length), new
+
+    start: tuple[Array, Array, Point] = jnp.array(True), jnp.ones_like(first), point
+    return jax.lax.while_loop(lambda search: search[0], attempt, start)[2], first < 1
 
 
-def by_gradients(q: Subproblem, limit: int) -> FaceSolver:
-    """Conjugate gradients, for an A that is known only by its products."""
-
-    def solve(face: Array, slope: Array, wanted: Array, enough: Array) -> tuple[Array, Array]:
-        def open_(r: Array) -> Array:
-            return wanted & ((abs(r) * q.diagonal**-0.5).max(-1, keepdims=True) > enough / 2)
-
-        def step(state: tuple) -> tuple:
-            i, x, r, p, rho = state
-            ap = jnp.where(face, q.times(p), 0)
-            curve = _dot(p, ap) + epsilon(p) * _dot(p, p * q.diagonal)
-            alpha = jnp.where(open_(r) & (curve > 0), rho / curve, 0)
-            r = r - alpha * ap
-            new = _dot(r, r / q.diagonal)
-            return (
-                i + 1,
-                x + alpha * p,
-                r,
-                r / q.diagonal + jnp.where(alpha > 0, new / rho, 0) * p,
-                new,
-            )
-
-        start = (0, 0 * slope, -slope, -slope / q.diagonal, _dot(slope, slope / q.diagonal))
-        end = jax.lax.while_loop(lambda s: (s[0] < limit) & open_(s[2]).any(), step, start)
-        return end[1], jnp.ones_like(enough)
-
-    return solve
-
-
-def by_factoring(q: Subproblem, matrix: Array, kappa: Array, noise: Array) -> FaceSolver:
-    """Cholesky, a lane at a time, where A is kappa * matrix off its diagonal."""
-    size = len(matrix)
-    jitter = 2 * (10 + size) * epsilon(matrix)
-
-    def one(face: Array, slope: Array, diagonal: Array, kappa: Array, noise: Array) -> tuple:
-        scale = jnp.where(face, diagonal**-0.5, 0)
-        a = jnp.where(
-            jnp.eye(size, dtype=bool), 1 + jitter, kappa * matrix * scale * scale[:, None]
-        )
-        root = jnp.linalg.cholesky(a, symmetrize_input=False)
-        half = solve_triangular(root, -slope * scale, lower=True)
-        # Dependent columns leave directions with no curvature. Rounding must not move along them.
-        flat = root.diagonal() ** 2 < 100 * jitter
-        half = jnp.where(flat & (abs(half) * root.diagonal() < noise), 0, half)
-        step = scale * solve_triangular(root, half, lower=True, trans=1)
-        return jnp.nan_to_num(step), jnp.where(flat, 1, root.diagonal() ** 2).min(keepdims=True)
-
-    def solve(face: Array, slope: Array, wanted: Array, enough: Array) -> tuple[Array, Array]:
-        def lane(args: tuple) -> tuple:
-            skipped = 0 * args[2], jnp.ones(1, slope.dtype)
-            return jax.lax.cond(args[0][0], lambda: one(*args[1:]), lambda: skipped)
-
-        return jax.lax.map(lane, (wanted, face, slope, q.diagonal, kappa, noise))
-
-    return solve
-
-
-def _on_face(q: Subproblem, solver: FaceSolver, state: tuple) -> tuple:
-    """One Newton step on the coefficients that are free to move, cut short at kinks and bounds."""
-    count, d, ad, wanted, pivot = state
-    kinked = q.up > q.down
-    face = ~(kinked & (d == q.kink)) & (d > q.lower) & (d < q.upper)
-    slope = jnp.where(face, q.slope(d, ad), 0)
-    step, least = solver(face, slope, wanted, q.enough(d))
-    lower = jnp.where(kinked & (d > q.kink), jnp.maximum(q.kink, q.lower), q.lower)
-    upper = jnp.where(kinked & (d < q.kink), jnp.minimum(q.kink, q.upper), q.upper)
-    wall = jnp.where(step > 0, upper, lower)
-    room = jnp.where(step != 0, (wall - d) / step, jnp.inf)
-    first = jnp.minimum(room.min(-1, keepdims=True), 1)
-    sure = _dot(slope, step) * first * (1 - first / 2)
-
-    def attempt(search: tuple) -> tuple:
-        # Going past the first wall may drop many coefficients at once, if it gains more.
-        _, t, _, _ = search
-        new = jnp.where(room <= t, wall, d + t * step)
-        anew = q.times(new)
-        worse = (t > first) & ~(_dot(new - d, slope + (anew - ad) / 2) <= sure)
-        shorter = jnp.where(t > 1e-3, jnp.maximum(t / 4, first), first)
-        return worse.any(), jnp.where(worse, shorter, t), new, anew
-
-    search = jnp.array(True), jnp.ones_like(first), d, ad
-    _, _, d, ad = jax.lax.while_loop(lambda s: s[0], attempt, search)
-    return count + 1, d, ad, wanted & (first < 1), jnp.where(wanted, least, pivot)
+class _Progress(NamedTuple):
+    count: int
+    point: Point
+    pending: Array  # the lanes that need more
+    error: Array  # of each lane's last linear solve
 
 
 def minimize(
-    q: Subproblem, solver: FaceSolver, sweeps: int, drops: int, always: Array
-) -> tuple[Array, Array, Array]:
-    """The step, whether it is unsolved, and the smallest pivot met on its support.
+    model: Subproblem, solver: ActiveSolver, fista_steps: int, newton_steps: int, always: Array
+) -> tuple[Array, Array]:
+    """The minimum, and a floor under its relative error, which is 1 where it was not reached.
 
-    A round is up to `sweeps` batches of proximal steps, then up to `drops` Newton steps.
-    Lanes marked `always` take a Newton step even if they seem solved.
+    A round has up to so many steps of each kind. Lanes marked `always` take a Newton step even
+    if they seem solved.
     """
 
-    def round_(state: tuple) -> tuple:
-        count, d, ad, _, pivot = state
-        if sweeps:
-            d, ad = _accelerate(q, d, ad, sweeps)
-        _, d, ad, _, pivot = jax.lax.while_loop(
-            lambda s: (s[0] < drops) & s[3].any(),
-            lambda s: _on_face(q, solver, s),
-            (0, d, ad, q.unsolved(d, ad) | always, pivot),
-        )
-        return count + 1, d, ad, q.unsolved(d, ad), pivot
+    def newton_step(state: _Progress) -> _Progress:
+        active = model.penalty.active(state.point.x, model.lam)
+        slope = jnp.where(active, model.violation(state.point), 0)
+        step, error = solver(active, -slope, state.pending)
+        point, blocked = _projected_search(model, state.point, slope, step)
+        error = jnp.where(state.pending, error, state.error)
+        return _Progress(state.count + 1, point, pending=state.pending & blocked, error=error)
 
-    zero = jnp.zeros_like(q.up)
-    start = 0, zero, zero, jnp.ones_like(zero[:, :1], bool), jnp.ones_like(zero[:, :1])
-    _, d, _, unsolved, pivot = jax.lax.while_loop(
-        lambda s: (s[0] < (20 if sweeps else 1)) & s[3].any(), round_, start
-    )
-    return d, unsolved[:, 0], pivot[:, 0]
+    def one_round(state: _Progress) -> _Progress:
+        point = _fista(model, state.point, fista_steps)
+        pending = always | (model.gap(point) > model.goal(point.x))
+        end = repeat(newton_step, newton_steps, _Progress(0, point, pending, state.error))
+        return end._replace(count=state.count + 1, pending=model.unsolved(end.point))
+
+    def repeat(body: Callable[[_Progress], _Progress], limit: int, state: _Progress) -> _Progress:
+        return jax.lax.while_loop(lambda s: (s.count < limit) & s.pending.any(), body, state)
+
+    zero = jnp.zeros_like(model.lam)
+    end = repeat(one_round, _MAX_ROUNDS, _Progress(0, model.start, pending=zero == 0, error=zero))
+    return end.point.x, jnp.where(end.pending, 1, end.error)

@@ -1,106 +1,59 @@
-"""L1 with many columns: solve on the few that matter, then check all the others."""
+"""L1 with many columns: each step moves a set of fixed capacity, and is checked against all.
 
-import itertools
-from typing import Any
+The set holds the support and the coefficients nearest to entering it, as in Massias, Gramfort and
+Salmon, "Celer" (2018).
+"""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxreg.objective.numerics import SQUARE_LIMIT, Array, kernel
-from jaxreg.objective.rows import Rows
-from jaxreg.solvers.control import listener
-from jaxreg.solvers.losses import Point, RowLoss
-from jaxreg.solvers.metrics import blank_metric
-from jaxreg.solvers.newton import Lanes, newton
-from jaxreg.solvers.path import batch_width
-from jaxreg.solvers.results import Fits
-from jaxreg.solvers.task import Task
+from jaxreg.linalg.arrays import Array
+from jaxreg.solvers.scaled import ScaledProblem
+from jaxreg.solvers.subproblem import Point
+
+# Below the first, a matrix costs little beside a pass. Above the second, it costs too much.
+_LEAST, _MOST = 128, 1024
+# A support above this share of the capacity leaves too little room for others to enter.
+_CROWDED = 0.8
 
 
-def entry_lams(task: Task, theta: Array, gradient: Array, xp: Any = np) -> Array:
-    """For each lane and column, the lam below which the loss's gradient would move it."""
-    _, l1, lower, upper = task.terms
-    pull = abs(gradient)
-    if lower is not None:
-        pull = xp.where(xp.where(gradient < 0, theta < upper, theta > lower), pull, 0)
-    with np.errstate(all="ignore"):
-        lams = xp.where(pull > 0, pull / l1, 0)
-    return lams.reshape(len(theta), task.family.width, -1).max(1)[:, 1:]
+def is_narrow(m: int, n: int) -> bool:
+    """Whether an L1 fit can afford a matrix of all its columns."""
+    return n <= max(min(m, _MOST), _LEAST)
 
 
-@kernel()
-def _survey(rows: Rows, task: Task, lanes: Lanes) -> tuple[Array, Array, Array]:
-    """For each column: its entry lam at the last lane, its most over any lane's lam, its use."""
-    lam, target, theta = lanes
-    point = Point(theta, target, jnp.zeros((), theta.dtype))
-    entry = entry_lams(task, theta, RowLoss(rows).values(task, point).gradient, jnp)
-    used = (theta.reshape(-1, rows.shape[1] + 1)[:, 1:] != 0).any(0)
-    return entry[-1], jnp.nan_to_num(entry / lam[:, None]).max(0), used
+def capacity(problem: ScaledProblem) -> int:
+    """How many coefficients one step may move: twice the most that a lasso selects."""
+    (m, n), size, classes = problem.rows.shape, problem.penalty.size, problem.family.n_outputs
+    if not problem.penalty.selects or (is_narrow(m, n) and size <= 4 * _MOST):
+        return size
+    wanted = min(max(2 * m * max(classes - 1, 1), _LEAST), _MOST)
+    return size if size <= 1.5 * wanted else wanted
 
 
-def _on_columns(rows: Rows, task: Task, lanes: Lanes, columns: np.ndarray) -> Fits:
-    kept, coordinates = np.concatenate([[0], columns + 1]), task.coordinates
-    index = (len(coordinates.inverse) * np.arange(task.family.width)[:, None] + kept).ravel()
-    part = task._replace(
-        coordinates=coordinates._replace(
-            centre=coordinates.centre[columns], inverse=coordinates.inverse[kept]
-        ),
-        terms=task.terms.each(lambda a: a[index]),
-    )
-    rows, part = rows._replace(X=rows.X.take(columns)), jax.device_put(part)
-    loss = RowLoss(rows)
-    metric = blank_metric(part, rows, not loss.sparse or len(index) <= SQUARE_LIMIT // 2)
-    _, fits = newton(loss, part, metric, lanes._replace(theta=lanes.theta[:, index]))
-    fits, theta = jax.device_get(fits), np.zeros(lanes.theta.shape, lanes.theta.dtype)
-    theta[:, index] = fits.theta
-    return fits._replace(theta=theta)
+def _active(problem: ScaledProblem, theta: Array, lam: Array) -> Array:
+    return problem.penalty.active(theta, lam) & problem.live
 
 
-def _one_target(rows: Rows, task: Task, lams: np.ndarray, target: int, out: Fits) -> None:
-    n, width = rows.shape[1], min(batch_width(len(lams)), 16)
-    targets, device_task, task = np.full(width, target, np.int32), task, jax.device_get(task)
-
-    def survey(lam: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, ...]:
-        return jax.device_get(_survey(rows, device_task, Lanes(lam, targets, theta)))
-
-    theta = np.zeros((width, len(task.terms.l2)), lams.dtype)
-    first = task.coordinates.start
-    theta[:, :: n + 1] = first if task.family.width > 1 else first[target]
-    if task.terms.lower is not None:
-        theta = theta.clip(task.terms.lower, task.terms.upper)
-    size, entry = 256, survey(np.ones(width, lams.dtype), theta)[0]
-    # The first batch is the short one, since idle lanes cost least there.
-    for end in range(len(lams), 0, -width)[::-1]:
-        count = min(width, end)
-        lam = np.pad(lams[end - count : end], (0, width - count), "edge")
-        used = theta[-1].reshape(-1, n + 1)[:, 1:].any(0)
-        theta, priority, steps = np.broadcast_to(theta[-1], theta.shape), entry, 0
-        # The columns that would enter at the smallest lam are a generous guess at its support.
-        wanted = used.sum() + min((entry > lam[-1]).sum(), max(used.sum() // 2, 64))
-        for attempt in itertools.count(1):
-            while size < min(wanted, n):
-                size = size * 5 // 2  # in long strides, since each size is compiled
-            ranking = np.argpartition(-np.where(used, np.inf, priority), min(size, n - 1))
-            columns = np.sort(ranking[:size])
-            fits = _on_columns(rows, task, Lanes(lam, targets, theta), columns)
-            theta, steps = fits.theta, steps + fits.steps
-            entry, priority, used = survey(lam, theta)
-            missed = np.delete(priority, columns) > 1 + 1e-10
-            if not missed.any():
-                break
-            # The set grows if it is crowded, or if this batch has already been tried four times.
-            wanted = size + 1 if attempt >= 4 else min(used.sum() + missed.sum(), size + 1)
-        for whole, part in zip(out, fits._replace(steps=steps), strict=True):
-            whole[end - count : end, target] = part[:count]
-        listener.get()(count)
+def _needed(problem: ScaledProblem, point: Point, lam: Array) -> Array:
+    return _active(problem, point.x, lam) | (problem.penalty.violation(*point, lam) != 0)
 
 
-def by_working_sets(rows: Rows, task: Task, lams: np.ndarray) -> Fits:
-    """As `path.follow`. The size of the set is chosen as it goes, so this runs on the host."""
-    theta = np.empty((*lams.shape, len(task.terms.l2)), lams.dtype)
-    kinds = lams.dtype, lams.dtype, np.int32, np.int32
-    fits = Fits(theta, *(np.empty(lams.shape, kind) for kind in kinds))
-    for target in range(lams.shape[1]):
-        _one_target(rows, task, lams[:, target], target, fits)
-    return fits
+def select(
+    problem: ScaledProblem, point: Point, lam: Array, running: Array, anchor: Array, count: int
+) -> Array:
+    """First what the anchor needs, then what other lanes need, then what comes nearest to it."""
+    nearness = 1 - 1 / (1 + jnp.nan_to_num(problem.penalty.critical_lams(*point) / lam))
+    needed = _needed(problem, point, lam)
+    rank = jnp.where(_active(problem, point.x, lam), 3, needed + nearness)
+    priority = jnp.where(needed[anchor], 4 + rank[anchor], (rank * running).max(0))
+    return jnp.sort(jax.lax.top_k(priority.astype(jnp.float32), count)[1])
+
+
+def missed(problem: ScaledProblem, point: Point, lam: Array, index: Array) -> Array:
+    """For each lane, whether a coefficient outside the set is free to move, or wants to."""
+    return jnp.asarray(_needed(problem, point, lam)).at[:, index].set(False).any(-1, keepdims=True)
+
+
+def is_crowded(problem: ScaledProblem, theta: Array, lam: Array, count: int) -> Array:
+    return _active(problem, theta, lam).sum(-1, keepdims=True) > _CROWDED * count

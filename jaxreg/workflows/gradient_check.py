@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxreg.objective import cost as objective
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.matrix import densified
 from jaxreg.objective.penalties import Penalty, as_penalty
-from jaxreg.objective.problem import pose
+from jaxreg.objective.problem import make_problem
 from jaxreg.workflows import inputs
 
 _CAUSES = ("loss_scale", "penalty_scale", "intercept_penalized")
@@ -92,16 +92,16 @@ def _findings(found: dict[str, float], m: int, weight: float) -> list[str]:
 
 
 def check_gradient(
-    hand: Callable[[Any], Any],
-    X: Any,
-    y: Any,
+    hand: Callable[[jax.Array], ArrayLike],
+    X: ArrayLike,
+    y: ArrayLike,
     lam: float,
     *,
-    cost: Callable[[Any], Any] | None = None,
+    cost: Callable[[jax.Array], ArrayLike] | None = None,
     family: str | BaseFamily = "gaussian",
     penalty: str | Penalty = "l2",
-    weights: Any = None,
-    offset: Any = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     intercept: bool = True,
 ) -> GradientReport:
     """Check `hand(theta)` against autodiff in float64, at zero and at several other points.
@@ -116,26 +116,31 @@ def check_gradient(
     ['intercept_penalized']
     """
     inputs.refuse_tracers(X, y, lam, weights, offset)
-    X, lam = densified(inputs.as_matrix(X)), float(inputs.as_lams("lam", lam, 0))
+    matrix, lam = inputs.as_matrix(X), float(inputs.as_lams("lam", lam, 0))
+    X = np.asarray(matrix.toarray() if inputs.is_sparse(matrix) else matrix)
     w, y = inputs.as_weights(weights, len(X)), inputs.numbers("y", y)
     inputs.check_finite(X[w > 0], np.flatnonzero(w))
     with jax.enable_x64(True):
-        problem, columns, _ = pose(X, y, family, penalty, w, offset)
+        problem, _ = make_problem(X, y, family, penalty, w, offset, intercept)
         if not problem.valid():
             raise ValueError(
                 f"y must be {problem.family.domain}, offsets finite, some weight positive, and "
                 "penalty factors 0 or more."
             )
-        shape, terms, share = (X.shape[1] + 1, *columns), problem.terms.masked(True), lam / w.sum()
+        columns, share = problem.output_shape, lam / w.sum()
+        shape = (X.shape[1] + 1, *columns)
         unit = jax.tree.map(np.asarray, as_penalty(penalty)).split(np.ones(()))
-        options = {"family": problem.family, "weights": w, "offset": offset, "intercept": intercept}
-        samples: list[tuple] = []
-        for theta in _points(X[w > 0], shape, problem.family.steepest is not None and cost is None):
+        reference = partial(
+            objective.gradient, family=problem.family, weights=w, offset=offset, intercept=intercept
+        )
+        samples: list[tuple[np.ndarray, ...]] = []
+        far = problem.family.lipschitz is not None and cost is None
+        for theta in _points(X[w > 0], shape, far):
             theta[0] *= intercept
             rows, first = theta.T, np.arange(shape[0]) == 0
-            pull = share * np.asarray(jax.grad(lambda t: terms.value(t).sum())(rows)).T
+            pull = np.asarray(problem.masked_penalty.gradient(rows, share)).T
             stray = share * (first * (unit[0] * rows + (unit[1] or 0) * np.sign(rows))).T
-            loss = np.asarray(objective.gradient(theta, X, y, 0.0, **options))
+            loss = np.asarray(reference(theta, X, y, 0.0))
             if cost is not None:
                 loss = np.asarray(jax.grad(cost)(jnp.asarray(theta))) - pull
             given = np.asarray(hand(jnp.asarray(theta)))

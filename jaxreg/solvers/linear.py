@@ -1,0 +1,81 @@
+"""Solve A x = b on an active set, with x = 0 elsewhere: by Cholesky, or from products with A."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.solvers.scaled import dot, largest
+
+# A pivot within this factor of the jitter belongs to a column that depends on earlier ones.
+_DEPENDENT = 100
+
+
+class ActiveSystem(NamedTuple):
+    """The Cholesky factor of A, scaled to a diagonal of 1 + jitter so that A may be singular."""
+
+    root: Array
+    scale: Array  # 0 off the active set
+    dependent: Array
+
+    @classmethod
+    def of(cls, matrix: Array, active: Array, jitter: float) -> "ActiveSystem":
+        active &= matrix.diagonal() > 0
+        scale = active * jnp.where(active, matrix.diagonal(), 1) ** -0.5
+        eye = jnp.eye(len(matrix), dtype=bool)
+        scaled = jnp.where(eye, 1 + jitter, matrix * scale * scale[:, None])
+        root = jnp.linalg.cholesky(scaled, symmetrize_input=False)
+        return cls(root=root, scale=scale, dependent=root.diagonal() ** 2 < _DEPENDENT * jitter)
+
+    def solve(self, b: Array, noise: Array | None = None) -> Array:
+        """A part of b below `noise` is rounding, and moves no dependent column."""
+        half = solve_triangular(self.root, b * self.scale, lower=True)
+        if noise is not None:
+            half = jnp.where(self.dependent & (abs(half) * self.root.diagonal() < noise), 0, half)
+        return self.scale * solve_triangular(self.root, half, lower=True, trans=1)
+
+    def error(self) -> Array:
+        """The relative error that rounding leaves in a solve."""
+        return epsilon(self.root) / jnp.where(self.dependent, 1, self.root.diagonal() ** 2).min()
+
+
+class _Search(NamedTuple):
+    count: Array | int
+    x: Array
+    remainder: Array  # b - A x
+    direction: Array
+
+
+def conjugate_gradients(
+    product: Callable[[Array], Array], diagonal: Array, b: Array, goal: Array | float, limit: int
+) -> Array:
+    """For each lane, with the diagonal as preconditioner (Hestenes and Stiefel, 1952).
+
+    b and the products must be 0 off the active set. A lane stops when no entry of its remainder
+    is above goal * sqrt(diagonal).
+    """
+
+    def unsolved(remainder: Array) -> Array:
+        return largest(remainder * diagonal**-0.5) > goal
+
+    def step(search: _Search) -> _Search:
+        count, x, remainder, direction = search
+        image, before = product(direction), dot(remainder, remainder / diagonal)
+        curvature = dot(direction, image + epsilon(b) * diagonal * direction)
+        length = jnp.where(unsolved(remainder) & (curvature > 0), before / curvature, 0)
+        remainder = remainder - length * image
+        momentum = jnp.where(length > 0, dot(remainder, remainder / diagonal) / before, 0)
+        return _Search(
+            count=count + 1,
+            x=x + length * direction,
+            remainder=remainder,
+            direction=remainder / diagonal + momentum * direction,
+        )
+
+    start = _Search(count=0, x=jnp.zeros_like(b), remainder=b, direction=b / diagonal)
+    return jax.lax.while_loop(
+        lambda search: (search.count < limit) & unsolved(search.remainder).any(), step, start
+    ).x

@@ -1,0 +1,65 @@
+"""Factor H + lam D for a smooth penalty, as accurately as the rows allow."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxreg.linalg import pencil
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.pencil import Pencil, Whitening
+from jaxreg.linalg.products import matmul
+from jaxreg.solvers.control import lazy_cond
+from jaxreg.solvers.scaled import ScaledProblem
+
+# A factorization's error grows as lam falls below its own, and is trusted down to this share.
+TRUSTED_SHARE = 1e-3
+
+
+class Factorization(NamedTuple):
+    pencil: Pencil
+    projector: Array  # to the solution of least norm
+    singular: Array
+
+    def reaches(self, lam: Array) -> Array:
+        """Whether a step for this lam is worth taking."""
+        own, span = self.pencil.lam, epsilon(lam) ** 0.5
+        return (lam == own) | ((lam >= own * span) & (lam <= own / span) & ~self.singular)
+
+    def serves(self, lam: Array) -> Array:
+        """Whether a step for this lam also measures the error."""
+        return self.reaches(lam) & (lam >= self.pencil.lam * TRUSTED_SHARE)
+
+    def step(self, theta: Array, gradient: Array, divisors: Array) -> Array:
+        """The Newton step, and along a null space the move to least norm."""
+        to_least_norm = jnp.where(self.singular, matmul(theta, self.projector.T) - theta, 0)
+        return to_least_norm - self.pencil.solve(gradient, divisors)
+
+
+def factorize(
+    problem: ScaledProblem,
+    theta: Array,
+    lam: Array,
+    mean_curvature: Array | float,
+    damping: Array | float,
+    many_lams: bool,
+) -> Factorization:
+    """At a single lane's theta and lam: by Cholesky, or if that is unsound, from the rows again."""
+    ridge, eps, size = problem.penalty.curvature(1.0), epsilon(lam), problem.penalty.size
+    added = jnp.diag(lam * ridge) + mean_curvature * problem.nullspace_matrix(jnp.arange(size))
+    system = problem.hessian(theta, damping) + added
+
+    def from_rows() -> Whitening:
+        rough = pencil.rough_whitening(system, eps)
+        whitened = problem.hessian_in_basis(theta, damping, rough)
+        whitened += matmul(rough.T, matmul(added, rough))
+        units = jnp.tile(problem.standardization.inv_scale, problem.family.n_outputs) ** 2
+        return pencil.refined_whitening(rough, whitened, jnp.where(ridge > 0, ridge, units), eps)
+
+    basis, growth = pencil.cholesky_whitening(system)
+    plain = Whitening(basis, projector=jnp.eye(size, dtype=lam.dtype), singular=jnp.array(False))
+    whitening = lazy_cond(~(growth * eps < pencil.SOUND), from_rows, plain)
+    return Factorization(
+        pencil=Pencil.of(whitening.basis, ridge, lam, rotate=many_lams),
+        projector=whitening.projector,
+        singular=whitening.singular,
+    )
