@@ -29,6 +29,11 @@ def summed_loss(block: Block, family: BaseFamily, theta: Array) -> Array:
     return (block.weights[:, None] * family.loss(eta, y)).sum()
 
 
+def loss_by_autodiff(block: Block, family: BaseFamily, theta: Array) -> tuple[Array, Array]:
+    """`summed_loss` and its gradient."""
+    return jax.value_and_grad(summed_loss, argnums=2)(block, family, theta)
+
+
 def summed_loss_gradient(block: Block, family: BaseFamily, theta: Array) -> Array:
     """The gradient of `summed_loss` by hand: X1' (w * d loss / d eta)."""
     errors = family.gradient(block.predictor(theta), block.y)

@@ -4,41 +4,30 @@ A stored Hessian is built at one lane, the anchor. The others share it, rescaled
 curvature.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array
 from jaxreg.linalg.pencil import Pencil
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.control import choose, lazy_cond
-from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
-from jaxreg.solvers.scaled import Loss, ScaledProblem, largest
-from jaxreg.solvers.subproblem import Point, Subproblem, minimize
+from jaxreg.solvers.local_model import (
+    StepRequest,
+    by_cholesky,
+    by_conjugate_gradients,
+    gap_noise,
+    quadratic_model,
+)
+from jaxreg.solvers.scaled import ScaledProblem
+from jaxreg.solvers.subproblem import Point, minimize
 from jaxreg.solvers.whitening import TRUSTED_SHARE, Factorization, factorize
 from jaxreg.solvers.working_set import capacity, is_crowded, missed, select
 
 # Up to this size a Cholesky factor costs less than the proximal steps that could avoid it.
 _SMALL = 96
-# Far from the optimum, the model deserves only this relative accuracy.
-_FORCING = 0.02
-# Near it, the gap must be this share of the tolerance, which leaves room for bad conditioning.
-_MARGIN = 1e-4
 # Conjugate gradients: one long run for a smooth penalty, or short ones as the active set changes.
 _LONG_RUN, _SHORT_RUN = 2000, 100
-
-
-class StepRequest(NamedTuple):
-    theta: Array
-    loss: Loss
-    lam: Array
-    running: Array
-    length: Array  # the share of a step that the line search allows
-    damping: Array  # one number for all lanes
-    tol: Array | float
 
 
 class Step(NamedTuple):
@@ -86,7 +75,7 @@ class DenseHessian(NamedTuple):
     """For L1 or bounds. A matrix, among all coefficients or those of a working set."""
 
     matrix: Array
-    index: Array | None
+    working_set: Array | None
     lam: Array
     mean_curvature: Array
 
@@ -94,54 +83,44 @@ class DenseHessian(NamedTuple):
         self, problem: ScaledProblem, request: StepRequest, anchor: Array
     ) -> "DenseHessian":
         theta, loss, lam, running = request.theta, request.loss, request.lam, request.running
-        index, curvature = self.index, loss.mean_curvature[anchor, 0]
+        index, curvature = self.working_set, loss.mean_curvature[anchor, 0]
         if index is not None:
             index = select(problem, Point(theta, loss.gradient), lam, running, anchor, len(index))
         nullspace = problem.nullspace_matrix(jnp.arange(len(theta[0])) if index is None else index)
         matrix = problem.hessian(theta[anchor], request.damping, index) + curvature * nullspace
-        return DenseHessian(matrix, index=index, lam=lam[anchor, 0], mean_curvature=curvature)
+        return DenseHessian(matrix, working_set=index, lam=lam[anchor, 0], mean_curvature=curvature)
 
     def step(self, problem: ScaledProblem, request: StepRequest) -> Step:
-        if self.index is None:
-            return self._step(problem, request, slice(None))
-        # A support that outgrows the working set goes on without a matrix.
-        crowded = request.running & is_crowded(problem, request.theta, request.lam, len(self.index))
-        step = self._step(problem, request._replace(running=request.running & ~crowded), self.index)
-        complete = ~missed(
-            problem, Point(request.theta, request.loss.gradient), request.lam, self.index
-        )
+        index = self.working_set
+        if index is None:
+            return self._step_among(slice(None), problem, request)
+        crowded = request.running & is_crowded(problem, request.theta, request.lam, len(index))
+        uncrowded = request._replace(running=request.running & ~crowded)
+        step = self._step_among(index, problem, uncrowded)
+        complete = ~missed(problem, Point(request.theta, request.loss.gradient), request.lam, index)
         step = step._replace(trusted=step.trusted & complete, exact=step.exact & complete)
 
-        def matrix_free() -> Step:
+        def without_matrix() -> Step:
             free = MatrixFreeHessian().step(problem, request._replace(running=crowded))
             return choose(crowded, free, step)._replace(singular=step.singular)
 
-        return lazy_cond(crowded.any(), matrix_free, step)
+        return lazy_cond(jnp.any(crowded), without_matrix, step)
 
-    def _step(self, problem: ScaledProblem, request: StepRequest, index: Array | slice) -> Step:
+    def _step_among(
+        self, index: Array | slice, problem: ScaledProblem, request: StepRequest
+    ) -> Step:
         size, ratio = len(self.matrix), request.loss.mean_curvature / self.mean_curvature
-        diagonal, noise = ratio * self.matrix.diagonal(), 10 * _noise(problem, request)
-        model = _model(problem, request, lambda d: ratio * matmul(d, self.matrix), diagonal, index)
-        jitter = 2 * (10 + size) * epsilon(ratio)  # the rounding in a Cholesky factor
 
-        def solve_lane(active: Array, b: Array, lane: Array) -> tuple[Array, Array]:
-            eye = jnp.eye(size, dtype=bool)
-            matrix = jnp.where(eye, model.diagonal[lane], ratio[lane] * self.matrix)
-            system = ActiveSystem.of(matrix, active, jitter)
-            return jnp.nan_to_num(system.solve(b, noise[lane])), system.error()[None]
+        def hvp(d: Array) -> Array:
+            return ratio * matmul(d, self.matrix)
 
-        def solver(active: Array, b: Array, pending: Array) -> tuple[Array, Array]:
-            def if_pending(lane: Array) -> tuple[Array, Array]:
-                skipped = 0 * b[lane], 0 * ratio[lane]
-                return lazy_cond(
-                    pending[lane, 0], lambda: solve_lane(active[lane], b[lane], lane), skipped
-                )
-
-            return jax.lax.map(if_pending, jnp.arange(len(b)))
-
-        small = size <= _SMALL
+        model = quadratic_model(problem, request, hvp, ratio * self.matrix.diagonal(), index)
         x, error = minimize(
-            model, solver, 16 if small else size // 2, size, request.running & small
+            model,
+            by_cholesky(model, self.matrix, ratio, 10 * gap_noise(problem, request)),
+            fista_steps=16 if size <= _SMALL else size // 2,
+            newton_steps=size,
+            always=request.running & (size <= _SMALL),
         )
         trusted = problem.family.quadratic | (request.lam >= self.lam * TRUSTED_SHARE)
         return Step(
@@ -168,67 +147,17 @@ class MatrixFreeHessian(NamedTuple):
             return problem.hvp(theta, d, damping) + curvature * problem.nullspace_term(d)
 
         diagonal = problem.hessian_diagonal(theta, damping) + curvature * ~problem.live
-        model, smooth = _model(problem, request, hvp, diagonal, slice(None)), problem.penalty.smooth
-
-        def solver(active: Array, b: Array, pending: Array) -> tuple[Array, Array]:
-            def product(d: Array) -> Array:
-                return active * (hvp(d) + problem.penalty.curvature(request.lam) * d)
-
-            goal = jnp.maximum(
-                model.goal(theta + b / model.diagonal),
-                epsilon(b) * largest(b * model.diagonal**-0.5),
-            )
-            goal, limit = jnp.where(pending, goal / 2, jnp.inf), _LONG_RUN if smooth else _SHORT_RUN
-            return conjugate_gradients(product, model.diagonal, b, goal, limit), 0 * curvature
-
-        no = jnp.array(False)
-        if smooth:
-            step, _ = solver(problem.live, -model.violation(model.start), request.running)
+        model = quadratic_model(problem, request, hvp, diagonal, slice(None))
+        running, no = request.running, jnp.array(False)
+        if problem.penalty.smooth:
+            solver = by_conjugate_gradients(model, _LONG_RUN)
+            step, _ = solver(problem.live, -model.violation(model.start), running)
             error = model.unsolved(model.at(theta + step)).astype(step.dtype)
         else:
+            solver = by_conjugate_gradients(model, _SHORT_RUN)
             x, error = minimize(model, solver, fista_steps=32, newton_steps=3, always=no)
             step = x - theta
-        return Step(
-            step, trusted=request.running, exact=request.running, error_floor=error, singular=no
-        )
-
-
-def _noise(problem: ScaledProblem, request: StepRequest) -> Array:
-    """float64's rounding in a gap. float32 must show its own as a residual, and not hide it."""
-    size = problem.unit + abs(request.theta).sum(-1, keepdims=True)
-    return 4 * float(np.finfo(float).eps) * request.loss.mean_curvature**0.5 * size
-
-
-def _model(
-    problem: ScaledProblem,
-    request: StepRequest,
-    hvp: Callable[[Array], Array],
-    diagonal: Array,
-    index: Array | slice,
-) -> Subproblem:
-    """The subproblem on the coefficients of `index`."""
-    family, curvature = problem.family, request.loss.mean_curvature
-    start = Point(x=request.theta[:, index], gradient=request.loss.gradient[:, index])
-    penalty, scale = (
-        jax.tree.map(lambda a: a[index], problem.penalty),
-        problem.error_scale(request.theta),
-    )
-    if not (penalty.smooth or family.shift_invariant or family.needs_damping):
-        # A column whose rows have lost their curvature would run away and spoil the whole step.
-        radius = jnp.maximum(scale[:, index], problem.unit) * jnp.maximum(request.length, 1 / 64)
-        penalty = penalty.confined(start.x - radius, start.x + radius)
-    diagonal = jnp.maximum(diagonal, epsilon(diagonal) * curvature) + penalty.curvature(request.lam)
-    tolerated = request.tol * scale.min(-1, keepdims=True)
-    tight = jnp.maximum(_noise(problem, request), _MARGIN * tolerated * curvature**0.5)
-    first_gap = largest(penalty.violation(*start, request.lam) * diagonal**-0.5)
-
-    def goal(x: Array) -> Array:
-        far = (largest(x - start.x) > tolerated) & (not family.quadratic)
-        return jnp.where(request.running, jnp.maximum(tight, _FORCING * first_gap * far), jnp.inf)
-
-    return Subproblem(
-        start=start, hvp=hvp, diagonal=diagonal, penalty=penalty, lam=request.lam, goal=goal
-    )
+        return Step(direction=step, trusted=running, exact=running, error_floor=error, singular=no)
 
 
 def blank_hessian(problem: ScaledProblem) -> Hessian:
@@ -243,4 +172,4 @@ def blank_hessian(problem: ScaledProblem) -> Hessian:
         factors = Factorization(pencil, projector=matrix, singular=jnp.array(False))
         return PencilHessian(factors, mean_curvature=zero)
     index = jnp.arange(size, dtype=jnp.int32) if size < problem.penalty.size else None
-    return DenseHessian(matrix, index=index, lam=zero, mean_curvature=zero)
+    return DenseHessian(matrix, working_set=index, lam=zero, mean_curvature=zero)

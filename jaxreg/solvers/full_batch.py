@@ -10,9 +10,9 @@ from jaxreg.design.device import DeviceRows, sum_blocks
 from jaxreg.design.moments import Moments
 from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.products import matmul
+from jaxreg.objective.cost import loss_by_autodiff
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.problem import Problem
-from jaxreg.solvers.implicit import loss_by_autodiff
 from jaxreg.solvers.linear import ActiveSystem
 
 # theta of shape (targets, n + 1) -> the mean loss, and its gradient by jax.grad
@@ -45,7 +45,7 @@ def from_moments(rows: DeviceRows, family: BaseFamily, moments: Moments) -> Mean
     """
     n, mean, weight = rows.shape[1], moments.mean, moments.weight
     centred = moments.about(mean)
-    assert centred.xx is not None
+    assert centred.xx is not None and centred.xy is not None
     covariance, (xx, xy) = centred.xx / weight, jax.lax.stop_gradient((centred.xx, centred.xy))
     system = ActiveSystem.of(xx, jnp.ones(n, bool), jitter=16 * (n + 10) * epsilon(xx))
     best = jnp.nan_to_num(jax.vmap(system.solve, in_axes=1)(xy))

@@ -10,19 +10,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxreg.design.block import Block
-from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.products import matmul
-from jaxreg.objective.cost import summed_loss
-from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.cost import loss_by_autodiff
+from jaxreg.objective.penalties import BoundPenalty
 from jaxreg.objective.problem import Problem
 from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
 from jaxreg.solvers.scaled import ScaledProblem, largest
-
-
-def loss_by_autodiff(block: Block, family: BaseFamily, theta: Array) -> tuple[Array, Array]:
-    return jax.value_and_grad(summed_loss, argnums=2)(block, family, theta)
 
 
 def _cost_and_gradient(
@@ -66,25 +60,18 @@ def _solve_active(
     return jax.lax.custom_linear_solve(product, active * b, iterate, symmetric=True)
 
 
-def _with_bounds(theta: Array, problem: Problem, dproblem: Problem, lam: Array) -> Array:
-    """How the coefficients that a bound holds move with it."""
-    penalty, dpenalty = problem.masked_penalty, dproblem.masked_penalty
+def _bound_motion(slopes: Array, penalty: BoundPenalty, tangent: BoundPenalty, lam: Array) -> Array:
+    """How the slopes that a bound holds move with it."""
     if not penalty.bounded:
-        return jnp.zeros_like(theta)
+        return jnp.zeros_like(slopes)
 
-    def bound_motion(side: float) -> tuple[Array, Array]:
-        return jax.jvp(lambda p: p.clip(jnp.full_like(theta, side)), (penalty,), (dpenalty,))
+    def bound(side: int) -> tuple[Array, Array]:
+        far = jnp.full_like(slopes, side * jnp.finfo(slopes.dtype).max)
+        return jax.jvp(lambda penalty: penalty.clip(far), (penalty,), (tangent,))
 
-    far = float(jnp.finfo(theta.dtype).max)
-    (lower, dlower), (upper, dupper) = bound_motion(-far), bound_motion(far)
-    at_kink = (theta == 0) & (lam * penalty.l1_weights() > 0)
-    motion = jnp.where(theta <= lower, dlower, jnp.where(theta >= upper, dupper, 0))
-    return jnp.where(at_kink | (jnp.arange(theta.shape[1]) == 0), 0, motion)
-
-
-def _in_user_units(scaling: Standardization, change: Array, forced: Array) -> Array:
-    slopes = (change * scaling.inv_scale + forced)[:, 1:]
-    return jnp.concatenate([change[:, :1] - matmul(slopes, scaling.centre[:, None]), slopes], 1)
+    (lower, dlower), (upper, dupper) = bound(-1), bound(1)
+    motion = jnp.where(slopes <= lower, dlower, jnp.where(slopes >= upper, dupper, 0))
+    return jnp.where((slopes == 0) & (lam * penalty.l1_weights() > 0), 0, motion)
 
 
 @jax.custom_jvp
@@ -108,8 +95,9 @@ def _differentiable_jvp(
     def at_one_lam(args: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         theta, lam, dlam = args
         active = problem.masked_penalty.active(theta, lam) & scaling.live
-        forced, point = _with_bounds(theta, problem, dproblem, lam), scaling.to_scaled(theta)
-        push = forced * scaling.live / jnp.where(scaling.live, scaling.inv_scale, 1)
+        forced = _bound_motion(theta[:, 1:], problem.penalty, dproblem.penalty, lam)
+        point, push = scaling.to_scaled(theta), jnp.pad(forced, ((0, 0), (1, 0)))
+        push *= scaling.live / jnp.where(scaling.live, scaling.inv_scale, 1)
         _, (dcost, dgradient) = jax.jvp(
             partial(_cost_and_gradient, scaled), (point, problem, lam), (push, dproblem, dlam)
         )
@@ -119,10 +107,11 @@ def _differentiable_jvp(
             return _solve_active(one, lam / scaling.weight, *lane[1:])
 
         lanes = [a.reshape(scaled.n_targets, -1) for a in (point, active, -dgradient)]
-        free = jax.lax.map(for_target, (jnp.arange(scaled.n_targets), *lanes))
-        dtheta = _in_user_units(scaling, free.reshape(theta.shape), forced)
+        free = jax.lax.map(for_target, (jnp.arange(scaled.n_targets), *lanes)).reshape(theta.shape)
+        dslopes = forced + (free * scaling.inv_scale)[:, 1:]
+        dintercept = free[:, :1] - matmul(dslopes, scaling.centre[:, None])
         if classes > 1:  # their intercepts sum to 0
-            dtheta -= dtheta.mean(0) * (jnp.arange(theta.shape[1]) == 0)
-        return dtheta, dcost
+            dintercept -= dintercept.mean()
+        return jnp.concatenate([dintercept, dslopes], axis=1), dcost
 
     return (thetas, costs), jax.lax.map(at_one_lam, (thetas, lams, dlams))

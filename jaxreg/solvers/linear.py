@@ -43,7 +43,7 @@ class ActiveSystem(NamedTuple):
 
 
 class _Search(NamedTuple):
-    count: Array | int
+    steps: int
     x: Array
     remainder: Array  # b - A x
     direction: Array
@@ -62,20 +62,20 @@ def conjugate_gradients(
         return largest(remainder * diagonal**-0.5) > goal
 
     def step(search: _Search) -> _Search:
-        count, x, remainder, direction = search
+        steps, x, remainder, direction = search
         image, before = product(direction), dot(remainder, remainder / diagonal)
         curvature = dot(direction, image + epsilon(b) * diagonal * direction)
         length = jnp.where(unsolved(remainder) & (curvature > 0), before / curvature, 0)
         remainder = remainder - length * image
         momentum = jnp.where(length > 0, dot(remainder, remainder / diagonal) / before, 0)
         return _Search(
-            count=count + 1,
+            steps=steps + 1,
             x=x + length * direction,
             remainder=remainder,
             direction=remainder / diagonal + momentum * direction,
         )
 
-    start = _Search(count=0, x=jnp.zeros_like(b), remainder=b, direction=b / diagonal)
+    start = _Search(steps=0, x=jnp.zeros_like(b), remainder=b, direction=b / diagonal)
     return jax.lax.while_loop(
-        lambda search: (search.count < limit) & unsolved(search.remainder).any(), step, start
+        lambda search: (search.steps < limit) & unsolved(search.remainder).any(), step, start
     ).x

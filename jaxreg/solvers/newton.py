@@ -13,7 +13,8 @@ import numpy as np
 from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.objective.status import RUNNING, Status, Tolerances
 from jaxreg.solvers.control import choose, lazy_cond
-from jaxreg.solvers.curvature import Hessian, Step, StepRequest
+from jaxreg.solvers.curvature import Hessian, Step
+from jaxreg.solvers.local_model import StepRequest
 from jaxreg.solvers.results import Fits
 from jaxreg.solvers.scaled import Loss, ScaledProblem, dot, gram_loss, largest
 from jaxreg.solvers.stopping import Progress, is_idle, verdict
@@ -71,7 +72,7 @@ def _line_search(problem: ScaledProblem, lam: Array, state: _State) -> tuple[_St
     cost = loss.value + problem.penalty.value(theta, lam)[:, None]
 
     bend = loss.gradient - state.loss.gradient + problem.penalty.curvature(lam) * length * direction
-    slope, rounding = dot(bend, direction) - decrease, 10 * epsilon(cost) * abs(fits.cost)
+    slope, rounding = dot(bend, direction) - decrease, 10 * epsilon(cost) * jnp.abs(fits.cost)
     good = cost <= fits.cost - _ARMIJO * length * decrease
     good |= (length * fits.residual < _SHORT_STEP) & (slope <= _OVERSHOOT * decrease)
     good |= (decrease <= rounding) & (cost <= fits.cost + rounding)
@@ -118,9 +119,9 @@ def _last_step(problem: ScaledProblem, lam: Array, theta: Array, step: Array) ->
     theta = theta + step
     if problem.penalty.selects:
         # At a lam where a coefficient is about to enter, rounding must not let it in.
-        error = largest(abs(step) + 16 * epsilon(step) * (abs(theta) + problem.unit))
+        error = largest(jnp.abs(step) + 16 * epsilon(step) * (jnp.abs(theta) + problem.unit))
         theta = jnp.where(
-            (abs(theta) <= error) & (lam * problem.penalty.l1_weights() > 0), 0, theta
+            (jnp.abs(theta) <= error) & (lam * problem.penalty.l1_weights() > 0), 0, theta
         )
     return problem.penalty.clip(theta)
 

@@ -34,7 +34,7 @@ def _plain(problem: ScaledProblem, lam: Array) -> tuple[Array, Array]:
     # A correction from the rows mends what forming X1'X1 has lost, and measures it.
     step = solved(problem.loss(theta[None]).gradient[0] + penalty.gradient(theta, lam))
     # A singular system can yield a finite theta that fits; a right side off its range shows it.
-    growth = abs(
+    growth = jnp.abs(
         solved(jnp.cos(jnp.arange(len(scale), dtype=lam.dtype) ** 2) / scale) / scale
     ).max()
     sound = growth * epsilon(lam) < _WELL_CONDITIONED

@@ -25,7 +25,7 @@ def _interpolation(lams: Array, knots: np.ndarray, order: int) -> Array:
     nodes = logs[knots[near]]
     ratios = (logs[:, None] - nodes)[:, None, :] / (nodes[:, :, None] - nodes[:, None, :])
     weights = jnp.where(np.eye(order, dtype=bool), 1, ratios).prod(-1)
-    tame = abs(weights).sum(-1, keepdims=True) < _WILD
+    tame = jnp.abs(weights).sum(-1, keepdims=True) < _WILD
     weights = jnp.where(tame, weights, near == above[:, None])
     return (weights[:, :, None] * (near[:, :, None] == np.arange(len(knots)))).sum(1)
 

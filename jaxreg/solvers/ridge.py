@@ -69,7 +69,7 @@ def _solve_near(
     success = jnp.where(factors.singular, int(Status.ILL_POSED), int(Status.CONVERGED))
     code = jnp.where(fits.residual <= limits.tol, success, int(Status.MAX_STEPS))
     far = (lam > _NEAR * anchor) | (anchor > _NEAR * lam)
-    retry = (~trusted & (abs(lam - anchor) > 0)) | (far & (fits.residual > limits.inner_tol))
+    retry = (~trusted & (jnp.abs(lam - anchor) > 0)) | (far & (fits.residual > limits.inner_tol))
     return fits._replace(code=jnp.where(retry, RUNNING, code).astype(jnp.int32))
 
 
@@ -79,7 +79,7 @@ def solve_ridge(problem: ScaledProblem, lams: Array, limits: Tolerances) -> Fits
     if len(lams) == 1:
         return _solve_near(problem, lam, lams[0], jnp.ones(shape, bool), limits)
     # A factorization reaches furthest from the lam at which the penalty curves as the loss does.
-    distance = jnp.nan_to_num(abs(jnp.log(lams / typical_lam(problem.penalty.curvature(1.0)))))
+    distance = jnp.nan_to_num(jnp.abs(jnp.log(lams / typical_lam(problem.penalty.curvature(1.0)))))
 
     def serve_more(fits: Fits) -> Fits:
         pending = fits.code == RUNNING

@@ -24,6 +24,9 @@ from jaxreg.solvers import blockwise
 
 T = TypeVar("T")
 
+# Many lanes, targets or classes shorten a block of rows, so that its eta stays this small.
+_BLOCK_PREDICTORS, _LEAST_ROWS = 2**24, 32
+
 
 def dot(a: Array, b: Array) -> Array:
     """For each lane."""
@@ -32,7 +35,7 @@ def dot(a: Array, b: Array) -> Array:
 
 def largest(a: Array) -> Array:
     """The largest magnitude in each lane."""
-    return abs(a).max(-1, keepdims=True)
+    return jnp.abs(a).max(-1, keepdims=True)
 
 
 class Loss(NamedTuple):
@@ -140,12 +143,11 @@ class ScaledProblem(NamedTuple):
 
     # The mean loss. `damping` is the share of curvature lent to a family that needs it.
 
-    def sum_blocks(self, function: Callable[..., T], *args: object) -> T:
+    def sum_blocks(self, function: Callable[..., T], *args: object, lanes: int = 1) -> T:
         """The sum of `function(block, family, *args)` over standardized blocks of rows."""
-        scaling = self.standardization
-        return sum_blocks(
-            blockwise.standardized, self.rows, Partial(function), scaling, self.family, *args
-        )
+        most_rows = max(_BLOCK_PREDICTORS // (lanes * self.rows.y.shape[1]), _LEAST_ROWS)
+        args = Partial(function), self.standardization, self.family, *args
+        return sum_blocks(blockwise.standardized, self.rows, *args, most_rows=most_rows)
 
     def _damping(self, share: Array | float) -> blockwise.Damping:
         return blockwise.Damping(share=share, y_spread=self.standardization.y_spread)
@@ -153,7 +155,11 @@ class ScaledProblem(NamedTuple):
     def _by_lane(self, function: Callable[..., T], damping: Array | float, *vectors: Array) -> T:
         shaped = [v.reshape(len(v), self.rows.y.shape[1], -1) for v in vectors]
         return self.sum_blocks(
-            blockwise.each_lane, Partial(function), self._damping(damping), *shaped
+            blockwise.each_lane,
+            Partial(function),
+            self._damping(damping),
+            *shaped,
+            lanes=len(shaped[0]),
         )
 
     def loss(self, theta: Array, damping: Array | float = 0.0) -> Loss:

@@ -28,7 +28,7 @@ class Progress(NamedTuple):
         size, before = (dot(a, a) ** 0.5 for a in (direction, self.direction))
         shrank = size < _SAME_SIZE * before
         on_ray = idle & ~shrank & (dot(direction, self.direction) > _SAME_DIRECTION * size * before)
-        fell = self.cost - cost > 100 * epsilon(cost) * abs(cost)
+        fell = self.cost - cost > 100 * epsilon(cost) * jnp.abs(cost)
         return Progress(
             direction=direction,
             cost=cost,
@@ -44,8 +44,8 @@ def is_idle(
     penalty = problem.penalty
     # Only a whitened Hessian resolves the curvature that is left far out on a ray.
     digits = 0.75 if penalty.smooth and penalty.size <= SQUARE_LIMIT else 0.5
-    negligible = decrease < epsilon(lam) ** digits * abs(first_cost)
-    resisted = penalty.value(direction, lam)[:, None] > _RESISTED * abs(decrease)
+    negligible = decrease < epsilon(lam) ** digits * jnp.abs(first_cost)
+    resisted = penalty.value(direction, lam)[:, None] > _RESISTED * jnp.abs(decrease)
     return negligible & ~resisted & (not problem.family.shift_invariant)
 
 

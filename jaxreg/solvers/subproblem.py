@@ -17,6 +17,8 @@ from jaxreg.solvers.scaled import dot, largest
 _MAX_ROUNDS = 20
 # Proximal steps between two tests of the gap, each of which makes a GPU wait for the host.
 _STEPS_PER_TEST = 8
+# FISTA guesses the curvature, relative to the diagonal, and raises it above any that it meets.
+_FIRST_LIPSCHITZ, _HEADROOM = 1.5, 1.2
 # Below this length a projected step gives up, and goes only as far as the first kink or bound.
 _SHORTEST_PROJECTION = 1e-3
 
@@ -49,7 +51,7 @@ class Subproblem(NamedTuple):
         return largest(self.violation(point) * self.diagonal**-0.5)
 
     def unsolved(self, point: Point) -> Array:
-        rounding = 8 * epsilon(point.x) * dot(abs(point.x), self.diagonal**0.5)
+        rounding = 8 * epsilon(point.x) * dot(jnp.abs(point.x), self.diagonal**0.5)
         return self.gap(point) > jnp.maximum(self.goal(point.x), rounding)
 
 
@@ -77,7 +79,7 @@ def _fista_step(model: Subproblem, state: _Momentum) -> _Momentum:
         point=new,
         ahead=jax.tree.map(lambda a, b: a + age / (age + 3) * (a - b), new, point),
         age=age,
-        lipschitz=jnp.where(too_long, 1.2 * jnp.minimum(met, move.shape[1]), lipschitz),
+        lipschitz=jnp.where(too_long, _HEADROOM * jnp.minimum(met, move.shape[1]), lipschitz),
     )
 
 
@@ -87,7 +89,7 @@ def _fista(model: Subproblem, point: Point, limit: int) -> Point:
         return carry[0] + _STEPS_PER_TEST, state
 
     zero = jnp.zeros_like(model.lam)
-    start = _Momentum(point=point, ahead=point, age=zero, lipschitz=zero + 1.5)
+    start = _Momentum(point=point, ahead=point, age=zero, lipschitz=zero + _FIRST_LIPSCHITZ)
     return jax.lax.while_loop(
         lambda carry: (carry[0] < limit) & model.unsolved(carry[1].point).any(), steps, (0, start)
     )[1].point
@@ -112,14 +114,14 @@ def _projected_search(
         bend = new.gradient - point.gradient + model.penalty.curvature(model.lam) * move
         worse = (length > first) & ~(dot(move, slope + bend / 2) <= sure_change)
         shorter = jnp.where(length > _SHORTEST_PROJECTION, jnp.maximum(length / 4, first), first)
-        return worse.any(), jnp.where(worse, shorter, length), new
+        return jnp.any(worse), jnp.where(worse, shorter, length), new
 
     start: tuple[Array, Array, Point] = jnp.array(True), jnp.ones_like(first), point
     return jax.lax.while_loop(lambda search: search[0], attempt, start)[2], first < 1
 
 
 class _Progress(NamedTuple):
-    count: int
+    steps: int
     point: Point
     pending: Array  # the lanes that need more
     error: Array  # of each lane's last linear solve
@@ -140,16 +142,16 @@ def minimize(
         step, error = solver(active, -slope, state.pending)
         point, blocked = _projected_search(model, state.point, slope, step)
         error = jnp.where(state.pending, error, state.error)
-        return _Progress(state.count + 1, point, pending=state.pending & blocked, error=error)
+        return _Progress(state.steps + 1, point, pending=state.pending & blocked, error=error)
 
     def one_round(state: _Progress) -> _Progress:
         point = _fista(model, state.point, fista_steps)
         pending = always | (model.gap(point) > model.goal(point.x))
         end = repeat(newton_step, newton_steps, _Progress(0, point, pending, state.error))
-        return end._replace(count=state.count + 1, pending=model.unsolved(end.point))
+        return end._replace(steps=state.steps + 1, pending=model.unsolved(end.point))
 
     def repeat(body: Callable[[_Progress], _Progress], limit: int, state: _Progress) -> _Progress:
-        return jax.lax.while_loop(lambda s: (s.count < limit) & s.pending.any(), body, state)
+        return jax.lax.while_loop(lambda s: (s.steps < limit) & s.pending.any(), body, state)
 
     zero = jnp.zeros_like(model.lam)
     end = repeat(one_round, _MAX_ROUNDS, _Progress(0, model.start, pending=zero == 0, error=zero))

@@ -37,7 +37,7 @@ def compress(problem: Problem, scaled: ScaledProblem) -> tuple[Problem, Callable
     prior = jnp.where(ridge > 0, ridge, epsilon(z) * inv_scale**2)[rest]
     root = jnp.where(prior > 0, prior**-0.5, 0)
     q, r = jnp.linalg.qr((z[:, rest] * root).T)
-    size = abs(r).max(1, keepdims=True)
+    size = jnp.abs(r).max(1, keepdims=True)
     r = jnp.where(size > 10 * m * epsilon(z) * size.max(), r, 0)
 
     def expand(theta: Array) -> Array:

@@ -1,0 +1,105 @@
+"""The quadratic model that a Newton step minimizes: its trust region, accuracy and solvers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.solvers.control import lazy_cond
+from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
+from jaxreg.solvers.scaled import Loss, ScaledProblem, largest
+from jaxreg.solvers.subproblem import ActiveSolver, Point, Subproblem
+
+# Far from the optimum, the model deserves only this relative accuracy.
+_FORCING = 0.02
+# Near it, the gap must be this share of the tolerance, which leaves room for bad conditioning.
+_MARGIN = 1e-4
+# The trust region shrinks with the line search, down to this share of its size.
+_LEAST_RADIUS = 1 / 64
+
+
+class StepRequest(NamedTuple):
+    theta: Array
+    loss: Loss
+    lam: Array
+    running: Array
+    length: Array  # the share of a step that the line search allows
+    damping: Array  # one number for all lanes
+    tol: Array | float
+
+
+def gap_noise(problem: ScaledProblem, request: StepRequest) -> Array:
+    """float64's rounding in a gap. float32 must show its own as a residual, and not hide it."""
+    size = problem.unit + jnp.abs(request.theta).sum(-1, keepdims=True)
+    return 4 * float(np.finfo(float).eps) * request.loss.mean_curvature**0.5 * size
+
+
+def quadratic_model(
+    problem: ScaledProblem,
+    request: StepRequest,
+    hvp: Callable[[Array], Array],
+    diagonal: Array,
+    index: Array | slice,
+) -> Subproblem:
+    """The subproblem on the coefficients of `index`."""
+    family, curvature = problem.family, request.loss.mean_curvature
+    start = Point(x=request.theta[:, index], gradient=request.loss.gradient[:, index])
+    penalty, scale = (
+        jax.tree.map(lambda a: a[index], problem.penalty),
+        problem.error_scale(request.theta),
+    )
+    if not (penalty.smooth or family.shift_invariant or family.needs_damping):
+        # A column whose rows have lost their curvature would run away and spoil the whole step.
+        radius = jnp.maximum(scale[:, index], problem.unit) * jnp.maximum(
+            request.length, _LEAST_RADIUS
+        )
+        penalty = penalty.confined(start.x - radius, start.x + radius)
+    diagonal = jnp.maximum(diagonal, epsilon(diagonal) * curvature) + penalty.curvature(request.lam)
+    tolerated = request.tol * scale.min(-1, keepdims=True)
+    tight = jnp.maximum(gap_noise(problem, request), _MARGIN * tolerated * curvature**0.5)
+    first_gap = largest(penalty.violation(*start, request.lam) * diagonal**-0.5)
+
+    def goal(x: Array) -> Array:
+        far = (largest(x - start.x) > tolerated) & (not family.quadratic)
+        return jnp.where(request.running, jnp.maximum(tight, _FORCING * first_gap * far), jnp.inf)
+
+    return Subproblem(
+        start=start, hvp=hvp, diagonal=diagonal, penalty=penalty, lam=request.lam, goal=goal
+    )
+
+
+def by_cholesky(model: Subproblem, matrix: Array, ratio: Array, noise: Array) -> ActiveSolver:
+    """A lane at a time, where its Hessian is ratio * matrix off the diagonal."""
+    size = len(matrix)
+    jitter = 2 * (10 + size) * epsilon(matrix)  # the rounding in a Cholesky factor
+
+    def solver(active: Array, b: Array, pending: Array) -> tuple[Array, Array]:
+        def one(lane: Array) -> tuple[Array, Array]:
+            hessian = jnp.where(
+                jnp.eye(size, dtype=bool), model.diagonal[lane], ratio[lane] * matrix
+            )
+            system = ActiveSystem.of(hessian, active[lane], jitter)
+            return jnp.nan_to_num(system.solve(b[lane], noise[lane])), system.error()[None]
+
+        def if_pending(lane: Array) -> tuple[Array, Array]:
+            return lazy_cond(pending[lane, 0], lambda: one(lane), (0 * b[lane], 0 * ratio[lane]))
+
+        return jax.lax.map(if_pending, jnp.arange(len(b)))
+
+    return solver
+
+
+def by_conjugate_gradients(model: Subproblem, limit: int) -> ActiveSolver:
+    def solver(active: Array, b: Array, pending: Array) -> tuple[Array, Array]:
+        def product(d: Array) -> Array:
+            return active * (model.hvp(d) + model.penalty.curvature(model.lam) * d)
+
+        rounding = epsilon(b) * largest(b * model.diagonal**-0.5)
+        goal = jnp.maximum(model.goal(model.start.x + b / model.diagonal) / 2, rounding)
+        goal = jnp.where(pending, goal, jnp.inf)
+        return conjugate_gradients(product, model.diagonal, b, goal, limit), 0 * model.lam
+
+    return solver
