@@ -86,7 +86,7 @@ def _descend(
     evaluate = partial(_evaluate, problem, lam / weight)
     first = evaluate(mean_loss, penalty.clip(problem.hold_intercept(theta)))
     size_of_y = (moments.second[n:] / weight).sum() * family.shift_invariant
-    rounding = 100 * epsilon(theta) * (abs(first.cost) + size_of_y)
+    rounding = 100 * epsilon(theta) * (jnp.abs(first.cost) + size_of_y)
 
     automatic = rate is None and optimizer is None
     if automatic:
@@ -106,7 +106,9 @@ def _descend(
         new = evaluate(mean_loss, theta)
         if automatic and family.lipschitz is None:
             # With no bound on the curvature, a step that raises the cost is undone and halved.
-            fine = new.cost <= (at.cost if batch_size is None else 2 * abs(first.cost)) + rounding
+            fine = (
+                new.cost <= (at.cost if batch_size is None else 2 * jnp.abs(first.cost)) + rounding
+            )
             new, rate = choose(fine, (new, rate), (state.at, rate / 2))
         return _State(at=new, rate=rate, memory=memory, order=order), new.cost
 
@@ -120,7 +122,7 @@ def _descend(
 
     # Momentum and minibatches may raise the cost for a while.
     best, steady = jnp.min(history, initial=first.cost), optimizer is None and batch_size is None
-    ceiling = best + _RISE * abs(best) if steady else first.cost + abs(first.cost)
+    ceiling = best + _RISE * jnp.abs(best) if steady else first.cost + jnp.abs(first.cost)
     tol = Tolerances.of(lam.dtype, path=False).tol
     residual = _residual(*jax.lax.stop_gradient((scaled, end.at, lam / weight)), tol)
     valid = problem.valid() & (lam >= 0) & (rate > 0) & jnp.isfinite(lam + moments.second.sum())

@@ -26,6 +26,9 @@ _ARMIJO = 1e-4
 _SHORT_STEP, _OVERSHOOT = 1e-2, 0.8
 # A line search that has come down to this length has failed.
 _SHORTEST = 1e-14
+# A Hessian costs one iteration for so many of its columns. The cap keeps slow lanes from using up
+# their steps.
+_COLUMNS_PER_PASS, _MOST_PASSES = 32, 20
 # An idle step of this size may be a ray, which only a lane's own Hessian can confirm.
 _RAY_SIZE = 1e-4
 
@@ -126,14 +129,9 @@ def _last_step(problem: ScaledProblem, lam: Array, theta: Array, step: Array) ->
     return problem.penalty.clip(theta)
 
 
-def _hessian_cost(problem: ScaledProblem, lanes: int) -> float:
-    """In iterations. A pass over the rows costs as much for eight lanes as for one."""
-    return min(problem.penalty.size * problem.family.n_outputs / (2 * max(lanes, 8)), 20.0)
-
-
 def _too_slow(problem: ScaledProblem, residual: Array, before: Array, goal: float) -> Array:
     """Whether the iterations that remain at this rate would cost more than a new Hessian."""
-    cost = _hessian_cost(problem, len(residual))
+    cost = min(problem.penalty.size * problem.family.n_outputs / _COLUMNS_PER_PASS, _MOST_PASSES)
     rate = jnp.log(jnp.minimum(residual / before, 1))
     return (jnp.log(goal / residual) < (cost + 2) * rate) | (cost < 2)
 
@@ -143,7 +141,7 @@ def _next_sharing(sharing: _Sharing, wanted: Array, moved: Array) -> _Sharing:
     anchor = (2 * wanted.cumsum() >= wanted.sum()).argmax().astype(jnp.int32)
     damping = jnp.where(moved[anchor, 0], sharing.damping / 4, sharing.damping * 8)
     damping = jnp.where(wanted.any(), damping.clip(epsilon(damping) ** 0.75, 1), sharing.damping)
-    return sharing._replace(anchor=anchor, stale=wanted.any(), damping=damping)
+    return sharing._replace(anchor=anchor, stale=jnp.any(wanted), damping=damping)
 
 
 def _advance(
