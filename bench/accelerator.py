@@ -15,7 +15,7 @@ from bench import contenders
 from bench.race import ACCURACY
 from bench.report import best_time, duration, markdown
 from bench.workloads import STANDARD
-from jaxreg.objective.numerics import matmul
+from jaxreg.linalg.products import matmul
 
 _LANES = 100
 

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from jaxreg.design.block import Block
-from jaxreg.design.host_matrix import DenseMatrix, HostMatrix, Stored
+from jaxreg.design.host_matrix import ExplicitMatrix, HostMatrix, Stored
 from jaxreg.design.moments import Moments, block_moments, sample_pivot
 from jaxreg.design.protocol import BlockFunction, Sums, added
 from jaxreg.design.standardization import Standardization
+from jaxreg.design.views import DenseMatrix, MatrixView
 from jaxreg.linalg.arrays import Array
 
 # A block's linear predictors stay in a core's own cache, and its part of X in the shared one.
 _OUTPUTS_IN_BLOCK = 2**15
 _CELLS_IN_BLOCK = 2**20
 _LEAST_ROWS = 512  # fewer would starve BLAS
+# Up to this many cells (32 MB), a fit standardizes a copy of the rows that it gives weight to.
+_SMALL = 2**22
 
 
 @dataclass(frozen=True)
@@ -27,52 +31,57 @@ class HostDesign:
     y: np.ndarray  # (m, targets or classes)
     weights: np.ndarray
     offset: np.ndarray | None
-    centred: list[HostMatrix]  # holds the form of X that suited the last standardization
+    views: list[MatrixView]  # X as it was given, then the centred copy if one has been needed
 
     @classmethod
     def of(cls, X: Stored, y: np.ndarray, weights: np.ndarray, offset: np.ndarray | None) -> Self:
-        matrix = HostMatrix.of(X)
-        return cls(X=matrix, y=y, weights=weights, offset=offset, centred=[matrix])
+        view = MatrixView.of(X)
+        return cls(X=view, y=y, weights=weights, offset=offset, views=[view])
 
     def reweighted(self, weights: np.ndarray) -> Self:
         return replace(self, weights=weights)
 
     def moments(self, with_gram: bool) -> Moments:
-        (m, n), total = self.X.shape, None
-        x_pivot = self.X.pivot(self.weights)
+        view, total = self.views[0], None
+        (m, n), x_pivot = view.shape, view.pivot(self.weights)
         pivot = np.concatenate([x_pivot, sample_pivot(self.y, self.weights)], dtype=np.float64)
         in_place = with_gram and not x_pivot.any() and (self.weights == 1).all()
-        size = m if in_place else self._block_rows(1, 4 * _LEAST_ROWS if with_gram else 1)
-        for start in range(0, m, size):
-            X, block = self._part(slice(start, start + size))
-            centred = X.centred(x_pivot).scaled(x_pivot, np.ones(n + 1))
-            part = block_moments(block._replace(X=centred), pivot, with_gram)
+        for rows in self._slices(1, m if in_place else 4 * _LEAST_ROWS if with_gram else 1):
+            centred = (view if rows is None else view.rows(rows)).centred(x_pivot)
+            block = self._block(rows)._replace(X=centred.scaled(x_pivot, np.ones(n + 1)))
+            part = block_moments(block, pivot, with_gram)
             total = part if total is None else total.plus(part)
         assert total is not None
-        return total if isinstance(self.X, DenseMatrix) else _constants_found(total, self.y.dtype)
+        return total if isinstance(view, DenseMatrix) else _constants_found(total, self.y.dtype)
 
     def standardized(self, scaling: Standardization) -> Self:
-        if not self.centred[0].suits(scaling.centre, scaling.inv_scale):
-            self.centred[0] = self.X.centred(np.asarray(scaling.centre))
-        dtype = self.y.dtype
+        view, (centre, inv_scale), dtype = self.views[0], scaling[:2], self.y.dtype
+        rows: slice | np.ndarray = slice(None)
+        X: HostMatrix
+        if isinstance(view, DenseMatrix) and view.x.size <= _SMALL:
+            rows = rows if self.weights.all() else np.flatnonzero(self.weights)
+            X = ExplicitMatrix(view.rows(rows).scaled(centre, inv_scale).explicit())
+        else:
+            if not self.views[-1].suits(centre, inv_scale):
+                self.views[1:] = [view.centred(np.asarray(centre))]
+            X = self.views[-1].scaled(centre, inv_scale)
         return replace(
             self,
-            X=self.centred[0].scaled(scaling.centre, scaling.inv_scale),
-            # By column, as the linear predictors are.
-            y=np.asfortranarray(self.y - scaling.y_centre, dtype),
-            weights=np.asarray(self.weights / scaling.weight, dtype),
+            X=X,
+            y=np.asfortranarray(self.y[rows] - scaling.y_centre, dtype),  # as eta is
+            weights=np.asarray(self.weights[rows] / scaling.weight, dtype),
+            offset=None if self.offset is None else self.offset[rows],
         )
 
     def take(self, columns: np.ndarray) -> Self:
         return replace(self, X=self.X.take(columns))
 
-    @property
+    @cached_property
     def block(self) -> Block:
         return Block(X=self.X, y=self.y, weights=self.weights, offset=self.offset)
 
     def blocks(self, outputs: int) -> list[Block]:
-        m, size = len(self.y), self._block_rows(outputs, _LEAST_ROWS)
-        return [self._part(slice(start, start + size))[1] for start in range(0, m, size)]
+        return [self._block(rows) for rows in self._slices(outputs, _LEAST_ROWS)]
 
     def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
         results = []
@@ -100,18 +109,18 @@ class HostDesign:
     def bucket(self, count: int) -> int:
         return count
 
-    def _block_rows(self, outputs: int, least: int) -> int:
+    def _slices(self, outputs: int, least: int) -> Sequence[slice | None]:
+        """The rows of each block, all of about one size. None stands for all the rows."""
         m, n = self.X.shape
-        if not isinstance(self.X, DenseMatrix):  # slicing would copy a sparse matrix
-            return m
         most = max(min(_OUTPUTS_IN_BLOCK // outputs, _CELLS_IN_BLOCK // (n + 1)), least)
-        return -(-m // -(-m // most))  # blocks of equal size
+        count = round(m / self.X.block_rows(most))
+        return [slice(m * i // count, m * (i + 1) // count) for i in range(count)] if count > 1 else [None]
 
-    def _part(self, rows: slice) -> tuple[HostMatrix, Block]:
-        if rows.start == 0 and rows.stop >= len(self.y):
-            return self.X, self.block
-        X, offset = self.X.rows(rows), None if self.offset is None else self.offset[rows]
-        return X, Block(X, self.y[rows], self.weights[rows], offset)
+    def _block(self, rows: slice | None) -> Block:
+        if rows is None:
+            return self.block
+        offset = None if self.offset is None else self.offset[rows]
+        return Block(X=self.X.rows(rows), y=self.y[rows], weights=self.weights[rows], offset=offset)
 
 
 def _constants_found(moments: Moments, dtype: np.dtype) -> Moments:

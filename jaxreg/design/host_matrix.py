@@ -1,81 +1,74 @@
-"""NumPy and SciPy matrices. Standardizing is a view: it acts on the products, and not on X."""
+"""Matrices in the host's memory: what all kinds share, and the kind that holds Z itself."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-from jaxreg.design.moments import SAMPLE, sample_pivot
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import crossproduct, matmul
 
 Stored: TypeAlias = np.ndarray | sparse.csr_array
 
-# A view loses digits as the square of a column's mean over its sd. Past this, X is centred first.
-_FAR_FROM_ZERO = 2.0
-# Below this share of stored entries, a sparse product beats BLAS on the same rows made dense.
-_SPARSE_GRAM = 0.05
 # The most numbers in a dense piece that is made for a Gram matrix (16 MB).
-_PIECE = 2**21
+PIECE = 2**21
 
 
 def densified(x: Stored) -> np.ndarray:
     return x if isinstance(x, np.ndarray) else x.toarray()
 
 
-@dataclass(frozen=True)
+def pieces(rows: int, width: int) -> list[slice]:
+    size = max(PIECE // max(width, 1), 128)
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def host_predictor(X: Stored, theta: np.ndarray) -> np.ndarray:
+    """theta_0 + X theta_1..n, for theta of shape (..., n + 1). Rows come first in the result."""
+    slopes = theta[..., 1:].reshape(theta[..., 0].size, X.shape[1])
+    eta = matmul(slopes, X.T) if isinstance(X, np.ndarray) else (X @ slopes.T).T
+    eta += theta[..., 0].reshape(-1, 1)
+    return np.moveaxis(eta.reshape(*theta.shape[:-1], X.shape[0]), -1, 0)
+
+
 class HostMatrix:
-    """A `Matrix` with Z = [1, x + shift] * inv_scale. Subclasses multiply by the stored x."""
-
-    x: Stored
-    shift: np.ndarray  # (n,)
-    inv_scale: np.ndarray  # (n + 1,)
-
-    @staticmethod
-    def of(X: Stored) -> "HostMatrix":
-        n = X.shape[1]
-        if isinstance(X, np.ndarray):
-            return DenseMatrix(X, np.zeros(n), np.ones(n + 1))
-        return SparseMatrix.without_large_means(X)
+    """A `Matrix` from which rows and columns can be picked."""
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.x.shape[0], self.x.shape[1]
+        raise NotImplementedError
 
-    def scaled(self, centre: Array, inv_scale: Array) -> Self:
-        return type(self)(self.x, self.shift - centre, np.asarray(inv_scale))
+    def block_rows(self, wanted: int) -> int:
+        """How many rows to multiply at a time, if so many would suit the caches."""
+        return wanted
 
     def rows(self, part: slice | np.ndarray) -> Self:
-        return type(self)(self.x[part], self.shift, self.inv_scale)
+        raise NotImplementedError
 
-    def take(self, columns: np.ndarray) -> Self:
-        inv_scale = self.inv_scale[np.append(0, columns + 1)]
-        return type(self)(self._columns(columns), self.shift[columns], inv_scale)
+    def take(self, columns: np.ndarray) -> "HostMatrix":
+        """The intercept's column, and these columns of X."""
+        raise NotImplementedError
+
+    def explicit(self) -> np.ndarray:
+        """Z as a dense array."""
+        raise NotImplementedError
+
+    def scaled(self, centre: Array, inv_scale: Array) -> Self:
+        raise NotImplementedError
 
     def matvec(self, theta: Array) -> np.ndarray:
-        raw = np.multiply(theta, self.inv_scale)
-        eta = self._times(raw[:, 1:].astype(self.x.dtype))
-        eta += (raw[:, 0] + matmul(raw[:, 1:], self.shift))[:, None].astype(eta.dtype)
-        return eta.T
+        raise NotImplementedError
 
     def rmatvec(self, s: Array) -> np.ndarray:
-        total = s.sum(0, dtype=np.float64)[:, None]
-        slopes = self._back(np.asarray(s), self.x) + total * self.shift
-        return np.concatenate([total, slopes], axis=1) * self.inv_scale
+        raise NotImplementedError
 
     def gram(self, h: Array) -> np.ndarray:
-        h, n = np.asarray(h), self.x.shape[1]
-        whole = np.empty((n + 1, n + 1))
-        whole[0, 0], first = h.sum(dtype=np.float64), self._back(h[:, None], self.x)[0]
-        whole[0, 1:] = whole[1:, 0] = edge = first + whole[0, 0] * self.shift
-        whole[1:, 1:] = self._gram(h)
-        if self.shift.any():
-            whole[1:, 1:] += matmul(np.c_[first, self.shift], np.array([self.shift, edge]))
-        whole *= self.inv_scale
-        whole *= self.inv_scale[:, None]
-        return whole
+        raise NotImplementedError
+
+    def gram_diagonal(self, h: Array) -> np.ndarray:
+        raise NotImplementedError
 
     def grams(self, h: Array) -> np.ndarray:
         products, place = self._pair_products
@@ -84,159 +77,58 @@ class HostMatrix:
     @cached_property
     def _pair_products(self) -> tuple[np.ndarray, np.ndarray]:
         """The product of each pair of columns of Z, and for each pair where its product is."""
-        z = self.transposed()
-        first, second = np.triu_indices(len(z))
-        place = np.empty((len(z), len(z)), int)
-        place[first, second] = place[second, first] = np.arange(len(first))
-        return z[first] * z[second], place
-
-    def gram_diagonal(self, h: Array) -> np.ndarray:
-        h = np.asarray(h)
-        total, slopes = h.sum(0, dtype=np.float64)[:, None], self._back(h, self._squared())
-        if self.shift.any():
-            slopes = slopes + self.shift * (2 * self._back(h, self.x) + total * self.shift)
-        return np.concatenate([total, np.maximum(slopes, 0)], axis=1) * self.inv_scale**2
+        zt = np.ascontiguousarray(self.explicit().T)
+        size = len(zt)
+        products, place = np.empty((size * (size + 1) // 2, zt.shape[1])), np.empty((size, size), int)
+        for j in range(size):
+            start = j * (j + 1) // 2
+            np.multiply(zt[: j + 1], zt[j], out=products[start : start + j + 1])
+            place[j, : j + 1] = place[: j + 1, j] = range(start, start + j + 1)
+        return products, place
 
     def class_gram(self, h: Array, coupling: Array, classes: Array, columns: Array) -> np.ndarray:
         edges = np.searchsorted(classes, np.arange(h.shape[1] + 1))
-        size, pieces = max(_PIECE // len(columns), SAMPLE), []
-        for start in range(0, len(h), size):
-            rows = slice(start, start + size)
-            z = self.rows(rows).transposed().astype(h.dtype, copy=False)[columns]
-            roots, couplings = np.sqrt(h[rows].T), -np.asarray(coupling[rows].T)
-            within = []
-            for k, part in enumerate(map(slice, edges[:-1], edges[1:])):
-                within.append((part, crossproduct((z[part] * roots[k]).T)))
-                z[part] *= couplings[k]
-            piece = crossproduct(z.T)
-            np.negative(piece, out=piece)
-            for part, block in within:
+        parts, total = list(map(slice, edges[:-1], edges[1:])), []
+        for rows in pieces(len(h), len(columns)):
+            zt = np.ascontiguousarray(self.rows(rows).explicit().T, h.dtype)[columns]
+            roots, within = np.sqrt(h[rows].T), []
+            for part, root, factor in zip(parts, roots, coupling[rows].T, strict=True):
+                within.append(crossproduct((zt[part] * root).T))
+                zt[part] *= factor
+            piece = crossproduct(zt.T, -1.0)
+            for part, block in zip(parts, within, strict=True):
                 piece[part, part] = block
-            pieces = [sum(pieces, piece)]
-        return pieces[0].astype(np.float64, copy=False)
-
-    def transposed(self) -> np.ndarray:
-        """Z', as a dense array."""
-        z = np.empty((self.x.shape[1] + 1, self.x.shape[0]))
-        z[0] = 1
-        np.add(densified(self.x).T, self.shift[:, None], out=z[1:])
-        z *= self.inv_scale[:, None]
-        return z
-
-    def pivot(self, weights: np.ndarray) -> np.ndarray:
-        """A point about which sums of squares keep their digits."""
-        raise NotImplementedError
-
-    def centred(self, pivot: np.ndarray) -> Self:
-        """The same X, stored as its difference from `pivot` where that can be done."""
-        raise NotImplementedError
-
-    def suits(self, centre: Array, inv_scale: Array) -> bool:
-        """Whether a view with this centre and scale would be accurate and quick."""
-        raise NotImplementedError
-
-    def _columns(self, columns: np.ndarray) -> Stored:
-        raise NotImplementedError
-
-    def _times(self, slopes: np.ndarray) -> np.ndarray:
-        """slopes x', of shape (q, m)."""
-        raise NotImplementedError
-
-    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
-        """s' x, of shape (q, n)."""
-        raise NotImplementedError
-
-    def _squared(self) -> Stored:
-        raise NotImplementedError
-
-    def _gram(self, h: np.ndarray) -> np.ndarray:
-        """x' diag(h) x."""
-        size, total = max(_PIECE // max(self.x.shape[1], 1), SAMPLE), 0
-        for start in range(0, len(h), size):
-            rows = slice(start, start + size)
-            total += crossproduct(densified(self.x[rows]) * np.sqrt(h[rows])[:, None])
-        return np.asarray(total)
+            total = [sum(total, piece)]
+        return total[0]
 
 
-class DenseMatrix(HostMatrix):
-    def pivot(self, weights: np.ndarray) -> np.ndarray:
-        pivot = np.asarray(sample_pivot(self.x, weights))
-        if self.x.size < _PIECE:
-            return pivot
-        # Columns that already lie near 0 are used as they are, which saves a copy.
-        rows = np.flatnonzero(weights)
-        spread = self.x[rows[:: max(len(rows) // SAMPLE, 1)]].std(0)
-        return 0 * pivot if (abs(pivot) <= _FAR_FROM_ZERO * spread).all() else pivot
+@dataclass(frozen=True)
+class ExplicitMatrix(HostMatrix):
+    """Z with its column of ones. A small matrix or a working set is worth this copy."""
 
-    def centred(self, pivot: np.ndarray) -> Self:
-        if self.x.flags.c_contiguous and not pivot.any():
-            return self
-        pivot = pivot.astype(self.x.dtype)
-        return replace(self, x=np.subtract(self.x, pivot, order="C"), shift=self.shift + pivot)
+    z: np.ndarray
 
-    def suits(self, centre: Array, inv_scale: Array) -> bool:
-        far = abs(self.shift - centre) * inv_scale[1:] > _FAR_FROM_ZERO
-        return self.x.flags.c_contiguous and not far.any()
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.z), self.z.shape[1] - 1
 
-    def _columns(self, columns: np.ndarray) -> np.ndarray:
-        return self.x.take(columns, axis=1)
+    def rows(self, part: slice | np.ndarray) -> Self:
+        return type(self)(self.z[part])
 
-    def _times(self, slopes: np.ndarray) -> np.ndarray:
-        return matmul(slopes, self.x.T)
+    def take(self, columns: np.ndarray) -> Self:
+        return type(self)(self.z.take(np.append(0, columns + 1), axis=1))
 
-    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
-        return matmul(s.T, x)
+    def explicit(self) -> np.ndarray:
+        return self.z
 
-    def _squared(self) -> np.ndarray:
-        return self.x * self.x
+    def matvec(self, theta: Array) -> np.ndarray:
+        return matmul(np.asarray(theta, self.z.dtype), self.z.T).T
 
-    def _gram(self, h: np.ndarray) -> np.ndarray:
-        return h[0] * crossproduct(self.x) if (h == h[0]).all() else super()._gram(h)
+    def rmatvec(self, s: Array) -> np.ndarray:
+        return matmul(np.asarray(s).T, self.z)
 
+    def gram(self, h: Array) -> np.ndarray:
+        return crossproduct(self.z * np.sqrt(h)[:, None])
 
-class SparseMatrix(HostMatrix):
-    @classmethod
-    def without_large_means(cls, X: sparse.csr_array) -> Self:
-        """Only a column with no zeros can have a mean that dwarfs its spread. Centre those."""
-        x, (m, n) = sparse.csr_array(X), X.shape
-        if not x.has_canonical_format:
-            x = x.copy()
-            x.sum_duplicates()
-        shift = x[:1].toarray().sum(0) * (np.bincount(x.indices, minlength=n) == m)
-        if shift.any():
-            x = sparse.csr_array((x.data - shift[x.indices], x.indices, x.indptr), shape=(m, n))
-        return cls(x, shift.astype(np.float64), np.ones(n + 1))
-
-    def pivot(self, weights: np.ndarray) -> np.ndarray:
-        return self.shift
-
-    def centred(self, pivot: np.ndarray) -> Self:
-        return self
-
-    def suits(self, centre: Array, inv_scale: Array) -> bool:
-        return True
-
-    def _columns(self, columns: np.ndarray) -> sparse.csr_array:
-        return self.x[:, columns]
-
-    def _times(self, slopes: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray((self.x @ slopes.T).T)
-
-    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
-        return (x.T @ s).T
-
-    def _squared(self) -> sparse.csr_array:
-        return sparse.csr_array((self.x.data**2, self.x.indices, self.x.indptr), shape=self.shape)
-
-    def _gram(self, h: np.ndarray) -> np.ndarray:
-        if self.x.nnz > _SPARSE_GRAM * self.x.shape[0] * self.x.shape[1]:
-            return super()._gram(h)
-        return (self.x.T @ self.x.multiply(h[:, None]).tocsr()).toarray()
-
-
-def host_predictor(X: Stored, theta: np.ndarray) -> np.ndarray:
-    """theta_0 + X theta_1..n, for theta of shape (..., n + 1). Rows come first in the result."""
-    slopes = theta[..., 1:].reshape(theta[..., 0].size, -1)
-    eta = matmul(slopes, X.T) if isinstance(X, np.ndarray) else (X @ slopes.T).T
-    eta += theta[..., 0].reshape(-1, 1)
-    return np.moveaxis(eta.reshape(*theta.shape[:-1], X.shape[0]), -1, 0)
+    def gram_diagonal(self, h: Array) -> np.ndarray:
+        return matmul(np.asarray(h).T, self.z * self.z)

@@ -103,7 +103,7 @@ class OneStep:
         eta = block_sums.predictor(block, self.response, self.theta)[0]
         y, eye = np.asarray(self.response.column(block.y)), np.eye(family.n_outputs)
         kept = np.union1d(0, self.columns)
-        z = rows.X.take(kept[1:] - 1).transposed()[kept.searchsorted(self.columns)]
+        z = rows.X.take(kept[1:] - 1).explicit().T[kept.searchsorted(self.columns)]
         own = (self.classes == k for k in range(family.n_outputs))
         u = np.stack([matmul(z[entries].T, self.basis[entries]) for entries in own], axis=1)
         reach = rows.weights[:, None, None] * np.einsum("iak,ibk->iab", u, u)

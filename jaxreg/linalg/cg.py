@@ -6,7 +6,7 @@ import numpy as np
 
 
 def row_dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", a, b)
+    return np.vecdot(a, b)
 
 
 def conjugate_gradients(

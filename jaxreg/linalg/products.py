@@ -53,12 +53,12 @@ def _by_column(a: np.ndarray) -> tuple[np.ndarray, bool]:
     return (a.T, True) if a.strides[0] > a.strides[1] else (a, False)
 
 
-def crossproduct(a: np.ndarray) -> np.ndarray:
-    """a'a, at half the cost of a general product."""
+def crossproduct(a: np.ndarray, factor: float = 1.0) -> np.ndarray:
+    """factor * a'a, at half the cost of a general product."""
     if a.size * a.shape[1] <= _SINGLE_THREADED:
-        return a.T @ a
+        return factor * (a.T @ a)
     matrix, transpose = _by_column(a.T)
-    upper = (blas.ssyrk if a.dtype == np.float32 else blas.dsyrk)(1, matrix, trans=transpose)
+    upper = (blas.ssyrk if a.dtype == np.float32 else blas.dsyrk)(factor, matrix, trans=transpose)
     whole = upper.T + upper
     np.fill_diagonal(whole, upper.diagonal())
     return whole

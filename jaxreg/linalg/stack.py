@@ -45,6 +45,8 @@ def solve_stack(
     """
 
     def masked(rows: slice | np.ndarray) -> np.ndarray:
+        if matrices.ndim == 3 and supports.all():
+            return matrices[rows].copy()
         kept = supports[rows].astype(float)
         stack = (matrices if matrices.ndim == 2 else matrices[rows]) * kept[:, None]
         stack *= kept[..., None]
@@ -56,8 +58,8 @@ def solve_stack(
     failed = [solve(matrix, row, 0, True, True)[2] for matrix, row in pairs]  # all in place
     pivots = stack.diagonal(0, 1, 2).min(1, initial=1) ** 2
     doubtful = np.flatnonzero(~(pivots > FLAT * jitter) | (np.array(failed) != 0))
-    for row, matrix in zip(doubtful, masked(doubtful) if len(doubtful) else (), strict=True):
-        root, flat = factor(matrix, jitter)
+    for row in doubtful:
+        root, flat = factor(masked(row[None])[0], jitter)
         half = lapack.dtrtrs(root, rhs[row] * supports[row], trans=1)[0]
         half[flat & (abs(half) * root.diagonal() < noise[row])] = 0
         x[row], pivots[row] = lapack.dtrtrs(root, half)[0], root.diagonal()[~flat].min(initial=1) ** 2

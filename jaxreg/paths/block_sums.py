@@ -5,6 +5,8 @@ A lane is one fit. theta has shape (lanes, classes, n + 1), and eta (lanes, rows
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxreg.design.block import Block
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
@@ -38,7 +40,8 @@ def predictor(block: Block, response: Response, theta: Array) -> Array:
     eta = times(block, theta)
     if block.offset is not None:
         eta += response.column(block.offset)
-    eta *= (block.weights > 0).astype(eta.dtype)[:, None]
+    if not (isinstance(block.weights, np.ndarray) and block.weights.min() > 0):
+        eta *= (block.weights > 0).astype(eta.dtype)[:, None]
     return eta
 
 
@@ -90,6 +93,8 @@ def hessian(
 def own_hessians(block: Block, response: Response, theta: Array, damping: float) -> tuple[Array]:
     """Each lane's, among all coefficients."""
     lanes, classes, size = theta.shape
+    if classes == 1:
+        return (block.X.grams(_as_columns(*row_hessians(block, response, theta, damping))),)
     eye = namespace(theta).eye(classes, dtype=theta.dtype)[:, None, None]
     pairs = _bent(eye, *row_hessians(block, response, theta, damping))  # (class, lane, row, class)
     grams = block.X.grams(pairs.transpose(1, 0, 3, 2).reshape(lanes * classes**2, -1).T)

@@ -22,16 +22,17 @@ _SMALL_DRIFT = 0.01
 
 class Step(NamedTuple):
     step: np.ndarray
-    doubt: np.ndarray  # how many times larger than the step the error may be
-    floor: np.ndarray  # a relative error that the step cannot show
-    singular: bool = False
+    doubt: np.ndarray | float = 1.0  # how many times larger than the step the error may be
+    floor: np.ndarray | float = 0.0  # a relative error that the step cannot show
+    rate: np.ndarray | float = 1.0  # the share of the error that the step leaves, if that is known
+    singular: bool = False  # whether the Hessian is
+    inadequate: bool = False  # whether a shared factorization would do better
 
 
 class Curvature(Protocol):
     exact: bool  # whether building it again could bring nothing
-    level: float  # the square root of the loss's mean curvature, which scales rounding errors
 
-    def step(self, lanes: Lanes) -> Step: ...
+    def step(self, lanes: Lanes, damping: float) -> Step: ...
 
 
 class Anchor(NamedTuple):
@@ -75,12 +76,12 @@ class PencilCurvature:
 
     def __init__(self, problem: ScaledProblem, anchor: Anchor, rotate: bool) -> None:
         self.problem, self.anchor, self.rotated = problem, anchor, rotate
-        self.whitening, self.exact, self.level = whiten(problem, anchor), False, 0.0
+        self.whitening, self.exact = whiten(problem, anchor), False
         self.pencil = Pencil.of(
             self.whitening.basis, problem.penalty.curvature(1.0), anchor.lam, rotate
         )
 
-    def step(self, lanes: Lanes) -> Step:
+    def step(self, lanes: Lanes, damping: float) -> Step:
         problem, singular = self.problem, bool(self.whitening.singular)
         gradient = lanes.gradient + problem.penalty.gradient(lanes.theta, lanes.lam)
         step = -np.asarray(self.pencil.solve(gradient, self.pencil.divisors(lanes.lam)))
@@ -90,7 +91,7 @@ class PencilCurvature:
         # Far below its own lam, a pencil's divisors are lost to rounding.
         rounding = np.maximum(ratio * problem.eps**0.25, 1)
         doubt = self.anchor.staleness(problem, lanes) * rounding if self.rotated else ratio
-        return Step(step=step, doubt=doubt, floor=np.zeros(len(step)), singular=singular)
+        return Step(step=step, doubt=doubt, singular=singular)
 
 
 class SupportCurvature:
@@ -102,13 +103,14 @@ class SupportCurvature:
         self.has_ridge = bool(self.ridge.any())
         self.exact = problem.family.quadratic and not self.has_ridge
         pin = anchor.hessian.trace() / problem.size
-        self.level = pin**0.5
+        self.level = pin**0.5  # the gradient's rounding error grows with the curvature
         self.solver = SupportSolver(
             problem.with_penalty(anchor.hessian, anchor.lam, pin), problem.eps
         )
 
-    def step(self, lanes: Lanes) -> Step:
+    def step(self, lanes: Lanes, damping: float) -> Step:
         problem, self._pivots = self.problem, np.ones(len(lanes.lam))
+        lanes = lanes._replace(noise=lanes.noise * self.level)
         end, reached = subproblem.minimize(self, problem.penalty, lanes, 100 + 4 * problem.size)
         anchor = self.anchor
         doubt = anchor.lam_ratio(lanes) if self.has_ridge else anchor.staleness(problem, lanes)

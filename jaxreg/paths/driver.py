@@ -13,6 +13,7 @@ from jaxreg.paths.plan import KNOB, Pace
 from jaxreg.paths.problem import Fits, ScaledProblem
 from jaxreg.paths.progress import listener
 from jaxreg.paths.starts import interpolate
+from jaxreg.paths.upkeep import Upkeep
 
 _LONGEST_STRETCH = 32
 _LEAST_SPARE = 32  # a working set holds at least so many coefficients that are still 0
@@ -83,14 +84,17 @@ class PathDriver:
     def _fit(self, entries: np.ndarray, start: int, end: int) -> None:
         if not len(entries):
             return
-        problem, last = self.problem.restricted(entries), None
+        problem = self.problem.restricted(entries)
         batches = _batches(self.lams, start, end, problem.plan.pace(len(entries)))
-        together = problem.plan.batches_in_a_pass(len(entries))
+        together = min(problem.plan.batches_in_a_pass(len(entries)), len(batches))
+        upkeeps = [Upkeep(problem) for _ in range(together)]
         for at in range(0, len(batches), together):
             group = batches[at : at + together]
-            runs = [Newton(problem, self.lams[b], self._starts(b, entries), last) for b in group]
+            runs = [
+                Newton(self.lams[batch], self._starts(batch, entries), upkeep)
+                for batch, upkeep in zip(group, upkeeps, strict=False)
+            ]
             run_together(runs)
-            last = runs[-1] if together == 1 else None
             for batch, run in zip(group, runs, strict=True):
                 self.fits.theta[batch[self.attempted[batch]]] = 0
                 self.fits.theta[batch[:, None], entries] = run.fits.theta

@@ -22,20 +22,20 @@ _OWN_CURVATURE = 0.02
 class MatrixFreeCurvature:
     exact = True
 
-    def __init__(self, problem: ScaledProblem, damping: float) -> None:
-        self.problem, self.damping = problem, damping
-        self.struggled, self.level = False, 0.0
+    def __init__(self, problem: ScaledProblem) -> None:
+        self.problem = problem
 
-    def step(self, lanes: Lanes) -> Step:
+    def step(self, lanes: Lanes, damping: float) -> Step:
         problem, penalty = self.problem, self.problem.penalty
-        diagonal, self._product = problem.loss.linearized(lanes.theta, self.damping)
+        diagonal, self._product = problem.loss.linearized(lanes.theta, damping)
         self._diagonal = np.maximum(diagonal, problem.eps * diagonal.max(1, keepdims=True))
-        self.level = diagonal.mean() ** 0.5
         self._scale = problem.error_scale(lanes.theta).min(1)
-        self._error = np.zeros(len(diagonal))
+        self._error, self._struggled = np.zeros(len(diagonal)), False
+        lanes = lanes._replace(noise=lanes.noise * diagonal.mean() ** 0.5)
         end, _ = subproblem.minimize(self, penalty, lanes, 1 if penalty.smooth else _ROUNDS)
-        floor = self._error / self._scale
-        return Step(step=end - lanes.theta, doubt=np.ones(len(floor)), floor=floor)
+        return Step(
+            step=end - lanes.theta, floor=self._error / self._scale, inadequate=self._struggled
+        )
 
     def times(self, lanes: Lanes, v: np.ndarray) -> np.ndarray:
         if len(v) == len(self._diagonal):
@@ -63,7 +63,7 @@ class MatrixFreeCurvature:
             return (self.times(lanes, v) + ridge * v) * face
 
         x, residual = conjugate_gradients(times, rhs, preconditioner, solved, _MOST_ITERATIONS)
-        self.struggled |= not solved(x, residual).all()
+        self._struggled |= not solved(x, residual).all()
         self._error[lanes.index] = error(residual)
         return x
 

@@ -13,7 +13,7 @@ from jaxreg.design.standardization import Gram, Standardization
 from jaxreg.objective.families import BaseFamily, Gaussian
 from jaxreg.objective.penalties import BoundPenalty
 from jaxreg.objective.status import Status, Tolerances
-from jaxreg.paths import ties
+from jaxreg.paths import homotopy, ties
 from jaxreg.paths.block_sums import Response
 from jaxreg.paths.driver import PathDriver
 from jaxreg.paths.losses import GramLoss, Loss, RowLoss
@@ -112,9 +112,9 @@ class Regression:
         """The same fitted values from few columns. Only rows with weight are kept."""
         design = self.on_host()
         used, scaling = np.flatnonzero(design.weights), self.scaling
-        zt = design.X.rows(used).scaled(scaling.centre, scaling.inv_scale).transposed()
+        zt = design.X.rows(used).scaled(scaling.centre, scaling.inv_scale).explicit().T
         ridge = np.asarray(self.scaled_penalty.curvature(1.0))
-        compression = Compression.of(zt[1:], ridge[1:], np.asarray(scaling.inv_scale[1:]), self.eps)
+        compression = Compression.of(zt[1:].astype(float), ridge[1:], np.asarray(scaling.inv_scale[1:]), self.eps)
         offset = None if design.offset is None else design.offset[used]
         x = compression.x.astype(design.y.dtype, copy=False)
         narrow = HostDesign.of(x, design.y[used], design.weights[used], offset)
@@ -157,7 +157,7 @@ def optimum(regression: Regression, lams: np.ndarray, guide: np.ndarray | None =
 def _with_least_norm(regression: Regression) -> Regression:
     if regression.penalty.smooth and regression.penalty.penalized().any():
         return regression
-    outline = replace(regression.plan.outline, smooth=True)
+    outline = replace(regression.plan.outline, smooth=True, lasso=False)
     plan = replace(regression.plan, screen=False, compress=make_plan(outline).compress)
     return replace(regression, penalty=regression.penalty.least_norm(), plan=plan)
 
@@ -189,9 +189,7 @@ def _smooth(regression: Regression, lams: np.ndarray, guide: np.ndarray | None) 
     listener.get()(fits.residual[~doubtful].size)
     if doubtful.any():
         start = fits.theta[doubtful] if fits.residual.max() < 1e-3 else None
-        mended = _iterated(regression, lams[doubtful], start, from_rows=True)
-        for whole, part in zip(fits, mended, strict=True):
-            whole[doubtful] = part
+        fits.mend(doubtful, _iterated(regression, lams[doubtful], start, from_rows=True))
     return fits
 
 
@@ -238,12 +236,29 @@ def _path(
     problem = regression.scaled(target, from_rows)
     if regression.penalty.selects and lams.all():
         problem.inv_scale.reshape(-1, regression.penalty.size + 1)[:, regression.mirrors] = 0
-    fits = PathDriver(problem, lams, guide).run()
+    if problem.plan.gram and problem.plan.outline.lasso and lams.all():
+        fits = _by_homotopy(regression, problem, target, lams)
+    else:
+        fits = PathDriver(problem, lams, guide).run()
     if problem.plan.gram and (fits.code.any() or regression.eps > np.finfo(float).eps):
         # X'X has lost digits that the rows still hold.
         return _path(regression, target, lams, fits.theta, from_rows=True)
     if not regression.penalty.smooth and not (lams.all() and regression.penalty.penalized().all()):
         ties.mark_collinear(regression.squares, problem, lams, fits)
+    return fits
+
+
+def _by_homotopy(
+    regression: Regression, problem: ScaledProblem, target: int, lams: np.ndarray
+) -> Fits:
+    """The lasso from X'X. Newton's method mends the lams at which rounding has built up."""
+    zz, zy, _ = map(np.asarray, regression.gram)
+    fits = homotopy.lasso_path(problem, zz, zy[target], lams)
+    doubtful = ~(fits.residual <= problem.goal)
+    listener.get()(np.count_nonzero(~doubtful))
+    if doubtful.any():
+        start = fits.theta[doubtful] if fits.residual.max() < np.inf else None
+        fits.mend(doubtful, PathDriver(problem, lams[doubtful], start).run())
     return fits
 
 

@@ -8,30 +8,37 @@ from jaxreg.paths.curvature import Step
 from jaxreg.paths.problem import ScaledProblem
 from jaxreg.paths.subproblem import Lanes
 
+# Newton's method leaves about as large a share of its error as the step changes the curvature. That
+# share is at most about this multiple of the step in standardized units.
+_CURVATURE_CHANGE = 5.0
+
 
 class OwnCurvature:
     exact = True
 
-    def __init__(self, problem: ScaledProblem, damping: float) -> None:
-        self.problem, self.damping = problem, damping
-        self.struggled, self.level = False, 0.0
+    def __init__(self, problem: ScaledProblem) -> None:
+        self.problem = problem
 
-    def step(self, lanes: Lanes) -> Step:
-        problem = self.problem
-        self._hessians = problem.loss.hessians(lanes.theta, self.damping)
-        pin = self._hessians.diagonal(0, 1, 2).mean()
+    def step(self, lanes: Lanes, damping: float) -> Step:
+        problem, self._pivots = self.problem, np.ones(len(lanes.lam))
+        self._hessians = problem.loss.hessians(lanes.theta, damping)
+        pin = self._hessians[0].trace() / problem.size
         self._systems = problem.with_penalty(self._hessians, lanes.lam, pin)
-        self._scale, self.level = stack.equilibrate(self._systems, problem.eps), pin**0.5
-        self._pivots, ones = np.ones((2, len(lanes.lam)))
+        self._scale = stack.equilibrate(self._systems, problem.eps)
+        lanes = lanes._replace(noise=lanes.noise * pin**0.5)
         if problem.penalty.smooth:
             slope = lanes.gradient + problem.penalty.gradient(lanes.theta, lanes.lam)
-            step = self.solve(lanes, np.ones(slope.shape, bool), -slope)
-            floor = problem.eps / self._pivots
-            self.struggled = floor.max() > problem.tolerances.inner_tol
-            return Step(step=step, doubt=ones, floor=floor)
-        end, reached = subproblem.minimize(self, problem.penalty, lanes, 100 + 4 * problem.size)
-        floor = np.where(reached, problem.eps / self._pivots, 1)
-        return Step(step=end - lanes.theta, doubt=ones, floor=floor)
+            step, reached = self.solve(lanes, np.ones(slope.shape, bool), -slope), np.True_
+        else:
+            end, reached = subproblem.minimize(self, problem.penalty, lanes, 100 + 4 * problem.size)
+            step = end - lanes.theta
+        floor = problem.eps / self._pivots + ~reached
+        return Step(
+            step=step,
+            floor=floor,
+            rate=1.0 if damping else _CURVATURE_CHANGE * abs(step).max(1) / problem.unit,
+            inadequate=problem.penalty.smooth and floor.max() > problem.tolerances.inner_tol,
+        )
 
     def times(self, lanes: Lanes, v: np.ndarray) -> np.ndarray:
         return (self._own(self._hessians, lanes) @ v[..., None])[..., 0]

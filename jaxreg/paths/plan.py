@@ -9,9 +9,9 @@ from jaxreg.linalg.arrays import SQUARE_LIMIT
 _BLAS_FLOP = 0.04
 _FACTOR_FLOP = 0.1
 _SPARSE_ENTRY = 1.0  # one stored entry in one product
-_READ_ENTRY = 0.8  # fetching a dense entry for a pass, whatever the number of lanes
+_READ_ENTRY = 2.0  # fetching a dense entry for a pass, whatever the number of lanes
 _LOSS_ENTRY = 20.0  # the loss and its gradient at one linear predictor
-_ITERATION = 3e5  # Python's share of a Newton iteration
+_ITERATION = 1e6  # Python's share of a Newton iteration
 _LANE = 3e4  # and of each lane in it
 
 # Least squares on X'X has nothing to gain from screening below this size, and others little.
@@ -31,6 +31,7 @@ class Outline:
     fits: int = 1  # lams, times targets, times folds
     quadratic: bool = False
     smooth: bool = True
+    lasso: bool = False  # the penalty is L1 alone, with no bounds
     given_on_device: bool = False
     mesh: bool = False
     accelerator: bool = False
@@ -74,12 +75,18 @@ class Plan:
         kind = "streamed" if outline.rows is None else "sparse" if outline.stored else "dense"
         if outline.quadratic and outline.smooth and (self.gram or self.compress):
             method = "closed form"
+        elif outline.lasso and self.gram:
+            return f"on the {self.place}: {kind} data, the lasso's exact path from X'X"
         else:
             method = "Newton's method" if outline.smooth else "proximal Newton"
         method += " from X'X" * self.gram + " in the span of the rows" * self.compress
         return f"on the {self.place}: {kind} data, {method}" + " on working sets" * self.screen
 
     # The rest is decided as the path goes, from the size of the working set.
+
+    @property
+    def single(self) -> bool:
+        return self.outline.fits == 1
 
     def pass_time(self, size: int, lanes: int) -> float:
         """One Newton iteration for so many lams, on a working set of `size` coefficients."""
@@ -97,11 +104,11 @@ class Plan:
 
     def hessian_time(self, size: int) -> float:
         m = 0 if self.gram else self.outline.rows or 10**6
-        factor = _ITERATION + size**3 * _FACTOR_FLOP + 10 * size**2
+        factor = _ITERATION / 2 + size**3 * _FACTOR_FLOP + 10 * size**2
         if self.outline.stored is not None and self.outline.classes == 1 and m:
             row = min(self.outline.stored / m, size)
             return factor + m * min(5 * row**2 * _SPARSE_ENTRY, size**2 * _BLAS_FLOP)
-        return factor + m * size * (size * _BLAS_FLOP + 4 * _READ_ENTRY)
+        return factor + m * size * (size * _BLAS_FLOP + 2 * _READ_ENTRY)
 
     def hessian_price(self, size: int, lanes: int) -> float:
         """What a new Hessian costs, in iterations."""
@@ -111,7 +118,7 @@ class Plan:
         """More lams share a pass and a Hessian, but start further from their answers."""
         smooth, classes = self.outline.smooth, self.outline.classes
         if self.gram:
-            return Pace(knots=128 if self.own_hessians(size) else KNOB["glanes"], stride=1, widest=float("inf"))
+            return Pace(*KNOB["g0" if self.own_hessians(size) else "g1"], widest=float("inf"))
         if self.own_hessians(size):
             return Pace(*KNOB["own"], float("inf"))
         if self.streamed:
@@ -147,7 +154,7 @@ class Plan:
         return size <= min(SQUARE_LIMIT, 1024 if self.outline.classes > 32 else SQUARE_LIMIT)
 
 
-KNOB = {"own": (13, 8), "glanes": 16, "p1": (8, 1), "p2": (4, 4), "m1": (32, 1), "m2": (32, 3), "sparse": 512}
+KNOB = {"own": (13, 8), "g0": (128, 1), "g1": (8, 1), "p1": (8, 1), "p2": (4, 4), "m1": (32, 1), "m2": (32, 3), "sparse": 512}
 
 
 def _uses_gram(outline: Outline) -> bool:

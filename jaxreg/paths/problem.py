@@ -24,6 +24,10 @@ class Fits(NamedTuple):
     def blank(cls, count: int, size: int) -> "Fits":
         return cls(np.zeros((count, size)), np.zeros(count), np.zeros(count, np.int32))
 
+    def mend(self, rows: np.ndarray, better: "Fits") -> None:
+        for whole, part in zip(self, better, strict=True):
+            whole[rows] = part
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScaledProblem:
@@ -45,6 +49,11 @@ class ScaledProblem:
     @property
     def size(self) -> int:
         return len(self.null)
+
+    @property
+    def goal(self) -> float:
+        """About the residual at which a lane will stop."""
+        return self.tolerances.inner_tol * (1 if self.certified else 30)
 
     @property
     def first_damping(self) -> float:

@@ -7,42 +7,43 @@ full steps in one direction, which no penalty resists, gain next to nothing.
 import numpy as np
 
 from jaxreg.linalg.cg import row_dots
+from jaxreg.paths.line_search import Iterates
 from jaxreg.paths.problem import ScaledProblem
 
 _SHRINKING = 0.6  # a step of at most this share of the last is progress
 _ALIGNED = 0.9  # the cosine between two steps along one ray
 _RESISTED = 0.5e-4  # the share of a step's gain that a penalty must take to count as resisting
+_PATIENCE = 5  # most lanes have converged by this iteration, and need no watching before it
 _STALLS = 4
 _RAY_STEPS = 3
 
 
 class Setbacks:
-    PATIENCE = 5  # most lanes have converged by this iteration, and need no watching before it
-
     def __init__(self, problem: ScaledProblem, lanes: int) -> None:
         self.problem, self.idle = problem, np.zeros(lanes, bool)
         self._step, self._cost = np.zeros((lanes, problem.size)), np.full(lanes, np.inf)
         self._first_cost = np.zeros(lanes)
         self._stalls, self._ray_steps = np.zeros(lanes, int), np.zeros(lanes, int)
 
-    def note_start(self, index: np.ndarray, cost: np.ndarray) -> None:
+    def suspected(self, lanes: Iterates, iteration: int) -> bool:
+        """Whether any lane has gone on for long, and now gains little."""
         if not self._first_cost.any():
-            self._first_cost[index] = abs(cost)
+            self._first_cost[lanes.index] = abs(lanes.cost)
+        if iteration < _PATIENCE:
+            return False
+        gaining = lanes.decrease > self.problem.eps**0.5 * self._first_cost[lanes.index]
+        return not (gaining & (lanes.length > self.problem.eps)).all()
 
     def update(
-        self,
-        index: np.ndarray,
-        counted: np.ndarray,
-        lam: np.ndarray,
-        cost: np.ndarray,
-        step: np.ndarray,
-        decrease: np.ndarray,
-        size: np.ndarray,
+        self, lanes: Iterates, counted: np.ndarray, size: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which lanes have slowed, which have stalled for good, and which are on a ray.
 
         Only `counted` steps, made with a new Hessian, are evidence.
         """
+        index, lam, cost, step, decrease = (
+            lanes.index, lanes.lam, lanes.cost, lanes.step, lanes.decrease
+        )
         problem, last = self.problem, self._step[index]
         negligible = problem.eps ** (0.75 if problem.penalty.smooth else 0.5)
         idle = (decrease < negligible * self._first_cost[index]) & (size > problem.tolerances.tol)

@@ -13,6 +13,8 @@ import numpy as np
 from jaxreg.linalg.cg import row_dots
 from jaxreg.objective.penalties import BoundPenalty
 
+# For so many solves a face may grow at any time, which is quicker but might not end.
+_EAGER_SOLVES = 10
 _BACKTRACK = 0.25
 _SHORTEST_TRIAL = 0.01  # a shorter step goes straight to the first wall
 
@@ -27,7 +29,7 @@ class Lanes(NamedTuple):
     noise: np.ndarray  # (lanes, 1) the rounding error in it
 
     def select(self, chosen: np.ndarray) -> "Lanes":
-        return Lanes._make(part[chosen] for part in self)
+        return Lanes._make(part.take(chosen, 0) for part in self)
 
 
 class Model(Protocol):
@@ -43,7 +45,7 @@ def minimize(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each lane's minimum, and whether it was reached within so many solves."""
     result, reached = lanes.theta.copy(), np.zeros(len(lanes.theta), bool)
-    face, at_minimum = np.zeros(result.shape, bool), ~reached
+    face, stopped, at_minimum = *np.zeros((2, *result.shape), bool), ~reached
     for solves in range(rounds + 1):
         slope = np.asarray(penalty.violation(lanes.theta, lanes.gradient, lanes.lam))
         active, violated = penalty.active(lanes.theta, lanes.lam), abs(slope) > lanes.noise
@@ -53,11 +55,11 @@ def minimize(
             result[lanes.index], reached[lanes.index] = lanes.theta, done
             if done.all() or solves == rounds:
                 break
-            lanes, slope, active, violated, face, at_minimum = (
-                lanes.select(~done),
-                *(a[~done] for a in (slope, active, violated, face, at_minimum)),
-            )
-        face = active | np.where(at_minimum[:, None], violated, face & violated)
+            rows = (~done).nonzero()[0]
+            lanes, parts = lanes.select(rows), (slope, active, violated, face, stopped, at_minimum)
+            slope, active, violated, face, stopped, at_minimum = (a.take(rows, 0) for a in parts)
+        eager = solves < _EAGER_SOLVES
+        face = active | (violated & (~stopped if eager else face | at_minimum[:, None]))
         step = model.solve(lanes, face, -slope * face)
         lanes, stopped = _search(lambda v, at=lanes: model.times(at, v), penalty, lanes, slope, step)
         face, at_minimum = face & ~stopped, ~stopped.any(1)

@@ -14,7 +14,7 @@ from jaxreg.objective import cost as objective
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty, as_penalty
 from jaxreg.objective.problem import make_problem
-from jaxreg.workflows import inputs
+from jaxreg.workflows.data import inputs
 
 _CAUSES = ("loss_scale", "penalty_scale", "intercept_penalized")
 

@@ -167,7 +167,7 @@ def _bound(penalty: Penalty, encoding: Encoding) -> BoundPenalty:
 
 
 def _plan(
-    X: Features, source: Source, encoding: Encoding, smooth: bool, fits: int, mesh: Mesh | None
+    X: Features, source: Source, encoding: Encoding, penalty: BoundPenalty, fits: int, mesh: Mesh | None
 ) -> Plan:
     batch = source.resident
     stored = batch.X.size if batch is not None and is_sparse(batch.X) else None
@@ -180,7 +180,8 @@ def _plan(
         classes=encoding.family.n_outputs,
         fits=fits * encoding.targets,
         quadratic=encoding.family.quadratic,
-        smooth=smooth,
+        smooth=penalty.smooth,
+        lasso=penalty.selects and not (penalty.bounded or penalty.curvature(1.0).any()),
         given_on_device=isinstance(X, jax.Array),
         mesh=mesh is not None,
     )
@@ -221,8 +222,8 @@ def prepared(
             [np.asarray(a).tolist() for a in (grid, *penalty)],
             options.intercept, options.standardize, options.tol, options.max_steps,
         ))  # fmt: skip
-        smooth = penalty.smooth or (unpenalized and not penalty.bounded)
-        plan = _plan(X, source, encoding, smooth, 100 if grid is None else len(grid), mesh)
+        in_force = penalty.least_norm() if unpenalized and not penalty.bounded else penalty
+        plan = _plan(X, source, encoding, in_force, 100 if grid is None else len(grid), mesh)
         fit = PreparedFit(
             source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh, plan=plan
         )

@@ -127,7 +127,8 @@ class BoundPenalty(NamedTuple):
         if self.bounds is not None:
             pull *= xp.where(gradient > 0, theta > self.bounds[0], theta < self.bounds[1])
         with np.errstate(all="ignore"):
-            return xp.where(pull > 0, pull / self.l1_weights(), 0)
+            pull /= self.l1_weights() + np.finfo(pull.dtype).tiny
+        return pull
 
     def l1_weights(self) -> Array:
         """The slope at each coefficient's kink, for lam = 1."""

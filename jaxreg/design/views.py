@@ -1,0 +1,197 @@
+"""NumPy and SciPy matrices. Standardizing is a view: it acts on the products, and not on X."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from jaxreg.design.host_matrix import PIECE, ExplicitMatrix, HostMatrix, Stored, densified, pieces
+from jaxreg.design.moments import SAMPLE, sample_pivot
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.products import crossproduct, matmul
+
+# A view loses digits as the square of a column's mean over its sd. Past this, X is centred first.
+_FAR_FROM_ZERO = 2.0
+# Below this share of stored entries, a sparse product beats BLAS on the same rows made dense.
+_SPARSE_GRAM = 0.05
+
+
+@dataclass(frozen=True)
+class MatrixView(HostMatrix):
+    """Z = [1, x + shift] * inv_scale. Subclasses multiply by the stored x."""
+
+    x: Stored
+    shift: np.ndarray  # (n,)
+    inv_scale: np.ndarray  # (n + 1,)
+
+    @staticmethod
+    def of(X: Stored) -> "MatrixView":
+        n = X.shape[1]
+        if isinstance(X, np.ndarray):
+            return DenseMatrix(X, np.zeros(n), np.ones(n + 1))
+        return SparseMatrix.without_large_means(X)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.shape[0], self.x.shape[1]
+
+    def scaled(self, centre: Array, inv_scale: Array) -> Self:
+        return type(self)(self.x, self.shift - centre, np.asarray(inv_scale))
+
+    def rows(self, part: slice | np.ndarray) -> Self:
+        return type(self)(self.x[part], self.shift, self.inv_scale)
+
+    def take(self, columns: np.ndarray) -> HostMatrix:
+        inv_scale = self.inv_scale[np.append(0, columns + 1)]
+        return type(self)(self._columns(columns), self.shift[columns], inv_scale)
+
+    def matvec(self, theta: Array) -> np.ndarray:
+        raw = np.multiply(theta, self.inv_scale)
+        eta = self._times(raw[:, 1:].astype(self.x.dtype))
+        eta += (raw[:, 0] + matmul(raw[:, 1:], self.shift))[:, None].astype(eta.dtype)
+        return eta.T
+
+    def rmatvec(self, s: Array) -> np.ndarray:
+        total = s.sum(0, dtype=np.float64)[:, None]
+        slopes = self._back(np.asarray(s), self.x) + total * self.shift
+        return np.concatenate([total, slopes], axis=1) * self.inv_scale
+
+    def gram(self, h: Array) -> np.ndarray:
+        h, n = np.asarray(h), self.x.shape[1]
+        whole = np.empty((n + 1, n + 1))
+        whole[0, 0], first = h.sum(dtype=np.float64), self._back(h[:, None], self.x)[0]
+        whole[0, 1:] = whole[1:, 0] = edge = first + whole[0, 0] * self.shift
+        whole[1:, 1:] = self._gram(h)
+        if self.shift.any():
+            whole[1:, 1:] += matmul(np.c_[first, self.shift], np.array([self.shift, edge]))
+        whole *= self.inv_scale
+        whole *= self.inv_scale[:, None]
+        return whole
+
+    def gram_diagonal(self, h: Array) -> np.ndarray:
+        h = np.asarray(h)
+        total, slopes = h.sum(0, dtype=np.float64)[:, None], self._back(h, self._squared())
+        if self.shift.any():
+            slopes = slopes + self.shift * (2 * self._back(h, self.x) + total * self.shift)
+        return np.concatenate([total, np.maximum(slopes, 0)], axis=1) * self.inv_scale**2
+
+    def explicit(self) -> np.ndarray:
+        z = np.empty((self.x.shape[0], self.x.shape[1] + 1), self.x.dtype)
+        z[:, 0] = 1
+        np.add(densified(self.x), self.shift, out=z[:, 1:], casting="same_kind")
+        z *= self.inv_scale.astype(z.dtype)
+        return z
+
+    def pivot(self, weights: np.ndarray) -> np.ndarray:
+        """A point about which sums of squares keep their digits."""
+        raise NotImplementedError
+
+    def centred(self, pivot: np.ndarray) -> Self:
+        """The same X, stored as its difference from `pivot` where that can be done."""
+        raise NotImplementedError
+
+    def suits(self, centre: Array, inv_scale: Array) -> bool:
+        """Whether a view with this centre and scale would be accurate and quick."""
+        raise NotImplementedError
+
+    def _columns(self, columns: np.ndarray) -> Stored:
+        raise NotImplementedError
+
+    def _times(self, slopes: np.ndarray) -> np.ndarray:
+        """slopes x', of shape (q, m)."""
+        raise NotImplementedError
+
+    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
+        """s' x, of shape (q, n)."""
+        raise NotImplementedError
+
+    def _squared(self) -> Stored:
+        raise NotImplementedError
+
+    def _gram(self, h: np.ndarray) -> np.ndarray:
+        """x' diag(h) x."""
+        parts = pieces(*self.x.shape)
+        return sum(crossproduct(densified(self.x[at]) * np.sqrt(h[at])[:, None]) for at in parts)
+
+
+class DenseMatrix(MatrixView):
+    def take(self, columns: np.ndarray) -> HostMatrix:
+        return ExplicitMatrix(super().take(columns).explicit())
+
+    def pivot(self, weights: np.ndarray) -> np.ndarray:
+        pivot = np.asarray(sample_pivot(self.x, weights))
+        if self.x.size < PIECE:
+            return pivot
+        # Columns that already lie near 0 are used as they are, which saves a copy.
+        rows = np.flatnonzero(weights)
+        spread = self.x[rows[:: max(len(rows) // SAMPLE, 1)]].std(0)
+        return 0 * pivot if (abs(pivot) <= _FAR_FROM_ZERO * spread).all() else pivot
+
+    def centred(self, pivot: np.ndarray) -> Self:
+        if self.x.flags.c_contiguous and not pivot.any():
+            return self
+        pivot = pivot.astype(self.x.dtype)
+        return replace(self, x=np.subtract(self.x, pivot, order="C"), shift=self.shift + pivot)
+
+    def suits(self, centre: Array, inv_scale: Array) -> bool:
+        far = abs(self.shift - centre) * inv_scale[1:] > _FAR_FROM_ZERO
+        return self.x.flags.c_contiguous and not far.any()
+
+    def _columns(self, columns: np.ndarray) -> np.ndarray:
+        return self.x.take(columns, axis=1)
+
+    def _times(self, slopes: np.ndarray) -> np.ndarray:
+        return matmul(slopes, self.x.T)
+
+    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
+        return matmul(s.T, x)
+
+    def _squared(self) -> np.ndarray:
+        return self.x * self.x
+
+    def _gram(self, h: np.ndarray) -> np.ndarray:
+        return h[0] * crossproduct(self.x) if (h == h[0]).all() else super()._gram(h)
+
+
+class SparseMatrix(MatrixView):
+    @classmethod
+    def without_large_means(cls, X: sparse.csr_array) -> Self:
+        """Only a column with no zeros can have a mean that dwarfs its spread. Centre those."""
+        x, (m, n) = sparse.csr_array(X), X.shape
+        if not x.has_canonical_format:
+            x = x.copy()
+            x.sum_duplicates()
+        shift = x[:1].toarray().sum(0) * (np.bincount(x.indices, minlength=n) == m)
+        if shift.any():
+            x = sparse.csr_array((x.data - shift[x.indices], x.indices, x.indptr), shape=(m, n))
+        return cls(x, shift.astype(np.float64), np.ones(n + 1))
+
+    def block_rows(self, wanted: int) -> int:
+        return self.x.shape[0]  # slicing would copy
+
+    def pivot(self, weights: np.ndarray) -> np.ndarray:
+        return self.shift
+
+    def centred(self, pivot: np.ndarray) -> Self:
+        return self
+
+    def suits(self, centre: Array, inv_scale: Array) -> bool:
+        return True
+
+    def _columns(self, columns: np.ndarray) -> sparse.csr_array:
+        return self.x[:, columns]
+
+    def _times(self, slopes: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray((self.x @ slopes.T).T)
+
+    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
+        return (x.T @ s).T
+
+    def _squared(self) -> sparse.csr_array:
+        return sparse.csr_array((self.x.data**2, self.x.indices, self.x.indptr), shape=self.shape)
+
+    def _gram(self, h: np.ndarray) -> np.ndarray:
+        if self.x.nnz > _SPARSE_GRAM * self.x.shape[0] * self.x.shape[1]:
+            return super()._gram(h)
+        return (self.x.T @ self.x.multiply(h[:, None]).tocsr()).toarray()
