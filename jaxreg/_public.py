@@ -10,8 +10,8 @@ from jaxreg.solvers.results import Descent, Solution, Status
 from jaxreg.solvers.solve import solve, sweep
 from jaxreg.solvers.steps import gradient_step
 from jaxreg.workflows.cv import fit_cv
+from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.fit import fit, fit_path
 from jaxreg.workflows.gradient_check import check_gradient
 from jaxreg.workflows.results.model import Model, Path, load
 from jaxreg.workflows.results.outcomes import ConvergenceWarning
-from jaxreg.workflows.data.sources import Stream

@@ -7,8 +7,8 @@ import numpy as np
 from jaxreg.extras import require
 from jaxreg.tables.frames import is_frame
 from jaxreg.workflows.cv import fit_cv
-from jaxreg.workflows.fit import fit
 from jaxreg.workflows.data.inputs import as_weights
+from jaxreg.workflows.fit import fit
 from jaxreg.workflows.results.model import Model
 
 require("sklearn", "sklearn")

@@ -16,11 +16,11 @@ from jaxreg.tables.files import TableFile
 from jaxreg.tables.frames import pop_column
 from jaxreg.tables.text import listing, replacing
 from jaxreg.workflows.cv import fit_cv
-from jaxreg.workflows.fit import fit
 from jaxreg.workflows.data.inputs import check_room
+from jaxreg.workflows.data.sources import Stream
+from jaxreg.workflows.fit import fit
 from jaxreg.workflows.results.model import Model
 from jaxreg.workflows.results.outcomes import warn
-from jaxreg.workflows.data.sources import Stream
 
 BATCH_ROWS = 65_536
 _FAMILIES = ("gaussian", "binomial", "multinomial", "poisson", "gamma")

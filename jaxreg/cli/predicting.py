@@ -17,8 +17,7 @@ from jaxreg.extras import require
 from jaxreg.tables.cells import Spelling
 from jaxreg.tables.files import TableFile
 from jaxreg.tables.text import printable, replacing
-from jaxreg.workflows.results.model import Model
-from jaxreg.workflows.results.model import load
+from jaxreg.workflows.results.model import Model, load
 
 _SUFFIXES = ("", ".csv", ".txt", ".tsv", ".parquet", ".pq")
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxreg.design.moments import Moments
 from jaxreg.linalg.products import matmul
-from jaxreg.paths.optimum import Regression
+from jaxreg.paths.regression import Regression
 from jaxreg.paths.ridge import RidgeFactors
 
 

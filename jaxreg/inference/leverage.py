@@ -16,8 +16,8 @@ from jaxreg.paths import block_sums
 from jaxreg.paths.block_sums import Response
 from jaxreg.paths.curvature import Anchor, whiten
 from jaxreg.paths.losses import Request
-from jaxreg.paths.optimum import Regression
 from jaxreg.paths.problem import ScaledProblem
+from jaxreg.paths.regression import Regression
 
 
 def _check_size(size: int) -> None:

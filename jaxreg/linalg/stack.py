@@ -15,13 +15,14 @@ def jitter_for(size: int, eps: float) -> float:
     return 20 * eps + 2 * size * np.finfo(float).eps
 
 
-def equilibrate(matrices: np.ndarray, eps: float) -> np.ndarray:
-    """Scale matrices in place to a diagonal of 1 + jitter, and return the scales."""
+def equilibrate(matrices: np.ndarray, level: float, eps: float) -> np.ndarray:
+    """Scale matrices in place to a diagonal of 1 + jitter, and return the scales.
+
+    `level` is a typical diagonal entry, beside which one that has faded is lost to rounding.
+    """
     diagonal = np.einsum("...ii->...i", matrices)
-    floor = eps * diagonal.max(-1, keepdims=True) + np.finfo(float).tiny
-    scale = np.maximum(diagonal, floor) ** -0.5
-    matrices *= scale[..., None]
-    matrices *= scale[..., None, :]
+    scale = np.maximum(diagonal, eps * level + np.finfo(float).tiny) ** -0.5
+    matrices *= scale[..., None] @ scale[..., None, :]
     diagonal[...] = 1 + jitter_for(matrices.shape[-1], eps)
     return scale
 

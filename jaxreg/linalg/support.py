@@ -20,8 +20,8 @@ _WORTH_SHARING = 24
 class SupportSolver:
     """For a positive semidefinite matrix with the relative error `eps`, which it overwrites."""
 
-    def __init__(self, matrix: np.ndarray, eps: float) -> None:
-        self._scale, self._matrix = stack.equilibrate(matrix, eps), matrix
+    def __init__(self, matrix: np.ndarray, level: float, eps: float) -> None:
+        self._scale, self._matrix = stack.equilibrate(matrix, level, eps), matrix
         self._jitter = stack.jitter_for(len(matrix), eps)
         self._shared, self._rest = np.zeros(0, int), np.arange(len(matrix))
         self._root = self._coupling = np.zeros((0, len(matrix)))

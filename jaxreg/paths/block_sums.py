@@ -19,6 +19,11 @@ class Response(NamedTuple):
     family: BaseFamily
     target: int
     spread: float  # of that column
+    fits: Array | None = None  # each lane's column of weights, if the block has several
+
+    def weights(self, block: Block) -> Array:
+        """Shaped to multiply eta."""
+        return (block.weights if self.fits is None else block.weights.T[self.fits])[..., None]
 
     def column(self, a: Array) -> Array:
         """This response's part of y or of the offset."""
@@ -41,26 +46,34 @@ def predictor(block: Block, response: Response, theta: Array) -> Array:
     if block.offset is not None:
         eta += response.column(block.offset)
     if not (isinstance(block.weights, np.ndarray) and block.weights.min() > 0):
-        eta *= (block.weights > 0).astype(eta.dtype)[:, None]
+        eta *= (response.weights(block) > 0).astype(eta.dtype)
     return eta
 
 
-def loss_and_gradient(block: Block, response: Response, theta: Array) -> tuple[Array, Array]:
-    eta, w = predictor(block, response, theta), block.weights
+def _loss_and_gradient(block: Block, response: Response, eta: Array) -> tuple[Array, Array]:
     loss, gradient = response.family.loss_and_gradient(eta, response.column(block.y))
-    gradient *= w[:, None]
-    losses = matmul(w, _as_columns(loss)).reshape(len(theta), -1).sum(1)
+    w = response.weights(block)
+    gradient *= w
+    losses = namespace(w).einsum("...ik,...i->...", loss, w[..., 0])
     return losses, block.X.rmatvec(_as_columns(gradient))
 
 
-def row_hessians(
-    block: Block, response: Response, theta: Array, damping: float
-) -> tuple[Array, ...]:
-    """The diagonal of each row's weighted Hessian in eta, then its `coupling` if it has one."""
-    family, eta, w = response.family, predictor(block, response, theta), block.weights[:, None]
+def loss_and_gradient(block: Block, response: Response, theta: Array) -> tuple[Array, Array]:
+    return _loss_and_gradient(block, response, predictor(block, response, theta))
+
+
+def _row_hessians(block: Block, response: Response, eta: Array, damping: Array | float) -> tuple[Array, ...]:
+    family, w = response.family, response.weights(block)
     diagonal = w * family.damped_curvature(eta, response.column(block.y), damping, response.spread)
     coupling = family.coupling(eta)
     return (diagonal,) if coupling is None else (diagonal, coupling * namespace(w).sqrt(w))
+
+
+def row_hessians(
+    block: Block, response: Response, theta: Array, damping: Array | float
+) -> tuple[Array, ...]:
+    """The diagonal of each row's weighted Hessian in eta, then its `coupling` if it has one."""
+    return _row_hessians(block, response, predictor(block, response, theta), damping)
 
 
 def _bent(change: Array, diagonal: Array, coupling: Array | None = None) -> Array:
@@ -75,13 +88,13 @@ def hessian_product(block: Block, v: Array, *hessians: Array) -> tuple[Array]:
     return (block.X.rmatvec(_as_columns(_bent(times(block, v), *hessians))),)
 
 
-def hessian_diagonal(block: Block, response: Response, theta: Array, damping: float) -> tuple[Array]:
+def hessian_diagonal(block: Block, response: Response, theta: Array, damping: Array | float) -> tuple[Array]:
     diagonal = row_hessians(block, response, theta, damping)[0]
     return (block.X.gram_diagonal(_as_columns(diagonal)),)
 
 
 def hessian(
-    block: Block, response: Response, theta: Array, damping: float, classes: Array, columns: Array
+    block: Block, response: Response, theta: Array, damping: Array | float, classes: Array, columns: Array
 ) -> tuple[Array]:
     """For one lane: among the given (class, column) pairs, or with no classes among all columns."""
     diagonal, *coupling = row_hessians(block, response, theta, damping)
@@ -90,20 +103,23 @@ def hessian(
     return (block.X.gram(diagonal[0, :, 0]),)
 
 
-def own_hessians(block: Block, response: Response, theta: Array, damping: float) -> tuple[Array]:
-    """Each lane's, among all coefficients."""
-    lanes, classes, size = theta.shape
+def with_own_hessians(
+    block: Block, response: Response, theta: Array, damping: Array | float
+) -> tuple[Array, ...]:
+    """The loss, its gradient, and each lane's Hessian among all coefficients."""
+    (lanes, classes, size), eta = theta.shape, predictor(block, response, theta)
+    hessians = _row_hessians(block, response, eta, damping)
     if classes == 1:
-        return (block.X.grams(_as_columns(*row_hessians(block, response, theta, damping))),)
-    eye = namespace(theta).eye(classes, dtype=theta.dtype)[:, None, None]
-    pairs = _bent(eye, *row_hessians(block, response, theta, damping))  # (class, lane, row, class)
-    grams = block.X.grams(pairs.transpose(1, 0, 3, 2).reshape(lanes * classes**2, -1).T)
+        return *_loss_and_gradient(block, response, eta), block.X.grams(_as_columns(hessians[0]))
+    eye = namespace(theta).eye(classes, dtype=eta.dtype)[:, None, None]
+    pairs = _bent(eye, *hessians).transpose(1, 0, 3, 2)  # (lane, class, class, row)
+    grams = block.X.grams(pairs.reshape(lanes * classes**2, -1).T)
     grams = grams.reshape(lanes, classes, classes, size, size).swapaxes(2, 3)
-    return (grams.reshape(lanes, classes * size, classes * size),)
+    return *_loss_and_gradient(block, response, eta), grams.reshape(lanes, classes * size, -1)
 
 
 def whitened_hessian(
-    block: Block, response: Response, theta: Array, damping: float, basis: Array
+    block: Block, response: Response, theta: Array, damping: Array | float, basis: Array
 ) -> tuple[Array]:
     """basis H basis' for one lane, without forming H, which keeps its small eigenvalues."""
     u = times(block, basis)

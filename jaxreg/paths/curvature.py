@@ -18,6 +18,7 @@ from jaxreg.paths.subproblem import Lanes
 
 # Standardized coefficients that have moved less than this leave the Hessian much as it was.
 _SMALL_DRIFT = 0.01
+_LENT = 1e4  # how many times its own curvature a badly fitted row may be lent
 
 
 class Step(NamedTuple):
@@ -32,7 +33,12 @@ class Step(NamedTuple):
 class Curvature(Protocol):
     exact: bool  # whether building it again could bring nothing
 
-    def step(self, lanes: Lanes, damping: float) -> Step: ...
+    def step(self, lanes: Lanes, damping: np.ndarray) -> Step: ...
+
+
+def damping_doubt(problem: ScaledProblem, damping: np.ndarray | float) -> np.ndarray | float:
+    """Curvature that was lent after a rejected step may hide an error, so it certifies nothing."""
+    return 1.0 if problem.family.needs_damping else 1 + _LENT * damping
 
 
 class Anchor(NamedTuple):
@@ -49,7 +55,7 @@ class Anchor(NamedTuple):
         if problem.family.quadratic:
             return np.ones(len(lanes.lam))
         drift = abs(lanes.theta - self.theta).max(1) / (_SMALL_DRIFT * problem.unit)
-        return np.fmin(self.lam_ratio(lanes), 1 + drift**2)
+        return np.fmin(self.lam_ratio(lanes), 1 + drift**2) * damping_doubt(problem, self.damping)
 
     def lam_ratio(self, lanes: Lanes) -> np.ndarray:
         return np.fmax(self.lam / lanes.lam[:, 0], 1)
@@ -81,7 +87,7 @@ class PencilCurvature:
             self.whitening.basis, problem.penalty.curvature(1.0), anchor.lam, rotate
         )
 
-    def step(self, lanes: Lanes, damping: float) -> Step:
+    def step(self, lanes: Lanes, damping: np.ndarray) -> Step:
         problem, singular = self.problem, bool(self.whitening.singular)
         gradient = lanes.gradient + problem.penalty.gradient(lanes.theta, lanes.lam)
         step = -np.asarray(self.pencil.solve(gradient, self.pencil.divisors(lanes.lam)))
@@ -90,7 +96,8 @@ class PencilCurvature:
         ratio = self.anchor.lam_ratio(lanes)
         # Far below its own lam, a pencil's divisors are lost to rounding.
         rounding = np.maximum(ratio * problem.eps**0.25, 1)
-        doubt = self.anchor.staleness(problem, lanes) * rounding if self.rotated else ratio
+        doubt = self.anchor.staleness(problem, lanes) * rounding
+        doubt = doubt if self.rotated else np.maximum(doubt, ratio)
         return Step(step=step, doubt=doubt, singular=singular)
 
 
@@ -105,15 +112,15 @@ class SupportCurvature:
         pin = anchor.hessian.trace() / problem.size
         self.level = pin**0.5  # the gradient's rounding error grows with the curvature
         self.solver = SupportSolver(
-            problem.with_penalty(anchor.hessian, anchor.lam, pin), problem.eps
+            problem.with_penalty(anchor.hessian, anchor.lam, pin), pin, problem.eps
         )
 
-    def step(self, lanes: Lanes, damping: float) -> Step:
+    def step(self, lanes: Lanes, damping: np.ndarray) -> Step:
         problem, self._pivots = self.problem, np.ones(len(lanes.lam))
         lanes = lanes._replace(noise=lanes.noise * self.level)
         end, reached = subproblem.minimize(self, problem.penalty, lanes, 100 + 4 * problem.size)
         anchor = self.anchor
-        doubt = anchor.lam_ratio(lanes) if self.has_ridge else anchor.staleness(problem, lanes)
+        doubt = np.maximum(anchor.staleness(problem, lanes), anchor.lam_ratio(lanes) * self.has_ridge)
         floor = np.where(reached, problem.eps / self._pivots, 1)
         return Step(step=end - lanes.theta, doubt=doubt, floor=floor)
 

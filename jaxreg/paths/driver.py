@@ -85,24 +85,28 @@ class PathDriver:
         if not len(entries):
             return
         problem = self.problem.restricted(entries)
-        batches = _batches(self.lams, start, end, problem.plan.pace(len(entries)))
-        together = min(problem.plan.batches_in_a_pass(len(entries)), len(batches))
+        planned = batches(self.lams, start, end, problem.plan.pace(len(entries)))
+        together = min(problem.plan.batches_in_a_pass(len(entries)), len(planned))
         upkeeps = [Upkeep(problem) for _ in range(together)]
-        for at in range(0, len(batches), together):
-            group = batches[at : at + together]
+        for at in range(0, len(planned), together):
+            group = planned[at : at + together]
             runs = [
-                Newton(self.lams[batch], self._starts(batch, entries), upkeep)
+                Newton(self.lams[batch], self.starts(batch, entries), upkeep)
                 for batch, upkeep in zip(group, upkeeps, strict=False)
             ]
             run_together(runs)
             for batch, run in zip(group, runs, strict=True):
-                self.fits.theta[batch[self.attempted[batch]]] = 0
-                self.fits.theta[batch[:, None], entries] = run.fits.theta
-                self.fits.residual[batch], self.fits.code[batch] = run.fits.residual, run.fits.code
                 listener.get()(np.count_nonzero(~self.attempted[batch]))
-                self.attempted[batch] = True
+                self.record(batch, entries, run.fits)
 
-    def _starts(self, batch: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    def record(self, batch: np.ndarray, entries: np.ndarray, fits: Fits) -> None:
+        self.fits.theta[batch[self.attempted[batch]]] = 0
+        self.fits.theta[batch[:, None], entries] = fits.theta
+        self.fits.residual[batch], self.fits.code[batch] = fits.residual, fits.code
+        self.attempted[batch] = True
+
+    def starts(self, batch: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        """A guess for each lam, from the answers at its neighbours."""
         problem, theta = self.problem, self.fits.theta
         if self.guide is not None:
             return self.guide[batch[:, None], entries]
@@ -124,13 +128,13 @@ class PathDriver:
         return guess
 
 
-def _batches(lams: np.ndarray, start: int, end: int, pace: Pace) -> list[np.ndarray]:
+def batches(lams: np.ndarray, start: int, end: int, pace: Pace) -> list[np.ndarray]:
     """For each segment of the path: its knots, and then the lams between them."""
-    batches = []
+    planned = []
     while start < end:
         near = np.count_nonzero(lams[start:end] >= lams[start] / pace.widest)
         segment = np.arange(start, start + min(near, pace.knots * pace.stride))
         is_knot = ((segment[-1] - segment) % pace.stride == 0) | (segment == 0)
-        batches += [segment[is_knot], segment[~is_knot]]
+        planned += [segment[is_knot], segment[~is_knot]]
         start += len(segment)
-    return [batch for batch in batches if len(batch)]
+    return [batch for batch in planned if len(batch)]

@@ -19,6 +19,7 @@ _ABSURD = 10  # where curvature has faded, a step is cut to this many times the 
 _STILL_FALLING = 0.25
 _LONG = 0.05
 _MOST_STRETCH = 2.0
+_LEAST_DAMPING = 0.02  # after a rejected step
 
 
 @dataclass(slots=True)
@@ -34,9 +35,10 @@ class Iterates:
     decrease: np.ndarray  # the fall in cost that the step predicts, to first order
     length: np.ndarray  # the share of the step to try; 0 looks at theta again
     residual: np.ndarray
+    damping: np.ndarray  # see `damped_curvature`
 
     @classmethod
-    def at(cls, lams: np.ndarray, theta: np.ndarray) -> Self:
+    def at(cls, lams: np.ndarray, theta: np.ndarray, damping: float) -> Self:
         count = len(lams)
         return cls(
             index=np.arange(count),
@@ -48,6 +50,7 @@ class Iterates:
             decrease=np.zeros(count),
             length=np.zeros(count),
             residual=np.full(count, np.inf),
+            damping=np.full(count, damping),
         )
 
     def select(self, rows: np.ndarray) -> Self:
@@ -76,6 +79,17 @@ class Iterates:
             shorter = np.where(self.length > 1, 1, self.length * _BACKTRACK)
             self.length = np.where(moved, longer, shorter)
         return moved
+
+    def adjust_damping(self, problem: ScaledProblem, moved: np.ndarray) -> None:
+        """As Levenberg and Marquardt do: up after a rejected step, and down after a good one."""
+        if moved.all() and not self.damping.any():
+            return
+        less, more = self.damping / 4, (8 * self.damping).clip(_LEAST_DAMPING, 1)
+        if problem.family.needs_damping:
+            less = np.maximum(less, problem.eps**0.75)
+        else:
+            less *= (self.damping >= _LEAST_DAMPING) & (self.residual > _SHORT)
+        self.damping = np.where(moved, less, more)
 
     def _gains_unseen(
         self, problem: ScaledProblem, cost: np.ndarray, gradient: np.ndarray

@@ -6,7 +6,7 @@ each lane, and one column for each entry in use.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,12 +18,18 @@ from jaxreg.paths.block_sums import Response
 
 # A working set with more than this share of the columns is not worth a copy of its own.
 _MOST_TAKEN = 0.8
+# Lanes with their own Hessians are evaluated so many at a time, which keeps them in the cache.
+_LANES_AT_ONCE = 96
+EVERY_LANE = -1
+
+Damping: TypeAlias = np.ndarray | float  # for each lane, or for all
 
 
 class Request(NamedTuple):
     theta: np.ndarray
-    anchor: int | None = None  # the lane whose Hessian is wanted too
-    damping: float = 0.0
+    anchor: int | None = None  # the row whose Hessian is wanted too, or EVERY_LANE
+    damping: Damping = 0.0
+    index: np.ndarray | None = None  # each row's place in its batch
 
 
 class Evaluation(NamedTuple):
@@ -39,14 +45,11 @@ class Loss(Protocol):
     def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
         """All the requests from one pass over the data."""
 
-    def hessians(self, theta: np.ndarray, damping: float) -> np.ndarray:
-        """Each lane's own, in a new array. For few coefficients."""
-
     def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
         """basis' H basis at one point, as accurately as the data allow."""
 
     def linearized(
-        self, theta: np.ndarray, damping: float
+        self, theta: np.ndarray, damping: Damping
     ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         """The diagonal of each lane's Hessian, and the product with it."""
 
@@ -75,14 +78,16 @@ class RowLoss:
         return RowLoss(design, self.response, width, classes * width + kept.searchsorted(columns))
 
     def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
+        if requests[0].anchor == EVERY_LANE:
+            return [self.with_own_hessians(request.theta, request.damping) for request in requests]
         jobs = []
-        for theta, anchor, damping in requests:
+        for theta, anchor, damping, _ in requests:
             jobs.append(self._job(block_sums.loss_and_gradient, theta))
             if anchor is not None:
                 pairs = np.divmod(self._padded(self.entries), self.width)
-                jobs.append(self._job(block_sums.hessian, theta[anchor][None], damping, *pairs))
+                jobs.append(self._job(block_sums.hessian, theta[anchor][None], self._lent(damping, [anchor]), *pairs))
         sums, evaluations = iter(self.design.sums(jobs)), []
-        for theta, anchor, _ in requests:
+        for theta, anchor, *_ in requests:
             loss, gradient = next(sums)
             hessian = None if anchor is None else self._among_entries(next(sums)[0])
             evaluations.append(
@@ -90,12 +95,23 @@ class RowLoss:
             )
         return evaluations
 
-    def hessians(self, theta: np.ndarray, damping: float) -> np.ndarray:
-        job = self._job(block_sums.own_hessians, theta, damping)
-        whole = self.design.sums([job._replace(outputs=1)])[0][0][: len(theta)]
-        if whole.shape[1] == len(self.entries):
-            return whole
-        return whole.take(self.entries, 1).take(self.entries, 2)
+    def with_own_hessians(
+        self, theta: np.ndarray, damping: Damping, fits: np.ndarray | None = None
+    ) -> Evaluation:
+        parts = np.array_split(np.arange(len(theta)), -(-len(theta) // _LANES_AT_ONCE))
+        jobs = []
+        for part in parts:
+            response = self.response._replace(fits=None if fits is None else fits[part])
+            args = response, self._scattered(theta[part]), self._lent(damping, part)
+            jobs.append(BlockFunction(block_sums.with_own_hessians, args, outputs=1))
+        found = [
+            (loss[: len(part)], self._gathered(gradient, len(part)), hessians[: len(part)])
+            for part, (loss, gradient, hessians) in zip(parts, self.design.sums(jobs), strict=True)
+        ]
+        loss, gradient, hessians = found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
+        if hessians.shape[1] > len(self.entries):
+            hessians = hessians.take(self.entries, 1).take(self.entries, 2)
+        return Evaluation(loss=loss, gradient=gradient, hessian=hessians)
 
     def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
         rows, size = self._scattered(basis.T), basis.shape[1]
@@ -103,10 +119,11 @@ class RowLoss:
         return self.design.sums([job._replace(outputs=job.outputs * size)])[0][0][:size, :size]
 
     def linearized(
-        self, theta: np.ndarray, damping: float
+        self, theta: np.ndarray, damping: Damping
     ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-        [(diagonal,)] = self.design.sums([self._job(block_sums.hessian_diagonal, theta, damping)])
-        prepare = self._job(block_sums.row_hessians, theta, damping)
+        lent = self._lent(damping, slice(None))
+        [(diagonal,)] = self.design.sums([self._job(block_sums.hessian_diagonal, theta, lent)])
+        prepare = self._job(block_sums.row_hessians, theta, lent)
         product = self.design.operator(prepare, block_sums.hessian_product)
         return (
             self._gathered(diagonal, len(theta)),
@@ -116,6 +133,12 @@ class RowLoss:
     def _job(self, function: Callable, theta: np.ndarray, *args: object) -> BlockFunction:
         whole = self._scattered(theta)
         return BlockFunction(function, (self.response, whole, *args), whole[..., 0].size)
+
+    def _lent(self, damping: Damping, rows: np.ndarray | list[int] | slice) -> Damping:
+        """Some lanes' damping, shaped to multiply eta. A plain 0 costs nothing."""
+        if not isinstance(damping, np.ndarray):
+            return damping
+        return self._padded(damping[rows])[:, None, None] if damping[rows].any() else 0.0
 
     def _padded(self, a: np.ndarray) -> np.ndarray:
         """With the last row repeated up to the design's bucket."""
@@ -153,19 +176,17 @@ class GramLoss:
 
     def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
         evaluations = []
-        for theta, anchor, _ in requests:
+        for theta, anchor, *_ in requests:
             gradient = matmul(theta, self.zz) - self.zy
             loss = np.maximum(self.yy + row_dots(theta, gradient - self.zy), 0) / 2
-            evaluations.append(Evaluation(loss, gradient, None if anchor is None else self.zz))
+            hessian = np.tile(self.zz, (len(theta), 1, 1)) if anchor == EVERY_LANE else self.zz
+            evaluations.append(Evaluation(loss, gradient, None if anchor is None else hessian))
         return evaluations
-
-    def hessians(self, theta: np.ndarray, damping: float) -> np.ndarray:
-        return np.tile(self.zz, (len(theta), 1, 1))
 
     def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
         return matmul(basis.T, matmul(self.zz, basis))
 
     def linearized(
-        self, theta: np.ndarray, damping: float
+        self, theta: np.ndarray, damping: Damping
     ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         return np.broadcast_to(self.zz.diagonal(), theta.shape), lambda v: matmul(v, self.zz)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxreg.linalg.cg import conjugate_gradients, row_dots
+from jaxreg.linalg.cg import conjugate_gradients
 from jaxreg.paths import subproblem
-from jaxreg.paths.curvature import Step
+from jaxreg.paths.curvature import Step, damping_doubt
 from jaxreg.paths.problem import ScaledProblem
 from jaxreg.paths.subproblem import Lanes
 
@@ -25,7 +25,7 @@ class MatrixFreeCurvature:
     def __init__(self, problem: ScaledProblem) -> None:
         self.problem = problem
 
-    def step(self, lanes: Lanes, damping: float) -> Step:
+    def step(self, lanes: Lanes, damping: np.ndarray) -> Step:
         problem, penalty = self.problem, self.problem.penalty
         diagonal, self._product = problem.loss.linearized(lanes.theta, damping)
         self._diagonal = np.maximum(diagonal, problem.eps * diagonal.max(1, keepdims=True))
@@ -34,7 +34,7 @@ class MatrixFreeCurvature:
         lanes = lanes._replace(noise=lanes.noise * diagonal.mean() ** 0.5)
         end, _ = subproblem.minimize(self, penalty, lanes, 1 if penalty.smooth else _ROUNDS)
         return Step(
-            step=end - lanes.theta, floor=self._error / self._scale, inadequate=self._struggled
+            step=end - lanes.theta, doubt=damping_doubt(problem, damping), floor=self._error / self._scale, inadequate=self._struggled
         )
 
     def times(self, lanes: Lanes, v: np.ndarray) -> np.ndarray:

@@ -14,17 +14,16 @@ from jaxreg.paths.anderson import Anderson
 from jaxreg.paths.curvature import Step
 from jaxreg.paths.line_search import Iterates
 from jaxreg.paths.losses import Evaluation, Request
-from jaxreg.paths.plan import KNOB
 from jaxreg.paths.problem import Fits, ScaledProblem
 from jaxreg.paths.progress import listener
 from jaxreg.paths.setbacks import Setbacks
 from jaxreg.paths.subproblem import Lanes
 from jaxreg.paths.upkeep import Upkeep
 
-# After a rejected step, rows with little curvature are lent at least this share of their slope.
-_LEAST_DAMPING = 0.02
 # An uncertified fit expects its last step to leave between these shares of its error.
 _CONTRACTION = 0.003, 0.3
+# That error may be so many times `tol`, which leaves a held-out score within 1e-5 of the exact one.
+_SCORE_SLACK = 3
 _USEFUL = 0.1  # an accelerated step must keep this share of the predicted decrease
 _SHORTEST = 1e-14
 STATS = __import__("collections").Counter()
@@ -35,9 +34,9 @@ class Newton:
 
     def __init__(self, lams: np.ndarray, start: np.ndarray, upkeep: Upkeep) -> None:
         self.problem = problem = upkeep.problem
-        self.lanes = Iterates.at(lams, problem.without_shift(np.array(problem.penalty.clip(start))))
-        self.fits, self.upkeep = Fits.blank(*start.shape), upkeep
-        self.iterations, self.damping = 0, problem.first_damping
+        start = problem.without_shift(np.array(problem.penalty.clip(start)))
+        self.lanes = Iterates.at(lams, start, problem.first_damping)
+        self.fits, self.upkeep, self.iterations = Fits.blank(*start.shape), upkeep, 0
         self.anderson, self.setbacks = Anderson(), Setbacks(problem, len(lams))
         upkeep.begin(self.lanes)
 
@@ -46,10 +45,8 @@ class Newton:
         return len(self.lanes.index) > 0
 
     def request(self) -> Request:
-        wanted = self.upkeep.wanted
-        anchor = None if wanted is None else int(self.lanes.index.searchsorted(wanted))
-        self._trial = self.lanes.trial(self.problem)
-        return Request(theta=self._trial, anchor=anchor, damping=self.damping)
+        self._trial, anchor = self.lanes.trial(self.problem), self.upkeep.anchor_row(self.lanes)
+        return Request(theta=self._trial, anchor=anchor, damping=self.lanes.damping, index=self.lanes.index)
 
     def advance(self, evaluation: Evaluation) -> None:
         lanes, self.iterations = self.lanes, self.iterations + 1
@@ -58,12 +55,12 @@ class Newton:
         STATS["rejected"] += (~moved).sum()
         if lanes.cost.max() == np.inf:
             return self._start_again()
-        rebuilt = self.upkeep.rebuild(lanes, moved, evaluation.hessian, self.damping)
+        rebuilt = self.upkeep.rebuild(lanes, moved, evaluation.hessian)
         STATS["hessians"] += rebuilt
         if rebuilt:
             self.anderson = Anderson()
-        self._adjust_damping(moved)
         before, found = lanes.residual, self._find_step(moved)
+        lanes.adjust_damping(self.problem, moved)
         code = self._judge(found, moved, before, rebuilt)
         self._plan_hessian(found, code == RUNNING, moved, before)
         self._retire(code)
@@ -78,15 +75,6 @@ class Newton:
         if self.running and self.upkeep.wanted is not None:
             self.upkeep.wanted = int(self.lanes.index[len(self.lanes.index) // 2])
 
-    def _adjust_damping(self, moved: np.ndarray) -> None:
-        """As Levenberg and Marquardt do: up after a rejected step, and down after a good one."""
-        if not moved.all():
-            self.damping = min(max(8 * self.damping, _LEAST_DAMPING), 1.0)
-        elif self.problem.family.needs_damping:
-            self.damping = max(self.damping / 4, self.problem.eps**0.75)
-        else:
-            self.damping = self.damping / 4 if self.damping > _LEAST_DAMPING / 16 else 0.0
-
     def _find_step(self, moved: np.ndarray) -> Step:
         lanes, problem, curvature = self.lanes, self.problem, self.upkeep.curvature
         assert curvature is not None
@@ -99,7 +87,7 @@ class Newton:
             gradient=lanes.gradient,
             noise=noise,
         )
-        found = curvature.step(asked, self.damping)
+        found = curvature.step(asked, lanes.damping)
         lanes.step = problem.without_shift(found.step)
         lanes.decrease, extent = self._decrease(lanes.step), abs(lanes.step)
         if not (curvature.exact or problem.family.needs_damping):
@@ -133,12 +121,13 @@ class Newton:
 
     def _error(self, found: Step, moved: np.ndarray, before: np.ndarray) -> np.ndarray:
         """What is held against the tolerance: the residual, or what the last step should leave."""
-        lanes = self.lanes
-        if self.problem.certified:
+        lanes, certified = self.lanes, self.problem.certified
+        if certified is True:
             return lanes.residual
         rate = np.minimum(lanes.residual / before + (before == np.inf) + ~moved, found.rate)
         left = self._size * found.doubt**0.5 * rate.clip(*_CONTRACTION)
-        return np.maximum(left * KNOB.get("fs", 0.3), found.floor)
+        left = np.maximum(left / _SCORE_SLACK, found.floor)
+        return left if certified is False else np.where(np.take(certified, lanes.index), lanes.residual, left)
 
     def _judge(
         self, found: Step, moved: np.ndarray, before: np.ndarray, rebuilt: bool

@@ -1,136 +1,17 @@
 """From data, a family and a penalty to the optimum at each lam, by the route of the plan."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.design.host import HostDesign
-from jaxreg.design.moments import Moments
-from jaxreg.design.protocol import Design
-from jaxreg.design.standardization import Gram, Standardization
-from jaxreg.objective.families import BaseFamily, Gaussian
-from jaxreg.objective.penalties import BoundPenalty
-from jaxreg.objective.status import Status, Tolerances
+from jaxreg.objective.status import Status
 from jaxreg.paths import homotopy, ties
-from jaxreg.paths.block_sums import Response
 from jaxreg.paths.driver import PathDriver
-from jaxreg.paths.losses import GramLoss, Loss, RowLoss
-from jaxreg.paths.plan import Plan, make_plan
+from jaxreg.paths.plan import make_plan
 from jaxreg.paths.problem import Fits, ScaledProblem
 from jaxreg.paths.progress import listener
+from jaxreg.paths.regression import Regression
 from jaxreg.paths.ridge import closed_form
-from jaxreg.paths.wide import Compression
-
-
-@dataclass(frozen=True, kw_only=True)
-class Regression:
-    """A problem with valid values, in the units of X and y."""
-
-    design: Callable[[], Design]  # called only if the rows are needed
-    on_host: Callable[[], HostDesign]  # the same rows, for a plan that compresses them
-    moments: Moments
-    family: BaseFamily
-    penalty: BoundPenalty  # of the n slopes
-    intercept: bool
-    eps: float
-    tolerances: Tolerances
-    certified: bool
-    plan: Plan
-
-    @property
-    def targets(self) -> int:
-        return (len(self.moments.pivot) - self.penalty.size) // self.family.n_outputs
-
-    @cached_property
-    def scaling(self) -> Standardization:
-        n, centre_y = self.penalty.size, self.family.shift_invariant
-        return Standardization.of(self.moments, n, self.intercept, centre_y)
-
-    @cached_property
-    def scaled_penalty(self) -> BoundPenalty:
-        return self.penalty.with_intercept().rescaled(self.scaling.inv_scale)
-
-    @cached_property
-    def gram(self) -> Gram:
-        return self.scaling.gram(self.moments)
-
-    @cached_property
-    def scaled_design(self) -> Design:
-        return self.design().standardized(self.scaling)
-
-    def scaled(self, target: int = 0, from_rows: bool = False) -> ScaledProblem:
-        """One target's problem in standardized coordinates."""
-        family, scaling, n = self.family, self.scaling, self.penalty.size
-        classes, spread = family.n_outputs, scaling.y_spread[target]
-        loss: Loss
-        if self.plan.gram and not from_rows:
-            zz, zy, yy = map(np.asarray, self.gram)
-            loss = GramLoss(zz=zz, zy=zy[target], yy=yy[target])
-        else:
-            loss = RowLoss.of(self.scaled_design, Response(family, target, float(spread)), n)
-        null = np.zeros((classes, n + 1))
-        if self.intercept and not family.shift_invariant:
-            offset = self.moments.offset / self.moments.weight
-            start = family.null_intercept(self.moments.mean[n:], offset)
-            null[:, 0] = start if classes > 1 else start[target]
-        penalty = self.scaled_penalty.tiled(classes)
-        return ScaledProblem(
-            loss=loss,
-            family=family,
-            penalty=penalty,
-            null=np.asarray(penalty.clip(null.ravel())),
-            columns=np.tile(np.arange(n + 1), classes),
-            inv_scale=np.tile(scaling.inv_scale, classes),
-            unit=float(family.unit(spread)),
-            eps=self.eps,
-            rows=int(self.moments.n_rows),
-            tolerances=self.tolerances,
-            certified=self.certified,
-            plan=replace(self.plan, gram=False) if from_rows else self.plan,
-        )
-
-    @cached_property
-    def squares(self) -> ScaledProblem:
-        """Least squares on the same columns, which shows how they depend on one another."""
-        twin = replace(self, family=Gaussian())
-        vars(twin).update(scaling=self.scaling)
-        if self.plan.gram:
-            vars(twin).update(gram=self.gram)
-        else:
-            vars(twin).update(scaled_design=self.scaled_design)
-        return twin.scaled()
-
-    @cached_property
-    def mirrors(self) -> np.ndarray:
-        n, scaling = self.penalty.size, self.scaling
-        square = self.moments.variance[:n] + (self.moments.mean[:n] - scaling.centre) ** 2
-        return ties.mirror_columns(self.squares, np.append(0, square**0.5) * scaling.inv_scale)
-
-    def compressed(self) -> tuple["Regression", Compression]:
-        """The same fitted values from few columns. Only rows with weight are kept."""
-        design = self.on_host()
-        used, scaling = np.flatnonzero(design.weights), self.scaling
-        zt = design.X.rows(used).scaled(scaling.centre, scaling.inv_scale).explicit().T
-        ridge = np.asarray(self.scaled_penalty.curvature(1.0))
-        compression = Compression.of(zt[1:].astype(float), ridge[1:], np.asarray(scaling.inv_scale[1:]), self.eps)
-        offset = None if design.offset is None else design.offset[used]
-        x = compression.x.astype(design.y.dtype, copy=False)
-        narrow = HostDesign.of(x, design.y[used], design.weights[used], offset)
-        outline = replace(
-            self.plan.outline, rows=len(used), columns=x.shape[1], stored=None, accelerator=False
-        )
-        plan = make_plan(replace(outline, given_on_device=False))
-        regression = replace(
-            self,
-            design=lambda: narrow,
-            on_host=lambda: narrow,
-            moments=narrow.moments(plan.gram),
-            penalty=BoundPenalty(compression.ridge),
-            plan=plan,
-        )
-        return regression, compression
 
 
 def optimum(regression: Regression, lams: np.ndarray, guide: np.ndarray | None = None) -> Fits:
@@ -221,10 +102,10 @@ def _iterated(
         own = slice(target * classes, (target + 1) * classes)
         start = None if scaled_guide is None else scaled_guide[first, own].reshape(len(negated), -1)
         fits = _path(regression, target, 0.0 - negated, start, from_rows)
-        paths.append(Fits._make(part[back] for part in fits))
+        paths.append(fits.select(back))
     theta = paths[0].theta[:, None] if targets == 1 else np.stack([p.theta for p in paths], axis=1)
     return Fits(
-        theta=_restored(regression, theta.reshape(len(lams), -1, n + 1)),
+        theta=restored(regression, theta.reshape(len(lams), -1, n + 1)),
         residual=np.stack([path.residual for path in paths], axis=1),
         code=np.stack([path.code for path in paths], axis=1),
     )
@@ -262,7 +143,7 @@ def _by_homotopy(
     return fits
 
 
-def _restored(regression: Regression, theta: np.ndarray) -> np.ndarray:
+def restored(regression: Regression, theta: np.ndarray) -> np.ndarray:
     """Standardized coefficients in the units of X and y. Only the columns in use are touched."""
     scaling, penalty = regression.scaling, regression.penalty
     in_use = theta[..., 1:].any((0, 1)) | (penalty.clip(np.zeros(penalty.size)) != 0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxreg.linalg import stack
 from jaxreg.paths import subproblem
-from jaxreg.paths.curvature import Step
+from jaxreg.paths.curvature import Step, damping_doubt
 from jaxreg.paths.problem import ScaledProblem
 from jaxreg.paths.subproblem import Lanes
 
@@ -17,14 +17,19 @@ class OwnCurvature:
     exact = True
 
     def __init__(self, problem: ScaledProblem) -> None:
-        self.problem = problem
+        self.problem, self._hessians, self._index = problem, np.zeros(0), np.zeros(0, int)
 
-    def step(self, lanes: Lanes, damping: float) -> Step:
+    def update(self, index: np.ndarray, moved: np.ndarray, hessians: np.ndarray) -> None:
+        """Take a pass's Hessians. A lane that has rejected its trial point keeps its last."""
+        if not moved.all():
+            hessians[~moved] = self._hessians[self._index.searchsorted(index[~moved])]
+        self._hessians, self._index = hessians, index
+
+    def step(self, lanes: Lanes, damping: np.ndarray) -> Step:
         problem, self._pivots = self.problem, np.ones(len(lanes.lam))
-        self._hessians = problem.loss.hessians(lanes.theta, damping)
         pin = self._hessians[0].trace() / problem.size
         self._systems = problem.with_penalty(self._hessians, lanes.lam, pin)
-        self._scale = stack.equilibrate(self._systems, problem.eps)
+        self._scale = stack.equilibrate(self._systems, pin, problem.eps)
         lanes = lanes._replace(noise=lanes.noise * pin**0.5)
         if problem.penalty.smooth:
             slope = lanes.gradient + problem.penalty.gradient(lanes.theta, lanes.lam)
@@ -36,7 +41,8 @@ class OwnCurvature:
         return Step(
             step=step,
             floor=floor,
-            rate=1.0 if damping else _CURVATURE_CHANGE * abs(step).max(1) / problem.unit,
+            doubt=damping_doubt(problem, damping),
+            rate=(damping > 0) + _CURVATURE_CHANGE * abs(step).max(1) / problem.unit,
             inadequate=problem.penalty.smooth and floor.max() > problem.tolerances.inner_tol,
         )
 

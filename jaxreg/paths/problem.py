@@ -24,6 +24,9 @@ class Fits(NamedTuple):
     def blank(cls, count: int, size: int) -> "Fits":
         return cls(np.zeros((count, size)), np.zeros(count), np.zeros(count, np.int32))
 
+    def select(self, rows: np.ndarray | slice) -> "Fits":
+        return Fits._make(part[rows] for part in self)
+
     def mend(self, rows: np.ndarray, better: "Fits") -> None:
         for whole, part in zip(self, better, strict=True):
             whole[rows] = part
@@ -43,8 +46,10 @@ class ScaledProblem:
     eps: float  # the rounding error of the products with X
     rows: int
     tolerances: Tolerances
-    certified: bool  # if not, a lane may stop once its next step is expected to be small enough
+    # If not, a lane may stop once its last step is expected to leave a small enough error.
+    certified: bool | np.ndarray  # for all lanes, or for each
     plan: Plan
+    shares_hessians: bool = True  # whether one lane's Hessian can stand in for another's
 
     @property
     def size(self) -> int:
@@ -53,7 +58,7 @@ class ScaledProblem:
     @property
     def goal(self) -> float:
         """About the residual at which a lane will stop."""
-        return self.tolerances.inner_tol * (1 if self.certified else 30)
+        return self.tolerances.inner_tol * (1 if np.any(self.certified) else 30)
 
     @property
     def first_damping(self) -> float:

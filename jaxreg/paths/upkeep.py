@@ -5,6 +5,7 @@ import numpy as np
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.paths.curvature import Anchor, Curvature, PencilCurvature, SupportCurvature
 from jaxreg.paths.line_search import Iterates
+from jaxreg.paths.losses import EVERY_LANE
 from jaxreg.paths.matrix_free import MatrixFreeCurvature
 from jaxreg.paths.own_hessians import OwnCurvature
 from jaxreg.paths.plan import KNOB
@@ -43,17 +44,25 @@ class Upkeep:
         waste = self._wasted + min(drift / KNOB.get("drift", _COSTLY_DRIFT), KNOB.get("dmax", 2))
         return waste > self._price(len(lanes.index)) or not lanes.lam.all()
 
+    def anchor_row(self, lanes: Iterates) -> int | None:
+        """What the next pass should give a Hessian for."""
+        if self.wanted is not None:
+            return int(lanes.index.searchsorted(self.wanted))
+        return EVERY_LANE if isinstance(self.curvature, OwnCurvature) else None
+
     def rebuild(
-        self, lanes: Iterates, moved: np.ndarray, hessian: np.ndarray | None, damping: float
+        self, lanes: Iterates, moved: np.ndarray, hessian: np.ndarray | None
     ) -> bool:
         """Take the pass's Hessian, if it has one and the lane has accepted that point."""
         if self.fresh_at in lanes.index[moved]:
             self.fresh_at = -1
+        if hessian is not None and self.wanted is None and isinstance(self.curvature, OwnCurvature):
+            self.curvature.update(lanes.index, moved, hessian)
         if hessian is None or self.wanted is None or not moved[row := lanes.index == self.wanted]:
             return False
         problem, self.fresh_at, self._wasted = self.problem, self.wanted, 0.0
         self.anchor = Anchor(
-            lam=lanes.lam[row].item(), theta=lanes.theta[row][0], damping=damping, hessian=hessian
+            lam=lanes.lam[row].item(), theta=lanes.theta[row][0], damping=lanes.damping[row].item(), hessian=hessian
         )
         if problem.penalty.smooth:
             rotate = not problem.plan.single and problem.plan.rotates(problem.size)
@@ -68,9 +77,11 @@ class Upkeep:
         # A lane keeps its own Hessian until it has moved, or two might take turns for ever.
         waiting = self.fresh_at in lanes.index[~moved] and not self.problem.family.needs_damping
         self.wanted = None
-        if slow.any() and not waiting:
+        if slow.any() and not waiting and self.problem.shares_hessians:
             row = np.flatnonzero(slow)[slow.sum() // 2]
             self.wanted = int(lanes.index[row])
+            if self.anchor is None:  # the first factorization must not be lost to a rejection
+                moved = 0 * moved
             lanes.length[row] *= moved[row]  # the Hessian is wanted where the lane will stand
 
     def too_slow(self, lanes: Iterates, before: np.ndarray, iteration: int) -> np.ndarray:

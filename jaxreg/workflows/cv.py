@@ -17,7 +17,7 @@ from jaxreg.workflows.fit import as_path
 from jaxreg.workflows.prepared import Options, PreparedFit, prepared
 from jaxreg.workflows.results.model import CrossValidation, Model
 from jaxreg.workflows.selection import choice, folds, leave_one_out, scores
-from jaxreg.workflows.selection.folds import Folds
+from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
 from jaxreg.workflows.selection.grid import automatic_lams
 from jaxreg.workflows.selection.scores import Metric, Score
 from jaxreg.workflows.selection.splits import SplitRule, make_splits
@@ -96,7 +96,7 @@ def _chosen_model(
     """The fit at each target's chosen lam: from the path if it is there, or else afresh."""
     if fits is None or len(chosen) > 1:
         return as_path(job, job.solve(lams[chosen][None]), lams[chosen[:1]])[0]
-    found = Fits._make(part[chosen] for part in fits)
+    found = fits.select(chosen)
     # One more step gives the digits that `fit` would have, where that costs no pass of a stream.
     rough = found.residual.max() > job.tolerances(path=False).inner_tol
     if rough and not (found.code.any() or job.plan.streamed):
@@ -158,17 +158,15 @@ def fit_cv(
         grid = automatic_lams(job.regression(), job.encoding.offset) if grid is None else grid
         bar.total = len(grid) * job.targets * (2 if splits is None else splits.folds + 1)
         keep = job.targets == 1 or len(grid) * job.targets * n <= _PATH_LIMIT
-        fits = job.solve(grid[:, None]) if keep else None
-        theta = None if fits is None else fits.theta
-
         if splits is None:
             method = "leave-one-out" if leave_one_out.is_exact(job) else "approximate leave-one-out"
-            by_fold, leverage = _left_out(job, grid, theta, metric)
+            fits = job.solve(grid[:, None]) if keep else None
+            by_fold, leverage = _left_out(job, grid, None if fits is None else fits.theta, metric)
         else:
             method, leverage = f"{splits.folds}-fold", np.zeros(len(grid))
-            by_fold = _by_fold(
-                Folds(job=job, splits=splits, parts=parts, lams=grid, metric=metric)
-            )
+            each = Folds(job=job, splits=splits, parts=parts, lams=grid, metric=metric)
+            fits = (each.together.get(ALL_ROWS) or job.solve(grid[:, None])) if keep else None
+            by_fold = _by_fold(each)
         mean, se = scores.pooled(by_fold, per_target)
 
         loss = (-mean if metric == "auc" else mean).reshape(len(grid), -1)

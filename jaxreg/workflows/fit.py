@@ -28,8 +28,9 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
         schema=encoding.schema,
         notes={"plan": str(fit.plan)},
     )
+    theta = fits.theta.swapaxes(1, 2) if encoding.columns else fits.theta[:, 0]
     return Path(
-        theta=np.ascontiguousarray(fits.theta.swapaxes(1, 2) if encoding.columns else fits.theta[:, 0]),
+        theta=np.ascontiguousarray(theta, encoding.dtype),
         lams=lams.copy(),
         status=np.asarray(status_of(fits.code).max(1)),
         residual=fits.residual.max(1),

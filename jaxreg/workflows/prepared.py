@@ -17,15 +17,15 @@ from jaxreg.linalg.programs import on_cpu
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BoundPenalty, Penalty, as_penalty
 from jaxreg.objective.status import Tolerances
-from jaxreg.paths.optimum import Regression, optimum
+from jaxreg.paths.optimum import optimum
 from jaxreg.paths.plan import Outline, Plan, make_plan
 from jaxreg.paths.problem import Fits
+from jaxreg.paths.regression import Regression
 from jaxreg.workflows.data import cluster, inputs, placement, sources
 from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
 from jaxreg.workflows.data.sources import Encoding, Source
 from jaxreg.workflows.progress import Bar, progress
 from jaxreg.workflows.results import outcomes
-
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,10 @@ class PreparedFit:
     @property
     def targets(self) -> int:
         return self.encoding.targets
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.encoding.dtype).eps)
 
     @cached_property
     def design(self) -> Design:
@@ -137,7 +141,7 @@ class PreparedFit:
             family=self.family,
             penalty=penalty,
             intercept=bool(self.options.intercept),
-            eps=float(np.finfo(self.encoding.dtype).eps),
+            eps=self.eps,
             tolerances=self.tolerances(path),
             certified=self.certified,
             plan=self.plan,
@@ -148,8 +152,7 @@ class PreparedFit:
         shape = len(lams), self.targets * self.family.n_outputs, self.encoding.features
         inputs.check_room(shape, 8, 4, way_out="Use fewer lams, targets or classes.")
         fits = optimum(self.regression(path or len(lams) > 1), lams)
-        fits = fits._replace(theta=fits.theta.astype(self.encoding.dtype, copy=False))
-        outcomes.report(fits, lams, where)
+        outcomes.report(fits, lams, self.encoding.dtype, where)
         return fits
 
 

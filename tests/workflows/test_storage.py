@@ -1,5 +1,6 @@
 import json
 import pathlib
+import pickle
 import zipfile
 
 import jax.numpy as jnp
@@ -62,3 +63,14 @@ def test_a_family_of_your_own_is_supplied_again(tmp_path):
     with pytest.raises(ValueError, match="family=Family"):
         jaxreg.load(tmp_path / "model")
     assert_equal(jaxreg.load(tmp_path / "model", family=own).predict(X), model.predict(X))
+
+
+def test_a_model_is_pickled_through_its_file():
+    X, y = problem("binomial")
+    model = jaxreg.fit_cv(X, np.where(y, "yes", "no"), family="binomial")
+    model.note = "mine"
+    data = pickle.dumps(model)
+    loaded = pickle.loads(data)
+    assert b"model.json" in data and b"Context" not in data
+    assert_equal((loaded.classify(X), loaded.cv.path.coef), (model.classify(X), model.cv.path.coef))
+    assert loaded.summary() == model.summary() and loaded.note == "mine"

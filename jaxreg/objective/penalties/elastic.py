@@ -201,6 +201,12 @@ class BoundPenalty(NamedTuple):
         l1 = None if self.l1 is None else self.l1 * scale
         return BoundPenalty(l2=self.l2 * scale**2, l1=l1, bounds=self.bounds)
 
+    def scale_against(self, other: "BoundPenalty") -> Array:
+        """The scale for which `other.reweighted(scale)` is this penalty, if there is one."""
+        if self.l1 is None or other.l1 is None:
+            return (self.l2 / other.l2) ** 0.5
+        return self.l1 / other.l1
+
     def rescaled(self, inv_scale: Array) -> "BoundPenalty":
         """For coefficients in units of `inv_scale`. Where that is 0, so are the bounds."""
         if self.bounds is None:

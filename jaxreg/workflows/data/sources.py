@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.design.host_matrix import densified
+from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.problem import as_offset
 from jaxreg.tables.frames import is_column_of, is_frame, pop_column
 from jaxreg.tables.schema import Schema, Survey
@@ -44,6 +44,12 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, batch: Batch) -> "Source":
         return cls(lambda: [batch], batch)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Those of rows that are in memory."""
+        assert self.resident is not None
+        return self.resident.weights
 
     def map(self, change: Callable[[Batch], Batch]) -> "Source":
         if self.resident is not None:

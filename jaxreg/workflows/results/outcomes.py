@@ -29,7 +29,7 @@ def _place(lams: np.ndarray, where: np.ndarray) -> str:
     return f"At {len(found)} lams from {found[0]:.3g} to {found[-1]:.3g}"
 
 
-def report(fits: Fits, lams: np.ndarray, context: str = "") -> None:
+def report(fits: Fits, lams: np.ndarray, dtype: np.dtype, context: str = "") -> None:
     if not fits.code.any():
         return
     if (where := fits.code == Status.DIVERGED).any():
@@ -51,7 +51,7 @@ def report(fits: Fits, lams: np.ndarray, context: str = "") -> None:
             "Raise lam or drop columns."
         )
     if (where := fits.code == Status.MAX_STEPS).any():
-        cure = "Use float64" if fits.theta.dtype != np.float64 else "Raise lam or max_steps"
+        cure = "Use float64" if dtype != np.float64 else "Raise lam or max_steps"
         warn(
             f"{_place(lams, where)}{context} the solver did not converge: it stopped with a "
             f"relative error near {fits.residual[where].max():.1g}. "

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from jaxreg.design.host_matrix import host_predictor
 from jaxreg.design.moments import Moments, merge
 from jaxreg.inference import held_out
+from jaxreg.paths import together
+from jaxreg.paths.problem import Fits
 from jaxreg.paths.progress import listener
 from jaxreg.workflows.data import cluster, placement
 from jaxreg.workflows.data.inputs import Batch, is_sparse
@@ -19,6 +22,8 @@ from jaxreg.workflows.selection.splits import Pairs, Partition
 # The most coefficients that are held at once while scoring.
 COEFFICIENTS_AT_ONCE = 2**23
 _ROWS_AT_ONCE = 8192
+_FOLDS_TOGETHER = 10
+ALL_ROWS = -1
 
 
 def _has_gaps(job: PreparedFit) -> bool:
@@ -101,6 +106,26 @@ class Folds:
     lams: np.ndarray
     metric: Metric
 
+    @cached_property
+    def together(self) -> dict[int, Fits]:
+        """On a small table: the fits that succeed side by side, by fold or as ALL_ROWS."""
+        job, found = self.job, {}
+        if _has_gaps(job) or not together.can_share(job.regression(), self.lams):
+            return {}
+        for first in range(0, self.splits.folds, _FOLDS_TOGETHER):
+            fits = {ALL_ROWS: job}
+            for fold in range(first, min(first + _FOLDS_TOGETHER, self.splits.folds)):
+                train = _sides(job, self.splits, fold)[0]
+                if train.weights.any():
+                    fits[fold] = job.reweighted(train)
+            solved = together.optima(
+                [fit.regression(path=True) for fit in fits.values()],
+                np.array([fit.source.weights for fit in fits.values()], float),
+                self.lams,
+            )
+            found |= {at: fit for at, fit in zip(fits, solved, strict=True) if not fit.code.any()}
+        return found
+
     def scores(self) -> list[Score]:
         scores = [self._score(fold) for fold in range(self.splits.folds)]
         found = [score for score in scores if score is not None and score.weight]
@@ -122,6 +147,8 @@ class Folds:
                 )
             if not cluster.total(job.mesh, test.resident.weights.sum()):
                 return None
+        if fold in self.together:
+            return _on_rows(job, self.together[fold].theta, test, self.metric)
         if parts is None:
             return self._fitted(job.reweighted(train), test, None)
         trained = job.reweighted(train, merge([part for at, part in parts.items() if at != fold]))
@@ -145,7 +172,7 @@ class Folds:
             lams = self.lams[start : start + size, None]
             theta = trained.solve(lams, path=True, where=" in a cross-validation fold").theta
             if held is not None:
-                errors, rounding = held_out.squared_errors(theta, held, np.finfo(theta.dtype).eps)
+                errors, rounding = held_out.squared_errors(theta, held, trained.eps)
                 if rounding <= self._allowed_rounding:
                     scores.append(Score(weight=float(held.weight), mean=errors, se=0 * errors))
                     continue

@@ -4,8 +4,9 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.paths.losses import Request
-from jaxreg.paths.optimum import Regression, optimum
+from jaxreg.paths.optimum import optimum
 from jaxreg.paths.problem import ScaledProblem
+from jaxreg.paths.regression import Regression
 
 POINTS = 100
 _POWER_ITERATIONS = 8

@@ -8,8 +8,9 @@ import numpy as np
 from jaxreg.design.host import HostDesign
 from jaxreg.inference.leverage import OneStep, RidgeSmoother
 from jaxreg.linalg.arrays import SQUARE_LIMIT
-from jaxreg.paths.optimum import Regression, optimum
+from jaxreg.paths.optimum import optimum
 from jaxreg.paths.progress import listener
+from jaxreg.paths.regression import Regression
 from jaxreg.workflows.data import placement
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.data.sources import Source

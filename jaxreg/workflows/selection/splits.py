@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.inputs import Batch
-from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.results.outcomes import warn
 from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.data.targets import as_target, check_present
+from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.results.outcomes import warn
 
 
 class Splitter(Protocol):

@@ -1,0 +1,92 @@
+"""Many fits of one small X, each with its own row weights, as the lanes of one Newton's method.
+
+On a small table Python's share of an iteration outweighs the arithmetic, so sharing iterations
+between folds saves most of the time. The fits share the columns of the fit to all the rows. Each
+has its own scale for them, in which they all have the same penalty.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxreg.design.host import HostDesign
+from jaxreg.paths.driver import PathDriver, batches
+from jaxreg.paths.losses import Evaluation, Request, RowLoss
+from jaxreg.paths.newton import Newton, run_together
+from jaxreg.paths.optimum import restored
+from jaxreg.paths.problem import Fits
+from jaxreg.paths.progress import listener
+from jaxreg.paths.regression import Regression
+from jaxreg.paths.upkeep import Upkeep
+
+
+@dataclass(frozen=True)
+class _ReweightedLoss(RowLoss):
+    """The design has a column of weights for each fit. The lanes are ordered by fit."""
+
+    scale: np.ndarray  # (fits, coefficients) turns a fit's coefficients into the shared ones
+    lanes: int  # of each fit
+
+    def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
+        [request] = requests
+        assert request.index is not None
+        fit = request.index // self.lanes
+        scale = self.scale[fit]
+        loss, gradient, hessians = self.with_own_hessians(request.theta * scale, request.damping, fit)
+        assert hessians is not None
+        hessians *= scale[:, :, None] @ scale[:, None]
+        return [Evaluation(loss=loss, gradient=gradient * scale, hessian=hessians)]
+
+
+def can_share(whole: Regression, lams: np.ndarray) -> bool:
+    """Bounds would differ between the fits' scales, and unpenalized columns need checks."""
+    plan, penalty = whole.plan, whole.penalty
+    small = plan.own_hessians(plan.outline.coefficients) and plan.place == "host"
+    plain = penalty.penalized().all() and lams.all() and not penalty.bounded
+    return small and bool(plain) and whole.targets == 1 and not (plan.gram or plan.compress)
+
+
+def _scale(whole: Regression, fit: Regression) -> np.ndarray:
+    """0 for a column that the fit leaves out, being constant in its rows or a mirror."""
+    live = np.array(fit.scaling.live)
+    if fit.penalty.selects:
+        live[fit.mirrors] = False
+    ratio = whole.penalty.scale_against(fit.penalty)
+    return np.tile(np.append(1, ratio) * live, whole.family.n_outputs)
+
+
+def optima(fits: Sequence[Regression], weights: np.ndarray, lams: np.ndarray) -> list[Fits]:
+    """As `optimum` for each of `fits`, whose row weights are the rows of `weights`.
+
+    The first must give weight to every row. A fit that fails here may still succeed alone.
+    """
+    whole, (negated, back) = fits[0], np.unique(-lams, return_inverse=True)
+    entries = np.flatnonzero(whole.scaled().inv_scale)
+    problem = whole.scaled().restricted(entries)
+    rows, totals = problem.loss, weights.sum(1, keepdims=True)
+    assert isinstance(rows, RowLoss) and isinstance(rows.design, HostDesign)
+    design = rows.design.reweighted((weights / totals).T.astype(rows.design.y.dtype, order="F"))
+    scale = np.array([_scale(whole, fit)[entries] for fit in fits])
+    paths = [PathDriver(problem, -negated / total, None) for total in totals]
+    for batch in batches(-negated, 0, len(negated), problem.plan.pace(problem.size)):
+        loss = _ReweightedLoss(design, rows.response, rows.width, rows.entries, scale, len(batch))
+        certified = np.repeat([fit.certified for fit in fits], len(batch))
+        starts = [path.starts(batch, np.arange(problem.size)) for path in paths]
+        run = Newton(
+            np.concatenate([path.lams[batch] for path in paths]),
+            np.concatenate(starts),
+            Upkeep(replace(problem, loss=loss, certified=certified, shares_hessians=False)),
+        )
+        run_together([run])
+        listener.get()(len(run.fits.code))
+        for path, part in zip(paths, np.split(np.arange(len(certified)), len(paths)), strict=True):
+            path.record(batch, np.arange(problem.size), run.fits.select(part))
+    results = []
+    for path, factor in zip(paths, scale, strict=True):
+        theta, residual, code = path.fits.select(back)
+        shared = np.zeros((len(lams), whole.plan.outline.coefficients))
+        shared[:, entries] = theta * factor
+        theta = restored(whole, shared.reshape(len(lams), whole.family.n_outputs, -1))
+        results.append(Fits(theta=theta, residual=residual[:, None], code=code[:, None]))
+    return results
