@@ -46,7 +46,7 @@ class HostDesign:
         (m, n), x_pivot = view.shape, view.pivot(self.weights)
         pivot = np.concatenate([x_pivot, sample_pivot(self.y, self.weights)], dtype=np.float64)
         in_place = with_gram and not x_pivot.any() and (self.weights == 1).all()
-        for rows in self._slices(1, m if in_place else 4 * _LEAST_ROWS if with_gram else 1):
+        for rows in self._slices(n + 1, m if in_place else 8 * _LEAST_ROWS if with_gram else 32):
             centred = (view if rows is None else view.rows(rows)).centred(x_pivot)
             block = self._block(rows)._replace(X=centred.scaled(x_pivot, np.ones(n + 1)))
             part = block_moments(block, pivot, with_gram)

@@ -15,6 +15,8 @@ from jaxreg.linalg.products import crossproduct, matmul
 _FAR_FROM_ZERO = 2.0
 # Below this share of stored entries, a sparse product beats BLAS on the same rows made dense.
 _SPARSE_GRAM = 0.05
+# Past so many columns, a product first picks out those in use if they are under this share.
+_MANY_COLUMNS, _FEW_USED = 2048, 0.1
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class MatrixView(HostMatrix):
         return type(self)(self._columns(columns), self.shift[columns], inv_scale)
 
     def matvec(self, theta: Array) -> np.ndarray:
+        if len(theta) > 1 and self.x.shape[1] > _MANY_COLUMNS:
+            used = np.flatnonzero(theta[:, 1:].any(0))
+            if len(used) < _FEW_USED * self.x.shape[1]:
+                return self.take(used).matvec(theta[:, np.append(0, used + 1)])
         raw = np.multiply(theta, self.inv_scale)
         eta = self._times(raw[:, 1:].astype(self.x.dtype))
         eta += (raw[:, 0] + matmul(raw[:, 1:], self.shift))[:, None].astype(eta.dtype)
@@ -120,13 +126,12 @@ class DenseMatrix(MatrixView):
         return ExplicitMatrix(super().take(columns).explicit())
 
     def pivot(self, weights: np.ndarray) -> np.ndarray:
-        pivot = np.asarray(sample_pivot(self.x, weights))
-        if self.x.size < PIECE:
-            return pivot
-        # Columns that already lie near 0 are used as they are, which saves a copy.
-        rows = np.flatnonzero(weights)
-        spread = self.x[rows[:: max(len(rows) // SAMPLE, 1)]].std(0)
-        return 0 * pivot if (abs(pivot) <= _FAR_FROM_ZERO * spread).all() else pivot
+        if self.x.size >= PIECE:  # columns that already lie near 0 are used as they are
+            rows = np.flatnonzero(weights)
+            sample = self.x[rows[:: max(len(rows) // (SAMPLE // 4), 1)]]
+            if (abs(sample.mean(0)) <= _FAR_FROM_ZERO * sample.std(0)).all():
+                return np.zeros(self.x.shape[1], self.x.dtype)
+        return np.asarray(sample_pivot(self.x, weights))
 
     def centred(self, pivot: np.ndarray) -> Self:
         if self.x.flags.c_contiguous and not pivot.any():

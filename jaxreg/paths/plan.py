@@ -123,6 +123,8 @@ class Plan:
             return Pace(*KNOB["own"], float("inf"))
         if self.streamed:
             return Pace(knots=16, stride=1, widest=30)
+        if smooth and self.rotates(size) and KNOB.get("big", 1):
+            return Pace(*KNOB.get("rp", (7, 8)), widest=KNOB.get("rw", 1e4))
         if classes > 1:
             k, s = KNOB["m2" if smooth else "m1"]
             return Pace(knots=max(k // classes, 1), stride=s, widest=(KNOB.get("w2", 30) if smooth else KNOB.get("w1", 3)))

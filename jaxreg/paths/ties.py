@@ -23,7 +23,9 @@ def mirror_columns(squares: ScaledProblem, spread: np.ndarray) -> np.ndarray:
     """
     penalty, tolerance = squares.penalty, squares.eps**0.75
     pure = (penalty.curvature(1.0) == 0) & (penalty.l1_weights() > 0) & (spread > 0)
-    columns = np.flatnonzero(pure)
+    # A bound other than 0 could stop the first column short of the whole effect.
+    ends = np.array([penalty.clip(np.full(squares.size, side)) for side in (-np.inf, np.inf)])
+    columns = np.flatnonzero(pure & ((ends == 0) | np.isinf(ends)).all(0) & ends.any(0))
     if len(columns) < 2:
         return columns[:0]
     # Mirror columns have the same products with any vector. These are Z'(Z v - y) for a few v.
@@ -34,7 +36,7 @@ def mirror_columns(squares: ScaledProblem, spread: np.ndarray) -> np.ndarray:
     price = np.log(penalty.l1_weights()[columns] / spread[columns])
     keys = np.vstack([sign * products / np.sqrt((products**2).mean()), price])
     groups = np.zeros(len(columns), int)
-    for key in [*keys, *penalty.reach(columns, sign * spread[columns])]:
+    for key in [*keys, sign * np.sign(ends[:, columns]).sum(0)]:
         order = np.lexsort((key, groups))
         new = (np.diff(groups[order]) > 0) | (np.diff(key[order]) > tolerance)
         groups[order] = np.append(0, new.cumsum())

@@ -1,7 +1,7 @@
 """One call's checked data and options, ready to be fitted at any lams and with any row weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,6 +26,7 @@ from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
 from jaxreg.workflows.data.sources import Encoding, Source
 from jaxreg.workflows.progress import Bar, progress
 from jaxreg.workflows.results import outcomes
+from jaxreg.workflows.selection.grid import POINTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,10 +148,13 @@ class PreparedFit:
             plan=self.plan,
         )
 
+    def check_room(self, lams: int) -> None:
+        shape = lams, self.targets * self.family.n_outputs, self.encoding.features
+        inputs.check_room(shape, 8, 4, way_out="Use fewer lams, targets or classes.")
+
     def solve(self, lams: np.ndarray, path: bool = False, where: str = "") -> Fits:
         """Checked fits for lams of shape (count, 1 or targets)."""
-        shape = len(lams), self.targets * self.family.n_outputs, self.encoding.features
-        inputs.check_room(shape, 8, 4, way_out="Use fewer lams, targets or classes.")
+        self.check_room(len(lams))
         fits = optimum(self.regression(path or len(lams) > 1), lams)
         outcomes.report(fits, lams, self.encoding.dtype, where)
         return fits
@@ -226,8 +230,13 @@ def prepared(
             options.intercept, options.standardize, options.tol, options.max_steps,
         ))  # fmt: skip
         in_force = penalty.least_norm() if unpenalized and not penalty.bounded else penalty
-        plan = _plan(X, source, encoding, in_force, 100 if grid is None else len(grid), mesh)
+        count = POINTS if grid is None else len(grid)
+        plan = _plan(X, source, encoding, in_force, count, mesh)
         fit = PreparedFit(
             source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh, plan=plan
         )
-        yield fit, grid, bar
+        if encoding.targets == 1:  # many targets may yet be fitted a few at a time
+            fit.check_room(count)
+        # Under a caller's jit, work on concrete device arrays would otherwise be traced.
+        with nullcontext() if plan.place == "host" else jax.ensure_compile_time_eval():
+            yield fit, grid, bar

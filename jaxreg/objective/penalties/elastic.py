@@ -143,12 +143,6 @@ class BoundPenalty(NamedTuple):
             return namespace(self.l2).ones(self.size, bool)
         return (self.bounds[0] == -np.inf) & (self.bounds[1] == np.inf)
 
-    def reach(self, index: Array, scale: Array) -> list[Array]:
-        """The two bounds on scale * theta for some coefficients, as finite keys to compare."""
-        if self.bounds is None:
-            return []
-        return list(np.arctan(np.sort([scale * bound[index] for bound in self.bounds], axis=0)))
-
     # The same penalty on other coefficients.
 
     def smooth_part(self) -> "BoundPenalty":
