@@ -47,9 +47,8 @@ class HostDesign:
         pivot = np.concatenate([x_pivot, sample_pivot(self.y, self.weights)], dtype=np.float64)
         in_place = with_gram and not x_pivot.any() and (self.weights == 1).all()
         for rows in self._slices(n + 1, m if in_place else 8 * _LEAST_ROWS if with_gram else 32):
-            centred = (view if rows is None else view.rows(rows)).centred(x_pivot)
-            block = self._block(rows)._replace(X=centred.scaled(x_pivot, np.ones(n + 1)))
-            part = block_moments(block, pivot, with_gram)
+            X = (view if rows is None else view.rows(rows)).about(x_pivot)
+            part = block_moments(self._block(rows)._replace(X=X), pivot, with_gram)
             total = part if total is None else total.plus(part)
         assert total is not None
         return total if isinstance(view, DenseMatrix) else _constants_found(total, self.y.dtype)
@@ -62,9 +61,7 @@ class HostDesign:
             rows = rows if self.weights.all() else np.flatnonzero(self.weights)
             X = ExplicitMatrix(view.rows(rows).scaled(centre, inv_scale).explicit())
         else:
-            if not self.views[-1].suits(centre, inv_scale):
-                self.views[1:] = [view.centred(np.asarray(centre))]
-            X = self.views[-1].scaled(centre, inv_scale)
+            X = self._centred(scaling).scaled(centre, inv_scale)
         return replace(
             self,
             X=X,
@@ -72,6 +69,13 @@ class HostDesign:
             weights=np.asarray(self.weights[rows] / scaling.weight, dtype),
             offset=None if self.offset is None else self.offset[rows],
         )
+
+    def _centred(self, scaling: Standardization) -> MatrixView:
+        given, last = self.views[0], self.views[-1]
+        if isinstance(given, DenseMatrix) and isinstance(last, DenseMatrix):
+            if not last.suits(scaling.centre, scaling.inv_scale):
+                self.views[1:] = [given.centred(np.asarray(scaling.centre))]
+        return self.views[-1]
 
     def take(self, columns: np.ndarray) -> Self:
         return replace(self, X=self.X.take(columns))

@@ -128,7 +128,8 @@ class ExplicitMatrix(HostMatrix):
         return matmul(np.asarray(s).T, self.z)
 
     def gram(self, h: Array) -> np.ndarray:
-        return crossproduct(self.z * np.sqrt(h)[:, None])
+        even = h[0] == h[-1] and (h == h[0]).all()
+        return crossproduct(self.z, float(h[0])) if even else crossproduct(self.z * h[:, None] ** 0.5)
 
     def gram_diagonal(self, h: Array) -> np.ndarray:
         return matmul(np.asarray(h).T, self.z * self.z)

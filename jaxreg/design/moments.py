@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
+
 from jaxreg.design.block import Block
 from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.products import matmul
 
 # About so many evenly spaced rows are read to place a pivot.
 SAMPLE = 128
@@ -69,9 +73,11 @@ def merge(parts: Sequence[Moments]) -> Moments:
 def sample_pivot(a: Array, weights: Array) -> Array:
     """The heaviest row of a dense array, moved to the mean of a sample."""
     heaviest, every = weights.argmax(), slice(None, None, max(len(weights) // SAMPLE, 1))
-    w, row = weights[every][:, None], a[heaviest]
-    gaps = namespace(a, weights).where(w > 0, a[every] - row, 0)
-    return row + (w * gaps).sum(0) / (w.sum() + weights[heaviest])
+    w, row = weights[every], a[heaviest]
+    gaps = a[every] - row
+    if not isinstance(gaps, np.ndarray):  # on a device, rows of weight 0 may hold junk
+        gaps = jnp.where(w[:, None] > 0, gaps, 0)
+    return row + matmul(w, gaps) / (w.sum() + weights[heaviest])
 
 
 def block_moments(block: Block, pivot: Array, with_gram: bool) -> Moments:
@@ -84,6 +90,8 @@ def block_moments(block: Block, pivot: Array, with_gram: bool) -> Moments:
         first, second, xx = gram[0], gram.diagonal(), gram[1:, 1:]
     else:
         first, second, xx, xy = block.X.rmatvec(w)[0], block.X.gram_diagonal(w)[0], None, None
+    first, second = (a.astype(pivot.dtype) for a in (first, second))
+    xx, xy = (None if a is None else a.astype(pivot.dtype, copy=False) for a in (xx, xy))
     return Moments(
         pivot=pivot,
         weight=first[0],

@@ -93,13 +93,9 @@ class MatrixView(HostMatrix):
         """A point about which sums of squares keep their digits."""
         raise NotImplementedError
 
-    def centred(self, pivot: np.ndarray) -> Self:
-        """The same X, stored as its difference from `pivot` where that can be done."""
-        raise NotImplementedError
-
-    def suits(self, centre: Array, inv_scale: Array) -> bool:
-        """Whether a view with this centre and scale would be accurate and quick."""
-        raise NotImplementedError
+    def about(self, pivot: np.ndarray) -> HostMatrix:
+        """[1, X - pivot], for the `pivot` that it gave."""
+        return self.scaled(pivot, self.inv_scale)
 
     def _columns(self, columns: np.ndarray) -> Stored:
         raise NotImplementedError
@@ -133,13 +129,20 @@ class DenseMatrix(MatrixView):
                 return np.zeros(self.x.shape[1], self.x.dtype)
         return np.asarray(sample_pivot(self.x, weights))
 
-    def centred(self, pivot: np.ndarray) -> Self:
-        if self.x.flags.c_contiguous and not pivot.any():
+    def about(self, pivot: np.ndarray) -> HostMatrix:
+        if not pivot.any():
             return self
+        z = np.ones((len(self.x), len(pivot) + 1), self.x.dtype)
+        np.subtract(self.x, pivot, out=z[:, 1:])
+        return ExplicitMatrix(z)
+
+    def centred(self, pivot: np.ndarray) -> Self:
+        """The same X, stored as its difference from `pivot`."""
         pivot = pivot.astype(self.x.dtype)
         return replace(self, x=np.subtract(self.x, pivot, order="C"), shift=self.shift + pivot)
 
     def suits(self, centre: Array, inv_scale: Array) -> bool:
+        """Whether a view with this centre and scale would be accurate and quick."""
         far = abs(self.shift - centre) * inv_scale[1:] > _FAR_FROM_ZERO
         return self.x.flags.c_contiguous and not far.any()
 
@@ -177,12 +180,6 @@ class SparseMatrix(MatrixView):
 
     def pivot(self, weights: np.ndarray) -> np.ndarray:
         return self.shift
-
-    def centred(self, pivot: np.ndarray) -> Self:
-        return self
-
-    def suits(self, centre: Array, inv_scale: Array) -> bool:
-        return True
 
     def _columns(self, columns: np.ndarray) -> sparse.csr_array:
         return self.x[:, columns]

@@ -59,7 +59,7 @@ class PathDriver:
         """The coefficients in use or unpenalized, and those with the largest pull to enter."""
         needed = self.live & (kept | (self.problem.penalty.l1_weights() == 0))
         pull = np.where(needed | ~self.live, -1, pull)
-        used, entering = np.count_nonzero(needed), np.count_nonzero(pull > lam)
+        used, entering = np.count_nonzero(needed), np.count_nonzero(pull > KNOB.get("near", 0.8) * lam)
         most = max(min(_MOST_ENTERING, self.problem.rows // 4), used)
         spare = max(_LEAST_SPARE, int(used * KNOB.get("spare", 0.25)), min(entering, most))
         if spare < len(pull):
@@ -110,7 +110,7 @@ class PathDriver:
         problem, theta = self.problem, self.fits.theta
         if self.guide is not None:
             return self.guide[batch[:, None], entries]
-        order = KNOB.get("order", 6) if problem.penalty.smooth else KNOB.get("order1", 2)
+        order = KNOB.get("order", 8) if problem.penalty.smooth else KNOB.get("order1", 2)
         known = np.flatnonzero(self.attempted & (self.fits.code == Status.CONVERGED))
         first = known.searchsorted(batch[0])
         known = known[max(first - order // 2 - 1, 0) : known.searchsorted(batch[-1]) + order // 2]

@@ -41,6 +41,13 @@ class Outline:
         return self.classes * (self.columns + 1)
 
     @property
+    def heavy(self) -> bool:
+        """Whether the work is large enough to repay compiling for an accelerator."""
+        m, n = self.rows or 0, self.columns
+        passes = 0 if self.quadratic else 20 * self.classes * self.fits
+        return m * n * (min(m, n) + passes) * _BLAS_FLOP > _WORTH_COMPILING
+
+    @property
     def wide(self) -> bool:
         """Whether the span of the rows is far smaller than the columns, and small enough to use."""
         m, n = self.rows, self.columns
@@ -123,8 +130,8 @@ class Plan:
             return Pace(*KNOB["own"], float("inf"))
         if self.streamed:
             return Pace(knots=16, stride=1, widest=30)
-        if smooth and self.rotates(size) and KNOB.get("big", 1):
-            return Pace(*KNOB.get("rp", (7, 8)), widest=KNOB.get("rw", 1e4))
+        if classes == 1 and ((self.outline.rows or 0) * self.outline.columns > 2**22 or self.place != "host"):
+            return Pace(*KNOB.get("rp", (8, 4)), widest=KNOB.get("rw", 1e3)) if smooth else Pace(*KNOB.get("rp1", (16, 1)), 5)
         if classes > 1:
             k, s = KNOB["m2" if smooth else "m1"]
             return Pace(knots=max(k // classes, 1), stride=s, widest=(KNOB.get("w2", 30) if smooth else KNOB.get("w1", 3)))
@@ -175,11 +182,7 @@ def _place(outline: Outline) -> Literal["host", "device", "mesh"]:
         return "mesh"
     if outline.rows is None or outline.stored is not None:
         return "host"
-    cells = outline.rows * outline.columns
-    flops = cells * (min(outline.rows, outline.columns) + 20 * outline.classes * outline.fits)
-    if outline.quadratic:
-        flops = cells * min(outline.rows, outline.columns)
-    large = outline.accelerator and flops * _BLAS_FLOP > _WORTH_COMPILING
+    large = outline.accelerator and outline.heavy
     return "device" if outline.given_on_device or large else "host"
 
 

@@ -193,10 +193,7 @@ def _plan(
         mesh=mesh is not None,
     )
     # Asking for the platform starts JAX's backend, which small work should not wait for.
-    beside_accelerator = make_plan(replace(outline, accelerator=True))
-    if beside_accelerator.place == "device" and not on_cpu():
-        return beside_accelerator
-    return make_plan(outline)
+    return make_plan(replace(outline, accelerator=not on_cpu()) if outline.heavy else outline)
 
 
 def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.ndarray | None:
