@@ -118,7 +118,11 @@ class HostDesign:
         m, n = self.X.shape
         most = max(min(_OUTPUTS_IN_BLOCK // outputs, _CELLS_IN_BLOCK // (n + 1)), least)
         count = round(m / self.X.block_rows(most))
-        return [slice(m * i // count, m * (i + 1) // count) for i in range(count)] if count > 1 else [None]
+        return (
+            [slice(m * i // count, m * (i + 1) // count) for i in range(count)]
+            if count > 1
+            else [None]
+        )
 
     def _block(self, rows: slice | None) -> Block:
         if rows is None:

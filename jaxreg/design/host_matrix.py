@@ -79,7 +79,10 @@ class HostMatrix:
         """The product of each pair of columns of Z, and for each pair where its product is."""
         zt = np.ascontiguousarray(self.explicit().T)
         size = len(zt)
-        products, place = np.empty((size * (size + 1) // 2, zt.shape[1])), np.empty((size, size), int)
+        products, place = (
+            np.empty((size * (size + 1) // 2, zt.shape[1])),
+            np.empty((size, size), int),
+        )
         for j in range(size):
             start = j * (j + 1) // 2
             np.multiply(zt[: j + 1], zt[j], out=products[start : start + j + 1])
@@ -129,7 +132,9 @@ class ExplicitMatrix(HostMatrix):
 
     def gram(self, h: Array) -> np.ndarray:
         even = h[0] == h[-1] and (h == h[0]).all()
-        return crossproduct(self.z, float(h[0])) if even else crossproduct(self.z * h[:, None] ** 0.5)
+        return (
+            crossproduct(self.z, float(h[0])) if even else crossproduct(self.z * h[:, None] ** 0.5)
+        )
 
     def gram_diagonal(self, h: Array) -> np.ndarray:
         return matmul(np.asarray(h).T, self.z * self.z)

@@ -16,12 +16,12 @@ def squared_errors(theta: np.ndarray, held: Moments, eps: float) -> tuple[np.nda
     level = theta[..., 0] + matmul(slopes, held.mean[:n]) - held.mean[n:]
     spread = (slopes * (matmul(slopes, centred.xx) - 2 * centred.xy.T)).sum(-1)
     errors = np.asarray(level**2 + (centred.second[n:] + spread) / held.weight)
-    return errors, _relative(eps * (held.variance[n:] + matmul(slopes**2, held.variance[:n])), errors)
+    return errors, _relative(
+        eps * (held.variance[n:] + matmul(slopes**2, held.variance[:n])), errors
+    )
 
 
-def ridge_errors(
-    trained: Regression, held: Moments, lams: np.ndarray
-) -> tuple[np.ndarray, float]:
+def ridge_errors(trained: Regression, held: Moments, lams: np.ndarray) -> tuple[np.ndarray, float]:
     """The same for ridge, without forming the coefficients of each lam and target.
 
     In the pencil's basis the coefficients are a_k / d_k with d_k = 1 + t s_k, t = lam - lam_0.

@@ -53,7 +53,9 @@ class RidgeSmoother:
         fitted = 1 - penalized
         penalized = np.where(penalized > 10 * self.eps * penalized.max(), penalized, 0)
         self.basis = np.zeros((len(self.live), regression.penalty.size + 1))
-        self.basis[:, self.live] = np.where(fitted > 500 * self.eps, pencil.basis / fitted**0.5, 0).T
+        self.basis[:, self.live] = np.where(
+            fitted > 500 * self.eps, pencil.basis / fitted**0.5, 0
+        ).T
         self.coefficients = matmul(np.asarray(regression.gram.zy), self.basis.T)
         pull = np.maximum(lams / lam, self.eps**3)[:, None] * penalized  # lam 0 as a limit
         # The share of each direction that the penalty takes away, for each lam.

@@ -63,5 +63,8 @@ def solve_stack(
         root, flat = factor(masked(row[None])[0], jitter)
         half = lapack.dtrtrs(root, rhs[row] * supports[row], trans=1)[0]
         half[flat & (abs(half) * root.diagonal() < noise[row])] = 0
-        x[row], pivots[row] = lapack.dtrtrs(root, half)[0], root.diagonal()[~flat].min(initial=1) ** 2
+        x[row], pivots[row] = (
+            lapack.dtrtrs(root, half)[0],
+            root.diagonal()[~flat].min(initial=1) ** 2,
+        )
     return x, pivots

@@ -62,7 +62,9 @@ def loss_and_gradient(block: Block, response: Response, theta: Array) -> tuple[A
     return _loss_and_gradient(block, response, predictor(block, response, theta))
 
 
-def _row_hessians(block: Block, response: Response, eta: Array, damping: Array | float) -> tuple[Array, ...]:
+def _row_hessians(
+    block: Block, response: Response, eta: Array, damping: Array | float
+) -> tuple[Array, ...]:
     family, w = response.family, response.weights(block)
     diagonal = w * family.damped_curvature(eta, response.column(block.y), damping, response.spread)
     coupling = family.coupling(eta)
@@ -88,13 +90,20 @@ def hessian_product(block: Block, v: Array, *hessians: Array) -> tuple[Array]:
     return (block.X.rmatvec(_as_columns(_bent(times(block, v), *hessians))),)
 
 
-def hessian_diagonal(block: Block, response: Response, theta: Array, damping: Array | float) -> tuple[Array]:
+def hessian_diagonal(
+    block: Block, response: Response, theta: Array, damping: Array | float
+) -> tuple[Array]:
     diagonal = row_hessians(block, response, theta, damping)[0]
     return (block.X.gram_diagonal(_as_columns(diagonal)),)
 
 
 def hessian(
-    block: Block, response: Response, theta: Array, damping: Array | float, classes: Array, columns: Array
+    block: Block,
+    response: Response,
+    theta: Array,
+    damping: Array | float,
+    classes: Array,
+    columns: Array,
 ) -> tuple[Array]:
     """For one lane: among the given (class, column) pairs, or with no classes among all columns."""
     diagonal, *coupling = row_hessians(block, response, theta, damping)

@@ -120,7 +120,9 @@ class SupportCurvature:
         lanes = lanes._replace(noise=lanes.noise * self.level)
         end, reached = subproblem.minimize(self, problem.penalty, lanes, 100 + 4 * problem.size)
         anchor = self.anchor
-        doubt = np.maximum(anchor.staleness(problem, lanes), anchor.lam_ratio(lanes) * self.has_ridge)
+        doubt = np.maximum(
+            anchor.staleness(problem, lanes), anchor.lam_ratio(lanes) * self.has_ridge
+        )
         floor = np.where(reached, problem.eps / self._pivots, 1)
         return Step(step=end - lanes.theta, doubt=doubt, floor=floor)
 

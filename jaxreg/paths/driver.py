@@ -8,18 +8,19 @@ import numpy as np
 
 from jaxreg.objective.status import Status
 from jaxreg.paths.losses import Request
-from jaxreg.paths.newton import STATS, Newton, run_together
-from jaxreg.paths.plan import KNOB, Pace
+from jaxreg.paths.newton import Newton, run_together
+from jaxreg.paths.plan import Pace
 from jaxreg.paths.problem import Fits, ScaledProblem
 from jaxreg.paths.progress import listener
 from jaxreg.paths.starts import interpolate
 from jaxreg.paths.upkeep import Upkeep
 
-_LONGEST_STRETCH = 32
-_LEAST_SPARE = 32  # a working set holds at least so many coefficients that are still 0
-_MOST_ENTERING = 256  # and takes up to so many more, if they are all about to enter
-_WIDEST_BATCH = 30.0  # the largest ratio between lams that share a Hessian
-_TIE = 1e-10  # a gradient that passes lam by this share is rounding
+_STRETCH = 16  # lams; after a miss, a stretch is shorter for a while
+# A working set holds coefficients that are still 0: at least so many, or this share of the support.
+_LEAST_SPARE, _SPARE_SHARE = 32, 0.25
+# It also takes up to so many whose gradient has reached this share of lam.
+_MOST_ENTERING, _NEARLY_ENTERING = 256, 0.8
+_TIE = 1e-10, 1e-3  # the least and the most by which a gradient may pass lam, as a share of it
 
 
 class PathDriver:
@@ -37,19 +38,18 @@ class PathDriver:
             self._fit(np.flatnonzero(self.live), 0, count)
             return self.fits
         theta = problem.null if self.guide is None else self.guide[0]
-        pull = self._critical_lams(theta[None])[0]
-        kept, done, length = theta != 0, 0, 8
+        pull = np.asarray(problem.penalty.critical_lams(theta, self._gradient(theta[None])[0]))
+        kept, done, length = theta != 0, 0, _STRETCH // 2
         while done < count:
             end = min(done + length, count)
             entries = self._screen(kept, pull, self.lams[end - 1])
             self._fit(entries, done, end)
             passed, pull = self._check(entries, done, end)
             kept = self.fits.theta[done + passed - (passed == end - done) : end].any(0)
-            STATS["stretches"] += 1; STATS["ws"] += len(entries); STATS["redone"] += end - done - passed
             if not passed:  # the set must grow, or it could be chosen again
                 kept[entries] = True
             if done + passed == end:
-                length = min(2 * length, KNOB.get("stretch", 16))
+                length = min(2 * length, _STRETCH)
             else:
                 length = max(length // 2, end - done - passed)
             done += passed
@@ -59,23 +59,35 @@ class PathDriver:
         """The coefficients in use or unpenalized, and those with the largest pull to enter."""
         needed = self.live & (kept | (self.problem.penalty.l1_weights() == 0))
         pull = np.where(needed | ~self.live, -1, pull)
-        used, entering = np.count_nonzero(needed), np.count_nonzero(pull > KNOB.get("near", 0.8) * lam)
+        used, entering = np.count_nonzero(needed), np.count_nonzero(pull > _NEARLY_ENTERING * lam)
         most = max(min(_MOST_ENTERING, self.problem.rows // 4), used)
-        spare = max(_LEAST_SPARE, int(used * KNOB.get("spare", 0.25)), min(entering, most))
+        spare = max(_LEAST_SPARE, int(used * _SPARE_SHARE), min(entering, most))
         if spare < len(pull):
             needed[np.argpartition(-pull, spare)[:spare]] = True
         return np.flatnonzero(self.live & (needed | (spare >= len(pull))))
 
-    def _critical_lams(self, theta: np.ndarray) -> np.ndarray:
-        gradient = self.problem.loss.evaluate([Request(theta)])[0].gradient
-        return np.asarray(self.problem.penalty.critical_lams(theta, gradient))
+    def _gradient(self, theta: np.ndarray) -> np.ndarray:
+        return self.problem.loss.evaluate([Request(theta)])[0].gradient
 
     def _check(self, entries: np.ndarray, start: int, end: int) -> tuple[int, np.ndarray]:
-        """How many lams in a row are optimal on all columns, and each coefficient's pull next."""
-        lams, critical = self.lams[start:end], self._critical_lams(self.fits.theta[start:end])
+        """How many lams in a row are optimal on all columns, and each coefficient's pull next.
+
+        A column outside the set may be as far from its condition as those inside are. Text has
+        thousands of columns that tie with the support, and differ from it by that error alone.
+        """
+        lams, theta, penalty = (
+            self.lams[start:end],
+            self.fits.theta[start:end],
+            self.problem.penalty,
+        )
+        gradient, own = self._gradient(theta), penalty.take(entries)
+        breach = abs(own.violation(theta[:, entries], gradient[:, entries], lams[:, None]))
+        kinked = own.l1_weights() > 0
+        slack = 2 * (breach[:, kinked] / own.l1_weights()[kinked]).max(1, initial=0) / lams
+        critical = np.asarray(penalty.critical_lams(theta, gradient))
         last = critical[-1].copy()
         critical[:, entries] = 0
-        missed = critical.max(1) > lams * (1 + _TIE)
+        missed = critical.max(1) > lams * (1 + slack.clip(*_TIE))
         if not missed.any():
             return len(lams), last
         relative = critical[missed] * (lams[-1] / lams[missed])[:, None]
@@ -110,7 +122,7 @@ class PathDriver:
         problem, theta = self.problem, self.fits.theta
         if self.guide is not None:
             return self.guide[batch[:, None], entries]
-        order = KNOB.get("order", 8) if problem.penalty.smooth else KNOB.get("order1", 2)
+        order = problem.plan.pace(len(entries)).order
         known = np.flatnonzero(self.attempted & (self.fits.code == Status.CONVERGED))
         first = known.searchsorted(batch[0])
         known = known[max(first - order // 2 - 1, 0) : known.searchsorted(batch[-1]) + order // 2]
@@ -124,7 +136,11 @@ class PathDriver:
         if problem.penalty.selects:  # a coefficient takes no sign that its neighbours lack
             above = known.searchsorted(batch)
             before, after = (near.take(at, axis=0, mode="clip") for at in (above - 1, above))
-            guess *= (guess * before > 0) | (guess * after > 0) | (problem.penalty.l1_weights()[entries] == 0)
+            guess *= (
+                (guess * before > 0)
+                | (guess * after > 0)
+                | (problem.penalty.l1_weights()[entries] == 0)
+            )
         return guess
 
 

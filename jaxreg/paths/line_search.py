@@ -95,7 +95,9 @@ class Iterates:
         self, problem: ScaledProblem, cost: np.ndarray, gradient: np.ndarray
     ) -> np.ndarray:
         """Near the optimum the cost is all rounding, but the slope still shows a gain."""
-        slope = row_dots(gradient, self.step) + problem.penalty.change(self.theta, self.step, self.lam)
+        slope = row_dots(gradient, self.step) + problem.penalty.change(
+            self.theta, self.step, self.lam
+        )
         short, rounding = self.length * self.residual < _SHORT, 10 * problem.eps * abs(self.cost)
         level = (self.decrease <= rounding) & (cost <= self.cost + rounding)
         return level | (short & (slope <= _OVERSHOOT * self.decrease))

@@ -85,7 +85,14 @@ class RowLoss:
             jobs.append(self._job(block_sums.loss_and_gradient, theta))
             if anchor is not None:
                 pairs = np.divmod(self._padded(self.entries), self.width)
-                jobs.append(self._job(block_sums.hessian, theta[anchor][None], self._lent(damping, [anchor]), *pairs))
+                jobs.append(
+                    self._job(
+                        block_sums.hessian,
+                        theta[anchor][None],
+                        self._lent(damping, [anchor]),
+                        *pairs,
+                    )
+                )
         sums, evaluations = iter(self.design.sums(jobs)), []
         for theta, anchor, *_ in requests:
             loss, gradient = next(sums)
@@ -108,7 +115,9 @@ class RowLoss:
             (loss[: len(part)], self._gathered(gradient, len(part)), hessians[: len(part)])
             for part, (loss, gradient, hessians) in zip(parts, self.design.sums(jobs), strict=True)
         ]
-        loss, gradient, hessians = found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
+        loss, gradient, hessians = (
+            found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
+        )
         if hessians.shape[1] > len(self.entries):
             hessians = hessians.take(self.entries, 1).take(self.entries, 2)
         return Evaluation(loss=loss, gradient=gradient, hessian=hessians)

@@ -12,7 +12,8 @@ from jaxreg.paths.subproblem import Lanes
 _FORCING = 0.1
 # Iterations in one solve. Where that is too few, the Hessian is factored if it can be.
 _MOST_ITERATIONS = 250
-# Solves in one step. Each but the first follows a change in the support.
+_MOST_STEPS = 20  # and the same for Newton steps
+# Solves in one of the first steps. Each but the first follows a change in the support.
 _ROUNDS = 2
 # With fewer coefficients in use than rows, each is taken to keep this share of its curvature
 # whatever the others do.
@@ -23,18 +24,23 @@ class MatrixFreeCurvature:
     exact = True
 
     def __init__(self, problem: ScaledProblem) -> None:
-        self.problem = problem
+        self.problem, self._steps = problem, 0
 
     def step(self, lanes: Lanes, damping: np.ndarray) -> Step:
         problem, penalty = self.problem, self.problem.penalty
         diagonal, self._product = problem.loss.linearized(lanes.theta, damping)
         self._diagonal = np.maximum(diagonal, problem.eps * diagonal.max(1, keepdims=True))
         self._scale = problem.error_scale(lanes.theta).min(1)
-        self._error, self._struggled = np.zeros(len(diagonal)), False
+        self._error, self._struggled = np.zeros(len(diagonal)), self._steps > _MOST_STEPS
+        self._steps += 1
         lanes = lanes._replace(noise=lanes.noise * diagonal.mean() ** 0.5)
-        end, _ = subproblem.minimize(self, penalty, lanes, 1 if penalty.smooth else _ROUNDS)
+        rounds = 1 if penalty.smooth else _ROUNDS + self._steps // 3
+        end, _ = subproblem.minimize(self, penalty, lanes, rounds)
         return Step(
-            step=end - lanes.theta, doubt=damping_doubt(problem, damping), floor=self._error / self._scale, inadequate=self._struggled
+            step=end - lanes.theta,
+            doubt=damping_doubt(problem, damping),
+            floor=self._error / self._scale,
+            inadequate=self._struggled,
         )
 
     def times(self, lanes: Lanes, v: np.ndarray) -> np.ndarray:

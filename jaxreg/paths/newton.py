@@ -26,7 +26,6 @@ _CONTRACTION = 0.003, 0.3
 _SCORE_SLACK = 3
 _USEFUL = 0.1  # an accelerated step must keep this share of the predicted decrease
 _SHORTEST = 1e-14
-STATS = __import__("collections").Counter()
 
 
 class Newton:
@@ -46,17 +45,16 @@ class Newton:
 
     def request(self) -> Request:
         self._trial, anchor = self.lanes.trial(self.problem), self.upkeep.anchor_row(self.lanes)
-        return Request(theta=self._trial, anchor=anchor, damping=self.lanes.damping, index=self.lanes.index)
+        return Request(
+            theta=self._trial, anchor=anchor, damping=self.lanes.damping, index=self.lanes.index
+        )
 
     def advance(self, evaluation: Evaluation) -> None:
         lanes, self.iterations = self.lanes, self.iterations + 1
-        STATS["passes"] += 1; STATS["lane passes"] += len(lanes.index)
         moved = lanes.accept(self.problem, self._trial, evaluation)
-        STATS["rejected"] += (~moved).sum()
         if lanes.cost.max() == np.inf:
             return self._start_again()
         rebuilt = self.upkeep.rebuild(lanes, moved, evaluation.hessian)
-        STATS["hessians"] += rebuilt
         if rebuilt:
             self.anderson = Anderson()
         before, found = lanes.residual, self._find_step(moved)
@@ -127,7 +125,11 @@ class Newton:
         rate = np.minimum(lanes.residual / before + (before == np.inf) + ~moved, found.rate)
         left = self._size * found.doubt**0.5 * rate.clip(*_CONTRACTION)
         left = np.maximum(left / _SCORE_SLACK, found.floor)
-        return left if certified is False else np.where(np.take(certified, lanes.index), lanes.residual, left)
+        return (
+            left
+            if certified is False
+            else np.where(np.take(certified, lanes.index), lanes.residual, left)
+        )
 
     def _judge(
         self, found: Step, moved: np.ndarray, before: np.ndarray, rebuilt: bool
@@ -140,7 +142,9 @@ class Newton:
         if not (self.setbacks.suspected(lanes, self.iterations) or out_of_steps):
             return code
         exact = self.upkeep.curvature is not None and self.upkeep.curvature.exact
-        slowed, stalled, on_ray = self.setbacks.update(lanes, moved & (rebuilt or exact), self._size)
+        slowed, stalled, on_ray = self.setbacks.update(
+            lanes, moved & (rebuilt or exact), self._size
+        )
         own = exact | (lanes.index == self.upkeep.fresh_at)
         stuck = own & (stalled | (lanes.length < _SHORTEST)) | ~np.isfinite(self._size)
         code[(code == RUNNING) & (stuck | out_of_steps)] = Status.MAX_STEPS

@@ -14,8 +14,12 @@ _LOSS_ENTRY = 20.0  # the loss and its gradient at one linear predictor
 _ITERATION = 1e6  # Python's share of a Newton iteration
 _LANE = 3e4  # and of each lane in it
 
-# Least squares on X'X has nothing to gain from screening below this size, and others little.
+# Below this size, screening has little to gain.
 _FEW_COEFFICIENTS = 128
+# Up to so many coefficients, and so many multiplications, each lane has its own Hessian.
+_OWN_SIZE, _OWN_FLOPS = 64, 2e6
+_SLOW_TO_READ = 2**22  # with more cells than this, reading X is most of a pass's time
+_STREAM_ROWS = 10**6  # what a stream is taken to hold
 # So much work on the host (in nanoseconds) repays compiling for an accelerator.
 _WORTH_COMPILING = 1e10
 
@@ -65,7 +69,8 @@ class Pace(NamedTuple):
 
     knots: int
     stride: int
-    widest: float  # the largest ratio between its lams
+    order: int  # how many neighbours a start is interpolated from
+    widest: float = float("inf")  # the largest ratio between its lams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,87 +88,81 @@ class Plan:
         if outline.quadratic and outline.smooth and (self.gram or self.compress):
             method = "closed form"
         elif outline.lasso and self.gram:
-            return f"on the {self.place}: {kind} data, the lasso's exact path from X'X"
+            method = "the lasso's exact path"
         else:
             method = "Newton's method" if outline.smooth else "proximal Newton"
+            method += " on working sets" * self.screen
         method += " from X'X" * self.gram + " in the span of the rows" * self.compress
-        return f"on the {self.place}: {kind} data, {method}" + " on working sets" * self.screen
+        return f"on the {self.place}: {kind} data, {method}"
 
     # The rest is decided as the path goes, from the size of the working set.
-
-    @property
-    def single(self) -> bool:
-        return self.outline.fits == 1
-
-    def pass_time(self, size: int, lanes: int) -> float:
-        """One Newton iteration for so many lams, on a working set of `size` coefficients."""
-        m, classes = self.outline.rows or 10**6, self.outline.classes
-        columns, python = min(size, self.outline.columns), _ITERATION + lanes * _LANE
-        steps = lanes * 6 * size**2 * _FACTOR_FLOP
-        if self.gram:
-            return python + steps
-        if self.outline.stored is not None and not self.streamed:
-            # The columns in use are the fuller ones.
-            entries = self.outline.stored * (columns / max(self.outline.columns, 1)) ** 0.25
-            return python + lanes * classes * (2 * entries * _SPARSE_ENTRY + m * _LOSS_ENTRY)
-        each = classes * m * (4 * columns * _BLAS_FLOP + _LOSS_ENTRY)
-        return python + m * columns * _READ_ENTRY + lanes * each + steps
-
-    def hessian_time(self, size: int) -> float:
-        m = 0 if self.gram else self.outline.rows or 10**6
-        factor = _ITERATION / 2 + size**3 * _FACTOR_FLOP + 10 * size**2
-        if self.outline.stored is not None and self.outline.classes == 1 and m:
-            row = min(self.outline.stored / m, size)
-            return factor + m * min(5 * row**2 * _SPARSE_ENTRY, size**2 * _BLAS_FLOP)
-        return factor + m * size * (size * _BLAS_FLOP + 2 * _READ_ENTRY)
-
-    def hessian_price(self, size: int, lanes: int) -> float:
-        """What a new Hessian costs, in iterations."""
-        return self.hessian_time(size) / self.pass_time(size, lanes)
-
-    def pace(self, size: int) -> Pace:
-        """More lams share a pass and a Hessian, but start further from their answers."""
-        smooth, classes = self.outline.smooth, self.outline.classes
-        if self.gram:
-            return Pace(*KNOB["g0" if self.own_hessians(size) else "g1"], widest=float("inf"))
-        if self.own_hessians(size):
-            return Pace(*KNOB["own"], float("inf"))
-        if self.streamed:
-            return Pace(knots=16, stride=1, widest=30)
-        if classes == 1 and ((self.outline.rows or 0) * self.outline.columns > 2**22 or self.place != "host"):
-            return Pace(*KNOB.get("rp", (8, 4)), widest=KNOB.get("rw", 1e3)) if smooth else Pace(*KNOB.get("rp1", (16, 1)), 5)
-        if classes > 1:
-            k, s = KNOB["m2" if smooth else "m1"]
-            return Pace(knots=max(k // classes, 1), stride=s, widest=(KNOB.get("w2", 30) if smooth else KNOB.get("w1", 3)))
-        return Pace(*KNOB["p2" if smooth else "p1"], (KNOB.get("w2", 30) if smooth else KNOB.get("w1", 3)))
-
-    def batches_in_a_pass(self, size: int) -> int:
-        """A stream is read once for all the batches whose Hessians fit in memory."""
-        return max(2 * SQUARE_LIMIT**2 // size**2, 2) if self.streamed and not self.gram else 1
-
-    def rotates(self, size: int) -> bool:
-        """Whether an eigendecomposition, which makes one Hessian exact in lam, is worth its time."""
-        return 6 * size**3 * _FACTOR_FLOP < KNOB.get("rot", 3) * self.pass_time(size, 8)
 
     def own_hessians(self, size: int) -> bool:
         """Whether a Hessian for each lane in each iteration costs less than sharing one would."""
         outline = self.outline
         if self.gram:
-            return size <= 24
+            return size <= _OWN_SIZE // 2
+        if outline.rows is None or self.streamed:
+            return False
         width = outline.classes * min(size, outline.columns + 1)
-        rows = outline.rows
-        return rows is not None and not self.streamed and size <= 64 and rows * width**2 <= 2e6
+        return size <= _OWN_SIZE and outline.rows * width**2 <= _OWN_FLOPS
 
     def factors(self, size: int) -> bool:
-        """Whether to factor the Hessian, or only to multiply by it."""
+        """Whether to factor a shared Hessian, or only to multiply by each lane's own."""
         if self.gram or self.streamed or size <= 2 * _FEW_COEFFICIENTS:
             return True
+        # Products are cheap beside a factorization for sparse data, and for very many classes.
         if self.outline.stored is not None and self.outline.classes == 1:
-            return not self.outline.smooth and size <= 1500
-        return size <= min(SQUARE_LIMIT, 1024 if self.outline.classes > 32 else SQUARE_LIMIT)
+            return not self.outline.smooth and size <= SQUARE_LIMIT // 2
+        return size <= (SQUARE_LIMIT // 4 if self.outline.classes > 32 else SQUARE_LIMIT)
 
+    def rotates(self, size: int) -> bool:
+        """Whether an eigendecomposition, which makes one Hessian exact in lam, repays its time."""
+        return self.outline.fits > 1 and 2 * size**3 * _FACTOR_FLOP < self._pass_time(size, 8)
 
-KNOB = {"own": (13, 8), "g0": (128, 1), "g1": (8, 1), "p1": (8, 1), "p2": (4, 4), "m1": (32, 1), "m2": (32, 3), "sparse": 512}
+    def pace(self, size: int) -> Pace:
+        """More lams share a pass and a Hessian, but start further from their answers."""
+        outline, smooth = self.outline, self.outline.smooth
+        order = 6 if smooth else 2  # a path with kinks is no better known from more neighbours
+        if self.gram:
+            return Pace(knots=128 if self.own_hessians(size) else 8, stride=1, order=order)
+        if self.own_hessians(size):
+            return Pace(knots=13, stride=8, order=order)
+        if self.streamed:
+            return Pace(knots=16, stride=1, order=order, widest=30)
+        cells = 4 * outline.stored if outline.stored else (outline.rows or 0) * outline.columns
+        lanes = 16 if cells > _SLOW_TO_READ or self.place != "host" else 8
+        if outline.classes > 1:  # the classes already share the pass
+            knots = max((4 if smooth else 6) * lanes // outline.classes, 2)
+            return Pace(knots=knots, stride=3 if smooth else 1, order=order, widest=30 if smooth else 3)
+        if smooth:
+            return Pace(knots=lanes // 2, stride=4, order=8, widest=lanes**2)
+        return Pace(knots=lanes, stride=1, order=order, widest=2 + lanes / 5)
+
+    def batches_in_a_pass(self, size: int) -> int:
+        """A stream is read once for all the batches whose Hessians fit in memory."""
+        return max(2 * SQUARE_LIMIT**2 // size**2, 2) if self.streamed and not self.gram else 1
+
+    def hessian_price(self, size: int, lanes: int) -> float:
+        """What a new Hessian costs, in iterations."""
+        outline, m = self.outline, 0 if self.gram else self.outline.rows or _STREAM_ROWS
+        row = size * (size * _BLAS_FLOP + 2 * _READ_ENTRY)
+        if outline.stored is not None and outline.classes == 1 and m:
+            row = min(row, 5 * (outline.stored / m) ** 2 * _SPARSE_ENTRY)
+        factor = _ITERATION / 2 + size**2 * (size * _FACTOR_FLOP + 5 * _READ_ENTRY)
+        return (m * row + factor) / self._pass_time(size, lanes)
+
+    def _pass_time(self, size: int, lanes: int) -> float:
+        """One Newton iteration for so many lams."""
+        outline, m = self.outline, 0 if self.gram else self.outline.rows or _STREAM_ROWS
+        columns = min(size, outline.columns)
+        shared, products = m * columns * _READ_ENTRY, 4 * m * columns * _BLAS_FLOP
+        if outline.stored is not None and not self.streamed and m:
+            # The columns in use are the fuller ones.
+            in_use = outline.stored * (columns / max(outline.columns, 1)) ** 0.25
+            shared, products = 0, 2 * in_use * _SPARSE_ENTRY
+        each = _LANE + outline.classes * (products + m * _LOSS_ENTRY) + 6 * size**2 * _FACTOR_FLOP
+        return _ITERATION + shared + lanes * each
 
 
 def _uses_gram(outline: Outline) -> bool:

@@ -101,9 +101,7 @@ class ScaledProblem:
             v[:, self.tied] = part - part.mean(1, keepdims=True)
         return v
 
-    def with_penalty(
-        self, hessian: np.ndarray, lam: float | np.ndarray, pin: float
-    ) -> np.ndarray:
+    def with_penalty(self, hessian: np.ndarray, lam: float | np.ndarray, pin: float) -> np.ndarray:
         """One or more Hessians plus the penalty's, with the curvature `pin` for class shifts."""
         system = hessian.copy()
         np.einsum("...ii->...i", system)[...] += self.penalty.curvature(lam)

@@ -111,7 +111,9 @@ class Regression:
         used, scaling = np.flatnonzero(design.weights), self.scaling
         zt = design.X.rows(used).scaled(scaling.centre, scaling.inv_scale).explicit().T
         ridge = np.asarray(self.scaled_penalty.curvature(1.0))
-        compression = Compression.of(zt[1:].astype(float), ridge[1:], np.asarray(scaling.inv_scale[1:]), self.eps)
+        compression = Compression.of(
+            zt[1:].astype(float), ridge[1:], np.asarray(scaling.inv_scale[1:]), self.eps
+        )
         offset = None if design.offset is None else design.offset[used]
         x = compression.x.astype(design.y.dtype, copy=False)
         narrow = HostDesign.of(x, design.y[used], design.weights[used], offset)

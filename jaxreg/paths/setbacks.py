@@ -42,7 +42,11 @@ class Setbacks:
         Only `counted` steps, made with a new Hessian, are evidence.
         """
         index, lam, cost, step, decrease = (
-            lanes.index, lanes.lam, lanes.cost, lanes.step, lanes.decrease
+            lanes.index,
+            lanes.lam,
+            lanes.cost,
+            lanes.step,
+            lanes.decrease,
         )
         problem, last = self.problem, self._step[index]
         negligible = problem.eps ** (0.75 if problem.penalty.smooth else 0.5)

@@ -61,7 +61,9 @@ def minimize(
         eager = solves < _EAGER_SOLVES
         face = active | (violated & (~stopped if eager else face | at_minimum[:, None]))
         step = model.solve(lanes, face, -slope * face)
-        lanes, stopped = _search(lambda v, at=lanes: model.times(at, v), penalty, lanes, slope, step)
+        lanes, stopped = _search(
+            lambda v, at=lanes: model.times(at, v), penalty, lanes, slope, step
+        )
         face, at_minimum = face & ~stopped, ~stopped.any(1)
     return result, reached
 

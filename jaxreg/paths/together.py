@@ -33,7 +33,9 @@ class _ReweightedLoss(RowLoss):
         assert request.index is not None
         fit = request.index // self.lanes
         scale = self.scale[fit]
-        loss, gradient, hessians = self.with_own_hessians(request.theta * scale, request.damping, fit)
+        loss, gradient, hessians = self.with_own_hessians(
+            request.theta * scale, request.damping, fit
+        )
         assert hessians is not None
         hessians *= scale[:, :, None] @ scale[:, None]
         return [Evaluation(loss=loss, gradient=gradient * scale, hessian=hessians)]

@@ -8,7 +8,6 @@ from jaxreg.paths.line_search import Iterates
 from jaxreg.paths.losses import EVERY_LANE
 from jaxreg.paths.matrix_free import MatrixFreeCurvature
 from jaxreg.paths.own_hessians import OwnCurvature
-from jaxreg.paths.plan import KNOB
 from jaxreg.paths.problem import ScaledProblem
 
 _FRESH_ITERATIONS = 2  # what a lane still needs after a new Hessian
@@ -20,7 +19,8 @@ class Upkeep:
     """It lasts as long as a working set, so that one batch hands its Hessian to the next."""
 
     def __init__(self, problem: ScaledProblem) -> None:
-        self.problem, self.anchor = problem, None
+        self.problem = problem
+        self.anchor: Anchor | None = None
         self.curvature: Curvature | None = None
         self.wanted: int | None = None  # the lane at which the next pass builds a Hessian
         self.fresh_at = -1  # the lane that still stands where the Hessian was built
@@ -41,7 +41,7 @@ class Upkeep:
             return False
         drift = abs(lanes.theta[middle] - self.anchor.theta).max() / self.problem.unit
         drift *= not self.problem.family.quadratic
-        waste = self._wasted + min(drift / KNOB.get("drift", _COSTLY_DRIFT), KNOB.get("dmax", 2))
+        waste = self._wasted + min(drift / _COSTLY_DRIFT, _FRESH_ITERATIONS)
         return waste > self._price(len(lanes.index)) or not lanes.lam.all()
 
     def anchor_row(self, lanes: Iterates) -> int | None:
@@ -50,9 +50,7 @@ class Upkeep:
             return int(lanes.index.searchsorted(self.wanted))
         return EVERY_LANE if isinstance(self.curvature, OwnCurvature) else None
 
-    def rebuild(
-        self, lanes: Iterates, moved: np.ndarray, hessian: np.ndarray | None
-    ) -> bool:
+    def rebuild(self, lanes: Iterates, moved: np.ndarray, hessian: np.ndarray | None) -> bool:
         """Take the pass's Hessian, if it has one and the lane has accepted that point."""
         if self.fresh_at in lanes.index[moved]:
             self.fresh_at = -1
@@ -62,11 +60,14 @@ class Upkeep:
             return False
         problem, self.fresh_at, self._wasted = self.problem, self.wanted, 0.0
         self.anchor = Anchor(
-            lam=lanes.lam[row].item(), theta=lanes.theta[row][0], damping=lanes.damping[row].item(), hessian=hessian
+            lam=lanes.lam[row].item(),
+            theta=lanes.theta[row][0],
+            damping=lanes.damping[row].item(),
+            hessian=hessian,
         )
         if problem.penalty.smooth:
-            rotate = not problem.plan.single and problem.plan.rotates(problem.size)
-            self.curvature = PencilCurvature(problem, self.anchor, rotate and lanes.lam.all())
+            rotate = problem.plan.rotates(problem.size)
+            self.curvature = PencilCurvature(problem, self.anchor, rotate and bool(lanes.lam.all()))
         else:
             self.curvature = SupportCurvature(problem, self.anchor)
         lanes.length[row] = 1
@@ -88,7 +89,7 @@ class Upkeep:
         """The lanes whose remaining iterations, at this rate, cost more than a new Hessian."""
         self._wasted += iteration > _FRESH_ITERATIONS + 1
         rate = np.log(np.minimum(lanes.residual / before, 1))
-        affordable = self._price(len(before)) + _FRESH_ITERATIONS + KNOB.get("aff", 1)
+        affordable = self._price(len(before)) + _FRESH_ITERATIONS + 1
         return np.log(self.problem.goal / lanes.residual) < affordable * rate
 
     def _price(self, lanes: int) -> float:

@@ -25,7 +25,9 @@ class Compression(NamedTuple):
     basis: np.ndarray  # (len(rest), rank)
 
     @classmethod
-    def of(cls, zt: np.ndarray, ridge: np.ndarray, inv_scale: np.ndarray, eps: float) -> "Compression":
+    def of(
+        cls, zt: np.ndarray, ridge: np.ndarray, inv_scale: np.ndarray, eps: float
+    ) -> "Compression":
         """From the standardized columns as the rows of `zt`, and their penalty factors."""
         m, live = zt.shape[1], np.flatnonzero(inv_scale)
         order = live[np.argsort(ridge[live], kind="stable")]

@@ -180,6 +180,8 @@ def fit_cv(
             lams=grid.copy(), mean=mean, se=se, lam_min=lam_min, lam_1se=lam_1se, metric=name,
             method=method, path=path,
         )  # fmt: skip
-        choice.warn_at_edge(job, grid, [grid[best], grid[chosen]], model.theta.reshape(n, -1).T, loss)
+        choice.warn_at_edge(
+            job, grid, [grid[best], grid[chosen]], model.theta.reshape(n, -1).T, loss
+        )
         choice.warn_of_leverage(grid, leverage, grid[chosen])
         return model

@@ -174,7 +174,12 @@ def _bound(penalty: Penalty, encoding: Encoding) -> BoundPenalty:
 
 
 def _plan(
-    X: Features, source: Source, encoding: Encoding, penalty: BoundPenalty, fits: int, mesh: Mesh | None
+    X: Features,
+    source: Source,
+    encoding: Encoding,
+    penalty: BoundPenalty,
+    fits: int,
+    mesh: Mesh | None,
 ) -> Plan:
     batch = source.resident
     stored = batch.X.size if batch is not None and is_sparse(batch.X) else None

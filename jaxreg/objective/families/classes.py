@@ -44,7 +44,7 @@ class Binomial(BaseFamily):
         return self.loss_and_gradient(eta, y)[1]
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
-        odds = _odds(eta)[2]
+        odds = namespace(eta).exp(-abs(eta))
         return odds / (1 + odds) ** 2
 
     def mean(self, eta: Array) -> Array:

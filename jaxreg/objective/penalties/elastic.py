@@ -105,7 +105,9 @@ class BoundPenalty(NamedTuple):
     def active(self, theta: Array, lam: Lam) -> Array:
         """The coefficients that can move either way, being at no kink and no bound."""
         xp = namespace(theta, self.l2)
-        free = xp.ones(theta.shape, bool) if self.l1 is None else (theta != 0) | (lam * self.l1 == 0)
+        free = (
+            xp.ones(theta.shape, bool) if self.l1 is None else (theta != 0) | (lam * self.l1 == 0)
+        )
         if self.bounds is not None:
             free &= (theta > self.bounds[0]) & (theta < self.bounds[1])
         return free

@@ -21,7 +21,11 @@ def choices(lams: np.ndarray, loss: np.ndarray, se: np.ndarray) -> tuple[np.ndar
 
 
 def warn_at_edge(
-    job: PreparedFit, lams: np.ndarray, chosen: list[np.ndarray], theta: np.ndarray, loss: np.ndarray
+    job: PreparedFit,
+    lams: np.ndarray,
+    chosen: list[np.ndarray],
+    theta: np.ndarray,
+    loss: np.ndarray,
 ) -> None:
     """`chosen` holds each target's best lam and the lam used; `theta` is the fit at the latter."""
     grid, first = np.unique(lams, return_index=True)

@@ -39,13 +39,17 @@ def _has_small_hessian(regression: Regression) -> bool:
     plan = regression.plan
     if plan.outline.stored is not None and not plan.streamed:
         return plan.outline.coefficients <= 256
-    return plan.streamed or (plan.gram and not plan.outline.mesh) or plan.outline.coefficients <= 1024
+    return (
+        plan.streamed or (plan.gram and not plan.outline.mesh) or plan.outline.coefficients <= 1024
+    )
 
 
 def _exact_spectrum(problem: ScaledProblem) -> tuple[float, float]:
     """Bounds on the null model's non-zero eigenvalues, relative to the L2 penalty."""
     ridge = problem.penalty.curvature(1.0)
-    hessian = problem.loss.evaluate([Request(problem.null[None], 0, damping=problem.first_damping)])[0].hessian
+    hessian = problem.loss.evaluate(
+        [Request(problem.null[None], 0, damping=problem.first_damping)]
+    )[0].hessian
     assert hessian is not None
     hessian = hessian[np.ix_(ridge > 0, ridge > 0)]
     diagonal, sd = hessian.diagonal() / ridge[ridge > 0], np.sqrt(hessian.diagonal())

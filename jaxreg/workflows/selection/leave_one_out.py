@@ -36,7 +36,9 @@ def _ridge(regression: Regression, source: Source, lams: np.ndarray, scorer: Sco
     smoother = RidgeSmoother(regression, lams)
     numbers = max(2 * regression.penalty.size, len(lams) * regression.targets)
     for batch, rows in _blocks(regression, source, numbers):
-        scorer.add((batch.y.T - smoother.residuals(rows)).transpose(2, 0, 1), batch.y, batch.weights)
+        scorer.add(
+            (batch.y.T - smoother.residuals(rows)).transpose(2, 0, 1), batch.y, batch.weights
+        )
     return scorer.result()
 
 

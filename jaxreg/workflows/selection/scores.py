@@ -53,7 +53,9 @@ def check_metric(metric: Metric, encoding: Encoding) -> str:
     if (metric == "error_rate" and encoding.classes is None) or (
         metric == "auc" and encoding.family.name != "binomial"
     ):
-        raise ValueError(f"The metric {metric!r} does not apply to the {encoding.family.name} family.")
+        raise ValueError(
+            f"The metric {metric!r} does not apply to the {encoding.family.name} family."
+        )
     return metric
 
 
@@ -77,7 +79,9 @@ def _auc(y: np.ndarray, eta: np.ndarray, weights: np.ndarray) -> tuple[float, fl
     return area, np.hypot(*errors)
 
 
-def _called(metric: LossFunction, y: np.ndarray, prediction: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+def _called(
+    metric: LossFunction, y: np.ndarray, prediction: np.ndarray, weights: np.ndarray
+) -> tuple[float, float]:
     losses = np.asarray(metric(y, prediction), float)
     if losses.shape == weights.shape:
         mean, square = (np.average(a, weights=weights) for a in (losses, losses**2))
@@ -90,7 +94,9 @@ def _called(metric: LossFunction, y: np.ndarray, prediction: np.ndarray, weights
     return float(losses), 0.0
 
 
-def _check_direction(metric: LossFunction, y: np.ndarray, prediction: np.ndarray, nearer: np.ndarray) -> None:
+def _check_direction(
+    metric: LossFunction, y: np.ndarray, prediction: np.ndarray, nearer: np.ndarray
+) -> None:
     before, after = (np.asarray(metric(y, p)).mean() for p in (prediction, nearer))
     if after > before + 1e-9 * abs(before):
         raise ValueError(

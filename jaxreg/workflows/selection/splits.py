@@ -88,7 +88,9 @@ def _dealt(job: PreparedFit, count: int, seed: int) -> Partition:
 
     That balances folds and classes, and needs no memory, so a stream gets the same folds.
     """
-    keys = np.random.default_rng(seed).integers(2**63, size=job.family.n_outputs + 1, dtype=np.uint64)
+    keys = np.random.default_rng(seed).integers(
+        2**63, size=job.family.n_outputs + 1, dtype=np.uint64
+    )
 
     def labelled(batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
         seen: Counter[int] = Counter()
@@ -205,7 +207,9 @@ def _check_sizes(job: PreparedFit, count: int) -> None:
             warn(f"{text}, so some of the {count} folds hold out none of it.", UserWarning)
 
 
-def make_splits(job: PreparedFit, cv: Any, X: Any, y: Any, groups: Any, seed: int) -> Partition | Pairs:
+def make_splits(
+    job: PreparedFit, cv: Any, X: Any, y: Any, groups: Any, seed: int
+) -> Partition | Pairs:
     rows = None if isinstance(X, Stream) else X.shape[0] if hasattr(X, "shape") else len(X)
     if not isinstance(cv, Integral):
         splits = cluster.together(job.mesh, lambda: _listed(cv, X, y, groups, rows))
