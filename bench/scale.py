@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxreg
 from bench.processes import peak_bytes
-from bench.report import duration, markdown
+from bench.report import duration, line, markdown
 from bench.workloads import STANDARD
 
 
@@ -56,4 +56,6 @@ def _measured(name: str) -> tuple[str, str, str]:
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        print(markdown([("Work", "First call", "Peak GB"), *pool.map(_measured, _CASES, 1)]))
+        print(markdown([("Work", "First call", "Peak GB")]))
+        for row in pool.imap(_measured, _CASES):
+            print(line(list(row)), flush=True)

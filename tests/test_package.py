@@ -1,5 +1,6 @@
 import ast
 import doctest
+import graphlib
 import importlib
 import pathlib
 import re
@@ -15,7 +16,10 @@ from jaxreg.__main__ import main
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
-LAYERS = ["objective", "solvers", "extras", "plots", "tables", "workflows", "sklearn", "cli"]
+LAYERS = [
+    "extras", "linalg", "design", "objective", "solvers", "paths", "inference", "plots", "tables",
+    "workflows", "sklearn", "cli",
+]  # fmt: skip
 
 
 def loaded_by(code):
@@ -23,14 +27,35 @@ def loaded_by(code):
     return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
 
-def test_imports_go_down_only():
-    for path in SOURCES:
-        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
+def imports():
+    """Each module of the package, and those of the package that it imports, anywhere in it."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in SOURCES
+    }
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text())):
-            if layer in LAYERS and isinstance(node, ast.ImportFrom):
-                package, *below = f"{node.module}.{node.names[0].name}".split(".")
-                if package == "jaxreg" and below[0] in LAYERS:
-                    assert LAYERS.index(below[0]) <= LAYERS.index(layer), path
+            if isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                whole = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[name] |= {one if one in paths else node.module for one in whole}
+    # The package itself imports the rest only when a name is first used.
+    return {name: used & set(paths) - {"jaxreg"} for name, used in graph.items()}
+
+
+def test_imports_go_down_only():
+    for name, used in imports().items():
+        for other in used:
+            layer, below = ([*module.split("."), None][1] for module in (name, other))
+            assert layer not in LAYERS or LAYERS.index(below) <= LAYERS.index(layer), (name, other)
+            assert (layer, below) != ("paths", "solvers"), (name, other)
+
+
+def test_there_is_no_import_cycle():
+    order = list(graphlib.TopologicalSorter(imports()).static_order())
+    assert order.index("jaxreg.linalg.arrays") < order.index("jaxreg.workflows.fit")
 
 
 def test_the_core_loads_no_extra_and_sets_no_flag():

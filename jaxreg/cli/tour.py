@@ -15,7 +15,7 @@ def _example(title: str, X: np.ndarray, y: np.ndarray, family: str) -> None:
     X = (X - X[~test].mean(0)) / X[~test].std(0)
     rows = X[~test], y[~test]
     model = jaxreg.fit_cv(*rows, family=family)
-    lam, linear = model.lam, family == "gaussian"
+    lam, linear = float(model.lam), family == "gaussian"
     assert model.cv is not None
     print(f"{title}: {len(y)} rows, {X.shape[1]} columns")
     print(f"  cross-validation  {len(model.cv.lams)} lambdas x 5 folds chose lam = {lam:.3g}")

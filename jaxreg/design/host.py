@@ -72,9 +72,11 @@ class HostDesign:
 
     def _centred(self, scaling: Standardization) -> MatrixView:
         given, last = self.views[0], self.views[-1]
-        if isinstance(given, DenseMatrix) and isinstance(last, DenseMatrix):
-            if not last.suits(scaling.centre, scaling.inv_scale):
-                self.views[1:] = [given.centred(np.asarray(scaling.centre))]
+        unsuited = isinstance(last, DenseMatrix) and not last.suits(
+            scaling.centre, scaling.inv_scale
+        )
+        if unsuited and isinstance(given, DenseMatrix):
+            self.views[1:] = [given.centred(np.asarray(scaling.centre))]
         return self.views[-1]
 
     def take(self, columns: np.ndarray) -> Self:

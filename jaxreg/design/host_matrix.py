@@ -33,6 +33,18 @@ def host_predictor(X: Stored, theta: np.ndarray) -> np.ndarray:
     return np.moveaxis(eta.reshape(*theta.shape[:-1], X.shape[0]), -1, 0)
 
 
+def _pair_products(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The product of each pair of rows, and for each pair where its product is."""
+    rows, size = np.ascontiguousarray(rows), len(rows)
+    products = np.empty((size * (size + 1) // 2, rows.shape[1]), rows.dtype)
+    place = np.empty((size, size), int)
+    for j in range(size):
+        start = j * (j + 1) // 2
+        np.multiply(rows[: j + 1], rows[j], out=products[start : start + j + 1])
+        place[j, : j + 1] = place[: j + 1, j] = range(start, start + j + 1)
+    return products, place
+
+
 class HostMatrix:
     """A `Matrix` from which rows and columns can be picked."""
 
@@ -71,27 +83,19 @@ class HostMatrix:
         raise NotImplementedError
 
     def grams(self, h: Array) -> np.ndarray:
-        products, place = self._pair_products
+        products, place = self._column_pairs
         return matmul(np.asarray(h).T, products.T).take(place, axis=1)
 
     @cached_property
-    def _pair_products(self) -> tuple[np.ndarray, np.ndarray]:
-        """The product of each pair of columns of Z, and for each pair where its product is."""
-        zt = np.ascontiguousarray(self.explicit().T)
-        size = len(zt)
-        products, place = (
-            np.empty((size * (size + 1) // 2, zt.shape[1])),
-            np.empty((size, size), int),
-        )
-        for j in range(size):
-            start = j * (j + 1) // 2
-            np.multiply(zt[: j + 1], zt[j], out=products[start : start + j + 1])
-            place[j, : j + 1] = place[: j + 1, j] = range(start, start + j + 1)
-        return products, place
+    def _column_pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        return _pair_products(self.explicit().T)
 
     def class_gram(self, h: Array, coupling: Array, classes: Array, columns: Array) -> np.ndarray:
+        m, pairs = len(h), (self.shape[1] + 1) ** 2 // 2
+        if m * pairs <= 2 * PIECE and pairs * h.shape[1] ** 2 <= 2 * len(columns) ** 2:
+            return self._class_gram_by_pairs(np.asarray(h), np.asarray(coupling), classes, columns)
         edges = np.searchsorted(classes, np.arange(h.shape[1] + 1))
-        parts, total = list(map(slice, edges[:-1], edges[1:])), []
+        parts, total = list(map(slice, edges[:-1], edges[1:])), None
         for rows in pieces(len(h), len(columns)):
             zt = np.ascontiguousarray(self.rows(rows).explicit().T, h.dtype)[columns]
             roots, within = np.sqrt(h[rows].T), []
@@ -101,8 +105,20 @@ class HostMatrix:
             piece = crossproduct(zt.T, -1.0)
             for part, block in zip(parts, within, strict=True):
                 piece[part, part] = block
-            total = [sum(total, piece)]
-        return total[0]
+            total = piece if total is None else total + piece
+        return np.asarray(total)
+
+    def _class_gram_by_pairs(
+        self, h: np.ndarray, coupling: np.ndarray, classes: Array, columns: Array
+    ) -> np.ndarray:
+        """For most of the entries of a narrow matrix: each class pair's Gram is symmetric too."""
+        weights, class_pair = _pair_products(coupling.T)
+        weights *= -1
+        weights[class_pair.diagonal()] = h.T
+        products, column_pair = self._column_pairs
+        place = class_pair[classes].take(classes, axis=1) * len(products)
+        place += column_pair[columns].take(columns, axis=1)
+        return matmul(weights, products.T).take(place)
 
 
 @dataclass(frozen=True)

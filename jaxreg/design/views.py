@@ -1,6 +1,7 @@
 """NumPy and SciPy matrices. Standardizing is a view: it acts on the products, and not on X."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Self
 
 import numpy as np
@@ -114,7 +115,8 @@ class MatrixView(HostMatrix):
     def _gram(self, h: np.ndarray) -> np.ndarray:
         """x' diag(h) x."""
         parts = pieces(*self.x.shape)
-        return sum(crossproduct(densified(self.x[at]) * np.sqrt(h[at])[:, None]) for at in parts)
+        grams = (crossproduct(densified(self.x[at]) * np.sqrt(h[at])[:, None]) for at in parts)
+        return reduce(np.add, grams)
 
 
 class DenseMatrix(MatrixView):
@@ -163,6 +165,8 @@ class DenseMatrix(MatrixView):
 
 
 class SparseMatrix(MatrixView):
+    x: sparse.csr_array
+
     @classmethod
     def without_large_means(cls, X: sparse.csr_array) -> Self:
         """Only a column with no zeros can have a mean that dwarfs its spread. Centre those."""

@@ -83,7 +83,9 @@ class OneStep:
 
     def __init__(self, regression: Regression, target: int, theta: np.ndarray, lam: float) -> None:
         problem, classes = regression.scaled(target), regression.family.n_outputs
-        self.response = Response(regression.family, target, regression.scaling.y_spread[target])
+        self.response = Response(
+            regression.family, target, float(regression.scaling.y_spread[target])
+        )
         self.theta, lam = theta.reshape(1, classes, -1), lam / float(regression.moments.weight)
         entries = np.flatnonzero(problem.penalty.active(theta, lam) & (problem.inv_scale > 0))
         _check_size(len(entries))

@@ -77,7 +77,7 @@ class Whitening(NamedTuple):
 
     basis: Array  # with a column of zeros for each null direction
     projector: Array
-    singular: Array
+    singular: Array | bool
 
 
 def refined_whitening(rough: Array, whitened: Array, norm: Array, eps: float) -> Whitening:

@@ -32,9 +32,9 @@ class SupportSolver:
         self, supports: np.ndarray, rhs: np.ndarray, theta: np.ndarray, noise: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `solve_stack`. Entries that are small in `theta` are expected to leave first."""
-        self._share(supports.all(0), theta)
+        self._share(np.asarray(supports.all(0)), theta)
         rhs, x = rhs * self._scale, np.zeros(rhs.shape)
-        used = supports[:, self._rest].any(0).nonzero()[0]
+        used = np.flatnonzero(supports[:, self._rest].any(0))
         tail, pivots = self._rest[used], np.ones(len(rhs))
         half, coupling = rhs[:, self._shared], self._coupling[:, used]
         if len(self._shared):
@@ -55,7 +55,7 @@ class SupportSolver:
     def _share(self, common: np.ndarray, theta: np.ndarray) -> None:
         """Factor the shared entries anew if one has left, or if many more could be shared."""
         size = abs(theta).min(0) * common
-        count = max(np.count_nonzero(size) - _AT_RISK, 0)
+        count = max(int(np.count_nonzero(size)) - _AT_RISK, 0)
         if count < self._candidates + _WORTH_SHARING and common[self._shared].all():
             return
         self._candidates, shared = count, np.argsort(-size / self._scale, kind="stable")[:count]

@@ -27,6 +27,8 @@ class Problem:
     penalty: BoundPenalty  # on the n slopes
     intercept: bool = field(metadata={"static": True})
     output_shape: tuple[int, ...] = field(metadata={"static": True})  # () for a 1-D y
+    # If not, an ill-conditioned Hessian ends the fit, and its slow cure need not be compiled.
+    careful: bool = field(default=True, metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:

@@ -67,7 +67,7 @@ def whiten(problem: ScaledProblem, anchor: Anchor) -> Whitening:
     system = problem.with_penalty(anchor.hessian, anchor.lam, pin)
     basis, growth = pencil.cholesky_whitening(system)
     if growth * problem.eps < pencil.SOUND:
-        return Whitening(basis=basis, projector=np.zeros(0), singular=np.False_)
+        return Whitening(basis=basis, projector=np.zeros(0), singular=False)
     rough = np.asarray(pencil.rough_whitening(system, problem.eps))
     added = problem.with_penalty(np.zeros(system.shape), anchor.lam, pin)
     whitened = problem.loss.whitened_hessian(anchor.theta, anchor.damping, rough)
@@ -133,7 +133,7 @@ class SupportCurvature:
         return product
 
     def solve(self, lanes: Lanes, face: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-        step, self._pivots[lanes.index] = self.solver.solve(
+        step, self._pivots[lanes.place] = self.solver.solve(
             face, rhs, lanes.theta, 10 * lanes.noise
         )
         return step

@@ -20,6 +20,7 @@ _STRETCH = 16  # lams; after a miss, a stretch is shorter for a while
 _LEAST_SPARE, _SPARE_SHARE = 32, 0.25
 # It also takes up to so many whose gradient has reached this share of lam.
 _MOST_ENTERING, _NEARLY_ENTERING = 256, 0.8
+_REFINEMENT = 4  # each level of a segment has lams so many times closer than the last
 _TIE = 1e-10, 1e-3  # the least and the most by which a gradient may pass lam, as a share of it
 
 
@@ -45,7 +46,8 @@ class PathDriver:
             entries = self._screen(kept, pull, self.lams[end - 1])
             self._fit(entries, done, end)
             passed, pull = self._check(entries, done, end)
-            kept = self.fits.theta[done + passed - (passed == end - done) : end].any(0)
+            # The next set holds the last answer's support, or those of the lams to do again.
+            kept = np.asarray(self.fits.theta[min(done + passed, end - 1) : end].any(0))
             if not passed:  # the set must grow, or it could be chosen again
                 kept[entries] = True
             if done + passed == end:
@@ -59,7 +61,7 @@ class PathDriver:
         """The coefficients in use or unpenalized, and those with the largest pull to enter."""
         needed = self.live & (kept | (self.problem.penalty.l1_weights() == 0))
         pull = np.where(needed | ~self.live, -1, pull)
-        used, entering = np.count_nonzero(needed), np.count_nonzero(pull > _NEARLY_ENTERING * lam)
+        used, entering = _count(needed), _count(pull > _NEARLY_ENTERING * lam)
         most = max(min(_MOST_ENTERING, self.problem.rows // 4), used)
         spare = max(_LEAST_SPARE, int(used * _SPARE_SHARE), min(entering, most))
         if spare < len(pull):
@@ -75,13 +77,10 @@ class PathDriver:
         A column outside the set may be as far from its condition as those inside are. Text has
         thousands of columns that tie with the support, and differ from it by that error alone.
         """
-        lams, theta, penalty = (
-            self.lams[start:end],
-            self.fits.theta[start:end],
-            self.problem.penalty,
-        )
+        lams, theta = self.lams[start:end], self.fits.theta[start:end]
+        penalty = self.problem.penalty
         gradient, own = self._gradient(theta), penalty.take(entries)
-        breach = abs(own.violation(theta[:, entries], gradient[:, entries], lams[:, None]))
+        breach = np.abs(own.violation(theta[:, entries], gradient[:, entries], lams[:, None]))
         kinked = own.l1_weights() > 0
         slack = 2 * (breach[:, kinked] / own.l1_weights()[kinked]).max(1, initial=0) / lams
         critical = np.asarray(penalty.critical_lams(theta, gradient))
@@ -108,7 +107,7 @@ class PathDriver:
             ]
             run_together(runs)
             for batch, run in zip(group, runs, strict=True):
-                listener.get()(np.count_nonzero(~self.attempted[batch]))
+                listener.get()(_count(~self.attempted[batch]))
                 self.record(batch, entries, run.fits)
 
     def record(self, batch: np.ndarray, entries: np.ndarray, fits: Fits) -> None:
@@ -136,21 +135,25 @@ class PathDriver:
         if problem.penalty.selects:  # a coefficient takes no sign that its neighbours lack
             above = known.searchsorted(batch)
             before, after = (near.take(at, axis=0, mode="clip") for at in (above - 1, above))
-            guess *= (
-                (guess * before > 0)
-                | (guess * after > 0)
-                | (problem.penalty.l1_weights()[entries] == 0)
-            )
+            unpenalized = problem.penalty.l1_weights()[entries] == 0
+            guess *= (guess * before > 0) | (guess * after > 0) | unpenalized
         return guess
 
 
+def _count(chosen: np.ndarray) -> int:
+    return int(np.count_nonzero(chosen))
+
+
 def batches(lams: np.ndarray, start: int, end: int, pace: Pace) -> list[np.ndarray]:
-    """For each segment of the path: its knots, and then the lams between them."""
+    """For each segment of the path: its knots, then ever closer lams between them."""
     planned = []
     while start < end:
-        near = np.count_nonzero(lams[start:end] >= lams[start] / pace.widest)
+        near = _count(lams[start:end] >= lams[start] / pace.widest)
         segment = np.arange(start, start + min(near, pace.knots * pace.stride))
-        is_knot = ((segment[-1] - segment) % pace.stride == 0) | (segment == 0)
-        planned += [segment[is_knot], segment[~is_knot]]
+        back, stride, left = segment[-1] - segment, pace.stride, np.ones(len(segment), bool)
+        while left.any():
+            level = left & ((back % stride == 0) | (segment == 0))
+            planned.append(segment[level])
+            left, stride = left & ~level, max(stride // _REFINEMENT, 1)
         start += len(segment)
     return [batch for batch in planned if len(batch)]

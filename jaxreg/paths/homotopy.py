@@ -1,7 +1,7 @@
 """The lasso for least squares, in closed form between the lams at which its support changes.
 
-The path is piecewise linear (Osborne, Presnell and Turlach, 2000). Goodnight's sweep operator (1979)
-moves one column into or out of the regression at each break.
+The path is piecewise linear (Osborne, Presnell and Turlach, 2000). The sweep operator
+(Goodnight, 1979) moves one column into or out of the regression at each break.
 """
 
 import numpy as np
@@ -53,7 +53,7 @@ class _Tableau:
         (at_zero, slope), may_enter = self.line, self.diagonal > self.least_pivot
         lams = at_zero / (np.copysign(self.l1, at_zero) * may_enter - slope)
         lams[~(may_enter | (at_zero * self.sign < 0)) | np.isnan(lams)] = 0
-        j = lams.argmax()
+        j = int(lams.argmax())
         return j, lams[j]
 
 
@@ -62,14 +62,14 @@ def lasso_path(problem: ScaledProblem, zz: np.ndarray, zy: np.ndarray, lams: np.
     live, fits = np.flatnonzero(problem.inv_scale), Fits.blank(len(lams), problem.size)
     penalty, zz, zy = problem.penalty.take(live), zz.take(live, 0).take(live, 1), zy[live]
     tableau = _Tableau(zz, zy, np.asarray(penalty.l1_weights()))
-    for j in np.flatnonzero(tableau.l1 == 0):
+    for j in np.flatnonzero(tableau.l1 == 0).tolist():
         if tableau.diagonal[j] > tableau.least_pivot[j]:
             tableau.sweep(j)
     theta, growth, done = np.zeros((len(lams), len(live))), np.full(len(lams), np.inf), 0
     for _ in range(_BREAKS_PER_COLUMN * len(live)):
         j, lam = tableau.next_break()
         if lams[done] >= lam:
-            end = done + np.count_nonzero(lams[done:] >= lam)
+            end = done + int(np.count_nonzero(lams[done:] >= lam))
             at_zero, slope = tableau.line * tableau.inside
             theta[done:end] = at_zero + lams[done:end, None] * slope
             # The trace of the inverse bounds how much it can magnify a gradient.

@@ -29,7 +29,7 @@ class Request(NamedTuple):
     theta: np.ndarray
     anchor: int | None = None  # the row whose Hessian is wanted too, or EVERY_LANE
     damping: Damping = 0.0
-    index: np.ndarray | None = None  # each row's place in its batch
+    place: np.ndarray | None = None  # each row's place in its batch
 
 
 class Evaluation(NamedTuple):

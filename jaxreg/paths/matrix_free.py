@@ -47,15 +47,15 @@ class MatrixFreeCurvature:
         if len(v) == len(self._diagonal):
             return self._product(v)
         whole = np.zeros(self._diagonal.shape)
-        whole[lanes.index] = v
-        return self._product(whole)[lanes.index]
+        whole[lanes.place] = v
+        return self._product(whole)[lanes.place]
 
     def solve(self, lanes: Lanes, face: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-        problem, diagonal = self.problem, self._diagonal[lanes.index]
+        problem, diagonal = self.problem, self._diagonal[lanes.place]
         ridge = np.asarray(problem.penalty.curvature(lanes.lam))
         preconditioner = face / (diagonal + ridge)
         least = self._least_curvature(face, diagonal, ridge)
-        enough = _FORCING * problem.tolerances.inner_tol * self._scale[lanes.index]
+        enough = _FORCING * problem.tolerances.inner_tol * self._scale[lanes.place]
 
         def error(residual: np.ndarray) -> np.ndarray:
             return (abs(residual) / least).max(1)
@@ -70,7 +70,7 @@ class MatrixFreeCurvature:
 
         x, residual = conjugate_gradients(times, rhs, preconditioner, solved, _MOST_ITERATIONS)
         self._struggled |= not solved(x, residual).all()
-        self._error[lanes.index] = error(residual)
+        self._error[lanes.place] = error(residual)
         return x
 
     def _least_curvature(

@@ -46,7 +46,7 @@ class Newton:
     def request(self) -> Request:
         self._trial, anchor = self.lanes.trial(self.problem), self.upkeep.anchor_row(self.lanes)
         return Request(
-            theta=self._trial, anchor=anchor, damping=self.lanes.damping, index=self.lanes.index
+            theta=self._trial, anchor=anchor, damping=self.lanes.damping, place=self.lanes.index
         )
 
     def advance(self, evaluation: Evaluation) -> None:
@@ -79,7 +79,7 @@ class Newton:
         # Rounding is float64's in either dtype: float32 must show its noise as a residual.
         noise = 4 * np.finfo(float).eps * (problem.unit + abs(lanes.theta).sum(1, keepdims=True))
         asked = Lanes(
-            index=np.arange(len(noise)),
+            place=np.arange(len(noise)),
             lam=lanes.lam,
             theta=lanes.theta,
             gradient=lanes.gradient,

@@ -62,11 +62,11 @@ def _smooth(regression: Regression, lams: np.ndarray, guide: np.ndarray | None) 
     if not plan.gram:
         return _iterated(regression, lams, guide)
     ridge = np.asarray(regression.scaled_penalty.curvature(1.0))
-    fits = closed_form(regression.gram, ridge, lams / scaling.weight, regression.eps)
-    if fits is None:
+    closed = closed_form(regression.gram, ridge, lams / scaling.weight, regression.eps)
+    if closed is None:
         return _iterated(regression, lams, None, from_rows=True)
-    fits = fits._replace(theta=np.asarray(scaling.to_original(fits.theta)))
-    doubtful = ~(fits.residual <= _enough(regression, lams)).all(1)
+    fits = closed._replace(theta=np.asarray(scaling.to_original(closed.theta)))
+    doubtful = np.asarray(~(fits.residual <= _enough(regression, lams)).all(1))
     listener.get()(fits.residual[~doubtful].size)
     if doubtful.any():
         start = fits.theta[doubtful] if fits.residual.max() < 1e-3 else None
@@ -97,12 +97,11 @@ def _iterated(
     paths = []
     for target in range(targets):
         negated, first, back = np.unique(-lams[:, target], return_index=True, return_inverse=True)
-        if np.array_equal(back, np.arange(len(lams))):
-            first = back = slice(None)  # already falling: copy nothing
+        falling = np.array_equal(back, np.arange(len(lams)))
         own = slice(target * classes, (target + 1) * classes)
         start = None if scaled_guide is None else scaled_guide[first, own].reshape(len(negated), -1)
         fits = _path(regression, target, 0.0 - negated, start, from_rows)
-        paths.append(fits.select(back))
+        paths.append(fits if falling else fits.select(back))
     theta = paths[0].theta[:, None] if targets == 1 else np.stack([p.theta for p in paths], axis=1)
     return Fits(
         theta=restored(regression, theta.reshape(len(lams), -1, n + 1)),
@@ -136,7 +135,7 @@ def _by_homotopy(
     zz, zy, _ = map(np.asarray, regression.gram)
     fits = homotopy.lasso_path(problem, zz, zy[target], lams)
     doubtful = ~(fits.residual <= problem.goal)
-    listener.get()(np.count_nonzero(~doubtful))
+    listener.get()(len(lams) - int(doubtful.sum()))
     if doubtful.any():
         start = fits.theta[doubtful] if fits.residual.max() < np.inf else None
         fits.mend(doubtful, PathDriver(problem, lams[doubtful], start).run())

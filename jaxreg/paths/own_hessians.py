@@ -33,7 +33,8 @@ class OwnCurvature:
         lanes = lanes._replace(noise=lanes.noise * pin**0.5)
         if problem.penalty.smooth:
             slope = lanes.gradient + problem.penalty.gradient(lanes.theta, lanes.lam)
-            step, reached = self.solve(lanes, np.ones(slope.shape, bool), -slope), np.True_
+            step = self.solve(lanes, np.ones(slope.shape, bool), -slope)
+            reached = np.ones(len(step), bool)
         else:
             end, reached = subproblem.minimize(self, problem.penalty, lanes, 100 + 4 * problem.size)
             step = end - lanes.theta
@@ -51,7 +52,7 @@ class OwnCurvature:
 
     def solve(self, lanes: Lanes, face: np.ndarray, rhs: np.ndarray) -> np.ndarray:
         problem, scale = self.problem, self._own(self._scale, lanes)
-        step, self._pivots[lanes.index] = stack.solve_stack(
+        step, self._pivots[lanes.place] = stack.solve_stack(
             self._own(self._systems, lanes),
             face,
             rhs * scale,
@@ -62,4 +63,4 @@ class OwnCurvature:
 
     @staticmethod
     def _own(a: np.ndarray, lanes: Lanes) -> np.ndarray:
-        return a if len(a) == len(lanes.index) else a[lanes.index]
+        return a if len(a) == len(lanes.place) else a[lanes.place]

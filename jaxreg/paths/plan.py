@@ -127,14 +127,16 @@ class Plan:
         if self.gram:
             return Pace(knots=128 if self.own_hessians(size) else 8, stride=1, order=order)
         if self.own_hessians(size):
-            return Pace(knots=13, stride=8, order=order)
+            return Pace(knots=7, stride=16, order=order)
         if self.streamed:
             return Pace(knots=16, stride=1, order=order, widest=30)
         cells = 4 * outline.stored if outline.stored else (outline.rows or 0) * outline.columns
         lanes = 16 if cells > _SLOW_TO_READ or self.place != "host" else 8
         if outline.classes > 1:  # the classes already share the pass
             knots = max((4 if smooth else 6) * lanes // outline.classes, 2)
-            return Pace(knots=knots, stride=3 if smooth else 1, order=order, widest=30 if smooth else 3)
+            return Pace(
+                knots=knots, stride=3 if smooth else 1, order=order, widest=30 if smooth else 3
+            )
         if smooth:
             return Pace(knots=lanes // 2, stride=4, order=8, widest=lanes**2)
         return Pace(knots=lanes, stride=1, order=order, widest=2 + lanes / 5)

@@ -33,7 +33,7 @@ class RidgeFactors(NamedTuple):
         divisors = np.asarray(factors.divisors(lams[..., None]))
         stretch = lams[..., None] / lam if lam else 0
         error = eps * (((factors.basis**2).sum(0) + stretch) / divisors).max(-1)
-        return cls(pencil=factors, divisors=divisors, error=error)
+        return cls(pencil=factors, divisors=divisors, error=np.asarray(error))
 
 
 def closed_form(gram: Gram, ridge: np.ndarray, lams: np.ndarray, eps: float) -> Fits | None:
@@ -46,5 +46,5 @@ def closed_form(gram: Gram, ridge: np.ndarray, lams: np.ndarray, eps: float) -> 
     gradient = matmul(theta, zz) + lams[..., None] * ridge * theta - zy
     step = factors.pencil.solve(gradient, factors.divisors)
     scale = error_scale(theta, np.arange(len(zz)) > 0, np.sqrt(yy)[:, None], eps)
-    residual = np.maximum((abs(step) / scale).max(-1), factors.error)
+    residual = np.maximum((np.abs(step) / scale).max(-1), factors.error)
     return Fits(theta=theta - step, residual=residual, code=np.zeros(residual.shape, np.int32))

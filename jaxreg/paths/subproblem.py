@@ -2,10 +2,9 @@
 
 This is a primal active-set method with projected searches (Nocedal and Wright, Numerical
 Optimization, sections 16.5 and 16.7), for all lanes at once. A face is the set of coefficients that
-are free to move. It grows only at its own minimum, and shrinks at each kink or bound that is met.
+are free to move. It takes in those that break their conditions, and loses those that meet a wall.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,7 +21,7 @@ _SHORTEST_TRIAL = 0.01  # a shorter step goes straight to the first wall
 class Lanes(NamedTuple):
     """Fits that advance together, one to a row."""
 
-    index: np.ndarray  # each one's place among those that asked for a step
+    place: np.ndarray  # each one's row among those that asked for a step
     lam: np.ndarray  # (lanes, 1)
     theta: np.ndarray
     gradient: np.ndarray  # of the loss
@@ -48,11 +47,14 @@ def minimize(
     face, stopped, at_minimum = *np.zeros((2, *result.shape), bool), ~reached
     for solves in range(rounds + 1):
         slope = np.asarray(penalty.violation(lanes.theta, lanes.gradient, lanes.lam))
-        active, violated = penalty.active(lanes.theta, lanes.lam), abs(slope) > lanes.noise
+        active, violated = (
+            np.asarray(penalty.active(lanes.theta, lanes.lam)),
+            abs(slope) > lanes.noise,
+        )
         # After a solve, what slope remains on the face is for the next Newton step to mend.
         done = at_minimum & ~(violated & ~active if solves else violated).any(1)
         if done.any() or solves == rounds:
-            result[lanes.index], reached[lanes.index] = lanes.theta, done
+            result[lanes.place], reached[lanes.place] = lanes.theta, done
             if done.all() or solves == rounds:
                 break
             rows = (~done).nonzero()[0]
@@ -61,15 +63,13 @@ def minimize(
         eager = solves < _EAGER_SOLVES
         face = active | (violated & (~stopped if eager else face | at_minimum[:, None]))
         step = model.solve(lanes, face, -slope * face)
-        lanes, stopped = _search(
-            lambda v, at=lanes: model.times(at, v), penalty, lanes, slope, step
-        )
-        face, at_minimum = face & ~stopped, ~stopped.any(1)
+        lanes, stopped = _search(model, penalty, lanes, slope, step)
+        face, at_minimum = face & ~stopped, np.asarray(~stopped.any(1))
     return result, reached
 
 
 def _search(
-    times: Callable[[np.ndarray], np.ndarray],
+    model: Model,
     penalty: BoundPenalty,
     lanes: Lanes,
     slope: np.ndarray,
@@ -84,14 +84,16 @@ def _search(
     walls = np.asarray(penalty.project(end, theta, slope, lanes.lam))
     stopped = walls != end
     if not stopped.any():
-        return lanes._replace(theta=end, gradient=lanes.gradient + times(step)), stopped
+        return lanes._replace(
+            theta=end, gradient=lanes.gradient + model.times(lanes, step)
+        ), stopped
     reach = np.where(stopped, (walls - theta) / step, np.inf)
     first, length = reach.min(1, keepdims=True, initial=1), np.ones((len(theta), 1))
     while True:
         stopped = reach <= length
         new = np.where(stopped, walls, theta + length * step)
         move = new - theta
-        change = times(move)
+        change = model.times(lanes, move)
         rise = row_dots(move, lanes.gradient + change / 2) + penalty.change(theta, move, lanes.lam)
         worse = (length > first) & ~(rise < 0)[:, None]
         if not worse.any():

@@ -102,5 +102,5 @@ def _movable(problem: ScaledProblem, theta: np.ndarray) -> np.ndarray:
     """The coefficients that no bound holds with any force."""
     gradient = problem.loss.evaluate([Request(theta[None])])[0].gradient[0]
     slack = abs(gradient) <= problem.tolerances.tol * problem.error_scale(theta).min()
-    ends = (problem.penalty.clip(theta + side) != theta for side in (-np.inf, np.inf))
-    return np.asarray(problem.penalty.active(theta, 0.0) | (slack & np.logical_or(*ends)))
+    lower, upper = (problem.penalty.clip(theta + side) for side in (-np.inf, np.inf))
+    return np.asarray(problem.penalty.active(theta, 0.0) | (slack & (lower < upper)))

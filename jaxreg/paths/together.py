@@ -20,6 +20,9 @@ from jaxreg.paths.progress import listener
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.upkeep import Upkeep
 
+# The Hessians of a batch should stay in the cache, but not at the price of tiny batches.
+_NUMBERS_AT_ONCE, _LEAST_LAMS = 2**17, 20
+
 
 @dataclass(frozen=True)
 class _ReweightedLoss(RowLoss):
@@ -30,8 +33,8 @@ class _ReweightedLoss(RowLoss):
 
     def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
         [request] = requests
-        assert request.index is not None
-        fit = request.index // self.lanes
+        assert request.place is not None
+        fit = request.place // self.lanes
         scale = self.scale[fit]
         loss, gradient, hessians = self.with_own_hessians(
             request.theta * scale, request.damping, fit
@@ -71,7 +74,11 @@ def optima(fits: Sequence[Regression], weights: np.ndarray, lams: np.ndarray) ->
     design = rows.design.reweighted((weights / totals).T.astype(rows.design.y.dtype, order="F"))
     scale = np.array([_scale(whole, fit)[entries] for fit in fits])
     paths = [PathDriver(problem, -negated / total, None) for total in totals]
-    for batch in batches(-negated, 0, len(negated), problem.plan.pace(problem.size)):
+    levels = batches(-negated, 0, len(negated), problem.plan.pace(problem.size))
+    most = max(_NUMBERS_AT_ONCE // (len(fits) * problem.size**2), _LEAST_LAMS)
+    for batch in (
+        part for level in levels for part in np.array_split(level, -(-len(level) // most))
+    ):
         loss = _ReweightedLoss(design, rows.response, rows.width, rows.entries, scale, len(batch))
         certified = np.repeat([fit.certified for fit in fits], len(batch))
         starts = [path.starts(batch, np.arange(problem.size)) for path in paths]

@@ -52,6 +52,7 @@ class ScaledProblem(NamedTuple):
     moments: Moments
     null_intercept: Array  # (targets or classes,)
     gram: Gram | None  # for least squares, where it is cheaper than the rows
+    careful: bool  # see `Problem`
 
     @classmethod
     def of(cls, problem: Problem, with_gram: bool = False) -> "ScaledProblem":
@@ -69,6 +70,7 @@ class ScaledProblem(NamedTuple):
             moments=moments,
             null_intercept=family.null_intercept(mean_y, mean_offset) * problem.intercept,
             gram=scaling.gram(moments) if with_gram else None,
+            careful=problem.careful,
         )
 
     @property

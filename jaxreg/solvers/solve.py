@@ -59,6 +59,16 @@ def _solve(problem: Problem, lam: Array, limits: Tolerances, may_vanish: bool) -
     return solution if lam.ndim else jax.tree.map(lambda a: a[0], solution)
 
 
+def _lean_first(problem: Problem, lam: Array, limits: Tolerances, may_vanish: bool) -> Solution:
+    """Outside any transformation, the cure for ill-conditioning is compiled only when needed."""
+    # Inside jit even constants make tracers, which a new array shows.
+    if problem.penalty.smooth and not is_traced((problem, lam, limits, jnp.zeros(()) + 0)):
+        lean = _solve(replace(problem, careful=False), lam, limits, may_vanish)
+        if not np.asarray(lean.status).any():
+            return lean
+    return _solve(problem, lam, limits, may_vanish)
+
+
 def solve(
     X: ArrayLike,
     y: ArrayLike,
@@ -83,7 +93,9 @@ def solve(
     """
     problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
     limits = Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps)
-    return _solve(problem, as_scalar("lam", lam, problem.dtype), limits, _may_vanish(problem, lam))
+    return _lean_first(
+        problem, as_scalar("lam", lam, problem.dtype), limits, _may_vanish(problem, lam)
+    )
 
 
 def sweep(
@@ -109,4 +121,4 @@ def sweep(
     if grid.ndim != 1 or not len(grid):
         raise ValueError(f"lams must be a non-empty 1-D array; got shape {grid.shape}.")
     limits = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
-    return _solve(problem, grid, limits, _may_vanish(problem, lams))
+    return _lean_first(problem, grid, limits, _may_vanish(problem, lams))

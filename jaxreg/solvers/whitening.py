@@ -57,7 +57,11 @@ def factorize(
 
     basis, growth = pencil.cholesky_whitening(system)
     plain = Whitening(basis, projector=jnp.eye(size, dtype=lam.dtype), singular=jnp.array(False))
-    whitening = lazy_cond(~(growth * eps < pencil.SOUND), from_rows, plain)
+    unsound = ~(growth * eps < pencil.SOUND)
+    if problem.careful:
+        whitening = lazy_cond(unsound, from_rows, plain)
+    else:
+        whitening = plain._replace(basis=jnp.where(unsound, jnp.nan, basis))
     return Factorization(
         pencil=Pencil.of(whitening.basis, ridge, lam, rotate=many_lams),
         projector=whitening.projector,

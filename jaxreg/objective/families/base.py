@@ -37,7 +37,7 @@ class BaseFamily:
         return 1
 
     def allows(self, y: Array) -> Array:
-        return abs(y) < np.inf
+        return namespace(y).isfinite(y)
 
     def loss(self, eta: Array, y: Array) -> Array:
         raise NotImplementedError
@@ -79,7 +79,7 @@ class BaseFamily:
 
     def reach(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
         """How far a row's eta may sensibly move in one step."""
-        return abs(eta - y) if self.shift_invariant else self.unit(namespace(eta).asarray(y_spread))
+        return namespace(eta).abs(eta - y) if self.shift_invariant else 1.0
 
     def mean(self, eta: Array) -> Array:
         return eta

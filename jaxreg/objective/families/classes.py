@@ -44,7 +44,8 @@ class Binomial(BaseFamily):
         return self.loss_and_gradient(eta, y)[1]
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
-        odds = namespace(eta).exp(-abs(eta))
+        xp = namespace(eta)
+        odds = xp.exp(-xp.abs(eta))
         return odds / (1 + odds) ** 2
 
     def mean(self, eta: Array) -> Array:

@@ -47,7 +47,7 @@ class Huber(BaseFamily):
         return (eta - y).clip(-self.delta, self.delta)
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
-        return (abs(eta - y) <= self.delta).astype(eta.dtype)
+        return (namespace(eta).abs(eta - y) <= self.delta).astype(eta.dtype)
 
     def unit(self, sd: Array) -> Array:
         return namespace(sd).minimum(sd, self.delta)

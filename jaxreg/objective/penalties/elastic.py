@@ -51,7 +51,7 @@ class BoundPenalty(NamedTuple):
         if self.bounds is not None:
             lower, upper = self.bounds
             ok &= (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
-        return ok.all()
+        return namespace(ok).all(ok)
 
     # The penalty as a function of theta.
 
@@ -77,7 +77,9 @@ class BoundPenalty(NamedTuple):
         xp, end = namespace(theta, step), theta + step
         total = self.l2 * step * (theta + step / 2)
         if self.l1 is not None:
-            total += self.l1 * xp.where(theta * end > 0, xp.sign(end) * step, abs(end) - abs(theta))
+            total += self.l1 * xp.where(
+                theta * end > 0, xp.sign(end) * step, xp.abs(end) - xp.abs(theta)
+            )
         return (lam * total).sum(-1)
 
     def clip(self, theta: Array) -> Array:
@@ -125,7 +127,8 @@ class BoundPenalty(NamedTuple):
 
     def critical_lams(self, theta: Array, gradient: Array) -> Array:
         """For each coefficient at rest at theta, the lam below which the loss would move it."""
-        xp, pull = namespace(theta, gradient), abs(gradient)
+        xp = namespace(theta, gradient)
+        pull = xp.abs(gradient)
         if self.bounds is not None:
             pull *= xp.where(gradient > 0, theta > self.bounds[0], theta < self.bounds[1])
         with np.errstate(all="ignore"):

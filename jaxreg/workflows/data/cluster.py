@@ -1,20 +1,23 @@
 """Agreement between the processes of a `jax.distributed` job."""
 
+import operator
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import reduce
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 T = TypeVar("T")
 
 
-def spans_processes(mesh: Any) -> bool:
+def spans_processes(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
 
 
-def gather(mesh: Any, value: T) -> list[T]:
+def gather(mesh: Mesh | None, value: T) -> list[T]:
     """Every process's `value`, in the same order on each."""
     if not spans_processes(mesh):
         return [value]
@@ -26,11 +29,11 @@ def gather(mesh: Any, value: T) -> list[T]:
     return [pickle.loads(row.tobytes()) for row in process_allgather(padded)]
 
 
-def total(mesh: Any, value: Any) -> Any:
-    return sum(gather(mesh, value))
+def total(mesh: Mesh | None, value: T) -> T:
+    return reduce(operator.add, gather(mesh, value))
 
 
-def together(mesh: Any, work: Callable[[], T]) -> T:
+def together(mesh: Mesh | None, work: Callable[[], T]) -> T:
     """Do local work. If it fails anywhere it fails everywhere, so that no process hangs."""
     try:
         result = work()
@@ -43,6 +46,6 @@ def together(mesh: Any, work: Callable[[], T]) -> T:
     return result
 
 
-def agree(mesh: Any, what: str, describe: Callable[[], Any]) -> None:
+def agree(mesh: Mesh | None, what: str, describe: Callable[[], object]) -> None:
     if spans_processes(mesh) and len(set(gather(mesh, repr(describe())))) > 1:
         raise ValueError(f"The processes differ in {what}. Pass the same on each.")

@@ -96,5 +96,5 @@ def encode(
         y = y == classes[1]
     y = numbers("y", y).reshape(len(y), int(np.prod(y.shape[1:])))
     rule = f"The {family.name} family needs y to be {family.domain}; this is out of range."
-    complain("y", y, ~family.allows(y), rule, position)
+    complain("y", y, ~np.asarray(family.allows(y)), rule, position)
     return y

@@ -1,5 +1,6 @@
 """What all the fits to one data set share."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
@@ -14,7 +15,11 @@ from jaxreg.workflows.data.inputs import Features
 from jaxreg.workflows.results.archive import Contents, Header, Refusal
 from jaxreg.workflows.results.outcomes import warn
 
-_WITH_PARAMETERS = {"huber": Huber, "tweedie": Tweedie, "multinomial": Multinomial}
+_WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
+    "huber": Huber,
+    "tweedie": Tweedie,
+    "multinomial": Multinomial,
+}
 
 
 @dataclass(frozen=True, eq=False)

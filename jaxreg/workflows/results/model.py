@@ -114,7 +114,8 @@ class Model:
             path = Path(**{name: arrays[f"path.{name}"] for name in _PATH_ARRAYS}, _context=context)
         if header["cv"] is not None:
             scores = {name: arrays[f"cv.{name}"] for name in _CV_ARRAYS}
-            cv = CrossValidation(**scores, **header["cv"], path=path)
+            metric, method = header["cv"]["metric"], header["cv"]["method"]
+            cv = CrossValidation(**scores, metric=metric, method=method, path=path)
         return cls(
             theta=arrays["theta"],
             lam=arrays["lam"],

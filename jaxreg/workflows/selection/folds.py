@@ -109,7 +109,8 @@ class Folds:
     @cached_property
     def together(self) -> dict[int, Fits]:
         """On a small table: the fits that succeed side by side, by fold or as ALL_ROWS."""
-        job, found = self.job, {}
+        job = self.job
+        found: dict[int, Fits] = {}
         if _has_gaps(job) or not together.can_share(job.regression(), self.lams):
             return {}
         for first in range(0, self.splits.folds, _FOLDS_TOGETHER):

@@ -31,7 +31,7 @@ def _lam_max(regression: Regression, has_offset: bool) -> float:
         theta = problem.null if at_rest is None else at_rest.reshape(-1, problem.size)[target]
         gradient = problem.loss.evaluate([Request(np.array(theta)[None])])[0].gradient[0]
         critical = problem.penalty.critical_lams(theta, gradient)
-        largest = max(largest, critical[problem.penalty.l1_weights() > 0].max(initial=0))
+        largest = max(largest, float(critical[problem.penalty.l1_weights() > 0].max(initial=0)))
     return largest
 
 

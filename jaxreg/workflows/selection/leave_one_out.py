@@ -55,7 +55,7 @@ def _one_step(
             eta, scaled_y, top = step.predictors(rows)
             eta = y + (eta - scaled_y) if family.shift_invariant else eta
             own.add(eta[:, None], y, batch.weights)
-            leverage[at] = max(leverage[at], top)
+            leverage[at] = np.maximum(leverage[at], top)
         score = own.result()
         mean[at, target], se[at, target] = score.mean.item(), score.se.item()
         listener.get()(1)

@@ -30,7 +30,7 @@ def _deviance(family: BaseFamily, eta: Array, y: Array) -> Array:
 
 
 def _absolute_error(family: BaseFamily, eta: Array, y: Array) -> Array:
-    return abs(family.mean(eta) - y)
+    return np.abs(family.mean(eta) - y)
 
 
 def _error_rate(family: BaseFamily, eta: Array, y: Array) -> Array:
@@ -133,7 +133,7 @@ class Scorer:
     def result(self) -> Score:
         """A score of weight 0 if no row was held out."""
         parts = cluster.gather(self.mesh, (self.rows, self.weight, self.sums, self.kept))
-        rows, weight = (sum(part[at] for part in parts) for at in (0, 1))
+        rows, weight = sum(part[0] for part in parts), sum(part[1] for part in parts)
         if not rows:
             return Score(weight=0.0, mean=np.zeros((0, 0)), se=np.zeros((0, 0)))
         if self.by_row is None:
