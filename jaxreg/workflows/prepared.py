@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import jax
 import numpy as np
@@ -212,12 +212,22 @@ def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.nd
     return inputs.as_lams("lam", lams, 0)[None]
 
 
+@cache
+def _reuse_freed_memory() -> None:
+    """Have glibc keep freed arrays for reuse, as it does once it has seen a large one freed.
+
+    Until then it returns each to the system, and page faults take a quarter of a first call.
+    """
+    np.empty(30 * 2**20, np.uint8)  # never touched; glibc heeds sizes up to 32 MB
+
+
 @contextmanager
 def prepared(
     X: Features, y: Targets, lams: ArrayLike | None, options: Options, *, many: bool
 ) -> Iterator[tuple[PreparedFit, np.ndarray | None, Bar]]:
     """The fit, its checked lams as a 1-D array (or None if `many`), and its progress bar."""
     inputs.refuse_tracers(X, y, lams, options.weights, options.offset, options.penalty)
+    _reuse_freed_memory()
     mesh, dtype = placement.as_mesh(options.mesh), np.dtype(options.dtype)
     with jax.enable_x64(True), np.errstate(all="ignore"), progress() as bar:
         grid = cluster.together(mesh, lambda: _checked_lams(lams, many, options))
