@@ -24,7 +24,7 @@ def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
     def compiled(function: Callable[P, T]) -> Callable[P, T]:
         jitted = jax.jit(function, static_argnames=static)
-        _clear_programs.append(jitted.clear_cache)
+        _clear_programs.append(jitted.clear_cache)  # type: ignore[attr-defined]
         return jitted
 
     return compiled

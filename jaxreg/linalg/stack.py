@@ -45,7 +45,7 @@ def solve_stack(
     moves nothing along a flat direction.
     """
 
-    def masked(rows: slice | np.ndarray) -> np.ndarray:
+    def masked(rows: slice) -> np.ndarray:
         if matrices.ndim == 3 and supports.all():
             return matrices[rows].copy()
         kept = supports[rows].astype(float)
@@ -59,8 +59,8 @@ def solve_stack(
     failed = [solve(matrix, row, 0, True, True)[2] for matrix, row in pairs]  # all in place
     pivots = stack.diagonal(0, 1, 2).min(1, initial=1) ** 2
     doubtful = np.flatnonzero(~(pivots > FLAT * jitter) | (np.array(failed) != 0))
-    for row in doubtful:
-        root, flat = factor(masked(row[None])[0], jitter)
+    for row in doubtful.tolist():
+        root, flat = factor(masked(slice(row, row + 1))[0], jitter)
         half = lapack.dtrtrs(root, rhs[row] * supports[row], trans=1)[0]
         half[flat & (abs(half) * root.diagonal() < noise[row])] = 0
         x[row], pivots[row] = (

@@ -55,7 +55,8 @@ def error_scale(theta: Array, is_slope: Array, unit: Array | float, eps: float) 
     A fit's residual is max |step| / error_scale, for the Newton step that remains. It has no units.
     `unit` is a large change in eta, and keeps the scale above rounding when all slopes are near 0.
     """
-    xp, size = namespace(theta, unit), abs(theta)
+    xp = namespace(theta, unit)
+    size = xp.abs(theta)
     least = eps**0.25 * unit + float(np.finfo(theta.dtype).tiny)
     largest = xp.maximum((size * is_slope).max(-1, keepdims=True), least)
     return largest + ~is_slope * (unit + size)

@@ -35,6 +35,8 @@ class Anderson:
         size = row_dots(change, change)
         scale = np.where(size > _INDEPENDENT * whole, size**-0.5, 0)[:, None]
         self._pairs.append((scale * change, scale * move))
-        extra = -sum(row_dots(change, step)[:, None] * move for change, move in self._pairs)
+        extra = np.zeros(step.shape)
+        for change, move in self._pairs:
+            extra -= row_dots(change, step)[:, None] * move
         excess = row_dots(extra, extra) / (_REACH**2 * row_dots(step, step))
         return extra * np.fmax(excess, 1)[:, None] ** -0.5

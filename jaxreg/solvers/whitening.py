@@ -65,5 +65,5 @@ def factorize(
     return Factorization(
         pencil=Pencil.of(whitening.basis, ridge, lam, rotate=many_lams),
         projector=whitening.projector,
-        singular=whitening.singular,
+        singular=jnp.asarray(whitening.singular),
     )
