@@ -35,7 +35,8 @@ class PathDriver:
 
     def run(self) -> Fits:
         problem, count = self.problem, len(self.lams)
-        if not (problem.plan.screen and problem.penalty.selects):
+        # At lam 0 no gradient is too small to move a coefficient, so nothing can be screened.
+        if not (problem.plan.screen and problem.penalty.selects and self.lams.all()):
             self._fit(np.flatnonzero(self.live), 0, count)
             return self.fits
         theta = problem.null if self.guide is None else self.guide[0]
@@ -46,6 +47,8 @@ class PathDriver:
             entries = self._screen(kept, pull, self.lams[end - 1])
             self._fit(entries, done, end)
             passed, pull = self._check(entries, done, end)
+            if not passed and kept[entries].all():  # the set has stopped growing
+                self.fits.code[done], passed = Status.MAX_STEPS, 1
             # The next set holds the last answer's support, or those of the lams to do again.
             kept = np.asarray(self.fits.theta[min(done + passed, end - 1) : end].any(0))
             if not passed:  # the set must grow, or it could be chosen again
@@ -84,6 +87,7 @@ class PathDriver:
         kinked = own.l1_weights() > 0
         slack = 2 * (breach[:, kinked] / own.l1_weights()[kinked]).max(1, initial=0) / lams
         critical = np.asarray(penalty.critical_lams(theta, gradient))
+        critical[:, ~self.live] = 0  # a mirror column has a gradient, but may not enter
         last = critical[-1].copy()
         critical[:, entries] = 0
         missed = critical.max(1) > lams * (1 + slack.clip(*_TIE))

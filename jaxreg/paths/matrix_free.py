@@ -15,8 +15,8 @@ _MOST_ITERATIONS = 250
 _MOST_STEPS = 20  # and the same for Newton steps
 # Solves in one of the first steps. Each but the first follows a change in the support.
 _ROUNDS = 2
-# With fewer coefficients in use than rows, each is taken to keep this share of its curvature
-# whatever the others do.
+# Where no ridge bounds the error, a coefficient is taken to keep this share of its curvature
+# whatever the others do. That is an estimate, which nearly collinear columns can defeat.
 _OWN_CURVATURE = 0.02
 
 
@@ -76,10 +76,11 @@ class MatrixFreeCurvature:
     def _least_curvature(
         self, face: np.ndarray, diagonal: np.ndarray, ridge: np.ndarray
     ) -> np.ndarray:
-        """What turns a residual into an error.
+        """What turns a residual into an error. A fit that is returned counts on its ridge alone.
 
-        With more coefficients than rows, the loss is flat along some directions, and only the
-        penalty can be counted on.
+        So does any with more coefficients than rows, whose loss is flat in some directions.
         """
-        crowded = face.sum(1, keepdims=True) > self.problem.rows * self.problem.family.n_outputs / 2
-        return ridge + _OWN_CURVATURE * diagonal * ~(crowded & (ridge > 0))
+        problem = self.problem
+        crowded = face.sum(1, keepdims=True) > problem.rows * problem.family.n_outputs / 2
+        by_ridge = (ridge > 0) & (crowded | problem.certified)
+        return np.where(by_ridge, ridge, ridge + _OWN_CURVATURE * diagonal)

@@ -122,7 +122,8 @@ class Newton:
         lanes, certified = self.lanes, self.problem.certified
         if certified is True:
             return lanes.residual
-        rate = np.minimum(lanes.residual / before + (before == np.inf) + ~moved, found.rate)
+        seen = np.where(moved & (before < np.inf), lanes.residual / before, 1)
+        rate = np.minimum(seen, found.rate)
         left = self._size * found.doubt**0.5 * rate.clip(*_CONTRACTION)
         left = np.maximum(left / _SCORE_SLACK, found.floor)
         return (

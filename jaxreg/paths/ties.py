@@ -12,7 +12,7 @@ from jaxreg.paths.curvature import Anchor, whiten
 from jaxreg.paths.losses import Request
 from jaxreg.paths.problem import Fits, ScaledProblem
 
-_PROBES = 2
+_PROBES = 3
 
 
 def mirror_columns(squares: ScaledProblem, spread: np.ndarray) -> np.ndarray:
@@ -29,7 +29,7 @@ def mirror_columns(squares: ScaledProblem, spread: np.ndarray) -> np.ndarray:
     if len(columns) < 2:
         return columns[:0]
     # Mirror columns have the same products with any vector. These are Z'(Z v - y) for a few v.
-    probes = np.cos(np.outer(1 + np.arange(_PROBES), np.arange(squares.size) ** 2 % 10_007 + 1))
+    probes = np.random.default_rng(0).normal(size=(_PROBES, squares.size))
     probes *= (spread > 0) * max(squares.unit, squares.eps)
     products = squares.loss.evaluate([Request(probes)])[0].gradient[:, columns] / spread[columns]
     sign = np.sign(products[0])
@@ -42,7 +42,10 @@ def mirror_columns(squares: ScaledProblem, spread: np.ndarray) -> np.ndarray:
         groups[order] = np.append(0, new.cumsum())
         if new.all():
             return columns[:0]
-    return np.delete(columns, np.unique(groups, return_index=True)[1])
+    # Neighbours in a sorted order can form a chain, so each is held to the first of its group.
+    first = np.unique(groups, return_index=True)[1][groups]
+    same = (abs(keys - keys[:, first]) <= tolerance).all(0)
+    return columns[same & (first != np.arange(len(columns)))]
 
 
 def centre_classes(theta: np.ndarray, penalty: BoundPenalty) -> None:

@@ -49,6 +49,7 @@ def can_share(whole: Regression, lams: np.ndarray) -> bool:
     plan, penalty = whole.plan, whole.penalty
     small = plan.own_hessians(plan.outline.coefficients) and plan.place == "host"
     plain = penalty.penalized().all() and lams.all() and not penalty.bounded
+    plain = plain and whole.scaling.live.any()
     return small and bool(plain) and whole.targets == 1 and not (plan.gram or plan.compress)
 
 

@@ -81,9 +81,9 @@ class Upkeep:
         if slow.any() and not waiting and self.problem.shares_hessians:
             row = np.flatnonzero(slow)[slow.sum() // 2]
             self.wanted = int(lanes.index[row])
-            if self.anchor is None:  # the first factorization must not be lost to a rejection
-                moved = 0 * moved
-            lanes.length[row] *= moved[row]  # the Hessian is wanted where the lane will stand
+            # The Hessian is built at the trial point, so a doubtful trial waits for it.
+            if self.anchor is None or not moved[row]:
+                lanes.length[row] = 0
 
     def too_slow(self, lanes: Iterates, before: np.ndarray, iteration: int) -> np.ndarray:
         """The lanes whose remaining iterations, at this rate, cost more than a new Hessian."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.optimize import nnls
 
 import jaxreg
 from jaxreg import L1, L2, ConvergenceWarning, Status, Stream, fit, fit_path
@@ -104,3 +105,41 @@ def test_sparse_ridge_on_columns_of_every_scale(name, m, n, span):
         stacked = np.r_[X - X.mean(0), np.eye(n)] / X.std(0).clip(1)
         truth = np.linalg.lstsq(stacked, np.r_[y - y.mean(), np.zeros(n)])[0] / X.std(0).clip(1)
         assert error(model.theta, np.r_[0, truth], X) < 1e-6
+
+
+def test_the_levels_of_a_large_factor_are_no_mirrors():
+    level = np.repeat(np.arange(8000), 4)
+    X = sparse.csr_array((np.ones(32_000), (np.arange(32_000), level)))
+    y = 1.0 * np.random.default_rng(0).integers(0, 2, 32_000)
+    model = fit(X, y, 1.0, penalty="l1")
+    total = X.T @ (y - model.intercept)
+    assert_allclose(model.coef, (total - total.clip(-1, 1)) / 4, atol=1e-6)
+
+
+def test_mirrors_do_not_hold_up_a_rough_fit():
+    X, y = problem("binomial", n=200)
+    with pytest.warns(ConvergenceWarning, match="did not converge"):
+        fit(np.c_[X, X[:, :5]], y, 1.0, family="binomial", penalty="l1", max_steps=2)
+
+
+def test_a_bounded_lasso_reaches_lam_zero():
+    X, y = problem(n=200)
+    truth = nnls(X - X.mean(0), y - y.mean())[0]
+    assert_allclose(fit_path(X, y, [100, 0], penalty=L1(lower=0)).coef[1], truth, atol=1e-7)
+
+
+def test_sparse_ridge_on_nearly_duplicate_columns():
+    rng = np.random.default_rng(0)
+    first = sparse.random_array((2000, 300), density=0.05, rng=rng, format="csr")
+    second = first.copy()
+    second.data *= 1 + 1e-4 * rng.normal(size=second.nnz)
+    X, y = sparse.hstack([first, second]).tocsr(), first @ rng.normal(size=300)
+    for model in fit_path(X, y, [1e-3, 1e-4]):
+        assert newton_error(X, y, model.theta, model.lam) < 1e-6
+
+
+@pytest.mark.parametrize(("family", "cv", "mean"), [("poisson", 3, 1), ("gaussian", "loo", 0)])
+def test_a_model_with_nothing_to_fit(family, cv, mean):
+    X, y = np.zeros((30, 3)), np.arange(30) % 3 + 1.0
+    model = jaxreg.fit_cv(X, y, [1, 0.1], cv=cv, family=family, intercept=False)
+    assert not model.theta.any() and (model.predict(X) == mean).all()

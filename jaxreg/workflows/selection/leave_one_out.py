@@ -76,7 +76,7 @@ def left_out_scores(
     if source.resident is not None and fit.penalty.smooth and fit.plan.outline.wide:
         regression, compression = regression.compressed()
         source, theta = Source.of(source.resident._replace(X=compression.x, gaps=None)), None
-    if is_exact(fit):
+    if is_exact(fit) and regression.scaling.live.any():
         return _ridge(regression, source, lams, scorer), np.zeros(len(lams))
     theta = optimum(regression, lams[:, None]).theta if theta is None else theta
     return _one_step(regression, source, lams, theta, scorer)
