@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import Status
+from tests.conditions import newton_error
 from tests.reference import FAMILIES, error, extras, optimum, problem
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -92,10 +93,8 @@ def test_wide_l1_meets_the_optimality_conditions(name, ratio):
     X, y = problem(name, 60, 2000)
     for lam in (5.0, 0.1):
         solution = jaxreg.solve(X, y, lam, family=name, penalty=jaxreg.ElasticNet(ratio))
-        coef = np.asarray(solution.theta[1:])
-        pull = X.T @ (y - jaxreg.predict(solution.theta, X, family=name)) / lam - (1 - ratio) * coef
-        wanted = np.where(coef == 0, pull.clip(-ratio, ratio), ratio * np.sign(coef))
-        assert solution.converged and abs(pull - wanted).max() < 1e-5 * ratio
+        assert solution.converged
+        assert newton_error(X, y, np.asarray(solution.theta), lam, name, ratio) < 1e-6
 
 
 def test_l1_at_a_traced_lam_of_zero_has_least_norm():
