@@ -1,14 +1,14 @@
 """Where each public name is defined."""
 
 # ruff: noqa: F401
+from jaxreg.descent.loop import gradient_descent
+from jaxreg.descent.steps import gradient_step
 from jaxreg.objective.cost import cost, gradient, hand_gradient, predict
 from jaxreg.objective.families import Family, Huber, Multinomial, Tweedie
 from jaxreg.objective.penalties import L1, L2, ElasticNet
-from jaxreg.solvers.descent import gradient_descent
 from jaxreg.solvers.normal import normal_equation
 from jaxreg.solvers.results import Descent, Solution, Status
 from jaxreg.solvers.solve import solve, sweep
-from jaxreg.solvers.steps import gradient_step
 from jaxreg.workflows.cv import fit_cv
 from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.fit import fit, fit_path

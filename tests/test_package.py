@@ -17,7 +17,7 @@ from jaxreg.__main__ import main
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
 LAYERS = [
-    "extras", "linalg", "design", "objective", "solvers", "paths", "inference", "plots", "tables",
+    "extras", "linalg", "design", "objective", "solvers", "descent", "paths", "inference", "plots", "tables",
     "workflows", "sklearn", "cli",
 ]  # fmt: skip
 

@@ -1,6 +1,6 @@
 """A block of rows, and what may be asked of its matrix."""
 
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 from jaxreg.linalg.arrays import Array, namespace
 
@@ -14,9 +14,6 @@ class Matrix(Protocol):
     @property
     def shape(self) -> tuple[int, int]:
         """That of X."""
-
-    def scaled(self, centre: Array, inv_scale: Array) -> Self:
-        """The same X, seen with this centre and scale. It must not have been scaled before."""
 
     def matvec(self, theta: Array) -> Array:
         """Z theta', of shape (m, q)."""
@@ -52,12 +49,12 @@ class Block(NamedTuple):
         eta = self.X.matvec(theta)
         return eta if self.offset is None else eta + self.offset
 
-    def net_of_offset(self) -> "Block":
-        """The same problem with no offset, for a loss that depends on eta - y alone."""
-        return self if self.offset is None else self._replace(y=self.y - self.offset, offset=None)
+
+def silenced(weights: Array, values: Array) -> Array:
+    """The values of each row, with 0 where a row of weight 0 has overflowed."""
+    xp = namespace(weights, values)
+    return xp.where((weights != 0)[:, None] | xp.isfinite(values), values, 0)
 
 
 def weighted(weights: Array, values: Array) -> Array:
-    """weights * values by row, where weight 0 also silences an overflow."""
-    xp, weights = namespace(weights, values), weights.reshape(-1, *(1,) * (values.ndim - 1))
-    return weights * xp.where((weights != 0) | xp.isfinite(values), values, 0)
+    return weights[:, None] * silenced(weights, values)

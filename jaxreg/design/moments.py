@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.design.block import Block
@@ -70,23 +69,19 @@ def merge(parts: Sequence[Moments]) -> Moments:
     return total
 
 
-def sample_pivot(a: Array, weights: Array) -> Array:
+def sample_pivot(a: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The heaviest row of a dense array, moved to the mean of a sample."""
     heaviest, every = weights.argmax(), slice(None, None, max(len(weights) // SAMPLE, 1))
     w, row = weights[every], a[heaviest]
-    gaps = a[every] - row
-    if not isinstance(gaps, np.ndarray):  # on a device, rows of weight 0 may hold junk
-        gaps = jnp.where(w[:, None] > 0, gaps, 0)
-    return row + matmul(w, gaps) / (w.sum() + weights[heaviest])
+    return row + matmul(w, a[every] - row) / (w.sum() + weights[heaviest])
 
 
 def block_moments(block: Block, pivot: Array, with_gram: bool) -> Moments:
     """For a block whose X is already centred at its part of `pivot`, and whose y is not."""
     xp, n, w = namespace(block.y), block.X.shape[1], block.weights[:, None]
-    y = block.y - pivot[n:]
-    wy = w * y
+    y, offset = block.y - pivot[n:], block.offset
     if with_gram:
-        gram, xy = block.X.gram(block.weights), block.X.rmatvec(wy)[:, 1:].T
+        gram, xy = block.X.gram(block.weights), block.X.rmatvec(w * y)[:, 1:].T
         first, second, xx = gram[0], gram.diagonal(), gram[1:, 1:]
     else:
         first, second, xx, xy = block.X.rmatvec(w)[0], block.X.gram_diagonal(w)[0], None, None
@@ -96,9 +91,9 @@ def block_moments(block: Block, pivot: Array, with_gram: bool) -> Moments:
         pivot=pivot,
         weight=first[0],
         n_rows=(w > 0).sum(dtype=first.dtype),
-        offset=xp.zeros(1, w.dtype) if block.offset is None else (w * block.offset).sum(0),
-        first=xp.concatenate([first[1:], wy.sum(0)]),
-        second=xp.concatenate([second[1:], (wy * y).sum(0)]),
+        offset=xp.zeros(1, w.dtype) if offset is None else matmul(block.weights, offset),
+        first=xp.concatenate([first[1:], matmul(block.weights, y)]),
+        second=xp.concatenate([second[1:], matmul(block.weights, y * y)]),
         xx=xx,
         xy=xy,
     )

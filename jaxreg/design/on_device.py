@@ -9,12 +9,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxreg.design.block import Block
-from jaxreg.design.device import DeviceRows, device_moments, sum_blocks
+from jaxreg.design.device import DeviceRows
+from jaxreg.design.device_moments import device_moments
 from jaxreg.design.moments import Moments
 from jaxreg.design.protocol import BlockFunction, Sums, added
+from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.programs import kernel, on_cpu
+from jaxreg.linalg.programs import kernel
 
 T = TypeVar("T")
 
@@ -28,35 +30,24 @@ def power_of_two(count: int) -> int:
 class DeviceDesign:
     """A `Design` on one device or a mesh."""
 
-    rows: DeviceRows
-    scaling: Standardization | None = None
+    rows: DeviceRows  # as they were given, or with x = Z once it is standardized
+    few: bool = False  # whether so few rows have weight that only they should be read
 
     def moments(self, with_gram: bool) -> Moments:
-        moments = jax.device_get(device_moments(self.rows, with_gram))
+        moments = jax.device_get(device_moments(self.rows, with_gram, self.few))
         return jax.tree.map(lambda a: np.asarray(a, np.float64)[()], moments)
 
     def standardized(self, scaling: Standardization) -> Self:
-        return replace(self, scaling=scaling)
+        return replace(self, rows=_held(ScaledRows(self.rows, self._in_dtype(scaling))))
 
     def take(self, columns: np.ndarray) -> Self:
-        assert self.scaling is not None
-        scaling = self.scaling._replace(
-            centre=self.scaling.centre[columns],
-            inv_scale=self.scaling.inv_scale[np.append(0, columns + 1)],
-        )
-        return type(self)(self.rows._replace(x=_columns(self.rows.x, columns)), scaling)
+        z = _columns(self.rows.x, np.append(0, columns + 1))
+        return replace(self, rows=self.rows._replace(x=z))
 
     def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
-        # A block's linear predictors take at most 16 MB on a CPU, and 512 MB on an accelerator.
-        room = 2**21 if on_cpu() else 2**26
+        source = ScaledRows(self.rows, scaling=None)
         results = [
-            sum_blocks(
-                _standardized_call,
-                self.rows,
-                Partial(function),
-                *self._in_dtype((self.scaling, args)),
-                most_rows=max(room // outputs, 64),
-            )
+            sum_blocks(function, source, *self._in_dtype(args), outputs=outputs, few=self.few)
             for function, args, outputs in jobs
         ]
         return [added(None, result) for result in jax.device_get(results)]
@@ -86,10 +77,9 @@ def _columns(x: Array, columns: Array) -> Array:
     return x[:, columns]
 
 
-def _standardized_call(
-    block: Block, function: Callable[..., T], scaling: Standardization, args: tuple[object, ...]
-) -> T:
-    return function(scaling.block(block), *args)
+@kernel()
+def _held(source: ScaledRows) -> DeviceRows:
+    return source.held().rows
 
 
 def _prepared_call(

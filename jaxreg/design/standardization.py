@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxreg.design.block import Block
+import numpy as np
+
 from jaxreg.design.moments import Moments
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
@@ -14,6 +15,20 @@ class Gram(NamedTuple):
     zz: Array
     zy: Array  # (targets, n + 1)
     yy: Array  # (targets,)
+
+
+class Spread(NamedTuple):
+    """Of each column, by weight."""
+
+    mean: Array
+    variance: Array
+
+    def about(self, centred: bool) -> tuple[Array, Array]:
+        """The mean or else 0, and the root mean square about it."""
+        xp = namespace(self.mean)
+        if centred:
+            return self.mean, xp.sqrt(self.variance)
+        return xp.zeros_like(self.mean), xp.sqrt(self.variance + self.mean**2)
 
 
 class Standardization(NamedTuple):
@@ -30,33 +45,43 @@ class Standardization(NamedTuple):
     weight: Array
 
     @classmethod
-    def of(
-        cls, moments: Moments, n: int, intercept: Array | bool, centre_y: bool
+    def of(cls, moments: Moments, n: int, intercept: bool, centre_y: bool) -> "Standardization":
+        mean, variance = moments.mean, moments.variance
+        x, y = Spread(mean[:n], variance[:n]), Spread(mean[n:], variance[n:])
+        return cls.from_spreads(x, y, moments.weight, intercept, centre_y)
+
+    @classmethod
+    def from_spreads(
+        cls, x: Spread, y: Spread, weight: Array, intercept: bool, centre_y: bool
     ) -> "Standardization":
-        xp, mean = namespace(moments.pivot, intercept), moments.mean
-        centre = xp.where(intercept, mean, 0)
-        size = xp.sqrt(moments.variance + (mean - centre) ** 2)
-        power = xp.frexp(size[:n] * 2**-0.5)[1]
-        inv_scale = xp.ldexp((size[:n] > 0).astype(mean.dtype), -power)
-        return cls(
-            centre=centre[:n],
-            inv_scale=xp.concatenate([xp.asarray(intercept, mean.dtype)[None], inv_scale]),
-            y_centre=centre[n:] * centre_y,
-            y_spread=size[n:],
-            weight=moments.weight,
+        xp, (centre, size), (y_centre, y_size) = (
+            namespace(*x),
+            x.about(intercept),
+            y.about(intercept),
         )
+        inv_scale = (size > 0) * 2 ** -xp.round(xp.log2(xp.where(size > 0, size, 1)))
+        return cls(
+            centre=centre,
+            inv_scale=xp.concatenate([xp.full(1, intercept, size.dtype), inv_scale]),
+            y_centre=y_centre * centre_y,
+            y_spread=y_size,
+            weight=weight,
+        )
+
+    @classmethod
+    def centring(cls, centre: Array, y_centre: Array) -> "Standardization":
+        """With no change of scale, in the columns or the weights."""
+        one = np.ones(len(centre) + 1, centre.dtype)
+        return cls(centre=centre, inv_scale=one, y_centre=y_centre, y_spread=one[:1], weight=one[0])
+
+    def revived(self) -> "Standardization":
+        """With a scale of 1 for constant columns, which a derivative in X must see."""
+        is_slope = np.arange(len(self.inv_scale)) > 0
+        return self._replace(inv_scale=self.inv_scale + (is_slope & ~self.live))
 
     @property
     def live(self) -> Array:
         return self.inv_scale > 0
-
-    def block(self, block: Block) -> Block:
-        return Block(
-            X=block.X.scaled(self.centre, self.inv_scale),
-            y=block.y - self.y_centre,
-            weights=block.weights / self.weight,
-            offset=block.offset,
-        )
 
     def gram(self, moments: Moments) -> Gram:
         """From moments that hold X'X, of any rows."""

@@ -9,11 +9,19 @@ from scipy.linalg import lapack
 from jaxreg.linalg.arrays import Array
 
 
+def diagonal_of(matrix: Array) -> Array:
+    """JAX's own `diagonal` is a gather, which takes longer to compile."""
+    if isinstance(matrix, np.ndarray):
+        return matrix.diagonal()
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0).sum(0)
+
+
 def inverse_root(matrix: Array) -> Array:
     """The upper triangular B with B' matrix B = I, or NaN if the matrix is not positive."""
     if not isinstance(matrix, np.ndarray):
         eye = jnp.eye(len(matrix), dtype=matrix.dtype)
-        return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrix), eye, lower=True).T
+        root = jnp.linalg.cholesky(matrix, symmetrize_input=False)
+        return jax.scipy.linalg.solve_triangular(root, eye, lower=True).T
     root, failed = lapack.dpotrf(matrix.T)
     return np.full_like(matrix, np.nan) if failed else lapack.dtrtri(root, overwrite_c=True)[0]
 
@@ -21,7 +29,7 @@ def inverse_root(matrix: Array) -> Array:
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
     if not isinstance(matrix, np.ndarray):
-        return jnp.linalg.eigh(matrix)
+        return jnp.linalg.eigh(matrix, symmetrize_input=False)
     return scipy.linalg.eigh(matrix.T, driver="evd", check_finite=False)
 
 

@@ -46,7 +46,8 @@ def typical_lam(diagonal: Array) -> Array:
 
 
 def _equilibrated(system: Array) -> tuple[Array, Array]:
-    scale = namespace(system).where(system.diagonal() > 0, system.diagonal(), 1) ** -0.5
+    diagonal = dense.diagonal_of(system)
+    scale = namespace(system).where(diagonal > 0, diagonal, 1) ** -0.5
     return system * scale * scale[:, None], scale
 
 
@@ -96,7 +97,8 @@ def _least_norm(null: Array, norm: Array, eps: float) -> Array:
     eye = xp.eye(len(null), dtype=null.dtype)
     # Rounding must not tie a null direction to an unrelated column of a very different scale.
     null = xp.where(abs(null) > eps**0.6, null, 0)
-    involved = xp.where(null.diagonal() > 0, norm, 0)
+    involved = xp.where(dense.diagonal_of(null) > 0, norm, 0)
     norm = xp.clip(norm * typical_lam(involved), eps**0.4, eps**-0.4)
     system = matmul(null * norm, null) + matmul((eye - null) * norm, eye - null)
-    return eye - xp.linalg.solve(system, null * norm)
+    root = dense.inverse_root(system)
+    return eye - matmul(root, matmul(root.T, null * norm))

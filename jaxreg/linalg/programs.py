@@ -1,9 +1,11 @@
-"""The compiled programs that jaxreg keeps."""
+"""The compiled programs that jaxreg keeps, and the room that they have."""
 
 from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar
 
 import jax
+import numpy as np
+from jax.typing import DTypeLike
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -13,10 +15,25 @@ _SHAPES_KEPT = 24
 _clear_programs: list[Callable[[], None]] = []
 _shapes: set[Hashable] = set()
 
+# Temporaries may take this many bytes on a CPU, and this share of an accelerator's memory.
+_CPU_BYTES, _CARD_SHARE = 2**26, 1 / 16
+_ASSUMED_CARD = 2**33  # for one that does not say what it has
+
 
 def on_cpu() -> bool:
     device = jax.default_device.value
     return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+
+
+def card_memory() -> int:
+    """In bytes. Only a local device can be asked."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_CARD)
+
+
+def room_for(numbers: int, dtype: DTypeLike) -> int:
+    """How many rows or lanes to work on at once, if each needs so many temporary numbers."""
+    room = _CPU_BYTES if on_cpu() else int(card_memory() * _CARD_SHARE)
+    return max(room // (numbers * np.dtype(dtype).itemsize), 1)
 
 
 def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:

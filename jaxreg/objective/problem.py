@@ -1,6 +1,6 @@
 """The arguments that all pure functions share, with their shapes checked."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import jax
@@ -12,6 +12,7 @@ from jaxreg.design.device import DeviceRows, Layout
 from jaxreg.linalg.arrays import Array, is_traced, namespace
 from jaxreg.linalg.programs import note_shape
 from jaxreg.objective.families import BaseFamily, as_family
+from jaxreg.objective.notices import warn
 from jaxreg.objective.penalties import BoundPenalty, Penalty, as_penalty
 
 A = TypeVar("A", bound=Array)
@@ -27,12 +28,18 @@ class Problem:
     penalty: BoundPenalty  # on the n slopes
     intercept: bool = field(metadata={"static": True})
     output_shape: tuple[int, ...] = field(metadata={"static": True})  # () for a 1-D y
+    weighted: bool = field(metadata={"static": True})  # if not, every weight is 1
     # If not, an ill-conditioned Hessian ends the fit, and its slow cure need not be compiled.
     careful: bool = field(default=True, metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:
         return self.rows.y.dtype
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """That of the separate fits. Classes are one fit."""
+        return self.output_shape if self.family.n_outputs == 1 else ()
 
     @property
     def masked_penalty(self) -> BoundPenalty:
@@ -43,10 +50,44 @@ class Problem:
         """theta, with theta_0 at 0 if there is no intercept."""
         return theta if self.intercept else jnp.where(jnp.arange(theta.shape[-1]) > 0, theta, 0)
 
+    def without_junk(self) -> "Problem":
+        """With 0 in place of NaN and the like, which a row of weight 0 may hold.
+
+        X is cleaned whatever the weights are, so that a `vmap` over them shares it. A row that
+        has both junk and weight gets the weight NaN.
+        """
+        if not self.weighted:
+            return self
+        rows, largest = self.rows, float(jnp.finfo(self.dtype).max) ** 0.5
+        sane, used = jnp.abs(rows.x) < largest, (rows.weights != 0)[:, None]
+        y, offset = jax.tree.map(
+            lambda a: jnp.where(used | (jnp.abs(a) < largest**0.5), a, 0), (rows.y, rows.offset)
+        )
+        weights = jnp.where(used[:, 0] & ~sane.all(1), jnp.nan, rows.weights)
+        clean = rows._replace(x=jnp.where(sane, rows.x, 0), y=y, weights=weights, offset=offset)
+        return replace(self, rows=clean)
+
+    def as_lam(self, lam: ArrayLike) -> jax.Array:
+        """A column, with one number for all the targets or one for each."""
+        lam = as_array("lam", lam, self.dtype)
+        if lam.shape not in ((), self.target_shape):
+            each = (
+                f", or one for each of the {self.target_shape[0]} targets"
+                if self.target_shape
+                else ""
+            )
+            raise ValueError(
+                f"lam must be one number{each}; got shape {lam.shape}. "
+                "For many, use sweep or jax.vmap."
+            )
+        return lam.reshape(-1, 1)
+
     def valid(self) -> Array:
         """Whether the weights, targets, offsets and penalty hold allowed values."""
         weights, offset = self.rows.weights, self.rows.offset
         ok = self.family.allows(self.rows.y) & (True if offset is None else jnp.isfinite(offset))
+        if not self.weighted:
+            return ok.all() & self.penalty.valid()
         ok = (ok.all(1) | (weights == 0)) & (weights >= 0) & (weights < np.inf)
         return ok.all() & (weights.max() > 0) & self.penalty.valid()
 
@@ -98,6 +139,15 @@ def as_offset(offset: A | None, m: int, columns: tuple[int, ...]) -> A | None:
         wanted = f"{(m,)} or {(m, *columns)}" if columns else (m,)
         raise ValueError(f"offset must have shape {wanted}; got {offset.shape}.")
     return None if offset is None else namespace(offset).reshape(offset, (m, -1 if m else 1))
+
+
+def warn_if_offset_cancels(family: BaseFamily, offset: Array | None) -> None:
+    if family.n_outputs > 1 and offset is not None and offset.ndim == 1:
+        warn(
+            "A 1-D offset does nothing in a multinomial model: it raises all classes alike. "
+            f"Pass one column for each class, with shape (rows, {family.n_outputs}).",
+            UserWarning,
+        )
 
 
 def as_theta(theta: Array, n: int, columns: tuple[int, ...]) -> Array:
@@ -159,6 +209,7 @@ def make_problem(
     columns = y.shape[1:]
     note_shape((X.shape, columns))
     offset = None if offset is None else as_array("offset", offset, X.dtype)
+    warn_if_offset_cancels(family, offset)
     rows = DeviceRows(
         x=X,
         y=y.reshape(m, -1).astype(X.dtype),
@@ -169,10 +220,11 @@ def make_problem(
     penalty = as_penalty(penalty)
     problem = Problem(
         rows=rows,
-        family=family,
+        family=family.as_argument(X.dtype),
         penalty=penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty))),
         intercept=bool(intercept),
         output_shape=columns,
+        weighted=weights is not None,
     )
     start = np.zeros((n + 1, *columns)) if theta is None else theta
     return problem, as_theta(start.astype(X.dtype), n, columns)

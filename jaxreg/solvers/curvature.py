@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, Self
 import jax.numpy as jnp
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array
+from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.pencil import Pencil
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.control import choose, lazy_cond
@@ -114,7 +115,7 @@ class DenseHessian(NamedTuple):
         def hvp(d: Array) -> Array:
             return ratio * matmul(d, self.matrix)
 
-        model = quadratic_model(problem, request, hvp, ratio * self.matrix.diagonal(), index)
+        model = quadratic_model(problem, request, hvp, ratio * diagonal_of(self.matrix), index)
         x, error = minimize(
             model,
             by_cholesky(model, self.matrix, ratio, 10 * gap_noise(problem, request)),
@@ -165,7 +166,7 @@ def blank_hessian(problem: ScaledProblem) -> Hessian:
     size = capacity(problem)
     if size > SQUARE_LIMIT:
         return MatrixFreeHessian()
-    matrix = jnp.zeros((size, size), problem.rows.y.dtype)
+    matrix = jnp.zeros((size, size), problem.dtype)
     zero = matrix[0, 0]
     if problem.penalty.smooth:
         pencil = Pencil(basis=matrix, spectrum=matrix[0], lam=zero)

@@ -10,54 +10,106 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from jaxreg.design.block import Block
+from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
+from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
+from jaxreg.linalg.dense import diagonal_of
+from jaxreg.linalg.lanes import map_lanes
 from jaxreg.linalg.products import matmul
-from jaxreg.objective.cost import loss_by_autodiff
+from jaxreg.linalg.programs import room_for
+from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.families.guarded import Guarded
 from jaxreg.objective.penalties import BoundPenalty
 from jaxreg.objective.problem import Problem
 from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
-from jaxreg.solvers.scaled import ScaledProblem, largest
+from jaxreg.solvers.scaled import ScaledProblem, fitted_rows, largest
 
 
-def _cost_and_gradient(
-    scaled: ScaledProblem, theta: Array, problem: Problem, lam: Array
+def _losses_and_gradients(block: Block, family: BaseFamily, thetas: Array) -> tuple[Array, Array]:
+    family = Guarded(family, block.weights)
+
+    def one(theta: Array) -> tuple[Array, Array]:
+        eta, w = block.predictor(theta), block.weights
+        loss = matmul(w, family.loss(eta, block.y)).sum()
+        return loss, block.X.rmatvec(w[:, None] * family.gradient(eta, block.y))
+
+    return jax.vmap(one)(thetas)
+
+
+def _conditions(
+    scaling: Standardization, thetas: Array, problem: Problem, lam: Array
 ) -> tuple[Array, Array]:
-    """J, and a multiple of its gradient, in coordinates that do not move with the problem."""
-    rows, scaling = problem.rows, scaled.standardization
-    rows = rows.net_of_offset() if problem.family.shift_invariant else rows
-    loss, gradient = scaled._replace(rows=rows).sum_blocks(loss_by_autodiff, theta)
+    """Each J, and a multiple of its gradient, in coordinates that do not move with the problem."""
+    source, outputs = ScaledRows(fitted_rows(problem), scaling), thetas[..., 0].size
+    loss, gradient = sum_blocks(
+        _losses_and_gradients, source, problem.family, thetas, outputs=outputs
+    )
     penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
-    cost = (loss * scaling.weight + penalty.value(theta, lam).sum()) / rows.weights.sum()
-    return cost, gradient + penalty.gradient(theta, lam / scaling.weight)
+    cost = (loss * scaling.weight + penalty.value(thetas, lam).sum(-1)) / problem.rows.weights.sum()
+    return cost, gradient + penalty.gradient(thetas, lam / scaling.weight)
 
 
-def _solve_active(
+def _is_factored(problem: Problem) -> bool:
+    """With far fewer rows than coefficients, conjugate gradients end in few steps."""
+    (m, n), classes = problem.rows.shape, problem.family.n_outputs
+    return (n + 1) * classes <= min(SQUARE_LIMIT, max(4 * m * classes, 512))
+
+
+def _by_cholesky(
     problem: ScaledProblem, lam: Array, theta: Array, active: Array, b: Array
 ) -> Array:
     """H^-1 b on the active set, for one lane."""
-    ridge, size, eps = problem.penalty.curvature(lam), len(theta), epsilon(theta)
-    # With far fewer rows than coefficients, conjugate gradients end in few steps.
-    if size <= min(SQUARE_LIMIT, max(4 * problem.rows.y.size, 512)):
-        hessian = problem.hessian(theta, 0.0)
-        nullspace = hessian.diagonal().mean() * problem.nullspace_matrix(jnp.arange(size))
-        hessian += jnp.diag(ridge) + nullspace
-        # The jitter picks one solution among dependent columns. A second solve removes its bias.
-        system = ActiveSystem.of(hessian, active, jitter=eps**0.75)
-        first = system.solve(b)
-        return first + system.solve(b - matmul(hessian, first))
+    hessian, size = problem.hessian(theta, None), len(theta)
+    if problem.family.n_outputs > 1:
+        hessian += diagonal_of(hessian).mean() * problem.nullspace_matrix(jnp.arange(size))
+    hessian += jnp.diag(problem.penalty.curvature(lam))
+    # The jitter picks one solution among dependent columns. A second solve removes its bias.
+    system = ActiveSystem.of(hessian, diagonal_of(hessian), active, jitter=epsilon(b) ** 0.75)
+    first = system.solve(b)
+    return first + system.solve(b - matmul(hessian, first))
+
+
+def _by_products(
+    problem: ScaledProblem, lam: Array, theta: Array, active: Array, b: Array
+) -> Array:
+    """The same, by conjugate gradients."""
+    ridge = problem.penalty.curvature(lam)
+    diagonal = problem.hessian_diagonal(theta[None])[0] + ridge
+    active &= diagonal > 0
+    diagonal = jnp.where(active, diagonal, 1)
 
     def product(v: Array) -> Array:
         kept = active * v
         image = problem.hvp(theta[None], kept[None])[0] + problem.nullspace_term(kept)
         return jnp.where(active, image + ridge * kept, v)
 
-    diagonal = jnp.where(active, problem.hessian_diagonal(theta[None])[0] + ridge, 1)
-
     def iterate(_: object, b: Array) -> Array:
-        goal = eps**0.75 * largest(b * diagonal**-0.5)
-        return conjugate_gradients(product, diagonal, b, goal, limit=10 * size)
+        goal = epsilon(b) ** 0.75 * largest(b * diagonal**-0.5)
+        return conjugate_gradients(product, diagonal, b, goal, limit=10 * len(theta))
 
     return jax.lax.custom_linear_solve(product, active * b, iterate, symmetric=True)
+
+
+def _solve_active(
+    problem: Problem, scaled: ScaledProblem, lam: Array, thetas: Array, active: Array, b: Array
+) -> Array:
+    """H^-1 b for each lam and target."""
+    factored, targets, size = _is_factored(problem), scaled.n_targets, scaled.penalty.size
+    scaled = scaled.for_solving(with_gram=factored and problem.family.quadratic)
+
+    def one(lane: tuple[Array, ...]) -> Array:
+        own = scaled.target(lane[0]) if targets > 1 else scaled
+        return (_by_cholesky if factored else _by_products)(own, *lane[1:])
+
+    lanes = (
+        jnp.tile(jnp.arange(targets), len(lam)),
+        jnp.broadcast_to(lam, (len(lam), targets, 1)).ravel(),
+        *(a.reshape(-1, size) for a in (thetas, active, b)),
+    )
+    rows = 0 if scaled.gram is not None else problem.rows.shape[0]
+    numbers = 4 * (size * (size + rows) if factored else size + rows * problem.family.n_outputs)
+    return map_lanes(one, lanes, room_for(numbers, b.dtype)).reshape(b.shape)
 
 
 def _bound_motion(slopes: Array, penalty: BoundPenalty, tangent: BoundPenalty, lam: Array) -> Array:
@@ -75,8 +127,8 @@ def _bound_motion(slopes: Array, penalty: BoundPenalty, tangent: BoundPenalty, l
 
 
 @jax.custom_jvp
-def differentiable(theta: Array, cost: Array, problem: Problem, lams: Array) -> tuple[Array, Array]:
-    """theta (lams, targets, n + 1) and cost (lams,), as functions of the problem and lams."""
+def differentiable(theta: Array, cost: Array, problem: Problem, lam: Array) -> tuple[Array, Array]:
+    """theta (lams, targets, n + 1) and cost (lams,), as functions of the problem and lam."""
     return theta, cost
 
 
@@ -87,31 +139,24 @@ Arguments = tuple[Array, Array, Problem, Array]
 def _differentiable_jvp(
     primals: Arguments, tangents: Arguments
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    (_, _, problem, lams), (_, _, dproblem, dlams) = primals, tangents
+    (_, _, problem, lam), (_, _, dproblem, dlam) = primals, tangents
     thetas, costs = differentiable(*primals)
+    # A constant column's coefficient is 0, but would not stay so if X moved.
     scaled = ScaledProblem.of(problem)
-    scaling, classes = scaled.standardization, problem.family.n_outputs
+    scaling = scaled.standardization.revived()
+    scaled = scaled.rescaled(problem, scaling)
 
-    def at_one_lam(args: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        theta, lam, dlam = args
-        active = problem.masked_penalty.active(theta, lam) & scaling.live
-        forced = _bound_motion(theta[:, 1:], problem.penalty, dproblem.penalty, lam)
-        point, push = scaling.to_scaled(theta), jnp.pad(forced, ((0, 0), (1, 0)))
-        push *= scaling.live / jnp.where(scaling.live, scaling.inv_scale, 1)
-        _, (dcost, dgradient) = jax.jvp(
-            partial(_cost_and_gradient, scaled), (point, problem, lam), (push, dproblem, dlam)
-        )
+    forced = _bound_motion(thetas[..., 1:], problem.penalty, dproblem.penalty, lam)
+    point = scaling.to_scaled(thetas)
+    push = jnp.pad(forced / scaling.inv_scale[1:], ((0, 0), (0, 0), (1, 0)))
+    _, (dcost, dgradient) = jax.jvp(
+        partial(_conditions, scaling), (point, problem, lam), (push, dproblem, dlam)
+    )
 
-        def for_target(lane: tuple[Array, ...]) -> Array:
-            one = scaled.target(lane[0]) if scaled.n_targets > 1 else scaled
-            return _solve_active(one, lam / scaling.weight, *lane[1:])
-
-        lanes = [a.reshape(scaled.n_targets, -1) for a in (point, active, -dgradient)]
-        free = jax.lax.map(for_target, (jnp.arange(scaled.n_targets), *lanes)).reshape(theta.shape)
-        dslopes = forced + (free * scaling.inv_scale)[:, 1:]
-        dintercept = free[:, :1] - matmul(dslopes, scaling.centre[:, None])
-        if classes > 1:  # their intercepts sum to 0
-            dintercept -= dintercept.mean()
-        return jnp.concatenate([dintercept, dslopes], axis=1), dcost
-
-    return (thetas, costs), jax.lax.map(at_one_lam, (thetas, lams, dlams))
+    active = problem.masked_penalty.active(thetas, lam) & scaling.live
+    free = _solve_active(problem, scaled, lam / scaling.weight, point, active, -dgradient)
+    dslopes = forced + (free * scaling.inv_scale)[..., 1:]
+    dintercept = free[..., :1] - matmul(dslopes, scaling.centre[:, None])
+    if problem.family.n_outputs > 1:  # their intercepts sum to 0
+        dintercept -= dintercept.mean(1, keepdims=True)
+    return (thetas, costs), (jnp.concatenate([dintercept, dslopes], axis=-1), dcost)

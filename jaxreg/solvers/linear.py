@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.dense import diagonal_of
 from jaxreg.solvers.scaled import dot, largest
 
 # A pivot within this factor of the jitter belongs to a column that depends on earlier ones.
@@ -19,27 +20,30 @@ class ActiveSystem(NamedTuple):
 
     root: Array
     scale: Array  # 0 off the active set
+    pivots: Array  # the diagonal of root
     dependent: Array
 
     @classmethod
-    def of(cls, matrix: Array, active: Array, jitter: float) -> "ActiveSystem":
-        active &= matrix.diagonal() > 0
-        scale = active * jnp.where(active, matrix.diagonal(), 1) ** -0.5
+    def of(cls, matrix: Array, diagonal: Array, active: Array, jitter: float) -> "ActiveSystem":
+        """A has this diagonal, and is `matrix` off it."""
+        active &= diagonal > 0
+        scale = active * jax.lax.rsqrt(jnp.where(active, diagonal, 1))
         eye = jnp.eye(len(matrix), dtype=bool)
         scaled = jnp.where(eye, 1 + jitter, matrix * scale * scale[:, None])
         root = jnp.linalg.cholesky(scaled, symmetrize_input=False)
-        return cls(root=root, scale=scale, dependent=root.diagonal() ** 2 < _DEPENDENT * jitter)
+        pivots = diagonal_of(root)
+        return cls(root=root, scale=scale, pivots=pivots, dependent=pivots**2 < _DEPENDENT * jitter)
 
     def solve(self, b: Array, noise: Array | None = None) -> Array:
         """A part of b below `noise` is rounding, and moves no dependent column."""
         half = solve_triangular(self.root, b * self.scale, lower=True)
         if noise is not None:
-            half = jnp.where(self.dependent & (abs(half) * self.root.diagonal() < noise), 0, half)
+            half = jnp.where(self.dependent & (abs(half) * self.pivots < noise), 0, half)
         return self.scale * solve_triangular(self.root, half, lower=True, trans=1)
 
     def error(self) -> Array:
         """The relative error that rounding leaves in a solve."""
-        return epsilon(self.root) / jnp.where(self.dependent, 1, self.root.diagonal() ** 2).min()
+        return epsilon(self.root) / jnp.where(self.dependent, 1, self.pivots**2).min()
 
 
 class _Search(NamedTuple):

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, epsilon
-from jaxreg.solvers.control import lazy_cond
+from jaxreg.linalg.lanes import map_lanes
+from jaxreg.linalg.programs import room_for
 from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
 from jaxreg.solvers.scaled import Loss, ScaledProblem, largest
 from jaxreg.solvers.subproblem import ActiveSolver, Point, Subproblem
@@ -27,7 +28,7 @@ class StepRequest(NamedTuple):
     lam: Array
     running: Array
     length: Array  # the share of a step that the line search allows
-    damping: Array  # one number for all lanes
+    damping: Array | None  # one number for all lanes, if the family needs any
     tol: Array | float
 
 
@@ -72,22 +73,18 @@ def quadratic_model(
 
 
 def by_cholesky(model: Subproblem, matrix: Array, ratio: Array, noise: Array) -> ActiveSolver:
-    """A lane at a time, where its Hessian is ratio * matrix off the diagonal."""
+    """A batch of factorizations, where a lane's Hessian is ratio * matrix off the diagonal."""
     size = len(matrix)
     jitter = 2 * (10 + size) * epsilon(matrix)  # the rounding in a Cholesky factor
 
+    def one(lane: tuple[Array, ...]) -> tuple[Array, Array]:
+        diagonal, ratio, noise, active, b = lane
+        system = ActiveSystem.of(ratio * matrix, diagonal, active, jitter)
+        return jnp.nan_to_num(system.solve(b, noise)), system.error()[None]
+
     def solver(active: Array, b: Array, pending: Array) -> tuple[Array, Array]:
-        def one(lane: Array) -> tuple[Array, Array]:
-            hessian = jnp.where(
-                jnp.eye(size, dtype=bool), model.diagonal[lane], ratio[lane] * matrix
-            )
-            system = ActiveSystem.of(hessian, active[lane], jitter)
-            return jnp.nan_to_num(system.solve(b[lane], noise[lane])), system.error()[None]
-
-        def if_pending(lane: Array) -> tuple[Array, Array]:
-            return lazy_cond(pending[lane, 0], lambda: one(lane), (0 * b[lane], 0 * ratio[lane]))
-
-        return jax.lax.map(if_pending, jnp.arange(len(b)))
+        lanes = model.diagonal, ratio, noise, active, b * pending
+        return map_lanes(one, lanes, width=room_for(3 * size**2, b.dtype))
 
     return solver
 

@@ -45,7 +45,7 @@ class _Sharing(NamedTuple):
     anchor: Array  # the lane to build the next one at
     stale: Array  # whether to build it
     own: Array  # for each lane, whether the present one was built at its theta
-    damping: Array
+    damping: Array | None  # for a family that needs it
 
 
 class _State(NamedTuple):
@@ -58,7 +58,7 @@ class _State(NamedTuple):
     hessian: Hessian
 
 
-def _evaluate(problem: ScaledProblem, theta: Array, damping: Array) -> Loss:
+def _evaluate(problem: ScaledProblem, theta: Array, damping: Array | None) -> Loss:
     # In float32, X'X is good enough for a Hessian, but the gradient must come from the rows.
     if problem.gram is not None and theta.dtype == np.float64:
         return gram_loss(problem.gram, theta)
@@ -138,9 +138,12 @@ def _too_slow(problem: ScaledProblem, residual: Array, before: Array, goal: floa
 
 def _next_sharing(sharing: _Sharing, wanted: Array, moved: Array) -> _Sharing:
     """Anchor at the middle lane of those that want a Hessian. Damp as Levenberg and Marquardt."""
-    anchor = (2 * wanted.cumsum() >= wanted.sum()).argmax().astype(jnp.int32)
-    damping = jnp.where(moved[anchor, 0], sharing.damping / 4, sharing.damping * 8)
-    damping = jnp.where(wanted.any(), damping.clip(epsilon(damping) ** 0.75, 1), sharing.damping)
+    anchor, damping = sharing.anchor, sharing.damping
+    if len(wanted) > 1:
+        anchor = (2 * wanted.cumsum() >= wanted.sum()).argmax().astype(jnp.int32)
+    if damping is not None:
+        changed = jnp.where(moved[anchor, 0], damping / 4, damping * 8)
+        damping = jnp.where(wanted.any(), changed.clip(epsilon(damping) ** 0.75, 1), damping)
     return sharing._replace(anchor=anchor, stale=jnp.any(wanted), damping=damping)
 
 
@@ -218,7 +221,7 @@ def newton(
             anchor=jnp.int32((len(lam) - 1) // 2),
             stale=jnp.asarray(blank),
             own=count > 0,
-            damping=one[0, 0],
+            damping=one[0, 0] if problem.family.needs_damping else None,
         ),
         hessian=hessian,
     )

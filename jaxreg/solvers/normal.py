@@ -5,13 +5,17 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.dense import diagonal_of
+from jaxreg.linalg.lanes import in_turns
 from jaxreg.linalg.programs import kernel
+from jaxreg.objective import textbook
 from jaxreg.objective.penalties import Penalty
-from jaxreg.objective.problem import Problem, as_scalar, make_problem
+from jaxreg.objective.problem import Problem, make_problem
 from jaxreg.objective.status import Tolerances
 from jaxreg.solvers import wide
 from jaxreg.solvers.control import lazy_cond
 from jaxreg.solvers.implicit import differentiable
+from jaxreg.solvers.memory import lanes_at_once
 from jaxreg.solvers.ridge import solve_ridge
 from jaxreg.solvers.scaled import ScaledProblem
 
@@ -21,32 +25,32 @@ _WELL_CONDITIONED = 1e-4
 
 def _plain(problem: ScaledProblem, lam: Array) -> tuple[Array, Array]:
     """theta, and its residual, which is infinite for a system of bad condition."""
-    gram, penalty = problem.gram, problem.penalty
-    assert gram is not None
-    system = gram.zz + jnp.diag(penalty.curvature(lam) + ~problem.live)  # X1'X1 + lam L
-    scale = system.diagonal() ** -0.5
+    assert problem.gram is not None
+    gram, mask = problem.gram.zz + jnp.diag(~problem.live), problem.penalty.curvature(1.0)
 
-    def solved(b: Array) -> Array:
-        return scale * jnp.linalg.solve(system * scale * scale[:, None], (scale * b).T).T
+    def solved(moment: Array) -> Array:
+        if lam.size == 1:
+            return textbook.normal_equation(gram, moment.T, lam, mask).T
+        return jax.vmap(textbook.normal_equation, (None, 0, 0, None))(gram, moment, lam, mask)
 
-    theta = solved(gram.zy)
+    theta = solved(problem.gram.zy)
 
     # A correction from the rows mends what forming X1'X1 has lost, and measures it.
-    step = solved(problem.loss(theta[None]).gradient[0] + penalty.gradient(theta, lam))
+    step = solved(problem.loss(theta[None]).gradient[0] + problem.penalty.gradient(theta, lam))
     # A singular system can yield a finite theta that fits; a right side off its range shows it.
-    growth = jnp.abs(
-        solved(jnp.cos(jnp.arange(len(scale), dtype=lam.dtype) ** 2) / scale) / scale
-    ).max()
-    sound = growth * epsilon(lam) < _WELL_CONDITIONED
+    size = jnp.sqrt(diagonal_of(gram) + lam * mask)
+    growth = jnp.abs(size * solved(size * jnp.cos(jnp.arange(len(mask), dtype=lam.dtype) ** 2)))
+    sound = growth.max() * epsilon(lam) < _WELL_CONDITIONED
     return theta - step, jnp.where(sound, problem.residual(step, theta).max(), jnp.inf)
 
 
-def _theta(problem: Problem, lam: Array) -> Array:
+def _theta(call: tuple[Problem, Array]) -> Array:
+    problem, lam = call
+    scaled, limits = ScaledProblem.of(problem), Tolerances.of(lam.dtype, path=False)
     if wide.is_wide(problem):
-        narrow, expand = wide.compress(problem, ScaledProblem.of(problem))
-        return expand(_theta(narrow, lam))
-    scaled, limits = ScaledProblem.of(problem, with_gram=True), Tolerances.of(lam.dtype, path=False)
-    lam = lam / scaled.standardization.weight
+        narrow, compression = wide.compress(problem, scaled.standardization)
+        return compression.expand(_theta((narrow, lam)))
+    scaled, lam = scaled.for_solving(with_gram=True), lam / scaled.standardization.weight
 
     def whitened() -> tuple[Array, Array]:
         fits = solve_ridge(scaled, lam[None], limits)
@@ -54,16 +58,16 @@ def _theta(problem: Problem, lam: Array) -> Array:
 
     theta, residual = _plain(scaled, lam)
     theta, residual = lazy_cond(~(residual <= limits.inner_tol), whitened, (theta, residual))
-    return jnp.where(
-        residual <= 10 * limits.tol, scaled.standardization.to_original(theta), jnp.nan
-    )
+    accurate = scaled.finite & (residual <= 10 * limits.tol)
+    return jnp.where(accurate, scaled.standardization.to_original(theta), jnp.nan)
 
 
 @kernel()
 def _normal_equation(problem: Problem, lam: Array) -> jax.Array:
-    theta = _theta(*jax.lax.stop_gradient((problem, lam)))
-    theta = jnp.where(problem.valid() & (lam >= 0), theta, jnp.nan)
-    thetas, _ = differentiable(theta[None], jnp.zeros_like(lam[None]), problem, lam[None])
+    call, width = jax.lax.stop_gradient((problem, lam)), lanes_at_once(problem)
+    theta = in_turns(_theta, call, width=lambda mapped: width(mapped[0]))
+    theta = jnp.where(problem.valid() & (lam >= 0).all(), theta, jnp.nan)
+    thetas, _ = differentiable(theta[None], jnp.zeros(1, lam.dtype), problem, lam[None])
     return problem.to_user_layout(thetas[0])
 
 
@@ -88,4 +92,4 @@ def normal_equation(
     problem, _ = make_problem(X, y, "gaussian", penalty, weights, None, intercept)
     if not problem.penalty.smooth:
         raise ValueError("Only the L2 penalty without bounds has a closed form. Use solve.")
-    return _normal_equation(problem, as_scalar("lam", lam, problem.dtype))
+    return _normal_equation(problem, problem.as_lam(lam))

@@ -15,6 +15,8 @@ from jaxreg.solvers.scaled import ScaledProblem
 
 # Interpolation weights above this, in sum, come from repeated, zero or wildly uneven lams.
 _WILD = 20
+# So many lams share each product with X. It takes more of them to fill an accelerator.
+_CPU_LANES, _CARD_LANES = 16, 128
 
 
 def _interpolation(lams: Array, knots: np.ndarray, order: int) -> Array:
@@ -30,13 +32,24 @@ def _interpolation(lams: Array, knots: np.ndarray, order: int) -> Array:
     return (weights[:, :, None] * (near[:, :, None] == np.arange(len(knots)))).sum(1)
 
 
-def _one_target(problem: ScaledProblem, lams: Array, limits: Tolerances) -> Fits:
-    """For falling lams."""
-    count, width, null = len(lams), 16 if on_cpu() else 128, problem.null_model()
-    if count <= width:
-        start = jnp.tile(null, (count, 1))
-        return newton(problem, lams[:, None], start, limits, blank_hessian(problem), True)[0]
+def _better_start(problem: ScaledProblem, lam: Array, guess: Array) -> Array:
+    """The guess, unless the null model costs less. So a wild guess can do no harm."""
+    starts = jnp.stack([problem.null_model(), problem.penalty.clip(guess * problem.live)])
+    null_cost, cost = problem.loss(starts).value[:, 0] + problem.penalty.value(starts, lam)
+    return jnp.where(cost < null_cost, starts[1], starts[0])
 
+
+def _one_batch(
+    problem: ScaledProblem, lams: Array, limits: Tolerances, guess: Array | None
+) -> Fits:
+    start = problem.null_model() if guess is None else _better_start(problem, lams[0], guess)
+    start = jnp.tile(start, (len(lams), 1))
+    return newton(problem, lams[:, None], start, limits, blank_hessian(problem), True)[0]
+
+
+def _in_batches(problem: ScaledProblem, lams: Array, limits: Tolerances, width: int) -> Fits:
+    falling = jnp.argsort(-lams)
+    count, lams = len(lams), lams[falling]
     # On a long smooth path, twice the knots give starts that one pass can certify.
     smooth = problem.penalty.smooth
     n_knots = 2 * width if smooth and count > 8 * width else width
@@ -54,17 +67,29 @@ def _one_target(problem: ScaledProblem, lams: Array, limits: Tolerances) -> Fits
         at_knots = at_knots.at[number * width + jnp.arange(width)].set(fits.theta, mode="drop")
         return (at_knots, hessian), fits
 
-    carry = jnp.tile(null, (n_knots, 1)), blank_hessian(problem)
+    carry = jnp.tile(problem.null_model(), (n_knots, 1)), blank_hessian(problem)
     _, fits = jax.lax.scan(solve_batch, carry, (np.arange(len(batches)), batches))
-    return jax.tree.map(lambda a: a.reshape(batches.size, -1)[np.argsort(queue)], fits)
+    place = jnp.zeros(count, int).at[falling].set(np.argsort(queue), unique_indices=True)
+    return jax.tree.map(lambda a: a.reshape(batches.size, -1)[place], fits)
 
 
-def solve_path(problem: ScaledProblem, lams: Array, limits: Tolerances) -> Fits:
-    """Newton's method for each lam and target, along those two axes."""
-    falling = jnp.argsort(-lams) if len(lams) > 1 else np.zeros(1, int)
+def solve_path(problem: ScaledProblem, lam: Array, limits: Tolerances, guess: Array | None) -> Fits:
+    """Newton's method for each lam and target, along those two axes.
+
+    `guess` has a row for each target.
+    """
+    lams, width = (
+        jnp.broadcast_to(lam[..., 0], (len(lam), problem.n_targets)).T,
+        _CPU_LANES if on_cpu() else _CARD_LANES,
+    )
+
+    def one_target(k: Array | int) -> Fits:
+        own = problem.target(jnp.asarray(k)) if problem.n_targets > 1 else problem
+        if len(lam) > width:
+            return _in_batches(own, lams[k], limits, width)
+        return _one_batch(own, lams[k], limits, None if guess is None else guess[k])
+
     if problem.n_targets == 1:
-        fits = jax.tree.map(lambda a: a[None], _one_target(problem, lams[falling], limits))
-    else:
-        targets = jnp.arange(problem.n_targets)
-        fits = jax.lax.map(lambda k: _one_target(problem.target(k), lams[falling], limits), targets)
-    return jax.tree.map(lambda a: a.swapaxes(0, 1)[falling.argsort()], fits)
+        return jax.tree.map(lambda a: a[:, None], one_target(0))
+    fits = jax.lax.map(one_target, jnp.arange(problem.n_targets))
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), fits)

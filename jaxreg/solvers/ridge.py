@@ -8,7 +8,7 @@ from jaxreg.linalg.pencil import SOUND, Pencil, typical_lam
 from jaxreg.objective.status import RUNNING, Status, Tolerances
 from jaxreg.solvers.control import choose
 from jaxreg.solvers.results import Fits
-from jaxreg.solvers.scaled import Loss, ScaledProblem, dot, gram_loss
+from jaxreg.solvers.scaled import ScaledProblem, dot
 from jaxreg.solvers.whitening import factorize
 
 # Refinement goes on while each step is below this share of the one before.
@@ -39,17 +39,10 @@ def _solve_near(
     """Factor at the lam `anchor`, and solve for all. Those that it cannot serve stay RUNNING."""
     gram, penalty = problem.gram, problem.penalty
     assert gram is not None
-    factors = factorize(problem, 0 * gram.zy[0], anchor, 1.0, 0.0, many_lams=len(lam) > 1)
+    factors = factorize(problem, 0 * gram.zy[0], anchor, 1.0, None, many_lams=lam.size > 1)
     divisors = factors.pencil.divisors(lam)
     error, goal = _gram_error(factors.pencil, lam, divisors), _worthwhile(lam, limits)
     trusted = factors.serves(lam) | ((error < SOUND) & ~factors.singular)
-
-    def corrected(theta: Array, loss: Loss, steps: Array) -> Fits:
-        gradient = loss.gradient + penalty.gradient(theta, lam)
-        step = problem.live * factors.step(theta, gradient, divisors)
-        cost = loss.value + penalty.value(theta, lam)[..., None] + dot(gradient, step) / 2
-        residual = problem.residual(step, theta)
-        return Fits(theta + step, jnp.maximum(cost, 0), residual, steps=steps + 1, code=0 * steps)
 
     def unfinished(fits: Fits) -> Array:
         return pending & trusted & (fits.residual > goal) & (fits.steps < limits.max_steps)
@@ -57,36 +50,47 @@ def _solve_near(
     def refine(state: tuple[Fits, Array]) -> tuple[Fits, Array]:
         """Iterative refinement on the rows (Bjorck, 1967) mends what forming Z'Z has lost."""
         old, going = state
-        new = corrected(old.theta, problem.loss(old.theta), old.steps)
+        loss = problem.loss(old.theta)
+        gradient = loss.gradient + penalty.gradient(old.theta, lam)
+        step = problem.live * factors.step(old.theta, gradient, divisors)
+        new = old._replace(
+            theta=old.theta + step,
+            cost=loss.value + penalty.value(old.theta, lam)[..., None] + dot(gradient, step) / 2,
+            residual=problem.residual(step, old.theta),
+            steps=old.steps + 1,
+        )
         gains = (old.steps == 1) | (new.residual < _CONTRACTION * old.residual)
         return choose(going, new, old), going & gains & unfinished(new)
 
-    theta = problem.live * factors.pencil.solve(gram.zy, divisors)
-    fits = corrected(theta, gram_loss(gram, theta), jnp.zeros(pending.shape, jnp.int32))
-    fits = fits._replace(residual=jnp.maximum(fits.residual, error))
+    theta, one = problem.live * factors.pencil.solve(gram.zy, divisors), pending.astype(jnp.int32)
+    cost = (gram.yy[:, None] - dot(theta, gram.zy)) / 2
+    fits = Fits(theta=theta, cost=cost, residual=error * one, steps=one, code=one)
     fits, _ = jax.lax.while_loop(lambda state: state[1].any(), refine, (fits, unfinished(fits)))
 
     success = jnp.where(factors.singular, int(Status.ILL_POSED), int(Status.CONVERGED))
     code = jnp.where(fits.residual <= limits.tol, success, int(Status.MAX_STEPS))
     far = (lam > _NEAR * anchor) | (anchor > _NEAR * lam)
     retry = (~trusted & (jnp.abs(lam - anchor) > 0)) | (far & (fits.residual > limits.inner_tol))
-    return fits._replace(code=jnp.where(retry, RUNNING, code).astype(jnp.int32))
+    code = jnp.where(retry, RUNNING, code).astype(jnp.int32)
+    return fits._replace(cost=jnp.maximum(fits.cost, 0), code=code)
 
 
-def solve_ridge(problem: ScaledProblem, lams: Array, limits: Tolerances) -> Fits:
+def solve_ridge(problem: ScaledProblem, lam: Array, limits: Tolerances) -> Fits:
     """Fits along the axes (lam, target), for a problem that holds its Gram matrix."""
-    lam, shape = lams[:, None, None], (len(lams), problem.n_targets, 1)
-    if len(lams) == 1:
-        return _solve_near(problem, lam, lams[0], jnp.ones(shape, bool), limits)
+    shape = len(lam), problem.n_targets, 1
+    if lam.size == 1:
+        return _solve_near(problem, lam, lam.reshape(()), jnp.ones(shape, bool), limits)
     # A factorization reaches furthest from the lam at which the penalty curves as the loss does.
-    distance = jnp.nan_to_num(jnp.abs(jnp.log(lams / typical_lam(problem.penalty.curvature(1.0)))))
+    distance = jnp.nan_to_num(jnp.abs(jnp.log(lam / typical_lam(problem.penalty.curvature(1.0)))))
 
     def serve_more(fits: Fits) -> Fits:
         pending = fits.code == RUNNING
-        anchor = lams[jnp.where(pending.any((1, 2)), distance, jnp.inf).argmin()]
+        anchor = jnp.broadcast_to(lam, shape).ravel()[
+            jnp.where(pending, distance, jnp.inf).argmin()
+        ]
         return choose(pending, _solve_near(problem, lam, anchor, pending, limits), fits)
 
-    zero, count = jnp.zeros(shape, lams.dtype), jnp.zeros(shape, jnp.int32)
+    zero, count = jnp.zeros(shape, lam.dtype), jnp.zeros(shape, jnp.int32)
     theta = jnp.repeat(zero, problem.penalty.size, axis=-1)
     blank = Fits(theta=theta, cost=zero, residual=zero, steps=count, code=count + RUNNING)
     return jax.lax.while_loop(lambda fits: (fits.code == RUNNING).any(), serve_more, blank)

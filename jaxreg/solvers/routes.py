@@ -1,4 +1,7 @@
-"""Choose the solver from the shape of the problem, and bring its answer back to the units of X."""
+"""Choose the solver from the shape of the problem, and bring its answer back to the units of X.
+
+lam has shape (lams, 1 or targets, 1), and a guess at theta (targets or classes, n + 1).
+"""
 
 from dataclasses import replace
 
@@ -29,9 +32,9 @@ def _centre_classes(problem: Problem, theta: Array) -> Array:
     return theta - jnp.concatenate([theta[..., :1].mean(1), shift], axis=-1)[:, None]
 
 
-def _restored(problem: Problem, scaled: ScaledProblem, fits: Fits, lams: Array) -> Fits:
+def _restored(problem: Problem, scaled: ScaledProblem, fits: Fits, lam: Array) -> Fits:
     scaling, penalty, cost = scaled.standardization, problem.penalty, fits.cost
-    theta = scaling.to_original(fits.theta.reshape(len(lams), problem.rows.y.shape[1], -1))
+    theta = scaling.to_original(fits.theta.reshape(len(lam), problem.rows.y.shape[1], -1))
     if penalty.bounded:
         # Bounds may hold the coefficient of a constant column away from 0, at a price.
         slopes = penalty.clip(theta[..., 1:])
@@ -39,70 +42,81 @@ def _restored(problem: Problem, scaled: ScaledProblem, fits: Fits, lams: Array) 
         theta = jnp.concatenate(
             [theta[..., :1] - matmul(held, scaling.centre[:, None]), slopes], -1
         )
-        price = penalty.value(held, lams[:, None, None])
+        price = penalty.value(held, lam)
         cost += price.reshape(*cost.shape[:2], -1).sum(-1, keepdims=True)
     if problem.family.n_outputs > 1:
         theta = _centre_classes(problem, theta)
     return fits._replace(theta=theta, cost=cost)
 
 
-def _solve_as_is(problem: Problem, lams: Array, limits: Tolerances) -> tuple[Fits, ScaledProblem]:
-    (m, n), smooth = problem.rows.shape, problem.penalty.smooth
+def _solve_as_is(
+    problem: Problem, scaled: ScaledProblem, lam: Array, limits: Tolerances, guess: Array | None
+) -> Fits:
+    (m, n), scaling = problem.rows.shape, scaled.standardization
     narrow = is_narrow(m, n) if problem.penalty.selects else n < SQUARE_LIMIT
-    scaled = ScaledProblem.of(problem, with_gram=problem.family.quadratic and narrow)
-    solver = solve_ridge if smooth and scaled.gram is not None else solve_path
-    lams = lams / scaled.standardization.weight
-    return _restored(problem, scaled, solver(scaled, lams, limits), lams), scaled
+    scaled, lam = scaled.for_solving(problem.family.quadratic and narrow), lam / scaling.weight
+    if problem.penalty.smooth and scaled.gram is not None:
+        fits = solve_ridge(scaled, lam, limits)
+    else:
+        guess = None if guess is None else scaling.to_scaled(guess).reshape(scaled.n_targets, -1)
+        fits = solve_path(scaled, lam, limits, guess)
+    return _restored(problem, scaled, fits, lam)
 
 
-def _solve_smooth(problem: Problem, lams: Array, limits: Tolerances) -> tuple[Fits, ScaledProblem]:
+def _solve_smooth(
+    problem: Problem, scaled: ScaledProblem, lam: Array, limits: Tolerances, guess: Array | None
+) -> Fits:
     """Where no penalty is in force, the L2 factors only say which optimum has the least norm."""
     problem = replace(problem, penalty=problem.penalty.least_norm())
+    scaled = scaled.rescaled(problem, scaled.standardization)
     compressed_size = (2 * problem.rows.shape[0] + 1) * problem.family.n_outputs
     if not wide.is_wide(problem) or compressed_size > SQUARE_LIMIT:
-        return _solve_as_is(problem, lams, limits)
-    scaled = ScaledProblem.of(problem)
-    narrow, expand = wide.compress(problem, scaled)
-    fits, _ = _solve_as_is(narrow, lams, limits)
-    return fits._replace(theta=expand(fits.theta)), scaled
+        return _solve_as_is(problem, scaled, lam, limits, guess)
+    narrow, compression = wide.compress(problem, scaled.standardization)
+    guess = None if guess is None else compression.contract(guess)
+    fits = _solve_as_is(narrow, ScaledProblem.of(narrow), lam, limits, guess)
+    return fits._replace(theta=compression.expand(fits.theta))
 
 
 def _solve_l1_or_unpenalized(
-    problem: Problem, lams: Array, limits: Tolerances
-) -> tuple[Fits, ScaledProblem]:
+    problem: Problem, scaled: ScaledProblem, lam: Array, limits: Tolerances, guess: Array | None
+) -> Fits:
     """At lam = 0 only the smooth solvers can find the optimum of least norm."""
-    fits, scaled = _solve_as_is(problem, jnp.where(lams > 0, lams, lams.max() + 1), limits)
+    fits = _solve_as_is(problem, scaled, jnp.where(lam > 0, lam, lam.max() + 1), limits, guess)
 
     def with_unpenalized() -> Fits:
-        unpenalized, _ = _solve_smooth(problem, 0 * lams[:1], limits)
-        return choose(lams[:, None, None] == 0, unpenalized, fits)
+        zero = jnp.zeros((1, 1, 1), lam.dtype)
+        return choose(lam == 0, _solve_smooth(problem, scaled, zero, limits, None), fits)
 
-    return lazy_cond((lams == 0).any(), with_unpenalized, fits), scaled
+    return lazy_cond((lam == 0).any(), with_unpenalized, fits)
 
 
-def _underdetermined(problem: Problem, scaled: ScaledProblem, lams: Array) -> Array:
+def _underdetermined(problem: Problem, scaled: ScaledProblem, lam: Array) -> Array | bool:
     """More free coefficients than rows, which solvers that factor no Hessian cannot see."""
-    varies = scaled.moments.variance[: problem.penalty.size] > 0
-    free = (varies & ~(problem.penalty.penalized() & (lams[:, None] > 0))).sum(-1)
-    return (free > 0) & (free + problem.intercept > scaled.moments.n_rows)
+    (m, n), varies = problem.rows.shape, scaled.standardization.live[1:]
+    if n < m and not problem.weighted:
+        return False
+    free = (varies & ~(problem.penalty.penalized() & (lam > 0))).sum(-1, keepdims=True)
+    return (free > 0) & (free + problem.intercept > (problem.rows.weights > 0).sum())
 
 
-def optimum(problem: Problem, lams: Array, limits: Tolerances, may_vanish: bool) -> Fits:
+def optimum(
+    problem: Problem, lam: Array, limits: Tolerances, guess: Array | None, may_vanish: bool
+) -> Fits:
     """Fits along the axes (lam, target), but for theta: (lam, target or class, n + 1).
 
     `may_vanish` is False if the penalty is known to be in force at every lam.
     """
-    penalty = problem.penalty
-    lams = jnp.where(penalty.penalized().any(), lams, 0)
+    penalty, scaled = problem.penalty, ScaledProblem.of(problem)
+    lam = jnp.where(penalty.penalized().any(), lam, 0)
     if penalty.smooth:
-        fits, scaled = _solve_smooth(problem, lams, limits)
+        fits = _solve_smooth(problem, scaled, lam, limits, guess)
     elif may_vanish and not penalty.bounded:
-        fits, scaled = _solve_l1_or_unpenalized(problem, lams, limits)
+        fits = _solve_l1_or_unpenalized(problem, scaled, lam, limits, guess)
     else:
-        fits, scaled = _solve_as_is(problem, lams, limits)
+        fits = _solve_as_is(problem, scaled, lam, limits, guess)
     code = fits.code
     if not penalty.bounded:
-        short = _underdetermined(problem, scaled, lams)[:, None, None]
-        code = jnp.where(short & (code == Status.CONVERGED), int(Status.ILL_POSED), code)
-    finite = jnp.isfinite(scaled.moments.second).all()
-    return fits._replace(code=jnp.where(finite, code, int(Status.INVALID_INPUT)))
+        short = _underdetermined(problem, scaled, lam) & (code == Status.CONVERGED)
+        code = jnp.where(short, int(Status.ILL_POSED), code)
+    return fits._replace(code=jnp.where(scaled.finite, code, int(Status.INVALID_INPUT)))

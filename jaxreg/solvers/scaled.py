@@ -9,10 +9,12 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
-from jaxreg.design.device import DeviceRows, device_moments, sum_blocks
-from jaxreg.design.moments import Moments
+from jaxreg.design.device import DeviceRows
+from jaxreg.design.device_moments import device_gram, summarize
+from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Gram, Standardization
 from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.products import matmul
@@ -23,9 +25,6 @@ from jaxreg.objective.status import error_scale
 from jaxreg.solvers import blockwise
 
 T = TypeVar("T")
-
-# Many lanes, targets or classes shorten a block of rows, so that its eta stays this small.
-_BLOCK_PREDICTORS, _LEAST_ROWS = 2**24, 32
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -44,38 +43,65 @@ class Loss(NamedTuple):
     mean_curvature: Array  # over the rows
 
 
+def fitted_rows(problem: Problem) -> DeviceRows:
+    return problem.rows.net_of_offset() if problem.family.shift_invariant else problem.rows
+
+
 class ScaledProblem(NamedTuple):
-    rows: DeviceRows  # as given: each block is standardized when it is read
+    source: ScaledRows
     family: BaseFamily
     penalty: BoundPenalty  # on one lane's scaled coefficients
     standardization: Standardization
-    moments: Moments
     null_intercept: Array  # (targets or classes,)
+    finite: Array  # whether X and y are
     gram: Gram | None  # for least squares, where it is cheaper than the rows
     careful: bool  # see `Problem`
 
     @classmethod
-    def of(cls, problem: Problem, with_gram: bool = False) -> "ScaledProblem":
+    def of(cls, problem: Problem) -> "ScaledProblem":
         """One pass over the rows. The coordinates are constants to autodiff."""
-        family, n = problem.family, problem.rows.shape[1]
-        rows = problem.rows.net_of_offset() if family.shift_invariant else problem.rows
-        moments = device_moments(rows if with_gram else jax.lax.stop_gradient(rows), with_gram)
-        scaling = Standardization.of(moments, n, problem.intercept, family.shift_invariant)
-        mean_y, mean_offset = moments.mean[n:] - scaling.y_centre, moments.offset / moments.weight
+        family = problem.family
+        summary = summarize(jax.lax.stop_gradient(fitted_rows(problem)))
+        scaling = Standardization.from_spreads(
+            summary.x, summary.y, summary.weight, problem.intercept, family.shift_invariant
+        )
+        null = family.null_intercept(summary.y.mean - scaling.y_centre, summary.offset)
         return cls(
-            rows=rows,
+            source=ScaledRows(fitted_rows(problem), scaling),
             family=family,
             penalty=problem.masked_penalty.rescaled(scaling.inv_scale).tiled(family.n_outputs),
             standardization=scaling,
-            moments=moments,
-            null_intercept=family.null_intercept(mean_y, mean_offset) * problem.intercept,
-            gram=scaling.gram(moments) if with_gram else None,
+            null_intercept=null * problem.intercept,
+            finite=summary.finite(),
+            gram=None,
             careful=problem.careful,
         )
 
+    def rescaled(self, problem: Problem, scaling: Standardization) -> "ScaledProblem":
+        """With the rows and penalty of `problem`, in these coordinates."""
+        return self._replace(
+            source=ScaledRows(fitted_rows(problem), scaling),
+            penalty=problem.masked_penalty.rescaled(scaling.inv_scale).tiled(self.family.n_outputs),
+            standardization=scaling,
+        )
+
+    def for_solving(self, with_gram: bool) -> "ScaledProblem":
+        """With Z'Z, after which the rows are seldom read, or else with Z itself."""
+        if with_gram:
+            return self._replace(gram=device_gram(self.source))
+        return self._replace(source=self.source.held())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.null_intercept.dtype
+
     @property
     def n_targets(self) -> int:
-        return self.rows.y.shape[1] // self.family.n_outputs
+        return len(self.null_intercept) // self.family.n_outputs
 
     def target(self, index: Array) -> "ScaledProblem":
         """The problem of one column of y."""
@@ -83,12 +109,12 @@ class ScaledProblem(NamedTuple):
         def pick(a: Array, axis: int = -1) -> Array:
             return jax.lax.dynamic_slice_in_dim(a, index % a.shape[axis], 1, axis % a.ndim)
 
-        rows, scaling, gram = self.rows, self.standardization, self.gram
+        (rows, pending), scaling, gram = self.source, self.standardization, self.gram
+        rows = rows._replace(y=pick(rows.y), offset=jax.tree.map(pick, rows.offset))
+        scaling = scaling._replace(y_centre=pick(scaling.y_centre), y_spread=pick(scaling.y_spread))
         return self._replace(
-            rows=rows._replace(y=pick(rows.y), offset=jax.tree.map(pick, rows.offset)),
-            standardization=scaling._replace(
-                y_centre=pick(scaling.y_centre), y_spread=pick(scaling.y_spread)
-            ),
+            source=ScaledRows(rows, pending and scaling),
+            standardization=scaling,
             null_intercept=pick(self.null_intercept),
             gram=gram and gram._replace(zy=pick(gram.zy, 0), yy=pick(gram.yy)),
         )
@@ -105,11 +131,11 @@ class ScaledProblem(NamedTuple):
         return self.family.unit(self.standardization.y_spread)[: self.n_targets, None]
 
     def null_model(self) -> Array:
-        theta = jnp.pad(self.null_intercept[:, None], ((0, 0), (0, self.rows.shape[1])))
+        theta = jnp.pad(self.null_intercept[:, None], ((0, 0), (0, self.shape[1])))
         return self.penalty.clip(theta.ravel())
 
     def error_scale(self, theta: Array) -> Array:
-        is_slope = jnp.arange(self.penalty.size) % (self.rows.shape[1] + 1) > 0
+        is_slope = np.arange(self.penalty.size) % (self.shape[1] + 1) > 0
         return error_scale(theta, is_slope, self.unit, epsilon(theta))
 
     def residual(self, step: Array, theta: Array) -> Array:
@@ -136,35 +162,30 @@ class ScaledProblem(NamedTuple):
 
     def nullspace_matrix(self, index: Array) -> Array:
         """N, among the coefficients of `index`."""
-        dead = jnp.diag(~self.live[index]).astype(self.rows.y.dtype)
+        dead = jnp.diag(~self.live[index]).astype(self.dtype)
         if self.family.n_outputs == 1:
             return dead
-        column = index % (self.rows.shape[1] + 1)
+        column = index % (self.shape[1] + 1)
         shared = (column[:, None] == column) & self._shiftable()[index]
         return jnp.where(shared, 1 / self.family.n_outputs, dead)
 
     # The mean loss. `damping` is the share of curvature lent to a family that needs it.
 
-    def sum_blocks(self, function: Callable[..., T], *args: object, lanes: int = 1) -> T:
-        """The sum of `function(block, family, *args)` over standardized blocks of rows."""
-        most_rows = max(_BLOCK_PREDICTORS // (lanes * self.rows.y.shape[1]), _LEAST_ROWS)
-        args = Partial(function), self.standardization, self.family, *args
-        return sum_blocks(blockwise.standardized, self.rows, *args, most_rows=most_rows)
-
-    def _damping(self, share: Array | float) -> blockwise.Damping:
-        return blockwise.Damping(share=share, y_spread=self.standardization.y_spread)
-
-    def _by_lane(self, function: Callable[..., T], damping: Array | float, *vectors: Array) -> T:
-        shaped = [v.reshape(len(v), self.rows.y.shape[1], -1) for v in vectors]
-        return self.sum_blocks(
-            blockwise.each_lane,
-            Partial(function),
-            self._damping(damping),
-            *shaped,
-            lanes=len(shaped[0]),
+    def _sum(
+        self, function: Callable[..., T], damping: Array | None, *args: object, outputs: int
+    ) -> T:
+        lent = (
+            None if damping is None else blockwise.Damping(damping, self.standardization.y_spread)
         )
+        outputs *= len(self.null_intercept)
+        return sum_blocks(function, self.source, self.family, lent, *args, outputs=outputs)
 
-    def loss(self, theta: Array, damping: Array | float = 0.0) -> Loss:
+    def _by_lane(self, function: Callable[..., T], damping: Array | None, *vectors: Array) -> T:
+        shaped = [v.reshape(len(v), len(self.null_intercept), -1) for v in vectors]
+        lanes = len(shaped[0])
+        return self._sum(blockwise.each_lane, damping, Partial(function), *shaped, outputs=lanes)
+
+    def loss(self, theta: Array, damping: Array | None = None) -> Loss:
         """From the rows."""
         value, gradient, curvature = self._by_lane(blockwise.loss, damping, theta)
         return Loss(
@@ -173,32 +194,31 @@ class ScaledProblem(NamedTuple):
             mean_curvature=curvature.mean(-1, keepdims=True),
         )
 
-    def hvp(self, theta: Array, v: Array, damping: Array | float = 0.0) -> Array:
+    def hvp(self, theta: Array, v: Array, damping: Array | None = None) -> Array:
         """Each lane's Hessian times its row of v."""
         if self.gram is not None:
             return matmul(v, self.gram.zz)
         return self._by_lane(blockwise.hvp, damping, theta, v).reshape(v.shape)
 
-    def hessian_diagonal(self, theta: Array, damping: Array | float = 0.0) -> Array:
+    def hessian_diagonal(self, theta: Array, damping: Array | None = None) -> Array:
         if self.gram is not None:
             return jnp.broadcast_to(self.gram.zz.diagonal(), theta.shape)
         return self._by_lane(blockwise.hessian_diagonal, damping, theta).reshape(theta.shape)
 
-    def hessian(self, theta: Array, damping: Array | float, index: Array | None = None) -> Array:
+    def hessian(self, theta: Array, damping: Array | None, index: Array | None = None) -> Array:
         """At a single lane's theta, among the coefficients of `index`, or all of them."""
         if self.gram is not None:
             return self.gram.zz if index is None else self.gram.zz[index][:, index]
-        return self.sum_blocks(
-            blockwise.hessian,
-            self._damping(damping),
+        theta, size = (
             theta.reshape(self.family.n_outputs, -1),
-            index,
+            len(theta if index is None else index),
         )
+        return self._sum(blockwise.hessian, damping, theta, index, outputs=size // len(theta))
 
-    def hessian_in_basis(self, theta: Array, damping: Array | float, basis: Array) -> Array:
+    def hessian_in_basis(self, theta: Array, damping: Array | None, basis: Array) -> Array:
         """basis' H basis without forming H, which keeps the digits of its small eigenvalues."""
         theta = theta.reshape(self.family.n_outputs, -1)
-        return self.sum_blocks(blockwise.hessian_in_basis, self._damping(damping), theta, basis)
+        return self._sum(blockwise.hessian_in_basis, damping, theta, basis, outputs=len(basis))
 
 
 def gram_loss(gram: Gram, theta: Array) -> Loss:

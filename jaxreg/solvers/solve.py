@@ -1,6 +1,9 @@
 """`solve` and `sweep`: the optimum at one lam, or at many."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +11,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array, is_traced
+from jaxreg.linalg.lanes import in_turns
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty
-from jaxreg.objective.problem import Problem, as_array, as_scalar, make_problem
+from jaxreg.objective.problem import Problem, as_array, make_problem
 from jaxreg.objective.status import Status, Tolerances, status_of
 from jaxreg.solvers.implicit import differentiable
+from jaxreg.solvers.memory import lanes_at_once
 from jaxreg.solvers.results import Fits, Solution
 from jaxreg.solvers.routes import optimum
 
@@ -28,45 +33,64 @@ def _may_vanish(problem: Problem, lams: ArrayLike) -> bool:
     return not (np.all(np.asarray(lams)) and jax.device_get(penalty).penalized().any())
 
 
-def _checked_fits(problem: Problem, lams: Array, limits: Tolerances, may_vanish: bool) -> Fits:
+class _Call(NamedTuple):
+    problem: Problem
+    lam: Array  # (lams, 1 or targets, 1)
+    limits: Tolerances
+    guess: Array | None
+
+
+def _checked_fits(call: _Call, may_vanish: bool) -> Fits:
     """Bad values get harmless stand-ins, so that they cost no time and spoil no other lane."""
-    good, sound = (lams >= 0) & (lams < jnp.inf), problem.penalty.valid()
+    problem, lam, limits, guess = call
+    good, sound = (lam >= 0) & (lam < jnp.inf), problem.penalty.valid()
     penalty = jax.tree.map(lambda part: jnp.where(sound, part, 0), problem.penalty)
-    lams = jnp.where(good, lams, jnp.where(good, lams, 1).max())
-    fits = optimum(replace(problem, penalty=penalty), lams, limits, may_vanish)
-    valid = (good & problem.valid())[:, None, None]
-    return fits._replace(code=jnp.where(valid, fits.code, int(Status.INVALID_INPUT)))
+    lam = jnp.where(good, lam, jnp.where(good, lam, 1).max())
+    fits = optimum(replace(problem, penalty=penalty), lam, limits, guess, may_vanish)
+    return fits._replace(
+        code=jnp.where(good & problem.valid(), fits.code, int(Status.INVALID_INPUT))
+    )
 
 
 @kernel("may_vanish")
-def _solve(problem: Problem, lam: Array, limits: Tolerances, may_vanish: bool) -> Solution:
-    """For one lam or a vector of them."""
-    lams = lam.reshape(-1)
-    limits = jax.tree.map(lambda limit: jnp.asarray(limit, lam.dtype), limits)
-    fits = _checked_fits(*jax.lax.stop_gradient((problem, lams, limits)), may_vanish)
+def _solve(call: _Call, may_vanish: bool) -> Solution:
+    """With a leading axis of lams."""
+    problem, lam = call.problem, call.lam
+    limits = jax.tree.map(lambda limit: jnp.asarray(limit, lam.dtype), call.limits)
+    width = lanes_at_once(problem, len(lam))
+    fits = in_turns(
+        partial(_checked_fits, may_vanish=may_vanish),
+        jax.lax.stop_gradient(call._replace(limits=limits)),
+        width=lambda mapped: width(mapped.problem),
+    )
     status = jnp.max(status_of(fits.code), (1, 2))
     valid = status != Status.INVALID_INPUT
     theta = jnp.where(valid[:, None, None], fits.theta, jnp.nan)
     cost = jnp.where(valid, fits.cost.sum((1, 2)), jnp.nan)
-    solved_theta, solved_cost = differentiable(theta, cost, problem, lams)
-    solution = Solution(
+    solved_theta, solved_cost = differentiable(theta, cost, problem, lam)
+    return Solution(
         theta=problem.to_user_layout(solved_theta),
         cost=jnp.asarray(solved_cost),
         residual=jnp.where(valid, fits.residual.max((1, 2)), jnp.nan),
         steps=jnp.max(fits.steps, (1, 2)),
         status=status,
     )
-    return solution if lam.ndim else jax.tree.map(lambda a: a[0], solution)
 
 
-def _lean_first(problem: Problem, lam: Array, limits: Tolerances, may_vanish: bool) -> Solution:
-    """Outside any transformation, the cure for ill-conditioning is compiled only when needed."""
+@kernel("may_vanish")
+def _solve_one(call: _Call, may_vanish: bool) -> Solution:
+    return jax.tree.map(lambda a: a[0], _solve(call._replace(lam=call.lam[None]), may_vanish))
+
+
+def _lean_first(solver: Callable[[_Call, bool], Solution], call: _Call, lam: ArrayLike) -> Solution:
+    """Outside any transformation, fallbacks are compiled only once they are needed."""
+    may_vanish = _may_vanish(call.problem, lam)
     # Inside jit even constants make tracers, which a new array shows.
-    if problem.penalty.smooth and not is_traced((problem, lam, limits, jnp.zeros(()) + 0)):
-        lean = _solve(replace(problem, careful=False), lam, limits, may_vanish)
+    if call.problem.penalty.smooth and not is_traced((call, jnp.zeros(()) + 0)):
+        lean = solver(call._replace(problem=replace(call.problem, careful=False)), may_vanish)
         if not np.asarray(lean.status).any():
             return lean
-    return _solve(problem, lam, limits, may_vanish)
+    return solver(call, may_vanish)
 
 
 def solve(
@@ -74,6 +98,7 @@ def solve(
     y: ArrayLike,
     lam: ArrayLike,
     *,
+    theta: ArrayLike | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
     family: str | BaseFamily = "gaussian",
@@ -84,18 +109,22 @@ def solve(
 ) -> Solution:
     """The theta that minimizes `cost`, with a residual and a status.
 
-    It is differentiable in X, y, lam, weights, offset and the penalty's numbers. `tol` is the
+    It is differentiable in X, y, lam, weights, offset and the numbers of the family and penalty.
+    `theta` is a warm start, which is used if it costs less than the null model. `tol` is the
     residual that earns CONVERGED: by default 1e-6 in float64 and 1e-3 in float32.
 
     >>> solution = solve(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), 2.0)
     >>> solution.theta.round(3).tolist(), bool(solution.converged)
     ([1.0, 1.0], True)
     """
-    problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
-    limits = Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps)
-    return _lean_first(
-        problem, as_scalar("lam", lam, problem.dtype), limits, _may_vanish(problem, lam)
+    problem, guess = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
+    call = _Call(
+        problem=problem,
+        lam=problem.as_lam(lam),
+        limits=Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps),
+        guess=None if theta is None else guess,
     )
+    return _lean_first(_solve_one, call, lam)
 
 
 def sweep(
@@ -113,12 +142,18 @@ def sweep(
 ) -> Solution:
     """`solve` for each of `lams`, along a leading axis in their order, with the work shared.
 
+    With k targets, `lams` may have shape (count, k).
+
     >>> sweep(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), jnp.array([2.0, 6.0])).theta.shape
     (2, 2)
     """
     problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
     grid = as_array("lams", lams, problem.dtype)
-    if grid.ndim != 1 or not len(grid):
-        raise ValueError(f"lams must be a non-empty 1-D array; got shape {grid.shape}.")
+    if not grid.ndim or not len(grid) or grid.shape[1:] not in ((), problem.target_shape):
+        raise ValueError(
+            "lams must be a non-empty 1-D array, or have a column for each target; "
+            f"got shape {grid.shape}."
+        )
     limits = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
-    return _lean_first(problem, grid, limits, _may_vanish(problem, lams))
+    call = _Call(problem=problem, lam=grid.reshape(len(grid), -1, 1), limits=limits, guess=None)
+    return _lean_first(_solve, call, lams)

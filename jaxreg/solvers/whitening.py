@@ -40,7 +40,7 @@ def factorize(
     theta: Array,
     lam: Array,
     mean_curvature: Array | float,
-    damping: Array | float,
+    damping: Array | None,
     many_lams: bool,
 ) -> Factorization:
     """At a single lane's theta and lam: by Cholesky, or if that is unsound, from the rows again."""

@@ -24,7 +24,7 @@ def is_narrow(m: int, n: int) -> bool:
 
 def capacity(problem: ScaledProblem) -> int:
     """How many coefficients one step may move: twice the most that a lasso selects."""
-    (m, n), size, classes = problem.rows.shape, problem.penalty.size, problem.family.n_outputs
+    (m, n), size, classes = problem.shape, problem.penalty.size, problem.family.n_outputs
     if not problem.penalty.selects or (is_narrow(m, n) and size <= 4 * _MOST):
         return size
     wanted = min(max(2 * m * max(classes - 1, 1), _LEAST), _MOST)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty, as_penalty
 from jaxreg.objective.problem import make_problem
 from jaxreg.workflows.data import inputs
+
+HandGradient: TypeAlias = Callable[..., ArrayLike]
 
 _CAUSES = ("loss_scale", "penalty_scale", "intercept_penalized")
 
@@ -91,8 +94,16 @@ def _findings(found: dict[str, float], m: int, weight: float) -> list[str]:
     return [texts[cause].format(_factor(1 + amount, m, weight)) for cause, amount in found.items()]
 
 
+def _called(hand: HandGradient, theta: np.ndarray) -> ArrayLike:
+    """JAX code may use `theta.at`, and NumPy code may write into a copy of theta."""
+    try:
+        return hand(jnp.asarray(theta))
+    except (TypeError, ValueError):  # JAX arrays are immutable, and NumPy's view of one is too
+        return hand(theta.copy())
+
+
 def check_gradient(
-    hand: Callable[[jax.Array], ArrayLike],
+    hand: HandGradient,
     X: ArrayLike,
     y: ArrayLike,
     lam: float,
@@ -143,7 +154,7 @@ def check_gradient(
             loss = np.asarray(reference(theta, X, y, 0.0))
             if cost is not None:
                 loss = np.asarray(jax.grad(cost)(jnp.asarray(theta))) - pull
-            given = np.asarray(hand(jnp.asarray(theta)))
+            given = np.asarray(_called(hand, theta))
             if given.shape != shape:
                 text = (
                     f"it has shape {given.shape}, but theta has {shape}, with the intercept first."

@@ -1,17 +1,30 @@
 """What solvers ask of a family."""
 
-from typing import ClassVar
+from typing import ClassVar, Self, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.arrays import Array, is_traced, namespace
+
+# A family's number: a float, or a JAX scalar where it is traced.
+Parameter: TypeAlias = float | jax.Array
+_Structure: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
+
+
+def as_parameter(name: str, value: Parameter) -> Parameter:
+    if np.ndim(value):
+        raise ValueError(f"{name} must be one number. Use jax.vmap or a loop to try several.")
+    return value if is_traced(value) else float(value)
 
 
 class BaseFamily:
     """A loss as a function of the linear predictor eta, for NumPy and JAX arrays alike.
 
-    Methods act elementwise. Classes, where there are any, lie on the last axis.
+    Methods act elementwise. Classes, where there are any, lie on the last axis. A family is a
+    pytree, whose leaves are the attributes that `traceable` names.
     """
 
     quadratic: ClassVar[bool] = False  # the curvature is 1 everywhere
@@ -20,7 +33,25 @@ class BaseFamily:
     lipschitz: ClassVar[float | None] = None  # a bound on the curvature, if there is one
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_static(cls)
+        jax.tree_util.register_pytree_node_class(cls)
+
+    def traceable(self) -> tuple[str, ...]:
+        return ()
+
+    def tree_flatten(self) -> tuple[list[object], _Structure]:
+        names, values = self.traceable(), vars(self)
+        fixed = tuple(sorted(item for item in values.items() if item[0] not in names))
+        return [values[name] for name in names], (names, fixed)
+
+    @classmethod
+    def tree_unflatten(cls, structure: _Structure, leaves: list[object]) -> Self:
+        family, (names, fixed) = object.__new__(cls), structure
+        vars(family).update([*fixed, *zip(names, leaves, strict=True)])
+        return family
+
+    def as_argument(self, dtype: DTypeLike) -> Self:
+        """Ready to be passed to a program that computes in `dtype`."""
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
 
     @property
     def name(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.logarithm import log1p_of_fraction
 from jaxreg.objective.families.base import BaseFamily
 
 
@@ -35,7 +36,7 @@ class Binomial(BaseFamily):
         """log(1 + exp(eta)) - y eta, and sigmoid(eta) - y."""
         label, sign, odds = _odds(eta)
         miss = label - y
-        return namespace(eta).log1p(odds) + miss * eta, miss + sign * odds / (1 + odds)
+        return log1p_of_fraction(odds) + miss * eta, miss + sign * odds / (1 + odds)
 
     def loss(self, eta: Array, y: Array) -> Array:
         return self.loss_and_gradient(eta, y)[0]

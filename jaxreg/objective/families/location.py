@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.objective.families.base import BaseFamily
+from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,20 @@ class Gaussian(BaseFamily):
 class Huber(BaseFamily):
     """Squared error up to `delta`, in the units of y, and linear beyond it."""
 
-    delta: float = 1.0
+    delta: Parameter = 1.0
     shift_invariant = needs_damping = True
     lipschitz = 1.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "delta", float(self.delta))
-        if not 0 < self.delta < np.inf:
+        object.__setattr__(self, "delta", as_parameter("delta", self.delta))
+        if isinstance(self.delta, float) and not 0 < self.delta < np.inf:
             raise ValueError(f"Huber's delta must be positive and finite; got {self.delta}.")
+
+    def traceable(self) -> tuple[str, ...]:
+        return ("delta",)
+
+    def allows(self, y: Array) -> Array:
+        return namespace(y).isfinite(y) & (self.delta > 0) & (self.delta < np.inf)
 
     def loss(self, eta: Array, y: Array) -> Array:
         gradient = self.gradient(eta, y)

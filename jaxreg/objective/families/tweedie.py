@@ -2,51 +2,84 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.objective.families.base import BaseFamily
+from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
+
+_NAMES = {1.0: "poisson", 2.0: "gamma"}
 
 
-def _exp(rate: float, eta: Array) -> Array | float:
+def _exp(rate: Parameter, eta: Array) -> Array | float:
     """exp(rate * eta). For Poisson and gamma one rate is 0, which saves an exponential."""
-    return namespace(eta).exp(eta if rate == 1 else rate * eta) if rate else 1.0
+    if isinstance(rate, float) and rate in (0, 1):
+        return namespace(eta).exp(eta) if rate else 1.0
+    return namespace(eta, rate).exp(rate * eta)
+
+
+def _box_cox(rate: Parameter, x: Array) -> Array:
+    """(exp(rate * x) - 1) / rate, which is x at rate 0."""
+    if isinstance(rate, float):
+        return namespace(x).expm1(rate * x) / rate if rate else x
+    safe = jnp.where(rate == 0, 1, rate)
+    return jnp.where(rate == 0, x + rate * x * x / 2, jnp.expm1(rate * x) / safe)
 
 
 @dataclass(frozen=True)
 class Tweedie(BaseFamily):
     """Variance mean^power with a log link. Power 1 is Poisson and power 2 is gamma."""
 
-    power: float = 1.5
+    power: Parameter = 1.5
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "power", float(self.power))
-        if not 1 <= self.power <= 2:
+        object.__setattr__(self, "power", as_parameter("power", self.power))
+        if isinstance(self.power, float) and not 1 <= self.power <= 2:
             raise ValueError(
                 f"Tweedie's power must be from 1 to 2, where the loss is convex; got {self.power}."
             )
 
+    def traceable(self) -> tuple[str, ...]:
+        """Poisson and gamma compile their own, cheaper formulas."""
+        return ("power",) if self.name == "tweedie" else ()
+
     @property
     def name(self) -> str:
-        return {1.0: "poisson", 2.0: "gamma"}.get(self.power, "tweedie")
+        return _NAMES.get(self.power, "tweedie") if isinstance(self.power, float) else "tweedie"
 
     @property
     def domain(self) -> str:
-        return "above 0" if self.power == 2 else "0 or more"
+        return "above 0" if self.name == "gamma" else "0 or more"
 
     def allows(self, y: Array) -> Array:
-        return (y > 0 if self.power == 2 else y >= 0) & (y < np.inf)
+        in_range = (y < np.inf) & ((y > 0) | (y == 0) & (self.power < 2))
+        return in_range & (self.power >= 1) & (self.power <= 2)
 
     def loss(self, eta: Array, y: Array) -> Array:
         # In terms of log(mean / y), so that nothing large cancels when y is large.
         xp, a, b = namespace(eta, y), 2 - self.power, 1 - self.power
         positive = xp.where(y > 0, y, 1)
         gap = eta - xp.log(positive)
-        rise, fall = (xp.expm1(c * gap) / c if c else gap for c in (a, b))
-        return xp.where(y > 0, positive**a * (rise - fall), _exp(a, eta) / (a or 1))
+        loss = positive**a * (_box_cox(a, gap) - _box_cox(b, gap))
+        return xp.where(y > 0, loss, self._loss_at_zero(eta, y))
+
+    def _loss_at_zero(self, eta: Array, y: Array) -> Array | float:
+        """mean^a / a, and for autodiff the terms in y, which vanish here but have a slope.
+
+        One of them, y log y for Poisson, has the slope -inf. The most negative number stands in
+        for that, since 0 * inf would spoil every other derivative.
+        """
+        a, b = 2 - self.power, 1 - self.power
+        value = _exp(a, eta) / (a + (a == 0))
+        if namespace(eta, y) is np:
+            return value
+        zero = jnp.where(y > 0, 0, y)
+        return value - zero * _box_cox(b, eta) + zero * jnp.finfo(eta.dtype).min
 
     def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
         """From one exponential for each power, at the price of the loss's last digits."""
+        if not isinstance(self.power, float):
+            return super().loss_and_gradient(eta, y)
         a, b = 2 - self.power, 1 - self.power
         up, down, level = _exp(a, eta), y * _exp(b, eta), y**a
         gradient = -down + up

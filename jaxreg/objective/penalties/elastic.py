@@ -153,6 +153,10 @@ class BoundPenalty(NamedTuple):
     def smooth_part(self) -> "BoundPenalty":
         return BoundPenalty(self.l2)
 
+    def kinks(self) -> "BoundPenalty":
+        """All but the smooth part."""
+        return self._replace(l2=0 * self.l2)
+
     def simplified(self) -> "BoundPenalty":
         """Without the parts that do nothing. The values must be concrete."""
         return BoundPenalty(

@@ -1,11 +1,8 @@
 """Statuses as errors and warnings that name cause and cure."""
 
-import pathlib
-import sys
-import warnings
-
 import numpy as np
 
+from jaxreg.objective import notices
 from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.paths.problem import Fits
 
@@ -15,11 +12,7 @@ class ConvergenceWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
-    """Warn at the caller's line."""
-    package, frame, level = str(pathlib.Path(__file__).parents[2]), sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    notices.warn(message, category)
 
 
 def _place(lams: np.ndarray, where: np.ndarray) -> str:

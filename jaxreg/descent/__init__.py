@@ -1,0 +1,1 @@
+"""Gradient descent, in the coordinates that the user gave."""

@@ -1,0 +1,197 @@
+"""Gradient descent in one compiled loop."""
+
+import operator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxreg.descent.least_squares import from_gram
+from jaxreg.descent.minibatches import Minibatches
+from jaxreg.descent.optimizers import check_optimizer, optimizer_step
+from jaxreg.descent.rate import safe_rate
+from jaxreg.descent.residual import Endpoint, status_at
+from jaxreg.descent.steps import SplitCost
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
+from jaxreg.linalg.lanes import in_turns
+from jaxreg.linalg.programs import kernel
+from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.penalties import Penalty
+from jaxreg.objective.problem import Problem, as_scalar, make_problem
+from jaxreg.objective.status import Status
+from jaxreg.solvers.control import choose
+from jaxreg.solvers.memory import lanes_at_once
+from jaxreg.solvers.results import Descent
+
+if TYPE_CHECKING:
+    import optax
+
+# A stable plain step never raises the cost. This relative rise is divergence.
+_RISE = 1e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Method:
+    steps: int
+    optimizer: "optax.GradientTransformation | None"
+    batch_size: int | None
+    history: bool
+
+
+class _State(NamedTuple):
+    theta: Array
+    rate: Array
+    least: Array  # the lowest J so far
+    memory: "optax.OptState"
+    order: Array | None  # of the rows, for minibatches
+
+
+def _uses_gram(problem: Problem, method: _Method) -> bool:
+    """X'X costs about as much as n / 4 passes over the rows."""
+    (m, n), whole = problem.rows.shape, method.batch_size is None or method.history
+    passes = method.steps if whole else 0
+    return problem.family.quadratic and n <= min(m, 4 * passes, SQUARE_LIMIT - 1)
+
+
+def _rounding(problem: Problem, value: Array) -> Array:
+    """In a J of about this value. A loss of eta - y also feels the size of y."""
+    _, y, weights, *_ = problem.rows
+    if problem.family.shift_invariant:
+        mean = (weights[:, None] * y).sum(0) / weights.sum()
+        value = jnp.abs(value) + (weights[:, None] * (y - mean) ** 2).sum() / weights.sum()
+    return 100 * epsilon(value) * jnp.abs(value)
+
+
+def _run(
+    cost: SplitCost,
+    batches: Minibatches | None,
+    start: _State,
+    method: _Method,
+    slack: Array | None,
+) -> tuple[_State, Array | None]:
+    """The last state, and J before each step. With `slack`, a step may raise J by no more."""
+
+    def step(state: _State, number: Array) -> tuple[_State, Array | None]:
+        (theta, rate, least, memory, order), seen = state, cost
+        if batches is not None and order is not None:
+            seen, order = batches.cost_at(number, order)
+        if method.optimizer is None:
+            new, value = seen.step(theta, rate)
+        else:
+            new, value, memory = optimizer_step(seen, theta, method.optimizer, memory)
+        if slack is not None:
+            new, rate = choose(seen.value(new) <= value + slack, (new, rate), (theta, rate / 2))
+        state = _State(
+            theta=new, rate=rate, least=jnp.minimum(least, value), memory=memory, order=order
+        )
+        if not method.history:
+            return state, None
+        return state, value if batches is None else cost.value(theta)
+
+    return jax.lax.scan(step, start, jnp.arange(method.steps))
+
+
+@kernel("method")
+def _descend(
+    problem: Problem,
+    lam: Array,
+    theta: Array,
+    rate: Array | None,
+    key: Array | None,
+    method: _Method,
+) -> Descent:
+    problem, with_gram = problem.without_junk(), _uses_gram(problem, method)
+    theta, weight = (
+        problem.masked_penalty.clip(problem.hold_intercept(theta)),
+        problem.rows.weights.sum(),
+    )
+    cost, size, plain = (
+        SplitCost.of(problem, lam, weight),
+        method.batch_size,
+        method.optimizer is None,
+    )
+    cost = from_gram(cost, problem) if with_gram else cost
+    first = cost.value(theta)
+    rounding = _rounding(problem, first)
+
+    # With no bound on the curvature, an automatic rate is halved when a step raises the cost.
+    backtracks = rate is None and plain and problem.family.lipschitz is None
+    if rate is None and plain:
+        rate = safe_rate(*jax.lax.stop_gradient((problem, lam, theta)), size)
+    start = _State(
+        theta=theta,
+        rate=jnp.ones_like(first) if rate is None else rate,
+        least=first,
+        memory=None if method.optimizer is None else method.optimizer.init(theta),
+        order=None if size is None else jnp.arange(problem.rows.shape[0]),
+    )
+    batches = None if size is None or key is None else Minibatches(problem, lam, weight, key, size)
+    end, before = _run(cost, batches, start, method, rounding if backtracks else None)
+    last, gradient = jax.value_and_grad(cost.smooth)(end.theta)
+    last += cost.rest(end.theta)
+
+    width = lanes_at_once(problem, factors=False)
+    status = in_turns(
+        partial(status_at, with_gram=with_gram),
+        jax.lax.stop_gradient(Endpoint(problem, cost.lam, end.theta, gradient)),
+        width=lambda mapped: width(mapped.problem),
+    )
+    # Momentum and minibatches may raise the cost for a while.
+    steady = plain and size is None
+    ceiling = end.least + _RISE * jnp.abs(end.least) if steady else first + jnp.abs(first)
+    valid = problem.valid() & ((lam >= 0) & (lam < jnp.inf)).all() & (start.rate > 0)
+    valid &= status != Status.INVALID_INPUT
+    status = jnp.where(last <= ceiling + rounding, status, int(Status.DIVERGED))
+    return Descent(
+        theta=problem.to_user_layout(jnp.where(valid, end.theta, jnp.nan)),
+        history=jnp.zeros(0, last.dtype) if before is None else jnp.append(before, last)[1:],
+        status=jnp.where(valid, status, int(Status.INVALID_INPUT)).astype(jnp.int32),
+    )
+
+
+def gradient_descent(
+    X: ArrayLike,
+    y: ArrayLike,
+    lam: ArrayLike,
+    *,
+    learning_rate: ArrayLike | None = None,
+    steps: int = 1000,
+    theta: ArrayLike | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
+    batch_size: int | None = None,
+    key: jax.Array | None = None,
+    history: bool = True,
+    family: str | BaseFamily = "gaussian",
+    penalty: str | Penalty = "l2",
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    intercept: bool = True,
+) -> Descent:
+    """Take `steps` of `gradient_step` from `theta`, or from zeros, and record J after each.
+
+    `learning_rate=None` picks a safe rate from the data. An optax `optimizer` replaces the plain
+    step. `batch_size` and a `jax.random` `key` give minibatches, shuffled anew for each epoch.
+    J is a sum over all the rows, so minibatches are only quick with `history=False`, which leaves
+    the history empty.
+
+    >>> run = gradient_descent(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), 2.0)
+    >>> run.theta.round(3).tolist(), Status(int(run.status)).name
+    ([1.0, 1.0], 'CONVERGED')
+    """
+    problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
+    if operator.index(steps) < 0:
+        raise ValueError(f"steps must be 0 or more; got {steps}.")
+    if optimizer is not None:
+        check_optimizer(optimizer, theta)
+    if optimizer is not None and learning_rate is not None:
+        raise ValueError("Give learning_rate to the optimizer itself, as in optax.adam(0.1).")
+    if batch_size is not None and (key is None or operator.index(batch_size) < 1):
+        raise ValueError("Minibatches need a batch_size of 1 or more and key=jax.random.key(seed).")
+    m, dtype = problem.rows.shape[0], problem.dtype
+    rate = None if learning_rate is None else as_scalar("learning_rate", learning_rate, dtype)
+    size = None if batch_size is None else min(operator.index(batch_size), m)
+    method = _Method(steps=int(steps), optimizer=optimizer, batch_size=size, history=bool(history))
+    return _descend(problem, problem.as_lam(lam), theta, rate, key, method)

@@ -1,0 +1,50 @@
+"""How far descent is from the optimum, by the stopping rule of `solve`."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.objective.problem import Problem
+from jaxreg.objective.status import Status, Tolerances
+from jaxreg.solvers.linear import conjugate_gradients
+from jaxreg.solvers.scaled import ScaledProblem
+
+# So few steps of conjugate gradients may understate the residual, so it must beat tol by a margin.
+_STEPS, _MARGIN = 20, 10
+
+
+class Endpoint(NamedTuple):
+    problem: Problem
+    lam: Array  # over the total weight
+    theta: Array
+    gradient: Array  # of the smooth part of J
+
+
+def status_at(end: Endpoint, with_gram: bool) -> Array:
+    """CONVERGED, MAX_STEPS or INVALID_INPUT. Conjugate gradients stand in for a factorization."""
+    problem, lam, tol = (
+        ScaledProblem.of(end.problem),
+        end.lam,
+        Tolerances.of(end.lam.dtype, False).tol,
+    )
+    problem = problem.for_solving(with_gram=True) if with_gram else problem
+    scaling, penalty, shape = problem.standardization, problem.penalty, (1, problem.n_targets, -1)
+    theta = scaling.to_scaled(end.theta).reshape(shape)
+    centred = end.gradient - end.gradient[:, :1] * jnp.pad(scaling.centre, (1, 0))
+    slope = penalty.kinks().violation(theta, (centred * scaling.inv_scale).reshape(shape), lam)
+    free = problem.live & (penalty.smooth | (slope != 0))
+    diagonal = problem.hessian_diagonal(theta) + penalty.curvature(lam)
+    diagonal = jnp.maximum(diagonal, jnp.finfo(theta.dtype).tiny ** 0.5)
+    # Enough that rounding in the gradient does not pass for a step along a flat direction.
+    ridge = penalty.curvature(lam) + 20 * epsilon(theta) / tol * diagonal
+
+    def product(v: Array) -> Array:
+        return free * (problem.hvp(theta, v) + ridge * v)
+
+    # A Newton step is at least the diagonal's step over the number of coefficients.
+    far = problem.residual(free * slope / diagonal, theta).max() > tol * penalty.size
+    step = conjugate_gradients(product, diagonal, free * slope, jnp.where(far, jnp.inf, 0), _STEPS)
+    near = ~far & (problem.residual(step, theta).max() <= tol / _MARGIN)
+    status = jnp.where(near, int(Status.CONVERGED), int(Status.MAX_STEPS))
+    return jnp.where(problem.finite, status, int(Status.INVALID_INPUT))

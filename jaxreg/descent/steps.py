@@ -1,0 +1,76 @@
+"""The step of gradient descent, under any penalty."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.programs import kernel
+from jaxreg.objective import textbook
+from jaxreg.objective.cost import evaluate, nan_if_invalid
+from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.penalties import BoundPenalty, Penalty
+from jaxreg.objective.problem import Problem, as_scalar, make_problem
+
+
+class SplitCost(NamedTuple):
+    """J as a smooth function, plus L1 terms and bounds that a proximal step deals with."""
+
+    smooth: Callable[[Array], Array]
+    kinks: BoundPenalty  # on all n + 1 coefficients
+    lam: Array  # over the total weight
+
+    @classmethod
+    def of(cls, problem: Problem, lam: Array, m: Array) -> "SplitCost":
+        """From the rows, whose weights add up to about m."""
+        smooth = replace(problem, penalty=problem.penalty.smooth_part())
+        return cls(
+            smooth=partial(evaluate, textbook.cost, problem=smooth, lam=lam, m=m),
+            kinks=problem.masked_penalty.kinks(),
+            lam=lam / m,
+        )
+
+    def rest(self, theta: Array) -> Array | float:
+        """J less its smooth part."""
+        return self.kinks.value(theta, self.lam).sum() if self.kinks.selects else 0.0
+
+    def value(self, theta: Array) -> Array:
+        return self.smooth(theta) + self.rest(theta)
+
+    def step(self, theta: Array, rate: Array) -> tuple[Array, Array]:
+        """The next theta, and J at this one."""
+        moved, value = textbook.step(theta, rate, self.smooth)
+        return self.kinks.prox(moved, rate * self.lam), value + self.rest(theta)
+
+
+@kernel()
+def _step(theta: Array, problem: Problem, lam: Array, rate: Array) -> jax.Array:
+    problem = problem.without_junk()
+    theta, _ = SplitCost.of(problem, lam, problem.rows.weights.sum()).step(theta, rate)
+    return problem.to_user_layout(nan_if_invalid(problem.hold_intercept(theta), problem, lam))
+
+
+def gradient_step(
+    theta: ArrayLike,
+    X: ArrayLike,
+    y: ArrayLike,
+    lam: ArrayLike,
+    learning_rate: ArrayLike,
+    *,
+    family: str | BaseFamily = "gaussian",
+    penalty: str | Penalty = "l2",
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    intercept: bool = True,
+) -> jax.Array:
+    """theta_j (1 - a lam / m) - (a / m) sum_i (h_i - y_i) x_ij, with theta_0 not shrunk.
+
+    Under L1 or bounds this is a proximal step: the result is soft-thresholded, then clipped.
+    """
+    problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
+    rate = as_scalar("learning_rate", learning_rate, problem.dtype)
+    return _step(theta, problem, problem.as_lam(lam), rate)

@@ -1,0 +1,42 @@
+"""Z as a JAX array."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.products import matmul
+
+
+class DeviceMatrix(NamedTuple):
+    """A `Matrix`. Rows lie on the last axis of each product, which is XLA's fast form on a CPU."""
+
+    z: Array  # (m, n + 1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.z), self.z.shape[1] - 1
+
+    def matvec(self, theta: Array) -> Array:
+        return matmul(theta, self.z.T).T
+
+    def rmatvec(self, s: Array) -> Array:
+        return matmul(s.T, self.z)
+
+    def gram(self, h: Array) -> Array:
+        return self.rmatvec(self.z * h[:, None])
+
+    def grams(self, h: Array) -> Array:
+        return jax.vmap(self.gram, 1)(h)
+
+    def gram_diagonal(self, h: Array) -> Array:
+        return matmul(h.T, self.z**2)
+
+    def class_gram(self, h: Array, coupling: Array, classes: Array, columns: Array) -> Array:
+        z = self.z[:, columns]
+        within = matmul((z * h[:, classes]).T, z)
+        if h.shape[1] == 1:
+            return within
+        coupled = z * coupling[:, classes]
+        return jnp.where(classes[:, None] == classes, within, -matmul(coupled.T, coupled))

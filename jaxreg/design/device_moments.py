@@ -1,0 +1,79 @@
+"""Means, variances and Gram matrices of device rows."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.design.block import Block
+from jaxreg.design.device import DeviceRows, on_each_device
+from jaxreg.design.moments import Moments, block_moments
+from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
+from jaxreg.design.standardization import Gram, Spread, Standardization
+from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.products import matmul
+from jaxreg.linalg.programs import kernel
+
+
+class Summary(NamedTuple):
+    """X and y are kept apart, so that a `vmap` over y does not reach X."""
+
+    x: Spread
+    y: Spread
+    offset: Array | float  # its mean
+    weight: Array
+
+    def finite(self) -> Array:
+        return jnp.isfinite(self.x.variance).all() & jnp.isfinite(self.y.variance).all()
+
+
+def _heaviest_row(rows: DeviceRows) -> tuple[Array, ...]:
+    at = rows.weights.argmax()
+    return tuple(jnp.where(rows.weights[at] > 0, a[at], -jnp.inf) for a in (rows.x, rows.y))
+
+
+def _powers(block: Block) -> tuple[Array, ...]:
+    w = block.weights
+    x = block.X.rmatvec(w[:, None])[0], block.X.gram_diagonal(w[:, None])[0]
+    offset = jnp.zeros((), w.dtype) if block.offset is None else matmul(w, block.offset)
+    return *x, matmul(w, block.y), matmul(w, block.y**2), offset
+
+
+def _spread(pivot: Array, first: Array, second: Array) -> Spread:
+    # Even where rounding cancels the variance, only a constant column may have 0.
+    floor = 64 * epsilon(first) * first**2
+    return Spread(mean=pivot + first, variance=jnp.maximum(second - first**2, floor))
+
+
+def summarize(rows: DeviceRows, few: bool = False) -> Summary:
+    """One pass, about a row of the data, so that a column of Unix times keeps its digits."""
+    x, y = on_each_device(_heaviest_row, rows, jax.lax.pmax)
+    about_row = ScaledRows(rows, Standardization.centring(x, y))
+    sums = sum_blocks(_powers, about_row, outputs=len(y), few=few)
+    weight = sums[0][0]
+    x_first, x_second, y_first, y_second, offset = (total / weight for total in sums)
+    return Summary(
+        x=_spread(x, x_first[1:], x_second[1:]),
+        y=_spread(y, y_first, y_second),
+        offset=offset,
+        weight=weight,
+    )
+
+
+def _products(block: Block) -> Gram:
+    w, y = block.weights, block.y
+    return Gram(zz=block.X.gram(w), zy=block.X.rmatvec(w[:, None] * y), yy=matmul(w, y * y))
+
+
+def device_gram(source: ScaledRows) -> Gram:
+    return sum_blocks(_products, source, outputs=source.shape[1] + source.rows.y.shape[1])
+
+
+@kernel("with_gram", "few")
+def device_moments(rows: DeviceRows, with_gram: bool, few: bool) -> Moments:
+    """About the means. Without `with_gram`, no product of two columns is formed."""
+    x, y, *_ = summarize(rows, few)
+    centred = ScaledRows(rows, Standardization.centring(x.mean, jnp.zeros_like(y.mean)))
+    pivot, function = jnp.concatenate([x.mean, y.mean]), partial(block_moments, with_gram=with_gram)
+    return sum_blocks(function, centred, pivot, outputs=len(y.mean), few=few)._replace(pivot=pivot)

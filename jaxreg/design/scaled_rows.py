@@ -1,0 +1,120 @@
+"""Device rows in standardized coordinates, read as a sum over blocks of bounded size."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.design.block import Block
+from jaxreg.design.device import DeviceRows, on_each_device
+from jaxreg.design.device_matrix import DeviceMatrix
+from jaxreg.design.standardization import Standardization
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.programs import kernel, room_for
+
+T = TypeVar("T")
+
+# A pass holds about so many arrays of a block's size, such as eta, the loss and its slope.
+_TEMPORARIES = 4
+_LEAST_ROWS = 32
+
+
+def _standardized(rows: DeviceRows, scaling: Standardization) -> DeviceRows:
+    """Junk in rows of weight 0 becomes 0. Sane values stay, for derivatives in the weights."""
+    used, sane = (rows.weights != 0)[:, None], float(jnp.finfo(rows.y.dtype).max) ** (1 / 3)
+
+    def cleaned(a: Array) -> Array:
+        return jnp.where(used | (jnp.abs(a) < sane), a, 0)
+
+    z = jnp.pad(cleaned(rows.x) - scaling.centre, ((0, 0), (1, 0)), constant_values=1)
+    return rows._replace(
+        x=z * scaling.inv_scale,
+        y=cleaned(rows.y) - scaling.y_centre,
+        weights=rows.weights / scaling.weight,
+        offset=jax.tree.map(cleaned, rows.offset),
+    )
+
+
+class ScaledRows(NamedTuple):
+    """Each block is standardized when it is read, or all are once, by `held`."""
+
+    rows: DeviceRows
+    scaling: Standardization | None  # None once rows.x is Z, with its column of ones
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of X."""
+        m, columns = self.rows.shape
+        return m, columns - (self.scaling is None)
+
+    def held(self) -> "ScaledRows":
+        """Z as one array, which repays its memory when there are many passes."""
+        if self.scaling is None:
+            return self
+        return ScaledRows(_standardized(self.rows, self.scaling), scaling=None)
+
+    def as_block(self) -> Block:
+        z, y, weights, offset, _ = self.held().rows
+        return Block(X=DeviceMatrix(z), y=y, weights=weights, offset=offset)
+
+    def block_size(self, outputs: int) -> int:
+        """How many rows to read at once, for work that holds so many numbers for each."""
+        outputs = max(outputs, 0 if self.scaling is None else self.shape[1])
+        return max(room_for(_TEMPORARIES * outputs, self.rows.y.dtype), _LEAST_ROWS)
+
+
+def _zeros_like_result(function: Callable[[Array], T]) -> T:
+    shapes = jax.eval_shape(function, jnp.int32(0))
+    return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+
+
+def _every_row(function: Callable[[DeviceRows], T], rows: DeviceRows, most: int) -> T:
+    m = rows.shape[0]
+    count = -(-m // most)
+    if count == 1:
+        return function(rows)
+    size = -(-m // count)
+
+    def one(i: Array) -> T:
+        # The last block steps back to keep its size, and gives repeated rows no weight.
+        start = jnp.minimum(i * size, m - size)
+        part = rows.pick(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size))
+        fresh = start + jnp.arange(size) >= i * size
+        return function(part._replace(weights=jnp.where(fresh, part.weights, 0)))
+
+    zero = _zeros_like_result(one)
+    return jax.lax.fori_loop(0, count, lambda i, s: jax.tree.map(jnp.add, s, one(i)), zero)
+
+
+def _rows_with_weight(function: Callable[[DeviceRows], T], rows: DeviceRows, most: int) -> T:
+    m, used = rows.shape[0], jnp.count_nonzero(rows.weights)
+    size = min(most, max(m // 16, _LEAST_ROWS))  # the last block is partly wasted
+    [order] = jnp.nonzero(rows.weights, size=m + size)
+
+    def one(i: Array) -> T:
+        place = i * size + jnp.arange(size)
+        part = rows.pick(lambda a: a[order[place]])
+        return function(part._replace(weights=jnp.where(place < used, part.weights, 0)))
+
+    count, zero = -(-used // size), _zeros_like_result(one)
+    return jax.lax.fori_loop(0, count, lambda i, s: jax.tree.map(jnp.add, s, one(i)), zero)
+
+
+@kernel("function", "outputs", "few")
+def sum_blocks(
+    function: Callable[..., T], source: ScaledRows, *args: object, outputs: int, few: bool = False
+) -> T:
+    """The sum of `function(block, *args)`, which must be linear in the block's weights.
+
+    It holds `outputs` numbers for each row. If `few` rows have weight, only those are read.
+    """
+
+    def local(rows: DeviceRows, scaling: Standardization | None, *args: object) -> T:
+        def on_block(part: DeviceRows) -> T:
+            return function(ScaledRows(part, scaling).as_block(), *args)
+
+        read = _rows_with_weight if few else _every_row
+        return read(on_block, rows, source.block_size(outputs))
+
+    return on_each_device(local, source.rows, jax.lax.psum, source.scaling, *args)
