@@ -1,13 +1,7 @@
 """`python -m bench`."""
 
 import argparse
-import os
 import pathlib
-
-# These slow OpenBLAS, and so the peers. They must go before NumPy is imported.
-for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-    os.environ.pop(_name, None)
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,7 +14,6 @@ def _parser() -> argparse.ArgumentParser:
     who("--peers-from", **file, help="take the peers' times from a record, and time jaxreg alone")
     who("--peers-only", action="store_true", help="time only glmnet, on the real tables")
     add("--record", **file, help="merge the results into this JSON file")
-    add("--accelerator", action="store_true", help="run the GPU table anywhere")
     add("--limit", type=float, default=90, help="seconds allowed for a peer's run")
     add("--chart", metavar="FILE", help="save the ratios as a picture")
     return parser
@@ -30,9 +23,7 @@ def main() -> None:
     parser = _parser()
     options = parser.parse_args()
 
-    import jax
-
-    from bench import accelerator, chart, report, results, suite
+    from bench import chart, report, results, suite
 
     usual = ["real", "others"] + ["synthetic"] * (not options.peers_only)
     try:
@@ -42,10 +33,7 @@ def main() -> None:
         parser.error(str(error))
     if options.peers_only and any(row in suite.WORKLOADS for row in rows):
         parser.error("--peers-only is for the real tables")
-    print(f"Device: {jax.devices()[0].device_kind}; {os.cpu_count()} cores; {report.versions()}.")
-    chosen = options.names or options.stress or options.peers_only
-    if options.accelerator or (jax.default_backend() != "cpu" and not chosen):
-        return print(accelerator.table())
+    print(report.machine())
     rates = report.host_rates()
     print(f"BLAS reaches {rates[0] / 1e9:.0f} GFLOP/s and {rates[1] / 1e9:.0f} GB/s.")
     known = {} if options.alone else known

@@ -80,7 +80,7 @@ def _costs(theta: Any, X: Any, y: Any, lams: Any) -> Any:
 
 
 def _logistic_path(m: int, n: int) -> list[tuple[str, ...]]:
-    work = replace(STANDARD[1], m=m, n=n)
+    work = replace(STANDARD[0], m=m, n=n)
     X, y, lams = work.data()
     held = jax.device_put((X, y))
     best = _costs(jaxreg.sweep(*held, lams, family="binomial", tol=1e-9).theta, *held, lams)

@@ -7,12 +7,9 @@ process of its own, and some in an environment of their own.
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
-
-_RATE, _STEPS = 0.1, 1000  # of gradient descent
 
 
 def _rows(lams: Any, intercept: Any, coef: Any) -> np.ndarray:
@@ -25,15 +22,9 @@ def _warm_started(model: Any, X: Any, y: Any, lams: Any, setting: Callable) -> n
 
 
 def jaxreg(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
-    import jax
-
     import jaxreg as ours
 
     options = {"family": work.family, "penalty": work.penalty}
-    if work.task == "descent":
-        descend = partial(ours.gradient_descent, X, y, learning_rate=_RATE, steps=_STEPS)
-        with jax.enable_x64(True):
-            return np.c_[lams, jax.device_get(jax.vmap(descend)(lams)).theta]
     if work.task == "path":
         return np.c_[lams, ours.fit_path(X, y, lams, **options).theta]
     if work.task == "one":
@@ -42,26 +33,6 @@ def jaxreg(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarra
         cv = "loo" if work.task == "loo" else 5
         model = ours.fit_cv(X, y, lams, cv=cv, per_target=work.targets > 1, **options)
     return _rows(model.lam, model.intercept, model.coef.T)
-
-
-def gram_descent(X: Any, y: Any, lams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """theta and the history of J for all lams at once, by one product with X'X a step."""
-    m, X1 = len(y), np.c_[np.ones(len(y)), X]
-    gram, moment, null = X1.T @ X1 / m, y @ X1 / m, y @ y / m
-    ridge = np.outer(lams / m, np.arange(len(gram)) > 0)
-    theta, history = np.zeros_like(ridge), np.empty((_STEPS, len(lams)))
-    gradient = theta - moment
-    for costs in history:
-        theta -= _RATE * gradient
-        np.matmul(theta, gram, out=gradient)
-        gradient += ridge * theta
-        gradient -= moment
-        costs[:] = (np.einsum("ij,ij->i", theta, gradient) - theta @ moment + null) / 2
-    return theta, history.T
-
-
-def numpy(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
-    return np.c_[lams, gram_descent(X, y, lams)[0]]
 
 
 def scikit_learn(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:

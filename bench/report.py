@@ -1,11 +1,13 @@
 """Results as Markdown tables."""
 
+import os
 import platform
 import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import distributions
 from typing import Any
 
+import jax
 import numpy as np
 
 from bench.results import Result, Timing
@@ -38,10 +40,11 @@ def host_rates() -> tuple[float, float]:
     return rate, tall.nbytes / best_time(lambda: tall @ tall[0])
 
 
-def versions() -> str:
+def machine() -> str:
     found = {package.name: package.version for package in distributions()}
     listed = (f"{name} {found[name]}" for name in _LIBRARIES if name in found)
-    return ", ".join([f"Python {platform.python_version()}", *listed])
+    versions = ", ".join([f"Python {platform.python_version()}", *listed])
+    return f"Device: {jax.devices()[0].device_kind}; {os.cpu_count()} cores; {versions}."
 
 
 def duration(seconds: float) -> str:
@@ -61,12 +64,12 @@ def _time(seconds: float | str) -> str:
     return seconds if isinstance(seconds, str) else duration(seconds)
 
 
-def _ratio(ratio: float) -> str:
+def ratio_text(ratio: float) -> str:
     return f"{ratio:.3g}" if ratio > 0 else ""
 
 
-def _goal(goal: float, ratio: float) -> str:
-    return f"{goal:g}{' (missed)' * bool(ratio < goal)}" if goal else ""
+def goal_text(goal: float, ratio: float) -> str:
+    return f"{goal:.2g}{' (missed)' * bool(ratio < goal)}" if goal else ""
 
 
 def _cells(result: Result) -> dict[str, str]:
@@ -76,9 +79,9 @@ def _cells(result: Result) -> dict[str, str]:
         return {"First call": ours or ""}
     return {
         "First call": duration(ours.first),
-        "Ratio": ours.fault or _ratio(first),
+        "Ratio": ours.fault or ratio_text(first),
         "Warm": duration(ours.warm),
-        "Warm ratio": _ratio(warm),
+        "Warm ratio": ratio_text(warm),
         "Peak GB": f"{ours.peak / 1e9:.2f}",
         "Breach": f"{ours.error:.0e}",
     }
@@ -92,13 +95,13 @@ def table_row(name: str, data: str, result: Result) -> list[str]:
 
 def workload_row(work: Workload, result: Result) -> list[str]:
     (seconds, peer), (first, warm) = result.fastest_peer(), result.ratios()
-    cells = _cells(result) | {"Workload": work.name, "Warm goal": _goal(work.goal, warm)}
+    cells = _cells(result) | {"Workload": work.name, "Warm goal": goal_text(work.goal, warm)}
     cells["Fastest peer"] = f"{peer} {duration(seconds)}" if seconds > 0 else peer
     if work.first_within:
         missed = isinstance(result.jaxreg, Timing) and result.jaxreg.first >= work.first_within
         cells["Goal"] = f"under {1000 * work.first_within:g} ms" + " (missed)" * missed
-    elif work.goal and work.task != "descent":  # a pure function's users compile once
-        cells["Goal"] = _goal(1, first)
+    elif work.goal:
+        cells["Goal"] = goal_text(1, first)
     return [cells.get(head, "") for head in WORKLOAD_HEAD]
 
 
@@ -112,8 +115,8 @@ def means(results: dict[str, Result], rows: list[str]) -> str:
         mean = np.exp(np.log([*ratios.values()]).mean()) if ratios else np.nan
         least, row = min(((ratio, row) for row, ratio in ratios.items()), default=(np.nan, ""))
         table.append((
-            label, f"{len(ratios)} of {len(wanted)}", _ratio(mean), _goal(_MEAN_GOAL, mean),
-            row and f"{_ratio(least)} ({row})", _goal(_LEAST_GOAL, least),
+            label, f"{len(ratios)} of {len(wanted)}", ratio_text(mean), goal_text(_MEAN_GOAL, mean),
+            row and f"{ratio_text(least)} ({row})", goal_text(_LEAST_GOAL, least),
         ))  # fmt: skip
     return markdown(table)
 

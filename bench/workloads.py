@@ -16,7 +16,7 @@ class Workload:
     n: int
     goal: float  # the fastest peer's time over jaxreg's warm time; 0 sets no goals
     peers: tuple[str, ...]  # the likeliest to win first, which cuts the others short
-    task: str = "path"  # or "descent", "one", "loo", "5fold"
+    task: str = "path"  # or "one", "loo", "5fold"
     family: str = "gaussian"
     penalty: str = "l2"
     grid: tuple[float, float, int] = (1, 1, 1)  # for L1, as shares of lam_max
@@ -66,7 +66,6 @@ _SKLEARN_FIRST = ("scikit-learn", "adelie", "glmnet", "glum", "skglm")
 _ADELIE_FIRST = ("adelie", "glmnet", "scikit-learn", "glum", "skglm")
 
 STANDARD = [
-    Workload("descent-sweep", 5000, 100, 1, ("numpy",), "descent", grid=(1e3, 1e-2, 256)),
     Workload("logistic-l2-path", 50_000, 200, 10, _SKLEARN_FIRST,
              grid=(1e4, 1e-2, 100), rho=0.8, **_LOGISTIC),
     Workload("ridge-one", 100_000, 300, 1, _SKLEARN_FIRST, "one"),

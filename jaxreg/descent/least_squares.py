@@ -3,15 +3,14 @@
 The quadratic is expanded about its minimum, so that a nearly exact fit keeps its digits.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from jaxreg.descent.steps import SplitCost
 from jaxreg.design.block import Block
-from jaxreg.design.device import DeviceRows
 from jaxreg.design.device_moments import device_gram, summarize
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Standardization
@@ -25,13 +24,18 @@ from jaxreg.solvers.memory import lanes_at_once
 
 
 class _Expansion(NamedTuple):
-    """The mean loss to second order, which is exact, in the coefficients of centred columns."""
+    """The mean loss to second order, which is exact."""
 
-    centre: Array
     best: Array  # theta at about the minimum
     least: Array  # the loss there
     gradient: Array
-    hessian: Array
+    mean: Array  # of [0, X]
+    # Turns a move from `best` into the change in the mean of eta, then its covariances with X.
+    # Keeping the two apart keeps the digits of a column whose mean is far from 0.
+    response: Array
+
+
+_Arguments = tuple[Array, _Expansion, Array]
 
 
 def _at_point(block: Block, theta: Array) -> tuple[Array, Array]:
@@ -40,59 +44,51 @@ def _at_point(block: Block, theta: Array) -> tuple[Array, Array]:
 
 
 def _expand(problem: Problem) -> _Expansion:
-    rows: DeviceRows = problem.rows.net_of_offset()
+    rows = problem.rows.net_of_offset()
     x, y, *_ = summarize(jax.lax.stop_gradient(rows))
     scaling = Standardization.centring(x.mean, y.mean)._replace(weight=rows.weights.sum())
-    centred = ScaledRows(rows, scaling)
+    centred, pivot = ScaledRows(rows, scaling), jnp.pad(x.mean, (1, 0))
     gram = device_gram(centred)
     zz, zy, _ = jax.lax.stop_gradient(gram)
     jitter = 16 * (len(zz) + 10) * epsilon(zz)
     system = ActiveSystem.of(zz, diagonal_of(zz), jnp.ones(len(zz), bool), jitter)
     best = jnp.nan_to_num(jax.vmap(system.solve)(zy))
     least, gradient = sum_blocks(_at_point, centred, best, outputs=len(best))
+    drift = gram.zz[0]  # 1, then 0s, but with the derivative of the means
+    covariance = gram.zz - drift * drift[:, None]
     return _Expansion(
-        centre=x.mean,
         best=scaling.to_original(best),
         least=least,
-        gradient=gradient,
-        hessian=gram.zz,
+        gradient=gradient + gradient[:, :1] * pivot,
+        mean=(pivot + drift).at[0].set(0),
+        response=covariance.at[:, 0].set(pivot + drift).at[0, 1:].set(0),
     )
 
 
+def _value_and_gradient(theta: Array, about: _Expansion, ridge: Array) -> tuple[Array, Array]:
+    away, is_intercept = theta - about.best, jnp.arange(theta.shape[1]) == 0
+    change = matmul(away, about.response)
+    terms = jnp.where(is_intercept, change, away) * change / 2
+    terms += away * about.gradient + ridge * theta**2 / 2
+    value = about.least + matmul(terms, jnp.ones_like(about.mean)).sum()  # XLA's quickest sum
+    return value, about.gradient + change + change[:, :1] * about.mean + ridge * theta
+
+
 @jax.custom_jvp
-def _half_square(a: Array, hessian: Array) -> Array:
-    """a H a' / 2, added over the rows of a."""
-    return (a * matmul(a, hessian)).sum() / 2
+def _cost(theta: Array, about: _Expansion, ridge: Array) -> Array:
+    return _value_and_gradient(theta, about, ridge)[0]
 
 
-def _half_square_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    """The gradient is the product that the value already needs, as H is symmetric."""
-    (a, hessian), (da, dhessian) = primals, tangents
-    product = matmul(a, hessian)
-    change = jnp.zeros((), a.dtype) if isinstance(da, SymbolicZero) else (product * da).sum()
-    if not isinstance(dhessian, SymbolicZero):
-        change += (a * matmul(a, dhessian)).sum() / 2
-    return (a * product).sum() / 2, change
-
-
-_half_square.defjvp(_half_square_jvp, symbolic_zeros=True)
+@_cost.defjvp
+def _cost_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[Array, Array]:
+    """Value and gradient share one product, where `jax.grad` would make two."""
+    (theta, *rest), (dtheta, *drest) = primals, tangents
+    (value, gradient), (change, _) = jax.jvp(partial(_value_and_gradient, theta), rest, drest)
+    return value, change + (gradient * dtheta).sum()
 
 
 def from_gram(cost: SplitCost, problem: Problem) -> SplitCost:
     """The same cost, with no pass over the rows."""
-    about, ridge = (
-        in_turns(_expand, problem, lanes_at_once(problem)),
-        problem.masked_penalty.curvature(cost.lam),
-    )
-    is_intercept, centre = jnp.arange(len(about.hessian)) == 0, jnp.pad(about.centre, (1, 0))
-
-    def smooth(theta: Array) -> Array:
-        theta = problem.hold_intercept(theta)
-        away = theta - about.best
-        away += is_intercept * matmul(away, centre)[:, None]
-        terms = away * about.gradient + ridge * theta**2 / 2
-        return about.least + terms.sum() + _half_square(away, about.hessian)
-
-    return cost._replace(smooth=smooth)
+    about = in_turns(_expand, problem, lanes_at_once(problem))
+    ridge = problem.masked_penalty.curvature(cost.lam)
+    return cost._replace(smooth=lambda theta: _cost(problem.hold_intercept(theta), about, ridge))

@@ -37,7 +37,7 @@ def _powers(block: Block) -> tuple[Array, ...]:
     w = block.weights
     x = block.X.rmatvec(w[:, None])[0], block.X.gram_diagonal(w[:, None])[0]
     offset = jnp.zeros((), w.dtype) if block.offset is None else matmul(w, block.offset)
-    return *x, matmul(w, block.y), matmul(w, block.y**2), offset
+    return *x, matmul(w, jnp.hstack([block.y, block.y**2])), offset
 
 
 def _spread(pivot: Array, first: Array, second: Array) -> Spread:
@@ -49,13 +49,12 @@ def _spread(pivot: Array, first: Array, second: Array) -> Spread:
 def summarize(rows: DeviceRows, few: bool = False) -> Summary:
     """One pass, about a row of the data, so that a column of Unix times keeps its digits."""
     x, y = on_each_device(_heaviest_row, rows, jax.lax.pmax)
-    about_row = ScaledRows(rows, Standardization.centring(x, y))
-    sums = sum_blocks(_powers, about_row, outputs=len(y), few=few)
-    weight = sums[0][0]
-    x_first, x_second, y_first, y_second, offset = (total / weight for total in sums)
+    weight = rows.weights.sum()
+    about_row = ScaledRows(rows, Standardization.centring(x, y)._replace(weight=weight))
+    x_first, x_second, y_moments, offset = sum_blocks(_powers, about_row, outputs=len(y), few=few)
     return Summary(
         x=_spread(x, x_first[1:], x_second[1:]),
-        y=_spread(y, y_first, y_second),
+        y=_spread(y, *jnp.split(y_moments, 2)),
         offset=offset,
         weight=weight,
     )

@@ -11,13 +11,15 @@ from jaxreg.design.device import DeviceRows, on_each_device
 from jaxreg.design.device_matrix import DeviceMatrix
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.programs import kernel, room_for
+from jaxreg.linalg.programs import kernel, on_cpu, room_for
 
 T = TypeVar("T")
 
 # A pass holds about so many arrays of a block's size, such as eta, the loss and its slope.
 _TEMPORARIES = 4
 _LEAST_ROWS = 32
+# On a CPU a block is quickest with so many numbers, but a product needs so many rows.
+_IN_CACHE, _FULL_SPEED_ROWS = 2**16, 2048
 
 
 def _standardized(rows: DeviceRows, scaling: Standardization) -> DeviceRows:
@@ -61,7 +63,8 @@ class ScaledRows(NamedTuple):
     def block_size(self, outputs: int) -> int:
         """How many rows to read at once, for work that holds so many numbers for each."""
         outputs = max(outputs, 0 if self.scaling is None else self.shape[1])
-        return max(room_for(_TEMPORARIES * outputs, self.rows.y.dtype), _LEAST_ROWS)
+        most = max(room_for(_TEMPORARIES * outputs, self.rows.y.dtype), _LEAST_ROWS)
+        return min(most, max(_IN_CACHE // outputs, _FULL_SPEED_ROWS)) if on_cpu() else most
 
 
 def _zeros_like_result(function: Callable[[Array], T]) -> T:

@@ -50,6 +50,12 @@ class Problem:
         """theta, with theta_0 at 0 if there is no intercept."""
         return theta if self.intercept else jnp.where(jnp.arange(theta.shape[-1]) > 0, theta, 0)
 
+    def folded(self) -> "Problem":
+        """With default weights as a constant, which XLA drops from the products."""
+        if self.weighted:
+            return self
+        return replace(self, rows=self.rows._replace(weights=jnp.ones_like(self.rows.weights)))
+
     def without_junk(self) -> "Problem":
         """With 0 in place of NaN and the like, which a row of weight 0 may hold.
 
@@ -57,7 +63,7 @@ class Problem:
         has both junk and weight gets the weight NaN.
         """
         if not self.weighted:
-            return self
+            return self.folded()
         rows, largest = self.rows, float(jnp.finfo(self.dtype).max) ** 0.5
         sane, used = jnp.abs(rows.x) < largest, (rows.weights != 0)[:, None]
         y, offset = jax.tree.map(

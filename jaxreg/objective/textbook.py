@@ -37,7 +37,7 @@ def predictor(theta: Array, X: Array, offset: Array | None) -> Array:
 def cost(theta: Array, data: Data, lam: Array, family: BaseFamily, penalty: BoundPenalty) -> Array:
     """J = (sum_i loss(eta_i, y_i) + lam sum_{j >= 1} theta_j^2 / 2) / m, for ridge."""
     X, y, weights, offset, m = data
-    loss = matmul(weights, family.loss(predictor(theta, X, offset), y))
+    loss = matmul(family.loss(predictor(theta, X, offset), y).T, weights)
     return (loss + penalty.value(theta[MASK], lam)).sum() / m
 
 

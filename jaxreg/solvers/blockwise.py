@@ -52,9 +52,9 @@ def loss(
     """The loss, its gradient and the summed curvature, for each output."""
     eta, w = block.predictor(theta), block.weights
     return (
-        matmul(w, silenced(w, family.loss(eta, block.y))),
+        matmul(silenced(w, family.loss(eta, block.y)).T, w),
         block.X.rmatvec(weighted(w, family.gradient(eta, block.y))),
-        matmul(w, silenced(w, _curvature(block, family, damping, eta))),
+        matmul(silenced(w, _curvature(block, family, damping, eta)).T, w),
     )
 
 

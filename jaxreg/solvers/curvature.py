@@ -19,6 +19,7 @@ from jaxreg.solvers.local_model import (
     by_conjugate_gradients,
     gap_noise,
     quadratic_model,
+    with_secant,
 )
 from jaxreg.solvers.scaled import ScaledProblem
 from jaxreg.solvers.subproblem import Point, minimize
@@ -62,7 +63,8 @@ class PencilHessian(NamedTuple):
     def step(self, problem: ScaledProblem, request: StepRequest) -> Step:
         factors, theta, loss, lam = self.factors, request.theta, request.loss, request.lam
         divisors = factors.pencil.divisors(lam, loss.mean_curvature / self.mean_curvature)
-        step = factors.step(theta, loss.gradient + problem.penalty.gradient(theta, lam), divisors)
+        gradient = loss.gradient + problem.penalty.gradient(theta, lam)
+        step = with_secant(lambda g: factors.step(theta, g, divisors), gradient, request.secant)
         return Step(
             direction=jnp.where(factors.reaches(lam) & problem.live, step, 0),
             trusted=factors.serves(lam),
@@ -87,7 +89,7 @@ class DenseHessian(NamedTuple):
         index, curvature = self.working_set, loss.mean_curvature[anchor, 0]
         if index is not None:
             index = select(problem, Point(theta, loss.gradient), lam, running, anchor, len(index))
-        nullspace = problem.nullspace_matrix(jnp.arange(len(theta[0])) if index is None else index)
+        nullspace = problem.nullspace_matrix(index)
         matrix = problem.hessian(theta[anchor], request.damping, index) + curvature * nullspace
         return DenseHessian(matrix, working_set=index, lam=lam[anchor, 0], mean_curvature=curvature)
 
@@ -95,10 +97,11 @@ class DenseHessian(NamedTuple):
         index = self.working_set
         if index is None:
             return self._step_among(slice(None), problem, request)
-        crowded = request.running & is_crowded(problem, request.theta, request.lam, len(index))
+        point = Point(x=request.theta, gradient=request.loss.gradient)
+        crowded = request.running & is_crowded(problem, point, request.lam, index)
         uncrowded = request._replace(running=request.running & ~crowded)
         step = self._step_among(index, problem, uncrowded)
-        complete = ~missed(problem, Point(request.theta, request.loss.gradient), request.lam, index)
+        complete = ~missed(problem, point, request.lam, index)
         step = step._replace(trusted=step.trusted & complete, exact=step.exact & complete)
 
         def without_matrix() -> Step:

@@ -31,7 +31,7 @@ def _losses_and_gradients(block: Block, family: BaseFamily, thetas: Array) -> tu
 
     def one(theta: Array) -> tuple[Array, Array]:
         eta, w = block.predictor(theta), block.weights
-        loss = matmul(w, family.loss(eta, block.y)).sum()
+        loss = matmul(family.loss(eta, block.y).T, w).sum()
         return loss, block.X.rmatvec(w[:, None] * family.gradient(eta, block.y))
 
     return jax.vmap(one)(thetas)
@@ -60,9 +60,9 @@ def _by_cholesky(
     problem: ScaledProblem, lam: Array, theta: Array, active: Array, b: Array
 ) -> Array:
     """H^-1 b on the active set, for one lane."""
-    hessian, size = problem.hessian(theta, None), len(theta)
+    hessian = problem.hessian(theta, None)
     if problem.family.n_outputs > 1:
-        hessian += diagonal_of(hessian).mean() * problem.nullspace_matrix(jnp.arange(size))
+        hessian += diagonal_of(hessian).mean() * problem.nullspace_matrix()
     hessian += jnp.diag(problem.penalty.curvature(lam))
     # The jitter picks one solution among dependent columns. A second solve removes its bias.
     system = ActiveSystem.of(hessian, diagonal_of(hessian), active, jitter=epsilon(b) ** 0.75)

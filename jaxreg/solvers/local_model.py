@@ -11,7 +11,7 @@ from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.lanes import map_lanes
 from jaxreg.linalg.programs import room_for
 from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
-from jaxreg.solvers.scaled import Loss, ScaledProblem, largest
+from jaxreg.solvers.scaled import Loss, ScaledProblem, dot, largest
 from jaxreg.solvers.subproblem import ActiveSolver, Point, Subproblem
 
 # Far from the optimum, the model deserves only this relative accuracy.
@@ -22,6 +22,29 @@ _MARGIN = 1e-4
 _LEAST_RADIUS = 1 / 64
 
 
+class Secant(NamedTuple):
+    """A lane's last step, and the change that it made in the gradient of J. Both may be 0."""
+
+    step: Array
+    change: Array
+
+
+def with_secant(
+    newton_step: Callable[[Array], Array], gradient: Array, pair: Secant | None
+) -> Array:
+    """The step after one BFGS update, which fits a borrowed Hessian to the lane's own last step.
+
+    Nocedal and Wright, Numerical Optimization, algorithm 7.4.
+    """
+    if pair is None:
+        return newton_step(gradient)
+    curvature = dot(pair.step, pair.change)
+    rho = jnp.where(curvature > jnp.finfo(gradient.dtype).tiny ** 0.5, 1 / curvature, 0)
+    along = rho * dot(pair.step, gradient)
+    step = newton_step(gradient - along * pair.change)
+    return step - (along + rho * dot(pair.change, step)) * pair.step
+
+
 class StepRequest(NamedTuple):
     theta: Array
     loss: Loss
@@ -29,6 +52,7 @@ class StepRequest(NamedTuple):
     running: Array
     length: Array  # the share of a step that the line search allows
     damping: Array | None  # one number for all lanes, if the family needs any
+    secant: Secant | None
     tol: Array | float
 
 

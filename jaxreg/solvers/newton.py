@@ -14,7 +14,7 @@ from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.objective.status import RUNNING, Status, Tolerances
 from jaxreg.solvers.control import choose, lazy_cond
 from jaxreg.solvers.curvature import Hessian, Step
-from jaxreg.solvers.local_model import StepRequest
+from jaxreg.solvers.local_model import Secant, StepRequest
 from jaxreg.solvers.results import Fits
 from jaxreg.solvers.scaled import Loss, ScaledProblem, dot, gram_loss, largest
 from jaxreg.solvers.stopping import Progress, is_idle, verdict
@@ -26,9 +26,10 @@ _ARMIJO = 1e-4
 _SHORT_STEP, _OVERSHOOT = 1e-2, 0.8
 # A line search that has come down to this length has failed.
 _SHORTEST = 1e-14
-# A Hessian costs one iteration for so many of its columns. The cap keeps slow lanes from using up
-# their steps.
-_COLUMNS_PER_PASS, _MOST_PASSES = 32, 20
+# A pass costs as much as so many columns of a Hessian: to read X, and for each lane.
+_COLUMNS_READ, _COLUMNS_A_LANE = 10, 2
+# Even a new Hessian needs a few passes. The cap keeps slow lanes from using up their steps.
+_FEW_PASSES, _MOST_PASSES = 3, 20
 # An idle step of this size may be a ray, which only a lane's own Hessian can confirm.
 _RAY_SIZE = 1e-4
 
@@ -66,8 +67,8 @@ def _evaluate(problem: ScaledProblem, theta: Array, damping: Array | None) -> Lo
     return loss._replace(mean_curvature=jnp.where(loss.mean_curvature > 0, loss.mean_curvature, 1))
 
 
-def _line_search(problem: ScaledProblem, lam: Array, state: _State) -> tuple[_State, Array]:
-    """Evaluate the steps on trial, and accept or shorten each. Also says which lanes moved."""
+def _line_search(problem: ScaledProblem, lam: Array, state: _State) -> tuple[_State, Array, Secant]:
+    """Evaluate the steps on trial, and accept or shorten each. Also says which moved, and how."""
     fits, (direction, decrease, length) = state.fits, state.trial
     running, first = fits.code == RUNNING, fits.steps == 0
     theta = problem.penalty.clip(fits.theta + length * direction)
@@ -96,7 +97,7 @@ def _line_search(problem: ScaledProblem, lam: Array, state: _State) -> tuple[_St
         trial=state.trial._replace(length=jnp.where(moved, jnp.minimum(2 * length, 1), length / 4)),
         sharing=state.sharing._replace(own=state.sharing.own & ~(moved & (largest(direction) > 0))),
     )
-    return state, moved
+    return state, moved, Secant(step=length * direction, change=bend)
 
 
 def _hand_over(problem: ScaledProblem, state: _State) -> _State:
@@ -129,11 +130,20 @@ def _last_step(problem: ScaledProblem, lam: Array, theta: Array, step: Array) ->
     return problem.penalty.clip(theta)
 
 
-def _too_slow(problem: ScaledProblem, residual: Array, before: Array, goal: float) -> Array:
+def _hessian_price(problem: ScaledProblem, lanes: int) -> float:
+    """What a new Hessian costs, in iterations, or 0 if a lone lane should always have one."""
+    price = (
+        problem.penalty.size * problem.family.n_outputs / (_COLUMNS_READ + _COLUMNS_A_LANE * lanes)
+    )
+    return 0 if lanes == 1 and price < _FEW_PASSES else min(price, _MOST_PASSES)
+
+
+def _too_slow(price: float, residual: Array, before: Array, goal: float) -> Array:
     """Whether the iterations that remain at this rate would cost more than a new Hessian."""
-    cost = min(problem.penalty.size * problem.family.n_outputs / _COLUMNS_PER_PASS, _MOST_PASSES)
+    if not price:
+        return jnp.ones(residual.shape, bool)
     rate = jnp.log(jnp.minimum(residual / before, 1))
-    return (jnp.log(goal / residual) < (cost + 2) * rate) | (cost < 2)
+    return jnp.log(goal / residual) < (price + _FEW_PASSES) * rate
 
 
 def _next_sharing(sharing: _Sharing, wanted: Array, moved: Array) -> _Sharing:
@@ -165,7 +175,7 @@ def _advance(
     code, met = verdict(residual, progress, stuck, step.singular, limits)
     code, met = jnp.where(running, code, fits.code), met & running
 
-    slow = _too_slow(problem, residual, fits.residual, limits.inner_tol)
+    slow = _too_slow(_hessian_price(problem, len(lam)), residual, fits.residual, limits.inner_tol)
     slow |= ~moved | (idle & (size > _RAY_SIZE))
     wanted = (slow & ~exact) | ~step.trusted | (problem.family.needs_damping & ~moved)
     return state._replace(
@@ -193,8 +203,9 @@ def newton(
     """Solve each lane from its theta. The Hessian comes back, for the next batch to start with."""
 
     def iterate(state: _State) -> _State:
-        state, moved = _line_search(problem, lam, state)
+        state, moved, secant = _line_search(problem, lam, state)
         state = _hand_over(problem, state)
+        borrowed = moved & ~state.sharing.own
         request = StepRequest(
             theta=state.fits.theta,
             loss=state.loss,
@@ -202,6 +213,7 @@ def newton(
             running=state.fits.code == RUNNING,
             length=state.trial.length,
             damping=state.sharing.damping,
+            secant=choose(borrowed, secant, Secant(still, still)) if price else None,
             tol=limits.inner_tol,
         )
         old, anchor = state.hessian, state.sharing.anchor
@@ -209,10 +221,11 @@ def newton(
         step = hessian.step(problem, request)
         return _advance(problem, lam, limits, state._replace(hessian=hessian), step, moved)
 
+    price = _hessian_price(problem, len(lam))
     zero, still = jnp.zeros_like(lam), jnp.zeros_like(theta)
     one, unknown, count = zero + 1, zero + jnp.inf, jnp.zeros(lam.shape, jnp.int32)
     start = _State(
-        fits=Fits(theta=theta, cost=unknown, residual=unknown, steps=count, code=count + RUNNING),
+        fits=Fits.running(theta),
         loss=Loss(value=zero, gradient=still, mean_curvature=one),
         first_cost=zero,
         trial=_Trial(direction=still, decrease=zero, length=one),

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import on_cpu
 from jaxreg.objective.status import Tolerances
 from jaxreg.solvers.curvature import Hessian, blank_hessian
@@ -19,17 +18,31 @@ _WILD = 20
 _CPU_LANES, _CARD_LANES = 16, 128
 
 
-def _interpolation(lams: Array, knots: np.ndarray, order: int) -> Array:
-    """Weights of shape (lams, knots): Lagrange's in log lam, through the nearest `order` knots."""
-    above = np.searchsorted(knots, np.arange(len(lams)), side="right") - 1
-    near = np.clip(above - (order - 2) // 2, 0, len(knots) - order)[:, None] + np.arange(order)
-    logs = jnp.log(lams)
-    nodes = logs[knots[near]]
+def _schedule(count: int, width: int, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """Batches of lams by their rank, and for each lam the `order` knots that it starts from.
+
+    The first batch spans the path. The second lies between its lams, and both are knots for the
+    rest, whose starts are then so near that one pass often certifies them.
+    """
+    knots = np.linspace(0, count - 1, min(2 * width - 1, count)).round().astype(int)
+    first = knots[np.linspace(0, len(knots) - 1, width).round().astype(int)]
+    second, rest = np.setdiff1d(knots, first), np.setdiff1d(np.arange(count), knots)
+    near = np.empty((count, order), int)
+    for lanes, known in ((first, first), (second, first), (rest, knots)):
+        start = np.clip(known.searchsorted(lanes) - order // 2, 0, len(known) - order)
+        near[lanes] = known[start[:, None] + np.arange(order)]
+    levels = (np.pad(a, (0, -len(a) % width), "edge") for a in (first, second, rest) if len(a))
+    return np.concatenate(list(levels)).reshape(-1, width), near
+
+
+def _interpolated(logs: Array, nodes: Array, values: Array) -> Array:
+    """Lagrange's polynomial in log lam, for each lane through its own nodes."""
+    order = nodes.shape[1]
     ratios = (logs[:, None] - nodes)[:, None, :] / (nodes[:, :, None] - nodes[:, None, :])
     weights = jnp.where(np.eye(order, dtype=bool), 1, ratios).prod(-1)
     tame = jnp.abs(weights).sum(-1, keepdims=True) < _WILD
-    weights = jnp.where(tame, weights, near == above[:, None])
-    return (weights[:, :, None] * (near[:, :, None] == np.arange(len(knots)))).sum(1)
+    weights = jnp.where(tame, weights, np.arange(order) == (order - 1) // 2)
+    return (weights[..., None] * values).sum(1)
 
 
 def _better_start(problem: ScaledProblem, lam: Array, guess: Array) -> Array:
@@ -48,29 +61,21 @@ def _one_batch(
 
 
 def _in_batches(problem: ScaledProblem, lams: Array, limits: Tolerances, width: int) -> Fits:
-    falling = jnp.argsort(-lams)
-    count, lams = len(lams), lams[falling]
-    # On a long smooth path, twice the knots give starts that one pass can certify.
-    smooth = problem.penalty.smooth
-    n_knots = 2 * width if smooth and count > 8 * width else width
-    knots = np.linspace(0, count - 1, n_knots).round().astype(int)
-    weights = _interpolation(lams, knots, order=8 if smooth else 2)
-    queue = np.concatenate([knots, np.setdiff1d(np.arange(count), knots)])
-    batches = np.pad(queue, (0, -count % width), "edge").reshape(-1, width)
+    # A path with kinks is no better known from more neighbours.
+    batches, near = _schedule(len(lams), width, order=8 if problem.penalty.smooth else 2)
+    falling, logs = jnp.argsort(-lams), jnp.log(lams)
 
     def solve_batch(
-        carry: tuple[jax.Array, Hessian], batch: tuple[Array, Array]
-    ) -> tuple[tuple[jax.Array, Hessian], Fits]:
-        (at_knots, hessian), (number, lanes) = carry, batch
-        start = problem.penalty.clip(matmul(weights[lanes], at_knots))
-        fits, hessian = newton(problem, lams[lanes, None], start, limits, hessian, number == 0)
-        at_knots = at_knots.at[number * width + jnp.arange(width)].set(fits.theta, mode="drop")
-        return (at_knots, hessian), fits
+        carry: tuple[Fits, Hessian], batch: tuple[Array, Array, Array]
+    ) -> tuple[tuple[Fits, Hessian], None]:
+        (fits, hessian), (is_first, lanes, knots) = carry, batch
+        start = problem.penalty.clip(_interpolated(logs[lanes], logs[knots], fits.theta[knots]))
+        new, hessian = newton(problem, lams[lanes, None], start, limits, hessian, is_first)
+        return (jax.tree.map(lambda a, b: a.at[lanes].set(b), fits, new), hessian), None
 
-    carry = jnp.tile(problem.null_model(), (n_knots, 1)), blank_hessian(problem)
-    _, fits = jax.lax.scan(solve_batch, carry, (np.arange(len(batches)), batches))
-    place = jnp.zeros(count, int).at[falling].set(np.argsort(queue), unique_indices=True)
-    return jax.tree.map(lambda a: a.reshape(batches.size, -1)[place], fits)
+    start = Fits.running(jnp.tile(problem.null_model(), (len(lams), 1))), blank_hessian(problem)
+    plan = np.arange(len(batches)) == 0, falling[batches], falling[near[batches]]
+    return jax.lax.scan(solve_batch, start, plan)[0][0]
 
 
 def solve_path(problem: ScaledProblem, lam: Array, limits: Tolerances, guess: Array | None) -> Fits:

@@ -90,7 +90,5 @@ def solve_ridge(problem: ScaledProblem, lam: Array, limits: Tolerances) -> Fits:
         ]
         return choose(pending, _solve_near(problem, lam, anchor, pending, limits), fits)
 
-    zero, count = jnp.zeros(shape, lam.dtype), jnp.zeros(shape, jnp.int32)
-    theta = jnp.repeat(zero, problem.penalty.size, axis=-1)
-    blank = Fits(theta=theta, cost=zero, residual=zero, steps=count, code=count + RUNNING)
+    blank = Fits.running(jnp.zeros((*shape[:2], problem.penalty.size), lam.dtype))
     return jax.lax.while_loop(lambda fits: (fits.code == RUNNING).any(), serve_more, blank)

@@ -160,12 +160,13 @@ class ScaledProblem(NamedTuple):
         """N v, for the N that curves just those directions which the loss cannot see."""
         return jnp.where(self.live, self.common_class_shift(v), v)
 
-    def nullspace_matrix(self, index: Array) -> Array:
-        """N, among the coefficients of `index`."""
+    def nullspace_matrix(self, chosen: Array | None = None) -> Array:
+        """N, among the chosen coefficients or all of them."""
+        index = slice(None) if chosen is None else chosen
         dead = jnp.diag(~self.live[index]).astype(self.dtype)
         if self.family.n_outputs == 1:
             return dead
-        column = index % (self.shape[1] + 1)
+        column = jnp.arange(self.penalty.size)[index] % (self.shape[1] + 1)
         shared = (column[:, None] == column) & self._shiftable()[index]
         return jnp.where(shared, 1 / self.family.n_outputs, dead)
 

@@ -46,7 +46,7 @@ def _checked_fits(call: _Call, may_vanish: bool) -> Fits:
     good, sound = (lam >= 0) & (lam < jnp.inf), problem.penalty.valid()
     penalty = jax.tree.map(lambda part: jnp.where(sound, part, 0), problem.penalty)
     lam = jnp.where(good, lam, jnp.where(good, lam, 1).max())
-    fits = optimum(replace(problem, penalty=penalty), lam, limits, guess, may_vanish)
+    fits = optimum(replace(problem.folded(), penalty=penalty), lam, limits, guess, may_vanish)
     return fits._replace(
         code=jnp.where(good & problem.valid(), fits.code, int(Status.INVALID_INPUT))
     )

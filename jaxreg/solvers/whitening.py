@@ -13,6 +13,8 @@ from jaxreg.solvers.scaled import ScaledProblem
 
 # A factorization's error grows as lam falls below its own, and is trusted down to this share.
 TRUSTED_SHARE = 1e-3
+# It is trusted below that too if the penalty gave no direction this share of its curvature.
+_FAINT = 0.1
 
 
 class Factorization(NamedTuple):
@@ -27,7 +29,9 @@ class Factorization(NamedTuple):
 
     def serves(self, lam: Array) -> Array:
         """Whether a step for this lam also measures the error."""
-        return self.reaches(lam) & (lam >= self.pencil.lam * TRUSTED_SHARE)
+        own, spectrum = self.pencil.lam, self.pencil.spectrum
+        faint = own * spectrum.max() < _FAINT
+        return self.reaches(lam) & ((lam >= own * TRUSTED_SHARE) | faint)
 
     def step(self, theta: Array, gradient: Array, divisors: Array) -> Array:
         """The Newton step, and along a null space the move to least norm."""
@@ -45,7 +49,7 @@ def factorize(
 ) -> Factorization:
     """At a single lane's theta and lam: by Cholesky, or if that is unsound, from the rows again."""
     ridge, eps, size = problem.penalty.curvature(1.0), epsilon(lam), problem.penalty.size
-    added = jnp.diag(lam * ridge) + mean_curvature * problem.nullspace_matrix(jnp.arange(size))
+    added = jnp.diag(lam * ridge) + mean_curvature * problem.nullspace_matrix()
     system = problem.hessian(theta, damping) + added
 
     def from_rows() -> Whitening:

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.linalg.arrays import Array
-from jaxreg.solvers.scaled import ScaledProblem
+from jaxreg.solvers.scaled import ScaledProblem, largest
 from jaxreg.solvers.subproblem import Point
 
 # Below the first, a matrix costs little beside a pass. Above the second, it costs too much.
 _LEAST, _MOST = 128, 1024
 # A support above this share of the capacity leaves too little room for others to enter.
 _CROWDED = 0.8
+# Until the set's own violations fall to this share of all, its support may still shrink.
+_SETTLED = 0.1
 
 
 def is_narrow(m: int, n: int) -> bool:
@@ -55,5 +57,9 @@ def missed(problem: ScaledProblem, point: Point, lam: Array, index: Array) -> Ar
     return jnp.asarray(_needed(problem, point, lam)).at[:, index].set(False).any(-1, keepdims=True)
 
 
-def is_crowded(problem: ScaledProblem, theta: Array, lam: Array, count: int) -> Array:
-    return _active(problem, theta, lam).sum(-1, keepdims=True) > _CROWDED * count
+def is_crowded(problem: ScaledProblem, point: Point, lam: Array, index: Array) -> Array:
+    """Whether the support has outgrown the set, or fills it with little left to gain there."""
+    support = _active(problem, point.x, lam).sum(-1, keepdims=True)
+    violation = problem.penalty.violation(*point, lam)
+    settled = largest(violation[:, index]) < _SETTLED * largest(violation)
+    return support >= jnp.where(settled, _CROWDED * len(index), len(index))

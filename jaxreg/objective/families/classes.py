@@ -4,6 +4,7 @@ import operator
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.logarithm import log1p_of_fraction
@@ -45,8 +46,8 @@ class Binomial(BaseFamily):
         return self.loss_and_gradient(eta, y)[1]
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
-        xp = namespace(eta)
-        odds = xp.exp(-xp.abs(eta))
+        # XLA shares the exponential with the loss, if it is written alike.
+        odds = _odds(eta)[2] if isinstance(eta, jax.Array) else np.exp(-np.abs(eta))
         return odds / (1 + odds) ** 2
 
     def mean(self, eta: Array) -> Array:
