@@ -25,6 +25,11 @@ def _share_programs(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def pytest_configure(config):
+    if config.option.markexpr == "gpu" and jax.default_backend() != "gpu":
+        raise pytest.UsageError("-m gpu asks for the GPU tests, but JAX sees no GPU.")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

@@ -33,9 +33,10 @@ def problem(family="gaussian", m=500, n=6, seed=0):
     return X, draws[family]().astype(float)
 
 
-def extras(m=500, seed=1):
-    rng = np.random.default_rng(seed)
-    return {"weights": rng.uniform(0.2, 2, m), "offset": 0.3 * rng.normal(size=m)}
+def extras(m=500, family=None):
+    """An offset that all classes shared would cancel, so each has its own."""
+    rng, shape = np.random.default_rng(1), (m, 3) if family == "multinomial" else m
+    return {"weights": rng.uniform(0.2, 2, m), "offset": 0.3 * rng.normal(size=shape)}
 
 
 def _loss(family, eta, y):
@@ -67,7 +68,7 @@ def optimum(
     lam, w = lam / w.sum(), w[:, None] / w.sum()
     y = np.eye(int(y.max()) + 1)[y.astype(int)] if family == "multinomial" else y[:, None]
     mean, sd, k = X.mean(0), X.std(0), y.shape[1]
-    Z, offset = np.c_[np.ones(m), (X - mean) / sd], 0 if offset is None else offset[:, None]
+    Z, offset = np.c_[np.ones(m), (X - mean) / sd], 0 if offset is None else offset.reshape(m, -1)
     level = {"gaussian": y.mean(), "poisson": np.log(abs(y.mean()))}.get(family, 0)
     y, offset = (y - level, offset) if family == "gaussian" else (y, offset + level)
     size = y.mean() if family == "poisson" else 1

@@ -16,10 +16,10 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", ["gaussian", "binomial", "poisson", "multinomial"])
 def test_paths(name, penalty, dtype):
     (X, y), lams = problem(name), np.geomspace(30, 0.3, 40)
-    options = {"family": FAMILIES[name], "penalty": penalty, "dtype": dtype, **extras()}
+    options = {"family": FAMILIES[name], "penalty": penalty, "dtype": dtype, **extras(family=name)}
     path = jaxreg.fit_path(X, y, lams, **options)
     for i in (0, 19, 39):
-        truth = optimum(X, y, lams[i], name, penalty == "l1", **extras())
+        truth = optimum(X, y, lams[i], name, penalty == "l1", **extras(family=name))
         assert error(path[i].theta, truth, X) < (1e-3 if dtype == np.float32 else 1e-6)
 
 

@@ -114,4 +114,4 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
 
 def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in jaxreg.__all__ if f"`{name}" not in text] == []
+    assert [name for name in jaxreg.__all__ if not re.search(rf"`{name}\b", text)] == []

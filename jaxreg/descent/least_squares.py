@@ -54,8 +54,8 @@ def _expand(problem: Problem) -> _Expansion:
     system = ActiveSystem.of(zz, diagonal_of(zz), jnp.ones(len(zz), bool), jitter)
     best = jnp.nan_to_num(jax.vmap(system.solve)(zy))
     least, gradient = sum_blocks(_at_point, centred, best, outputs=len(best))
-    drift = gram.zz[0]  # 1, then 0s, but with the derivative of the means
-    covariance = gram.zz - drift * drift[:, None]
+    drift = jnp.asarray(gram.zz[0])  # 1, then 0s, but with the derivative of the means
+    covariance = jnp.subtract(gram.zz, drift * drift[:, None])
     return _Expansion(
         best=scaling.to_original(best),
         least=least,

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from jaxreg.linalg.arrays import Array, namespace
 
 
@@ -14,6 +16,12 @@ class Matrix(Protocol):
     @property
     def shape(self) -> tuple[int, int]:
         """That of X."""
+
+    def take(self, columns: np.ndarray) -> "Matrix":
+        """The intercept's column, and these columns of X."""
+
+    def explicit(self) -> Array:
+        """Z as a dense array."""
 
     def matvec(self, theta: Array) -> Array:
         """Z theta', of shape (m, q)."""

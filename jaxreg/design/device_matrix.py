@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import matmul
@@ -17,6 +18,12 @@ class DeviceMatrix(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.z), self.z.shape[1] - 1
+
+    def take(self, columns: np.ndarray) -> "DeviceMatrix":
+        return DeviceMatrix(self.z[:, np.append(0, columns + 1)])
+
+    def explicit(self) -> Array:
+        return self.z
 
     def matvec(self, theta: Array) -> Array:
         return matmul(theta, self.z.T).T

@@ -21,7 +21,7 @@ class Summary(NamedTuple):
 
     x: Spread
     y: Spread
-    offset: Array | float  # its mean
+    offset: Array  # its mean
     weight: Array
 
     def finite(self) -> Array:

@@ -17,20 +17,12 @@ PIECE = 2**21
 
 
 def densified(x: Stored) -> np.ndarray:
-    return x if isinstance(x, np.ndarray) else x.toarray()
+    return x if isinstance(x, Array) else x.toarray()  # type: ignore[return-value]
 
 
 def pieces(rows: int, width: int) -> list[slice]:
     size = max(PIECE // max(width, 1), 128)
     return [slice(start, start + size) for start in range(0, rows, size)]
-
-
-def host_predictor(X: Stored, theta: np.ndarray) -> np.ndarray:
-    """theta_0 + X theta_1..n, for theta of shape (..., n + 1). Rows come first in the result."""
-    slopes = theta[..., 1:].reshape(theta[..., 0].size, X.shape[1])
-    eta = matmul(slopes, X.T) if isinstance(X, np.ndarray) else (X @ slopes.T).T
-    eta += theta[..., 0].reshape(-1, 1)
-    return np.moveaxis(eta.reshape(*theta.shape[:-1], X.shape[0]), -1, 0)
 
 
 def _pair_products(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,11 +52,9 @@ class HostMatrix:
         raise NotImplementedError
 
     def take(self, columns: np.ndarray) -> "HostMatrix":
-        """The intercept's column, and these columns of X."""
         raise NotImplementedError
 
     def explicit(self) -> np.ndarray:
-        """Z as a dense array."""
         raise NotImplementedError
 
     def scaled(self, centre: Array, inv_scale: Array) -> Self:

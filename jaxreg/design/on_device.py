@@ -1,7 +1,7 @@
 """Device rows as the path driver sees them: only the products run in JAX."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import jax
@@ -16,7 +16,6 @@ from jaxreg.design.protocol import BlockFunction, Sums, added
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.programs import kernel
 
 T = TypeVar("T")
 
@@ -30,24 +29,30 @@ def power_of_two(count: int) -> int:
 class DeviceDesign:
     """A `Design` on one device or a mesh."""
 
-    rows: DeviceRows  # as they were given, or with x = Z once it is standardized
-    few: bool = False  # whether so few rows have weight that only they should be read
+    source: ScaledRows  # with no scaling and X as it was given, until it is `standardized`
 
-    def moments(self, with_gram: bool) -> Moments:
-        moments = jax.device_get(device_moments(self.rows, with_gram, self.few))
+    @classmethod
+    def of(cls, rows: DeviceRows) -> Self:
+        return cls(ScaledRows(rows, scaling=None))
+
+    def moments(self, with_gram: bool, few: bool = False) -> Moments:
+        """If `few` rows have weight, only those are read."""
+        moments = jax.device_get(device_moments(self.source.rows, with_gram, few))
         return jax.tree.map(lambda a: np.asarray(a, np.float64)[()], moments)
 
     def standardized(self, scaling: Standardization) -> Self:
-        return replace(self, rows=_held(ScaledRows(self.rows, self._in_dtype(scaling))))
+        return type(self)(ScaledRows(self.source.rows, self._in_dtype(scaling)).held())
 
     def take(self, columns: np.ndarray) -> Self:
-        z = _columns(self.rows.x, np.append(0, columns + 1))
-        return replace(self, rows=self.rows._replace(x=z))
+        return type(self)(self.source.take(columns))
+
+    @property
+    def block(self) -> Block:
+        return self.source.as_block()
 
     def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
-        source = ScaledRows(self.rows, scaling=None)
         results = [
-            sum_blocks(function, source, *self._in_dtype(args), outputs=outputs, few=self.few)
+            sum_blocks(function, self.source, *self._in_dtype(args), outputs=outputs)
             for function, args, outputs in jobs
         ]
         return [added(None, result) for result in jax.device_get(results)]
@@ -67,19 +72,9 @@ class DeviceDesign:
     def _in_dtype(self, tree: T) -> T:
         def cast(leaf: Array | float) -> np.ndarray:
             array = np.asarray(leaf)
-            return array.astype(self.rows.y.dtype) if array.dtype.kind == "f" else array
+            return array.astype(self.source.rows.y.dtype) if array.dtype.kind == "f" else array
 
         return jax.tree.map(cast, tree)
-
-
-@kernel()
-def _columns(x: Array, columns: Array) -> Array:
-    return x[:, columns]
-
-
-@kernel()
-def _held(source: ScaledRows) -> DeviceRows:
-    return source.held().rows
 
 
 def _prepared_call(

@@ -5,23 +5,32 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.design.device import DeviceRows, on_each_device
 from jaxreg.design.device_matrix import DeviceMatrix
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.programs import kernel, on_cpu, room_for
+from jaxreg.linalg.programs import card_memory, kernel, on_cpu, room_for
 
 T = TypeVar("T")
 
 # A pass holds about so many arrays of a block's size, such as eta, the loss and its slope.
 _TEMPORARIES = 4
 _LEAST_ROWS = 32
+# An X above this share of a card leaves no room for a copy beside the working sets.
+_HELD_SHARE = 0.25
 # On a CPU a block is quickest with so many numbers, but a product needs so many rows.
 _IN_CACHE, _FULL_SPEED_ROWS = 2**16, 2048
 
 
+@kernel()
+def _columns(x: Array, columns: Array) -> Array:
+    return x[:, columns]
+
+
+@kernel()
 def _standardized(rows: DeviceRows, scaling: Standardization) -> DeviceRows:
     """Junk in rows of weight 0 becomes 0. Sane values stay, for derivatives in the weights."""
     used, sane = (rows.weights != 0)[:, None], float(jnp.finfo(rows.y.dtype).max) ** (1 / 3)
@@ -51,14 +60,26 @@ class ScaledRows(NamedTuple):
         return m, columns - (self.scaling is None)
 
     def held(self) -> "ScaledRows":
-        """Z as one array, which repays its memory when there are many passes."""
-        if self.scaling is None:
+        """Z as one array, which repays its memory when there are many passes, if there is room."""
+        x = self.rows.x
+        share = x.size * x.dtype.itemsize / self.rows.layout.devices
+        if self.scaling is None or (not on_cpu() and share > _HELD_SHARE * card_memory()):
             return self
         return ScaledRows(_standardized(self.rows, self.scaling), scaling=None)
 
+    def take(self, columns: np.ndarray) -> "ScaledRows":
+        """The intercept's column, and these columns of X."""
+        (rows, scaling), kept = self, np.append(0, columns + 1)
+        if scaling is None:
+            return ScaledRows(rows._replace(x=_columns(rows.x, kept)), scaling=None)
+        scaling = scaling._replace(
+            centre=scaling.centre[columns], inv_scale=scaling.inv_scale[kept]
+        )
+        return ScaledRows(rows._replace(x=_columns(rows.x, columns)), scaling)
+
     def as_block(self) -> Block:
-        z, y, weights, offset, _ = self.held().rows
-        return Block(X=DeviceMatrix(z), y=y, weights=weights, offset=offset)
+        rows = self.rows if self.scaling is None else _standardized(self.rows, self.scaling)
+        return Block(X=DeviceMatrix(rows.x), y=rows.y, weights=rows.weights, offset=rows.offset)
 
     def block_size(self, outputs: int) -> int:
         """How many rows to read at once, for work that holds so many numbers for each."""

@@ -6,12 +6,13 @@ This is exact for ridge (Golub, Heath and Wahba, 1979), and else one Newton step
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 
-from jaxreg.design.host import HostDesign
-from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.design.block import Block
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, namespace
 from jaxreg.linalg.pencil import Pencil, typical_lam
-from jaxreg.linalg.products import matmul
+from jaxreg.linalg.products import matmul, row_grams
 from jaxreg.paths import block_sums
 from jaxreg.paths.block_sums import Response
 from jaxreg.paths.curvature import Anchor, whiten
@@ -61,7 +62,7 @@ class RidgeSmoother:
         # The share of each direction that the penalty takes away, for each lam.
         self.removed = pull / (np.maximum(fitted, self.eps) + pull)
 
-    def residuals(self, rows: HostDesign) -> np.ndarray:
+    def residuals(self, rows: Block) -> Array:
         """residual / (1 - leverage) for standardized rows, of shape (lams, targets, rows).
 
         Both parts are summed from what the penalty removes, and keep their digits as lam nears 0.
@@ -89,8 +90,7 @@ class OneStep:
         self.theta, lam = theta.reshape(1, classes, -1), lam / float(regression.moments.weight)
         entries = np.flatnonzero(problem.penalty.active(theta, lam) & (problem.inv_scale > 0))
         _check_size(len(entries))
-        self.classes, self.columns = np.divmod(entries, self.theta.shape[-1])
-        self.basis = np.zeros((0, 0))
+        basis = np.zeros((0, 0))
         if len(entries):
             # The Hessian is taken where the fit is, with coefficients at their bounds in place.
             used = np.union1d(entries, np.flatnonzero(theta))
@@ -99,18 +99,27 @@ class OneStep:
             active = problem.restricted(entries)
             anchor = Anchor(lam, theta[entries], 0.0, hessian[np.ix_(inner, inner)])
             smooth = replace(active, penalty=active.penalty.smooth_part())
-            self.basis = np.asarray(whiten(smooth, anchor).basis)
+            basis = np.asarray(whiten(smooth, anchor).basis)
+        # The basis for each class, on the columns in use, padded so that a device compiles little.
+        own_class, columns = np.divmod(entries, self.theta.shape[-1])
+        kept, bucket = np.union1d(0, columns), regression.design().bucket
+        self.columns = np.resize(kept[1:] - 1, bucket(len(kept)) - 1)
+        self.bases = np.zeros((classes, bucket(max(len(entries), 1)), len(self.columns) + 1))
+        self.bases[own_class, : len(entries), kept.searchsorted(columns)] = basis
 
-    def predictors(self, rows: HostDesign) -> tuple[np.ndarray, np.ndarray, float]:
+    @property
+    def numbers(self) -> int:
+        """How many are held for each row."""
+        return 2 * self.bases[..., 0].size
+
+    def predictors(self, rows: Block) -> tuple[np.ndarray, np.ndarray, float]:
         """For standardized rows: eta without each row, y, and the largest leverage."""
-        block, family = rows.block, self.response.family
-        eta = block_sums.predictor(block, self.response, self.theta)[0]
-        y, eye = np.asarray(self.response.column(block.y)), np.eye(family.n_outputs)
-        kept = np.union1d(0, self.columns)
-        z = rows.X.take(kept[1:] - 1).explicit().T[kept.searchsorted(self.columns)]
-        own = (self.classes == k for k in range(family.n_outputs))
-        u = np.stack([matmul(z[entries].T, self.basis[entries]) for entries in own], axis=1)
-        reach = rows.weights[:, None, None] * np.einsum("iak,ibk->iab", u, u)
+        xp, family, z = namespace(rows.y), self.response.family, rows.X.take(self.columns)
+        u = xp.stack([z.matvec(basis) for basis in self.bases], axis=1)
+        eta = block_sums.predictor(rows, self.response, self.theta)[0]
+        reach = rows.weights[:, None, None] * row_grams(u)
+        eta, y, reach = jax.device_get((eta, self.response.column(rows.y), reach))
+        eye = np.eye(family.n_outputs)
         leverage = np.asarray(family.hvp(eta[:, None], y[:, None], reach))
         leverage = leverage * (1 - np.finfo(float).eps ** 0.75)  # 1 would leave no prediction
         move = reach @ family.gradient(eta, y)[..., None]

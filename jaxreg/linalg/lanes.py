@@ -46,7 +46,9 @@ def in_turns(function: Callable[[A], T], argument: A, width: Callable[[A], int])
             leaves = jax.tree.leaves(argument)
 
             def one(lane: dict[int, Array]) -> T:
-                return function(structure.unflatten(lane.get(*at) for at in enumerate(leaves)))
+                return function(
+                    jax.tree.unflatten(structure, [lane.get(*at) for at in enumerate(leaves)])
+                )
 
             return map_lanes(one, {i: leaves[i] for i, flag in enumerate(flags) if flag}, most)
 

@@ -1,11 +1,15 @@
 """log(1 + u) for u from 0 to 1, which is the slow part of the log-loss."""
 
 import math
+from functools import reduce
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, epsilon
+
+_LARGEST = (math.sqrt(2) - 1) / (math.sqrt(2) + 1)  # that the argument of atanh can be
 
 
 def log1p_of_fraction(u: Array) -> Array:
@@ -14,13 +18,12 @@ def log1p_of_fraction(u: Array) -> Array:
 
 @jax.custom_jvp
 def _by_series(u: Array) -> Array:
-    """2 atanh(s) with s = u / (2 + u). XLA vectorizes this on a CPU, and not its own log1p."""
-    s = u / (2 + u)
-    terms = math.ceil(math.log(epsilon(u), 1 / 9))  # s is at most 1/3
-    square, series = s * s, 2 / (2 * terms - 1)
-    for k in reversed(range(terms - 1)):
-        series = series * square + 2 / (2 * k + 1)  # type: ignore[assignment]
-    return s * series
+    """log(x) = 2 atanh((x - 1) / (x + 1)). XLA vectorizes this on a CPU, and not its own log1p."""
+    halved = u > math.sqrt(2) - 1  # x is 1 + u, or half of it, whichever is nearer to 1
+    s = (u - halved) / (u + 2 + halved)
+    terms = math.ceil(math.log(epsilon(u), _LARGEST**2))
+    series = reduce(lambda total, k: total * (s * s) + 2 / (2 * k + 1), range(terms)[::-1], 0 * s)
+    return s * series + jnp.where(halved, math.log(2), 0)
 
 
 _by_series.defjvps(lambda du, _, u: du / (1 + u))

@@ -31,6 +31,11 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
+def row_grams(a: Array) -> Array:
+    """a_i a_i' for each matrix a_i of a stack."""
+    return np.einsum("iak,ibk->iab", a, a) if isinstance(a, np.ndarray) else matmul(a, a.mT)
+
+
 def _host_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.size * b.size <= _SINGLE_THREADED * len(b):
         return a @ b

@@ -16,13 +16,17 @@ _clear_programs: list[Callable[[], None]] = []
 _shapes: set[Hashable] = set()
 
 # Temporaries may take this many bytes on a CPU, and this share of an accelerator's memory.
-_CPU_BYTES, _CARD_SHARE = 2**26, 1 / 16
+_CPU_BYTES, _CARD_SHARE = 2**25, 1 / 16
 _ASSUMED_CARD = 2**33  # for one that does not say what it has
 
 
-def on_cpu() -> bool:
+def _platform() -> str:
     device = jax.default_device.value
-    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
+def on_cpu() -> bool:
+    return _platform() == "cpu"
 
 
 def card_memory() -> int:

@@ -37,6 +37,7 @@ class Outline:
     smooth: bool = True
     lasso: bool = False  # the penalty is L1 alone, with no bounds
     given_on_device: bool = False
+    promoted: bool = False  # from float32 to float64
     mesh: bool = False
     accelerator: bool = False
 
@@ -93,6 +94,8 @@ class Plan:
             method = "Newton's method" if outline.smooth else "proximal Newton"
             method += " on working sets" * self.screen
         method += " from X'X" * self.gram + " in the span of the rows" * self.compress
+        if outline.promoted and self.place != "host":
+            method += "; X was raised to float64, and dtype='float32' is quicker on most cards"
         return f"on the {self.place}: {kind} data, {method}"
 
     # The rest is decided as the path goes, from the size of the working set.

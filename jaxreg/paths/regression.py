@@ -18,7 +18,7 @@ from jaxreg.paths.block_sums import Response
 from jaxreg.paths.losses import GramLoss, Loss, RowLoss
 from jaxreg.paths.plan import Plan, make_plan
 from jaxreg.paths.problem import ScaledProblem
-from jaxreg.paths.wide import Compression
+from jaxreg.paths.wide import Compression, ExplicitRows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Regression:
     """A problem with valid values, in the units of X and y."""
 
     design: Callable[[], Design]  # called only if the rows are needed
-    on_host: Callable[[], HostDesign]  # the same rows, for a plan that compresses them
+    explicit: Callable[[Standardization], ExplicitRows]  # for a plan that compresses them
     moments: Moments
     family: BaseFamily
     penalty: BoundPenalty  # of the n slopes
@@ -107,24 +107,20 @@ class Regression:
 
     def compressed(self) -> tuple["Regression", Compression]:
         """The same fitted values from few columns. Only rows with weight are kept."""
-        design = self.on_host()
-        used, scaling = np.flatnonzero(design.weights), self.scaling
-        zt = design.X.rows(used).scaled(scaling.centre, scaling.inv_scale).explicit().T
-        ridge = np.asarray(self.scaled_penalty.curvature(1.0))
+        scaling, ridge = self.scaling, np.asarray(self.scaled_penalty.curvature(1.0))
+        z, y, weights, offset = self.explicit(scaling)
         compression = Compression.of(
-            zt[1:].astype(float), ridge[1:], np.asarray(scaling.inv_scale[1:]), self.eps
+            z.T.astype(float), ridge[1:], np.asarray(scaling.inv_scale[1:]), self.eps
         )
-        offset = None if design.offset is None else design.offset[used]
-        x = compression.x.astype(design.y.dtype, copy=False)
-        narrow = HostDesign.of(x, design.y[used], design.weights[used], offset)
+        x = compression.x.astype(y.dtype, copy=False)
+        narrow = HostDesign.of(x, y, weights, offset)
         outline = replace(
-            self.plan.outline, rows=len(used), columns=x.shape[1], stored=None, accelerator=False
+            self.plan.outline, rows=len(y), columns=x.shape[1], stored=None, accelerator=False
         )
         plan = make_plan(replace(outline, given_on_device=False))
         regression = replace(
             self,
             design=lambda: narrow,
-            on_host=lambda: narrow,
             moments=narrow.moments(plan.gram),
             penalty=BoundPenalty(compression.ridge),
             plan=plan,

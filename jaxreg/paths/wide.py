@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg import dense
+from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 
 # A column whose penalty is under this share of the typical one stays as it is, since it would
@@ -17,17 +18,22 @@ from jaxreg.linalg.products import matmul
 _WEAK = 1e-2
 
 
+class ExplicitRows(NamedTuple):
+    """The rows that have weight, with their standardized columns as a dense array."""
+
+    z: Array  # (m, n), on the host or a device
+    y: np.ndarray
+    weights: np.ndarray
+    offset: np.ndarray | None
+
+
 class Compression(NamedTuple):
     x: np.ndarray  # the narrow columns: those kept, then the span of the rest
     ridge: np.ndarray  # their penalty factors
-    kept: np.ndarray
-    rest: np.ndarray
-    basis: np.ndarray  # (len(rest), rank)
+    lift: Array  # (narrow columns, n) turns their coefficients into standardized ones
 
     @classmethod
-    def of(
-        cls, zt: np.ndarray, ridge: np.ndarray, inv_scale: np.ndarray, eps: float
-    ) -> "Compression":
+    def of(cls, zt: Array, ridge: np.ndarray, inv_scale: np.ndarray, eps: float) -> "Compression":
         """From the standardized columns as the rows of `zt`, and their penalty factors."""
         m, live = zt.shape[1], np.flatnonzero(inv_scale)
         order = live[np.argsort(ridge[live], kind="stable")]
@@ -35,22 +41,21 @@ class Compression(NamedTuple):
         kept, rest = np.split(order, [np.count_nonzero(ridge[order[:m]] <= _WEAK * typical)])
         # More than m free columns have no unique fit, and the kept ones will be found singular.
         root = np.where(ridge > 0, ridge, eps * inv_scale**2)[rest, None] ** -0.5
-        q, r = map(np.asarray, dense.qr(zt[rest] * root)) if len(rest) else (root[:, :0], zt[:0])
-        size = abs(r).max(1, initial=0)
+        q, r = dense.qr(zt[rest] * root) if len(rest) else (root[:, :0], zt[:0])
+        xp, size = namespace(zt), np.abs(np.asarray(r)).max(1, initial=0)
         spans = size > 10 * m * eps * size.max(initial=0)
+        # Each column's row of the basis. One that is kept or constant takes a row of zeros.
+        place = np.full(len(zt), len(rest))
+        place[rest] = np.arange(len(rest))
+        spread = xp.pad(q[:, spans] * root, ((0, 1), (0, 0)))[place]
         return cls(
             x=np.concatenate([zt[kept], r[spans]]).T.copy(),
             ridge=np.concatenate([ridge[kept], np.ones(np.count_nonzero(spans))]),
-            kept=kept,
-            rest=rest,
-            basis=q[:, spans] * root,
+            lift=xp.concatenate([kept[:, None] == np.arange(len(zt)), spread.T]),
         )
 
     def expand(self, theta: np.ndarray, scaling: Standardization) -> np.ndarray:
         """Coefficients of the narrow columns as those of X, of shape (..., n + 1)."""
-        lift, count = np.zeros((theta.shape[-1], len(scaling.inv_scale))), len(self.kept) + 1
-        lift[np.arange(count), np.append(0, self.kept + 1)] = 1
-        lift[count:, self.rest + 1] = self.basis.T
-        lift *= scaling.inv_scale
-        lift[:, 0] -= matmul(lift[:, 1:], scaling.centre)
-        return matmul(theta, lift)
+        slopes = np.asarray(matmul(theta[..., 1:], self.lift * scaling.inv_scale[1:]))
+        first = theta[..., :1] * scaling.inv_scale[0] - matmul(slopes, scaling.centre)[..., None]
+        return np.concatenate([first, slopes], axis=-1)

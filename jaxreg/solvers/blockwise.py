@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.design.block import Block, silenced, weighted
-from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.families import BaseFamily
 
@@ -56,6 +56,11 @@ def loss(
         block.X.rmatvec(weighted(w, family.gradient(eta, block.y))),
         matmul(silenced(w, _curvature(block, family, damping, eta)).T, w),
     )
+
+
+def saturated_weight(block: Block, family: BaseFamily, damping: None, theta: Array) -> Array:
+    curvature = family.hessian_diagonal(block.predictor(theta), block.y)
+    return weighted(block.weights, curvature < epsilon(curvature) ** 0.5).sum()
 
 
 def hvp(block: Block, family: BaseFamily, damping: Damping | None, theta: Array, v: Array) -> Array:

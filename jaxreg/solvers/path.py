@@ -46,10 +46,19 @@ def _interpolated(logs: Array, nodes: Array, values: Array) -> Array:
 
 
 def _better_start(problem: ScaledProblem, lam: Array, guess: Array) -> Array:
-    """The guess, unless the null model costs less. So a wild guess can do no harm."""
-    starts = jnp.stack([problem.null_model(), problem.penalty.clip(guess * problem.live)])
-    null_cost, cost = problem.loss(starts).value[:, 0] + problem.penalty.value(starts, lam)
-    return jnp.where(cost < null_cost, starts[1], starts[0])
+    """The guess, unless the null model costs less, or the guess may lie far out on a ray.
+
+    There the curvature is lost to rounding, and separable classes could no longer be told.
+    """
+    penalty = problem.penalty
+    null, guess = problem.null_model(), penalty.clip(guess * problem.live)
+    starts = jnp.stack([null, guess])
+    null_cost, cost = problem.loss(starts).value[:, 0] + penalty.value(starts, lam)
+    better = cost < null_cost
+    if not problem.family.shift_invariant:
+        unpenalized = problem.is_slope & problem.live & ~(penalty.penalized() & (lam > 0))
+        better &= ~(unpenalized.any() & problem.saturates(guess))
+    return jnp.where(better, guess, null)
 
 
 def _one_batch(

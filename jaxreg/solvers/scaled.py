@@ -134,9 +134,12 @@ class ScaledProblem(NamedTuple):
         theta = jnp.pad(self.null_intercept[:, None], ((0, 0), (0, self.shape[1])))
         return self.penalty.clip(theta.ravel())
 
+    @property
+    def is_slope(self) -> np.ndarray:
+        return np.arange(self.penalty.size) % (self.shape[1] + 1) > 0
+
     def error_scale(self, theta: Array) -> Array:
-        is_slope = np.arange(self.penalty.size) % (self.shape[1] + 1) > 0
-        return error_scale(theta, is_slope, self.unit, epsilon(theta))
+        return error_scale(theta, self.is_slope, self.unit, epsilon(theta))
 
     def residual(self, step: Array, theta: Array) -> Array:
         """The stopping rule's measure of the Newton step that remains."""
@@ -194,6 +197,10 @@ class ScaledProblem(NamedTuple):
             gradient=gradient.reshape(theta.shape),
             mean_curvature=curvature.mean(-1, keepdims=True),
         )
+
+    def saturates(self, theta: Array) -> Array:
+        """Whether some row has next to no curvature at a single lane's theta."""
+        return self._by_lane(blockwise.saturated_weight, None, theta[None]).sum() > 0
 
     def hvp(self, theta: Array, v: Array, damping: Array | None = None) -> Array:
         """Each lane's Hessian times its row of v."""

@@ -102,6 +102,16 @@ def _called(hand: HandGradient, theta: np.ndarray) -> ArrayLike:
         return hand(theta.copy())
 
 
+def _column_of_ones(X: np.ndarray, shape: tuple[int, ...]) -> str:
+    """Why code that expects the textbook's design matrix would fail, or nothing."""
+    if not (X == 1).all(0).any():
+        return ""
+    return (
+        f" theta has shape {shape}: the intercept, then one row for each of X's {X.shape[1]} "
+        "columns. X must not hold a column of ones."
+    )
+
+
 def check_gradient(
     hand: HandGradient,
     X: ArrayLike,
@@ -152,14 +162,19 @@ def check_gradient(
             pull = np.asarray(problem.masked_penalty.gradient(rows, share)).T
             stray = share * (first * (unit[0] * rows + (unit[1] or 0) * np.sign(rows))).T
             loss = np.asarray(reference(theta, X, y, 0.0))
-            if cost is not None:
-                loss = np.asarray(jax.grad(cost)(jnp.asarray(theta))) - pull
-            given = np.asarray(_called(hand, theta))
+            try:
+                if cost is not None:
+                    loss = np.asarray(jax.grad(cost)(jnp.asarray(theta))) - pull
+                given = np.asarray(_called(hand, theta))
+            except (TypeError, ValueError, IndexError) as failure:
+                if not (cause := _column_of_ones(X, shape)):
+                    raise
+                raise ValueError(f"Your function failed on theta.{cause}") from failure
             if given.shape != shape:
                 text = (
                     f"it has shape {given.shape}, but theta has {shape}, with the intercept first."
                 )
-                return GradientReport(["shape"], findings=[text])
+                return GradientReport(["shape"], findings=[text + _column_of_ones(X, shape)])
             given = np.array(given, float)
             given[0] *= intercept
             # Far out, a naive sigmoid or log may overflow without the derivation being wrong.

@@ -1,7 +1,7 @@
 """One call's checked data and options, ready to be fitted at any lams and with any row weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxreg.design.host import HostDesign
 from jaxreg.design.moments import Moments
 from jaxreg.design.protocol import Design
+from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.programs import on_cpu
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BoundPenalty, Penalty, as_penalty
@@ -21,6 +21,7 @@ from jaxreg.paths.optimum import optimum
 from jaxreg.paths.plan import Outline, Plan, make_plan
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.regression import Regression
+from jaxreg.paths.wide import ExplicitRows
 from jaxreg.workflows.data import cluster, inputs, placement, sources
 from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
 from jaxreg.workflows.data.sources import Encoding, Source
@@ -74,9 +75,9 @@ class PreparedFit:
             return placement.place(self.source, self.family, self.plan, self.mesh)
         return placement.reweighted(self.parent.design, self.source.resident.weights, self.mesh)
 
-    def _on_host(self) -> HostDesign:
+    def _explicit(self, scaling: Standardization) -> ExplicitRows:
         assert self.source.resident is not None
-        return placement.on_host(self.source.resident, self.family)
+        return placement.explicit_rows(self.source.resident, self.family, scaling)
 
     @cached_property
     def moments(self) -> Moments:
@@ -137,7 +138,7 @@ class PreparedFit:
             penalty = penalty.reweighted(np.where(self.sd > 0, self.sd, 1))
         return Regression(
             design=lambda: self.design,
-            on_host=self._on_host,
+            explicit=self._explicit,
             moments=self.moments,
             family=self.family,
             penalty=penalty,
@@ -195,6 +196,7 @@ def _plan(
         smooth=penalty.smooth,
         lasso=penalty.selects and not (penalty.bounded or penalty.curvature(1.0).any()),
         given_on_device=isinstance(X, jax.Array),
+        promoted=getattr(X, "dtype", None) == np.float32 and encoding.dtype == np.float64,
         mesh=mesh is not None,
     )
     # Asking for the platform starts JAX's backend, which small work should not wait for.
@@ -226,10 +228,19 @@ def prepared(
     X: Features, y: Targets, lams: ArrayLike | None, options: Options, *, many: bool
 ) -> Iterator[tuple[PreparedFit, np.ndarray | None, Bar]]:
     """The fit, its checked lams as a 1-D array (or None if `many`), and its progress bar."""
-    inputs.refuse_tracers(X, y, lams, options.weights, options.offset, options.penalty)
+    inputs.refuse_tracers(
+        X, y, lams, options.weights, options.offset, options.family, options.penalty
+    )
     _reuse_freed_memory()
-    mesh, dtype = placement.as_mesh(options.mesh), np.dtype(options.dtype)
-    with jax.enable_x64(True), np.errstate(all="ignore"), progress() as bar:
+    mesh, dtype = placement.as_mesh(options.mesh, X), np.dtype(options.dtype)
+    # Under a caller's jit, work on concrete device arrays would otherwise be traced.
+    with (
+        jax.enable_x64(True),
+        jax.core.eval_context(),
+        np.errstate(all="ignore"),
+        progress() as bar,
+    ):
+        X = placement.readable(X, mesh)
         grid = cluster.together(mesh, lambda: _checked_lams(lams, many, options))
         unpenalized = grid is not None and not grid.any()
         source, encoding = sources.read(
@@ -244,11 +255,10 @@ def prepared(
         in_force = penalty.least_norm() if unpenalized and not penalty.bounded else penalty
         count = POINTS if grid is None else len(grid)
         plan = _plan(X, source, encoding, in_force, count, mesh)
+        source = placement.sent(source) if plan.place == "device" else source
         fit = PreparedFit(
             source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh, plan=plan
         )
         if encoding.targets == 1:  # many targets may yet be fitted a few at a time
             fit.check_room(count)
-        # Under a caller's jit, work on concrete device arrays would otherwise be traced.
-        with nullcontext() if plan.place == "host" else jax.ensure_compile_time_eval():
-            yield fit, grid, bar
+        yield fit, grid, bar

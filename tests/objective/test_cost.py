@@ -3,8 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import special
+from sklearn import metrics
 
 import jaxreg
+from jaxreg.linalg.logarithm import log1p_of_fraction
 from tests.reference import FAMILIES, extras, problem
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -25,7 +28,7 @@ def test_the_textbook_formulas():
 def test_hand_gradient_equals_autodiff_and_finite_differences(name):
     X, y = problem(name)
     penalty = jaxreg.ElasticNet(0.4, factor=[0, 1, 2, 1, 1, 3])
-    options = {"family": FAMILIES[name], "penalty": penalty, **extras()}
+    options = {"family": FAMILIES[name], "penalty": penalty, **extras(family=name)}
     shape, rng = (7, 3) if name == "multinomial" else (7,), np.random.default_rng(0)
     for theta in (np.zeros(shape), 0.3 * rng.normal(size=shape)):
         hand = jaxreg.hand_gradient(theta, X, y, 5.0, **options)
@@ -79,3 +82,43 @@ def test_bad_values_give_nan():
     costs = jax.vmap(lambda lam: jaxreg.cost(np.zeros(7), X, y, lam))(jnp.array([1.0, -1.0]))
     assert np.isnan(costs).tolist() == [False, True]
     assert np.isnan(jaxreg.cost(np.zeros(7), X, y, 1, family="binomial"))
+
+
+@pytest.mark.parametrize("name", ["poisson", "gamma", "tweedie", "binomial", "huber"])
+def test_each_loss_has_its_published_value(name):
+    (X, y), theta = problem(name), np.linspace(-0.5, 0.5, 7)
+    eta = theta[0] + X @ theta[1:]
+    if name == "huber":
+        expected = special.huber(1.0, eta - y).mean()
+    elif name == "binomial":
+        expected = metrics.log_loss(y, special.expit(eta))
+    else:
+        power = {"poisson": 1, "gamma": 2, "tweedie": 1.5}[name]
+        expected = metrics.mean_tweedie_deviance(y, np.exp(eta), power=power) / 2
+    assert_allclose(jaxreg.cost(theta, X, y, 0, family=FAMILIES[name]), expected, rtol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_series_for_log1p_keeps_every_digit(dtype):
+    u = np.r_[0, np.geomspace(1e-30, 1, 999), np.linspace(0, 1, 999)].astype(dtype)
+    assert_allclose(log1p_of_fraction(jnp.asarray(u)), np.log1p(u), rtol=4 * np.finfo(dtype).eps)
+
+
+def test_junk_is_ignored_only_in_rows_of_weight_zero():
+    (X, y), theta, weights = problem(), np.full(7, 0.1), np.r_[0, np.ones(499)]
+    X[0], y[0] = np.nan, np.inf
+    expected = jaxreg.gradient(theta, X[1:], y[1:], 1)
+    assert_allclose(jaxreg.gradient(theta, X, y, 1, weights=weights), expected)
+    y[0] = 0
+    assert np.isnan(jaxreg.cost(theta, X, y, 1, weights=weights[::-1]))
+
+
+def test_an_offset_that_all_classes_share_gets_a_warning():
+    (X, y), options = problem("multinomial"), {"family": "multinomial", "offset": np.ones(500)}
+    for call in (
+        lambda: jaxreg.cost(np.zeros((7, 3)), X, y, 1, **options),
+        lambda: jaxreg.predict(np.zeros((7, 3)), X, **options),
+        lambda: jaxreg.fit(X, y, **options),
+    ):
+        with pytest.warns(UserWarning, match=r"does nothing.*\(rows, 3\)"):
+            call()

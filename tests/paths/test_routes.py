@@ -112,10 +112,15 @@ def test_a_support_too_large_to_factor(penalty, lam, monkeypatch):
 def test_a_jax_array_runs_the_same_driver_on_the_device(name, penalty, n):
     X, y = problem(name, n=n)
     X, options = np.float32(X).astype(float), {"family": FAMILIES[name], "penalty": penalty}
-    model = jaxreg.fit_cv(jnp.asarray(X), y, [20, 10], cv=2, **options, **extras())
-    on_host = jaxreg.fit_cv(X, y, [20, 10], cv=2, **options, **extras())
+    model = jaxreg.fit_cv(jnp.asarray(X), y, [20, 10], cv=2, **options, **extras(family=name))
+    on_host = jaxreg.fit_cv(X, y, [20, 10], cv=2, **options, **extras(family=name))
     assert "fitted on the device" in model.summary() and "on the host" in on_host.summary()
-    assert error(model.theta, optimum(X, y, model.lam, name, penalty == "l1", **extras()), X) < 1e-6
+    assert (
+        error(
+            model.theta, optimum(X, y, model.lam, name, penalty == "l1", **extras(family=name)), X
+        )
+        < 1e-6
+    )
     assert_allclose(model.cv.mean, on_host.cv.mean, rtol=1e-5)
 
 
@@ -124,9 +129,13 @@ def test_a_jax_array_runs_the_same_driver_on_the_device(name, penalty, n):
 def test_bounds_factors_and_offsets(name, ratio):
     (X, y), factor = problem(name), np.array([0.1, 1, 2, 1, 1, 0.5])
     same = {"factor": factor, "lower": -0.3, "upper": 0.5}
-    options = {"family": FAMILIES[name], "penalty": jaxreg.ElasticNet(ratio, **same), **extras()}
+    options = {
+        "family": FAMILIES[name],
+        "penalty": jaxreg.ElasticNet(ratio, **same),
+        **extras(family=name),
+    }
     for model in jaxreg.fit_path(X, y, [40.0, 4.0], **options):
-        truth = optimum(X, y, model.lam, name, ratio, **same, **extras())
+        truth = optimum(X, y, model.lam, name, ratio, **same, **extras(family=name))
         # Under L1 alone, bounds may leave the classes free to shift together.
         gap = model.theta - truth
         assert abs(gap - gap.mean(1, keepdims=True) if gap.ndim == 2 else gap).max() < 1e-6

@@ -1,7 +1,10 @@
+from functools import partial
+
 import jax
 import numpy as np
 import optax
 import pytest
+from jax.extend.core import jaxprs_in_params
 from numpy.testing import assert_allclose
 
 import jaxreg
@@ -36,10 +39,19 @@ def test_the_automatic_rate_reaches_the_optimum(name):
 
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.02), optax.lbfgs()], ids=["adam", "lbfgs"])
-def test_optax_optimizers(optimizer):
-    X, y = problem("binomial")
-    run = jaxreg.gradient_descent(X, y, 2.0, family="binomial", optimizer=optimizer, steps=500)
-    assert error(run.theta, optimum(X, y, 2.0, "binomial"), X) < 1e-6
+@pytest.mark.parametrize("same", [{}, {"ratio": 0.7, "upper": 0.5}], ids=["l2", "net"])
+def test_optax_optimizers(optimizer, same):
+    (X, y), penalty = problem("binomial"), jaxreg.ElasticNet(0.7, upper=0.5) if same else "l2"
+    run = jaxreg.gradient_descent(
+        X, y, 9.0, family="binomial", penalty=penalty, optimizer=optimizer, steps=500
+    )
+    assert error(run.theta, optimum(X, y, 9.0, "binomial", **same), X) < 1e-6
+
+
+def test_descent_under_bounds_reaches_the_optimum():
+    X, y = problem()
+    run = jaxreg.gradient_descent(X, y, 20.0, penalty=jaxreg.L1(lower=-0.3, upper=0.5))
+    assert_allclose(run.theta, optimum(X, y, 20.0, ratio=1, lower=-0.3, upper=0.5), atol=1e-9)
 
 
 def test_minibatches_follow_their_key():
@@ -80,3 +92,38 @@ def test_a_flat_valley_is_not_convergence(dtype, gap):
     run = jaxreg.gradient_descent(X, X[:, 1], 0.0)
     assert abs(run.theta[2] - 1) > 0.4 and run.status == Status.MAX_STEPS
     assert jaxreg.gradient_descent(X[:, [0, 0]], X[:, 1], 0.0).status == Status.CONVERGED
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_with_no_history_a_minibatch_step_reads_only_its_rows(family):
+    X, y = problem(family)
+    run = partial(
+        jaxreg.gradient_descent, X, y, 2.0, family=family, batch_size=50, key=jax.random.key(0)
+    )
+    quiet, recorded = run(history=False), run()
+    assert quiet.history.size == 0
+    assert_allclose(quiet.theta, recorded.theta, atol=1e-12)
+    assert error(quiet.theta, optimum(X, y, 2.0, family), X) < 0.1
+
+    def products(jaxpr, in_loop=False):
+        for equation in jaxpr.eqns:
+            if in_loop and equation.primitive.name == "dot_general":
+                yield from (size for operand in equation.invars for size in operand.aval.shape)
+            for inner in jaxprs_in_params(equation.params):
+                yield from products(inner, in_loop or equation.params.get("length") == 1000)
+
+    assert max(products(jax.make_jaxpr(partial(run, history=False))().jaxpr)) == 50
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam,
+        optax.lookahead(optax.sgd(0.1), 5, 0.5),
+        optax.contrib.dpsgd(0.1, 1.0, 1.0, 0),
+        optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1), opaque_mode=True),
+    ],
+)
+def test_an_optimizer_that_cannot_be_served_is_refused(optimizer):
+    with pytest.raises(TypeError, match=r"cannot serve|like optax\.adam"):
+        jaxreg.gradient_descent(*problem(), 2.0, optimizer=optimizer)

@@ -21,9 +21,9 @@ def test_every_family_reaches_the_optimum(name, same):
     factor = FACTOR + 0.1 * (name == "multinomial")
     net = jaxreg.ElasticNet(0.7, factor=factor, lower=-0.3, upper=0.5)
     penalty = net if same else jaxreg.L2(factor=factor)
-    options = {"family": family, "penalty": penalty, **extras()}
+    options = {"family": family, "penalty": penalty, **extras(family=name)}
     solution = jaxreg.solve(X, y, 20.0, **options)
-    truth = optimum(X, y, 20.0, name, factor=factor, **same, **extras())
+    truth = optimum(X, y, 20.0, name, factor=factor, **same, **extras(family=name))
     assert solution.converged and solution.residual < 1e-6
     assert_allclose(solution.theta, truth, atol=1e-7)
     assert ((solution.theta == 0) == (truth == 0)).all()
@@ -109,3 +109,42 @@ def test_no_intercept():
     assert_allclose(jaxreg.solve(X + 1, y, 2.0, intercept=False).theta, truth, atol=1e-12)
     assert_allclose(jaxreg.fit(X + 1, y, 2.0, intercept=False).theta, truth, atol=1e-12)
     assert_allclose(jaxreg.gradient_descent(X + 1, y, 2.0, intercept=False).theta, truth, atol=1e-9)
+
+
+@pytest.mark.parametrize(("penalty", "m", "n"), [("l2", 500, 6), ("l1", 500, 6), ("l2", 20, 70)])
+def test_a_warm_start_saves_steps_and_a_wild_one_does_no_harm(penalty, m, n):
+    X, y = problem("binomial", m, n)
+    truth = optimum(X, y, 2.0, "binomial", penalty == "l1")
+    warm, *wild = (
+        jaxreg.solve(X, y, 2.0, theta=theta, family="binomial", penalty=penalty)
+        for theta in (truth, np.full(n + 1, 1e200), np.full(n + 1, np.nan))
+    )
+    assert warm.steps == 1 < wild[0].steps
+    for solution in (warm, *wild):
+        assert solution.converged and error(solution.theta, truth, X) < 1e-6
+
+
+def test_a_warm_start_far_along_a_ray_is_still_separable():
+    X, y = problem("binomial")
+    X[:, 5], theta = (y == 0) & (np.arange(500) < 100), np.zeros(7)
+    for _ in range(30):
+        theta, *_, status = jaxreg.solve(X, y, 0.0, theta=theta, family="binomial")
+        assert status == Status.ILL_POSED
+
+
+@pytest.mark.parametrize(("family", "penalty"), [("gaussian", "l2"), ("binomial", "l1")])
+def test_a_lam_for_each_target(family, penalty):
+    (X, y), lam = problem("binomial"), np.array([0.0, 30, 3])
+    Y, options = np.c_[y, 1 - y, y[::-1]], {"family": family, "penalty": penalty}
+    truth = np.array(
+        [optimum(X, t, a, family, penalty == "l1") for t, a in zip(Y.T, lam, strict=True)]
+    ).T
+    assert_allclose(jaxreg.solve(X, Y, lam, **options).theta, truth, atol=1e-7)
+    assert_allclose(jaxreg.gradient_descent(X, Y, lam, **options).theta, truth, atol=1e-7)
+    each = [jaxreg.cost(truth[:, k], X, Y[:, k], lam[k], **options) for k in range(3)]
+    assert_allclose(jaxreg.cost(truth, X, Y, lam, **options), sum(each))
+    if family == "gaussian":
+        assert_allclose(jaxreg.normal_equation(X, Y, lam), truth, atol=1e-9)
+        assert_allclose(jaxreg.sweep(X, Y, np.array([lam + 1, lam])).theta[1], truth, atol=1e-9)
+    with pytest.raises(ValueError, match="each of the 3 targets"):
+        jaxreg.solve(X, Y, lam[:2])

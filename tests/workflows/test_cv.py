@@ -28,7 +28,7 @@ def deviance(name, eta, y):
 @pytest.mark.parametrize("penalty", ["l2", "l1"])
 @pytest.mark.parametrize("name", ["gaussian", "binomial", "poisson", "multinomial"])
 def test_scores_equal_refits(name, penalty, pairs):
-    (X, y), (w, offset), ratio = problem(name), extras().values(), penalty == "l1"
+    (X, y), (w, offset), ratio = problem(name), extras(family=name).values(), penalty == "l1"
     X, lams = X * np.geomspace(0.1, 10, 6) + 5, LAMS[[0, 3]]
     options = {"family": name, "penalty": penalty, "weights": w, "offset": offset}
     model = fit_cv(X, y, lams, cv=pairs, standardize=True, **options)
@@ -52,7 +52,11 @@ def test_scores_equal_refits(name, penalty, pairs):
 def test_metrics_equal_scikit_learns():
     metrics = pytest.importorskip("sklearn.metrics")
     X, y = problem("binomial")
-    held = [(y[b], fit(X[a], y[a], 3, family="binomial").predict(X[b])) for a, b in FOLDS]
+    options = {
+        "family": "binomial",
+        "penalty": "l1",
+    }  # at the larger lam, no row ranks above another
+    held = [(y[b], fit(X[a], y[a], 3, **options).predict(X[b])) for a, b in FOLDS]
     for metric, peer in (
         ("auc", metrics.roc_auc_score),
         ("mae", metrics.mean_absolute_error),
@@ -60,9 +64,9 @@ def test_metrics_equal_scikit_learns():
         (lambda y, p: (y - p) ** 2, metrics.brier_score_loss),
         (metrics.brier_score_loss, metrics.brier_score_loss),
     ):
-        model = fit_cv(X, y, [3, 1e9], cv=FOLDS, family="binomial", metric=metric)
+        model = fit_cv(X, y, [3, 1e9], cv=FOLDS, metric=metric, **options)
         assert_allclose(model.cv.mean[0], np.mean([peer(*fold) for fold in held]), rtol=1e-6)
-        assert model.lam == 3 or metric == "auc"
+        assert model.lam == 3
 
 
 @no_edge

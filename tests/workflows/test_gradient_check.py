@@ -44,3 +44,19 @@ def test_shapes_strange_bugs_and_a_cost_of_your_own():
     assert check_gradient(lambda theta: 4 * theta**3, X, y, 3, cost=cost).ok
     report = check_gradient(lambda theta: (4 * theta**3).at[2].add(0.01), X, y, 3, cost=cost)
     assert report.causes == ["unknown"] and report.coordinates == [2]
+
+
+@pytest.mark.parametrize("copy", [lambda t: t.copy(), np.asarray, lambda t: t])
+def test_numpy_code_may_write_into_theta(copy):
+    X, y = problem()
+    X1 = np.c_[np.ones(500), X]
+
+    def hand(theta):
+        errors, masked = X1 @ theta - y, copy(theta)
+        masked[0] = 0
+        return (X1.T @ errors + 3 * masked) / 500
+
+    assert check_gradient(hand, X, y, 3).ok
+    with pytest.raises(ValueError, match="must not hold a column of ones"):
+        check_gradient(hand, X1, y, 3)
+    assert "column of ones" in str(check_gradient(lambda theta: theta[1:], X1, y, 3))

@@ -167,7 +167,7 @@ def test_a_constant_target_and_a_single_row(name, penalty):
 def test_the_grid_starts_at_the_true_lam_max(name):
     X, y = problem(name)
     factor = [0, 1, 2, 1, 1, 1]
-    options = {"family": FAMILIES[name], "penalty": jaxreg.L1(factor=factor), **extras()}
+    options = {"family": FAMILIES[name], "penalty": jaxreg.L1(factor=factor), **extras(family=name)}
     path = fit_path(X, y, **options)
     assert not path.coef[0, 1:].any() and path.coef[0, 0].any()
     assert fit(X, y, path.lams[0] * 0.9999, **options).coef[1:].any()

@@ -22,9 +22,9 @@ def test_sparse(name, n, penalty):
     X, y = problem(name, n=n)
     X[:, 1:] *= abs(X[:, 1:]) > 1.5
     X[:, 0] += 1e9
-    truth = optimum(X, y, 9, name, penalty == "l1", **extras())
+    truth = optimum(X, y, 9, name, penalty == "l1", **extras(family=name))
     for kind in (sparse.csr_matrix, sparse.csc_array, sparse.coo_array):
-        model = fit(kind(X), y, 9, family=FAMILIES[name], penalty=penalty, **extras())
+        model = fit(kind(X), y, 9, family=FAMILIES[name], penalty=penalty, **extras(family=name))
         assert error(model.theta, truth, X) < 1e-6
         assert_allclose(*(model.predict(a, offset=y) for a in (kind(X), X)), atol=1e-5)
 
@@ -65,7 +65,7 @@ def test_streams(name, penalty):
     X[:, 0] = 1.7e9 + 60 * np.sort(X[:, 0])
     batches, options = Batches(X, y, *extras().values()), {"family": name, "penalty": penalty}
     model = fit_cv(Stream(batches), **options)
-    assert batches.passes == 1 or name != "gaussian"
+    assert batches.passes <= {"gaussian": 1, "binomial": 100}[name]
     assert error(model.theta, optimum(X, y, model.lam, name, penalty == "l1", **extras()), X) < 1e-6
     assert_allclose(model.cv.mean, fit_cv(X, y, **options, **extras()).cv.mean, rtol=1e-5)
     batches.passes = 0
@@ -105,7 +105,7 @@ def test_rare_words_that_nearly_separate_the_classes():
 
 
 @pytest.mark.parametrize("independence", [1, 1e-4])
-def test_a_long_path_on_a_matrix_large_enough_for_a_rough_hessian(independence):
+def test_a_long_path_with_shared_hessians_is_certified(independence):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(9000, 250))
     X[:, 1] = X[:, 0] + independence * X[:, 1]

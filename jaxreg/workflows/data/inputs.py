@@ -5,10 +5,11 @@ import os
 import pathlib
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxreg.linalg.arrays import is_traced
+from jaxreg.linalg.arrays import is_traced, namespace
 
 # An array, a frame of any library, a SciPy sparse matrix or a Stream. It is told apart when read.
 Features: TypeAlias = object
@@ -19,9 +20,9 @@ _WAY_OUT = "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spre
 
 
 class Batch(NamedTuple):
-    """Checked rows on the host. Rows of weight 0 in the input are gone."""
+    """Checked rows. Those of weight 0 in the input are gone."""
 
-    X: Any  # a NumPy array, or SciPy CSR
+    X: Any  # a NumPy array, SciPy CSR, or a jax.Array that stays on its device
     y: np.ndarray  # (m, targets or classes)
     weights: np.ndarray
     offset: np.ndarray | None
@@ -73,7 +74,7 @@ def complain(name: str, values: Any, bad: np.ndarray, rule: str, position: Any =
     """Raise for the first True in `bad`."""
     if not bad.any():
         return
-    index = np.unravel_index(bad.argmax(), bad.shape)
+    index = np.unravel_index(int(bad.argmax()), bad.shape)
     place = ""
     if index:
         place = f" at row {index[0] if position is None else position[index[0]]}"
@@ -87,7 +88,7 @@ def complain(name: str, values: Any, bad: np.ndarray, rule: str, position: Any =
 def check_finite(X: Any, position: Any = None) -> None:
     rule = "Values must be finite: fill or drop it. Gaps in a data frame are filled for you."
     if not is_sparse(X):
-        return complain("X", X, ~np.isfinite(X), rule, position)
+        return complain("X", X, ~namespace(X).isfinite(X), rule, position)
     for at in np.flatnonzero(~np.isfinite(X.data))[:1]:
         row = np.searchsorted(X.indptr, at, "right") - 1
         row, value = row if position is None else position[row], X.data[at]
@@ -95,8 +96,9 @@ def check_finite(X: Any, position: Any = None) -> None:
         raise ValueError(f"X holds {value} at row {row}, column {X.indices[at]}. {rule}")
 
 
-def as_matrix(X: Any, dtype: Any = np.float64) -> Any:
-    X = numbers("X", X, dtype)
+def as_matrix(X: Any) -> Any:
+    """In float64, but a device array is left as it is."""
+    X = X if isinstance(X, jax.Array) and not np.iscomplexobj(X) else numbers("X", X)
     if X.ndim != 2:
         raise ValueError(
             f"X must have shape (rows, columns); got {X.shape}. "

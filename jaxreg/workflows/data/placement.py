@@ -3,28 +3,37 @@
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxreg.design.block import Block
 from jaxreg.design.device import DeviceRows, Layout
 from jaxreg.design.host import HostDesign
 from jaxreg.design.host_matrix import densified
 from jaxreg.design.on_device import DeviceDesign, power_of_two
 from jaxreg.design.protocol import Design
+from jaxreg.design.standardization import Standardization
 from jaxreg.design.stream import StreamDesign
-from jaxreg.linalg.programs import note_shape, on_cpu
+from jaxreg.design.views import MatrixView
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.programs import card_memory, note_shape, on_cpu, room_for
 from jaxreg.objective.families import BaseFamily
 from jaxreg.paths.plan import Plan
 from jaxreg.paths.progress import listener
+from jaxreg.paths.wide import ExplicitRows
 from jaxreg.workflows.data import cluster
-from jaxreg.workflows.data.inputs import Batch, check_room
+from jaxreg.workflows.data.inputs import Batch, Features, check_room
 from jaxreg.workflows.data.sources import Source
 
 # The numbers in a dense block of rows that is made for one use (16 MB).
 _BLOCK = 2**21
 
 
-def as_mesh(mesh: Mesh | None) -> Mesh | None:
+def as_mesh(mesh: Mesh | None, X: Features) -> Mesh | None:
+    """The given mesh, or one of the devices that X is already spread over."""
+    if mesh is None and isinstance(X, jax.Array) and len(X.devices()) > 1:
+        return Mesh(sorted(X.devices(), key=lambda device: device.id), ("rows",))
     if mesh is None:
         return None
     if not isinstance(mesh, Mesh) or len(mesh.axis_names) != 1:
@@ -35,8 +44,30 @@ def as_mesh(mesh: Mesh | None) -> Mesh | None:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,))
 
 
-def block_rows(numbers: int) -> int:
+def readable(X: Features, mesh: Mesh | None) -> Features:
+    """A device array with axes that XLA lays out itself, so that any rows can be picked from it."""
+    if not isinstance(X, jax.Array) or mesh is None:
+        return X
+    if cluster.spans_processes(mesh):  # each process holds its own rows, and pads them on the host
+        return np.asarray(X)
+    split = X.ndim and len(X) % mesh.size == 0
+    return jax.device_put(X, NamedSharding(mesh, PartitionSpec(*mesh.axis_names[: int(split)])))
+
+
+def sent(source: Source) -> Source:
+    """With X on the device, where the fits, the folds and their scores all find it."""
+    batch = source.resident
+    if batch is None or isinstance(batch.X, jax.Array):
+        return source
+    if not on_cpu():
+        check_room(batch.X.shape, batch.X.itemsize, 1, card_memory())
+    return Source.of(batch._replace(X=_put(batch.X, None, len(batch.y))))
+
+
+def block_rows(numbers: int, source: Source) -> int:
     """How many rows, each with so many numbers, make a block."""
+    if source.resident is not None and isinstance(source.resident.X, jax.Array):
+        return max(room_for(4 * numbers, source.resident.X.dtype), 64)
     return max(_BLOCK // max(numbers, 64), 64)
 
 
@@ -57,6 +88,17 @@ def _response(batch: Batch, family: BaseFamily) -> tuple[np.ndarray, np.ndarray 
     return batch.y, batch.offset
 
 
+def explicit_rows(batch: Batch, family: BaseFamily, scaling: Standardization) -> ExplicitRows:
+    batch = batch if batch.weights.all() else batch.pick(np.flatnonzero(batch.weights))
+    z: Array
+    if isinstance(batch.X, jax.Array):
+        z = (batch.X - scaling.centre) * scaling.inv_scale[1:]
+    else:
+        z = MatrixView.of(batch.X).scaled(scaling.centre, scaling.inv_scale).explicit()[:, 1:]
+    y, offset = _response(batch, family)
+    return ExplicitRows(z=z, y=y, weights=batch.weights, offset=offset)
+
+
 def on_host(batch: Batch, family: BaseFamily) -> HostDesign:
     y, offset = _response(batch, family)
     return HostDesign.of(batch.X, y, batch.weights, offset)
@@ -72,22 +114,23 @@ def _padded(a: np.ndarray, rows: int, fill: np.ndarray | float) -> np.ndarray:
     return out
 
 
-def _put(a: np.ndarray, mesh: Mesh | None, rows: int, fill: np.ndarray | float = 0) -> jax.Array:
+def _put(a: Array, mesh: Mesh | None, rows: int, fill: np.ndarray | float = 0) -> jax.Array:
     """`a` with at least so many rows, of which every device holds equally many."""
     if mesh is None:
-        return jax.device_put(_padded(a, rows, fill))
+        return a if isinstance(a, jax.Array) else jax.device_put(_padded(a, rows, fill))
     devices = len(mesh.local_devices)
     rows = devices * max(cluster.gather(mesh, max(-(-rows // devices), 1)))
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names[0]))
-    return jax.make_array_from_process_local_data(sharding, _padded(a, rows, fill))
+    if isinstance(a, np.ndarray):
+        return jax.make_array_from_process_local_data(sharding, _padded(a, rows, fill))
+    return jax.device_put(
+        a if rows == len(a) else jnp.pad(a, ((0, rows - len(a)), (0, 0))), sharding
+    )
 
 
 def _on_device(batch: Batch, family: BaseFamily, mesh: Mesh | None, rows: int) -> DeviceDesign:
     """Rows that pad the batch have weight 0, and a valid y."""
     X, (y, offset) = densified(batch.X), _response(batch, family)
-    if not on_cpu() and mesh is None:
-        room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        check_room(X.shape, X.itemsize, 1, room)
     note_shape((rows, X.shape[1], y.shape[1]))
     placed = DeviceRows(
         x=_put(X, mesh, rows),
@@ -96,11 +139,18 @@ def _on_device(batch: Batch, family: BaseFamily, mesh: Mesh | None, rows: int) -
         offset=None if offset is None else _put(offset, mesh, rows),
         layout=Layout(mesh),
     )
-    return DeviceDesign(placed)
+    return DeviceDesign.of(placed)
+
+
+def standardized_block(batch: Batch, family: BaseFamily, scaling: Standardization) -> Block:
+    """All the rows of a batch in one block, where its X is."""
+    if isinstance(batch.X, jax.Array):
+        return _on_device(batch, family, None, len(batch.y)).standardized(scaling).block
+    return on_host(batch, family).standardized(scaling).block
 
 
 def place(source: Source, family: BaseFamily, plan: Plan, mesh: Mesh | None) -> Design:
-    batch, size = source.resident, block_rows(plan.outline.columns)
+    batch, size = source.resident, block_rows(plan.outline.columns, source)
     if batch is not None and not plan.streamed:
         host = plan.place == "host"
         return on_host(batch, family) if host else _on_device(batch, family, mesh, len(batch.y))
@@ -115,6 +165,8 @@ def place(source: Source, family: BaseFamily, plan: Plan, mesh: Mesh | None) -> 
 def reweighted(design: Design, weights: np.ndarray, mesh: Mesh | None) -> Design:
     """A design that `place` made from rows in memory, with other weights on the same X."""
     if isinstance(design, DeviceDesign):
-        return DeviceDesign(design.rows._replace(weights=_put(weights, mesh, len(weights))))
+        return DeviceDesign.of(
+            design.source.rows._replace(weights=_put(weights, mesh, len(weights)))
+        )
     assert isinstance(design, HostDesign)
     return design.reweighted(weights)

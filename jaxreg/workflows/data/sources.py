@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxreg.design.host_matrix import densified
 from jaxreg.objective.families import BaseFamily, as_family
-from jaxreg.objective.problem import as_offset
+from jaxreg.objective.problem import as_offset, warn_if_offset_cancels
 from jaxreg.tables.frames import is_column_of, is_frame, pop_column
 from jaxreg.tables.schema import Schema, Survey
 from jaxreg.workflows.data import cluster, inputs, targets
@@ -76,7 +77,7 @@ class _Raw(NamedTuple):
                 "out, or drop the column."
             )
         if not is_frame(X):
-            if hasattr(X, "shape") and not inputs.is_sparse(X):
+            if hasattr(X, "shape") and not (inputs.is_sparse(X) or isinstance(X, jax.Array)):
                 inputs.check_room(X.shape, 8)
             X = inputs.as_matrix(X)
         m = X.shape[0]
@@ -127,15 +128,16 @@ class Encoding:
             )
         if self.dtype != np.float64:
             X, y, offset = (_single(*pair) for pair in (("X", X), ("y", y), ("offset", offset)))
+        X = X.astype(self.dtype) if isinstance(X, jax.Array) else X
         return Batch(X, y, weights.astype(self.dtype, copy=False), offset, position, gaps)
 
 
 def _single(name: str, values: Any) -> Any:
-    if values is None or not values.shape[0]:
+    if values is None or not values.shape[0] or values.dtype == np.float32:
         return values
     sample = densified(values[:: max(values.shape[0] // 64, 1)])
-    lost = np.flatnonzero(abs(sample - sample.astype(np.float32)).max(0) > 1e-3 * sample.std(0))
-    for column in lost[np.ptp(sample[:, lost], axis=0) > 0]:
+    lost = abs(sample - sample.astype(np.float32)).max(0) > 1e-3 * sample.std(0)
+    for column in np.flatnonzero(lost & (sample.max(0) > sample.min(0))):
         raise ValueError(
             f"float32 cannot hold column {column} of {name}: its spread is lost beside its size. "
             "Subtract its mean, or leave dtype at float64."
@@ -169,6 +171,7 @@ def _learned(raws: Iterable[_Raw], family: Any, dtype: Any, mesh: Any, reference
     if targets.has_classes(family):
         family, classes = targets.choose_classes(family, targets.distinct(list(found)), columns)
     family = as_family(family)
+    warn_if_offset_cancels(family, first.offset)
     columns = (family.n_outputs,) if family.n_outputs > 1 else columns
     n = first.X.shape[1] if schema is None else len(schema.names)
     return Encoding(family, classes, schema, n, columns, first.offset is not None, dtype)

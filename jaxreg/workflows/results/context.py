@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
+import jax
 import numpy as np
 
 from jaxreg.design.host_matrix import Stored
+from jaxreg.linalg.programs import on_cpu
 from jaxreg.objective.families import BaseFamily, Family, Huber, Multinomial, Tweedie, as_family
 from jaxreg.tables.frames import is_frame
 from jaxreg.tables.schema import Column, Schema, positional
@@ -38,7 +40,7 @@ class Context:
     def names(self) -> list[str]:
         return [f"x{j}" for j in range(len(self.sd))] if self.schema is None else self.schema.names
 
-    def matrix(self, X: Features) -> Stored:
+    def matrix(self, X: Features) -> Stored | jax.Array:
         """New rows as the numbers that the coefficients apply to."""
         schema = self.schema
         if is_frame(X):
@@ -46,6 +48,8 @@ class Context:
             X = schema.encode(X, unseen=lambda message: warn(message, UserWarning))[0]
         elif schema is not None and not schema.numeric:
             raise ValueError("This model was fitted to a frame with text or dates. Pass a frame.")
+        elif isinstance(X, jax.Array) and on_cpu():
+            X = np.asarray(X)  # the same memory, and nothing to compile
         matrix = inputs.as_matrix(X)
         if matrix.shape[1] != len(self.sd):
             raise ValueError(

@@ -3,14 +3,16 @@
 import io
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Self
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxreg import plots
-from jaxreg.design.host_matrix import host_predictor
+from jaxreg.design.predictor import predictor
 from jaxreg.objective.families import Family
 from jaxreg.objective.problem import as_offset
 from jaxreg.objective.status import Status
@@ -60,7 +62,9 @@ class Model:
             raise ValueError(
                 "This model was fitted with an offset. Pass offset= for these rows too."
             )
-        eta = host_predictor(self._context.matrix(X), self.theta.T)
+        # JAX would round theta to float32. Leaving its flag alone otherwise saves time.
+        with jax.enable_x64(True) if isinstance(X, jax.Array) else nullcontext():
+            eta = np.asarray(predictor(self._context.matrix(X), self.theta.T))
         if offset is None:
             return eta
         shift = as_offset(inputs.numbers("offset", offset), len(eta), self.theta.shape[1:])

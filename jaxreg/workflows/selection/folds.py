@@ -4,11 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import jax
 import numpy as np
+from scipy import sparse
 
-from jaxreg.design.host_matrix import host_predictor
+from jaxreg.design.host_matrix import Stored
 from jaxreg.design.moments import Moments, merge
+from jaxreg.design.on_device import DeviceDesign
+from jaxreg.design.predictor import predictor
 from jaxreg.inference import held_out
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.products import matmul
 from jaxreg.paths import together
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.progress import listener
@@ -30,14 +36,7 @@ def _has_gaps(job: PreparedFit) -> bool:
     return job.encoding.schema is not None and job.encoding.schema.has_gaps
 
 
-def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Moments] | None:
-    """Each fold's held-out moments where they can serve. Their sum becomes the job's."""
-    on_host = job.plan.place == "host"
-    room = splits.folds * job.encoding.features**2 <= 2**27
-    if not (isinstance(splits, Partition) and job.plan.gram and on_host and room):
-        return None
-    if _has_gaps(job):
-        return None
+def _moments_on_host(job: PreparedFit, splits: Partition) -> dict[int, Moments]:
     parts: dict[int, Moments] = {}
     for batch, folds in splits.labelled(job.source.batches()):
         order, ends = folds.argsort(kind="stable"), np.bincount(folds).cumsum()
@@ -47,23 +46,50 @@ def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Momen
                 piece = batch.pick(rows[start : start + _ROWS_AT_ONCE])
                 new = placement.on_host(piece, job.family).moments(with_gram=True)
                 parts[fold] = merge([parts[fold], new]) if fold in parts else new
+    return parts
+
+
+def _moments_on_device(job: PreparedFit, splits: Partition) -> dict[int, Moments]:
+    [(batch, folds)], parts = splits.labelled(job.source.batches()), {}
+    for fold in range(splits.folds):
+        if cluster.total(job.mesh, np.count_nonzero(folds == fold)):
+            held = placement.reweighted(job.design, batch.weights * (folds == fold), job.mesh)
+            assert isinstance(held, DeviceDesign)
+            parts[fold] = held.moments(with_gram=True, few=True)
+    return parts
+
+
+def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Moments] | None:
+    """Each fold's held-out moments where they can serve. Their sum becomes the job's."""
+    room = splits.folds * job.encoding.features**2 <= 2**27
+    if not (isinstance(splits, Partition) and job.plan.gram and room) or _has_gaps(job):
+        return None
+    on_host = job.plan.place == "host" or job.plan.streamed
+    parts = (_moments_on_host if on_host else _moments_on_device)(job, splits)
     job.moments = job.checked(merge(list(parts.values())))
     return parts
+
+
+def _filled(X: Stored | jax.Array, gaps: sparse.csr_array, fills: np.ndarray) -> Stored | jax.Array:
+    if isinstance(X, jax.Array):
+        rows, columns = gaps.nonzero()
+        return X.at[rows, columns].set(fills[columns].astype(X.dtype))
+    filled = X - gaps.multiply(X) + gaps.multiply(fills)
+    return (filled.tocsr() if is_sparse(filled) else np.asarray(filled)).astype(X.dtype)
 
 
 def _refilled(job: PreparedFit, train: Source, test: Source) -> tuple[Source, Source]:
     """Both with missing numbers set to the mean of the training rows alone."""
     sums = np.zeros((2, job.encoding.features))
     for X, _, weights, _, _, gaps in train.batches():
-        sums += weights @ X - weights @ gaps.multiply(X), weights.sum() - weights @ gaps
+        known = _filled(X, gaps, np.zeros(job.encoding.features))
+        total = matmul(weights, known) if isinstance(known, Array) else weights @ known
+        sums += total, weights.sum() - weights @ gaps
     total, weight = cluster.total(job.mesh, sums)
     fills = total / np.where(weight > 1e-12 * weight.max(), weight, np.inf)
 
     def refill(batch: Batch) -> Batch:
-        X = batch.X - batch.gaps.multiply(batch.X) + batch.gaps.multiply(fills)
-        return batch._replace(
-            X=(X.tocsr() if is_sparse(X) else np.asarray(X)).astype(batch.X.dtype)
-        )
+        return batch._replace(X=_filled(batch.X, batch.gaps, fills))
 
     return train.map(refill), test.map(refill)
 
@@ -82,14 +108,15 @@ def _sides(job: PreparedFit, splits: Partition | Pairs, fold: int) -> tuple[Sour
 
 
 def _on_rows(job: PreparedFit, theta: np.ndarray, test: Source, metric: Metric) -> Score:
-    """Only the columns that some lam uses are read."""
+    """The host reads only the columns that some lam uses. A device would compile for each set."""
     used = np.flatnonzero(theta[..., 1:].any((0, 1)))
-    few = 2 * len(used) < job.encoding.features
+    few = 2 * len(used) < job.encoding.features and job.plan.place == "host"
     theta = theta[..., np.append(0, used + 1)] if few else theta
-    size = placement.block_rows(max(8 * theta[..., 0].size, job.encoding.features // 16))
+    theta = theta.astype(job.encoding.dtype) if job.plan.place == "device" else theta
+    size = placement.block_rows(max(8 * theta[..., 0].size, job.encoding.features // 16), test)
     scorer = Scorer(metric, job.family, job.mesh)
     for X, y, weights, offset, *_ in placement.blocks(test, size):
-        eta = host_predictor(X[:, used] if few else X, theta)
+        eta = predictor(X[:, used] if few else X, theta)
         if offset is not None:
             eta += offset[:, None]
         scorer.add(eta, y, weights)

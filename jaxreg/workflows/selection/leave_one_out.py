@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.design.host import HostDesign
+from jaxreg.design.block import Block
 from jaxreg.inference.leverage import OneStep, RidgeSmoother
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.paths.optimum import optimum
@@ -22,12 +22,10 @@ def is_exact(fit: PreparedFit) -> bool:
     return fit.family.quadratic and fit.penalty.smooth
 
 
-def _blocks(
-    regression: Regression, source: Source, numbers: int
-) -> Iterator[tuple[Batch, HostDesign]]:
+def _blocks(regression: Regression, source: Source, numbers: int) -> Iterator[tuple[Batch, Block]]:
     """Blocks of rows, each with so many numbers: as they were given, and standardized."""
-    for batch in placement.blocks(source, placement.block_rows(numbers)):
-        yield batch, placement.on_host(batch, regression.family).standardized(regression.scaling)
+    for batch in placement.blocks(source, placement.block_rows(numbers, source)):
+        yield batch, placement.standardized_block(batch, regression.family, regression.scaling)
 
 
 def _ridge(regression: Regression, source: Source, lams: np.ndarray, scorer: Scorer) -> Score:
@@ -50,7 +48,7 @@ def _one_step(
     (mean, se), leverage = np.empty((2, len(lams), targets)), np.zeros(len(lams))
     for at, target in np.ndindex(len(lams), targets):
         step, own = OneStep(regression, target, scaled[at, target], lams[at]), scorer.blank()
-        for batch, rows in _blocks(regression, source, 2 * len(step.basis) * family.n_outputs):
+        for batch, rows in _blocks(regression, source, step.numbers):
             y = batch.y[:, target : target + family.n_outputs]
             eta, scaled_y, top = step.predictors(rows)
             eta = y + (eta - scaled_y) if family.shift_invariant else eta

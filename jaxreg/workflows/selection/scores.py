@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
+from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families import BaseFamily
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.sources import Encoding
 
 LossFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
 Metric: TypeAlias = str | LossFunction
+_RowLoss: TypeAlias = Callable[[BaseFamily, Array, Array], Array]
 
 
 class Score(NamedTuple):
@@ -30,7 +33,7 @@ def _deviance(family: BaseFamily, eta: Array, y: Array) -> Array:
 
 
 def _absolute_error(family: BaseFamily, eta: Array, y: Array) -> Array:
-    return np.abs(family.mean(eta) - y)
+    return namespace(eta).abs(family.mean(eta) - y)
 
 
 def _error_rate(family: BaseFamily, eta: Array, y: Array) -> Array:
@@ -40,6 +43,17 @@ def _error_rate(family: BaseFamily, eta: Array, y: Array) -> Array:
 
 
 _BY_ROW = {"deviance": _deviance, "mae": _absolute_error, "error_rate": _error_rate}
+
+
+def _sums(by_row: _RowLoss, family: BaseFamily, eta: Array, y: Array, weights: Array) -> Array:
+    """Of the weighted losses and of their squares, with shape (2, lams, targets)."""
+    xp, losses = namespace(eta), by_row(family, eta, y[:, None])
+    losses = losses.sum(-1, keepdims=True) if family.n_outputs > 1 else losses
+    losses = xp.moveaxis(losses, 0, -1)
+    return xp.stack([matmul(a, weights) for a in (losses, losses**2)])
+
+
+_device_sums = kernel("by_row")(_sums)
 
 
 def check_metric(metric: Metric, encoding: Encoding) -> str:
@@ -112,27 +126,28 @@ class Scorer:
         self.metric, self.family, self.mesh = metric, family, mesh
         self.by_row = _BY_ROW.get(metric) if isinstance(metric, str) else None
         self.rows, self.weight = 0, 0.0
-        self.sums: list[np.ndarray] = []  # of the losses and of their squares
+        self.sums: list[Array] = []  # of the losses and of their squares
         self.kept: list[tuple[np.ndarray, ...]] = []  # AUC and functions see all the rows at once
 
     def blank(self) -> "Scorer":
         return Scorer(self.metric, self.family, self.mesh)
 
-    def add(self, eta: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
+    def add(self, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
         """eta has shape (rows, lams, targets or classes)."""
         self.rows, self.weight = self.rows + len(y), self.weight + weights.sum()
         if self.by_row is None:
             values = eta if self.metric == "auc" else self.family.mean(eta)
             self.kept.append((np.array(values), y.copy(), weights.copy()))
             return
-        losses = np.asarray(self.by_row(self.family, eta, np.asfortranarray(y)[:, None]))
-        losses = losses.sum(-1, keepdims=True) if self.family.n_outputs > 1 else losses
-        losses = np.moveaxis(losses, 0, -1)
-        self.sums = [sum(self.sums, np.array([matmul(a, weights) for a in (losses, losses**2)]))]
+        sums_of = _device_sums if isinstance(eta, jax.Array) else _sums
+        sums = sums_of(self.by_row, self.family, eta, np.asfortranarray(y), weights)
+        self.sums = [sum(self.sums, sums)]
 
     def result(self) -> Score:
         """A score of weight 0 if no row was held out."""
-        parts = cluster.gather(self.mesh, (self.rows, self.weight, self.sums, self.kept))
+        parts = cluster.gather(
+            self.mesh, (self.rows, self.weight, jax.device_get(self.sums), self.kept)
+        )
         rows, weight = sum(part[0] for part in parts), sum(part[1] for part in parts)
         if not rows:
             return Score(weight=0.0, mean=np.zeros((0, 0)), se=np.zeros((0, 0)))

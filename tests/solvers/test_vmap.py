@@ -1,0 +1,71 @@
+"""A `vmap` shares one X, and gives each lane its own answer."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg.linalg.lanes import in_turns
+from tests.reference import optimum, problem
+
+pytestmark = pytest.mark.usefixtures("x64")
+LANES, M, N = 200, 4000, 50  # X takes 1.6 MB
+LOGISTIC = {"family": "binomial"}
+
+
+@pytest.mark.parametrize(
+    ("function", "mapped"),
+    [
+        (jaxreg.solve, "weights"),
+        (partial(jaxreg.solve, **LOGISTIC), "y"),
+        (partial(jaxreg.solve, **LOGISTIC), "factor"),
+        (jaxreg.normal_equation, "weights"),
+        (jaxreg.normal_equation, "y"),
+        (partial(jaxreg.gradient_descent, steps=100), "weights"),
+        (partial(jaxreg.gradient_descent, steps=100, **LOGISTIC), "weights"),
+        (partial(jaxreg.gradient, np.zeros(N + 1), **LOGISTIC), "weights"),
+    ],
+)
+def test_many_lanes_need_no_copy_of_x_each(function, mapped):
+    (X, y), rng = problem("binomial", M, N), np.random.default_rng(0)
+    fixed = {"y": y, "weights": None, "factor": None}
+    lanes = rng.random((LANES, N if mapped == "factor" else M))
+
+    def one(X, lane):
+        given = fixed | {mapped: lane}
+        penalty = jaxreg.L2(factor=given["factor"])
+        return function(X, given["y"], 2.0, weights=given["weights"], penalty=penalty)
+
+    program = jax.jit(jax.vmap(one, (None, 0))).lower(X, lanes).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 150e6
+
+
+def test_bootstrapped_lassos_are_the_fits_to_their_rows():
+    (X, y), rng = problem("gaussian", M, N), np.random.default_rng(0)
+    counts = rng.multinomial(M, np.full(M, 1 / M), 23).astype(float)
+    fits = jax.vmap(lambda w: jaxreg.solve(X, y, 200.0, penalty="l1", weights=w))(counts)
+    assert fits.converged.all()
+    for lane in (0, 11, 22):
+        assert_allclose(
+            fits.theta[lane], optimum(X, y, 200, ratio=1, weights=counts[lane]), atol=1e-7
+        )
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 100])
+def test_taking_turns_changes_no_value_or_derivative(width):
+    rng = np.random.default_rng(width)
+    shared, inner, outer = rng.normal(size=(4, 4)), rng.normal(size=(7, 4)), rng.normal(size=(5, 4))
+
+    def plain(parts):
+        return jax.numpy.sin(parts[0] @ parts[1]) @ parts[2]
+
+    def table(function, shared):
+        by_inner = jax.vmap(lambda a, b: function((shared, a, b)), (0, None))
+        return jax.vmap(by_inner, (None, 0))(inner, outer)
+
+    turns = partial(in_turns, plain, width=lambda _: width)
+    assert_allclose(table(turns, shared), table(plain, shared))
+    assert_allclose(*(jax.grad(lambda s, f=f: table(f, s).sum())(shared) for f in (turns, plain)))
