@@ -10,6 +10,23 @@ import jaxreg
 from jaxreg.extras import require
 
 
+def _descend(X: np.ndarray, y: np.ndarray, lam: float, family: str) -> None:
+    """Descent under jit at the chosen lam, and under vmap around it, against exact fits."""
+    lams = lam * np.geomspace(1, 100, 16)
+    exact = jaxreg.fit_path(X, y, lams, family=family).theta
+    descend = partial(jaxreg.gradient_descent, family=family, steps=10_000, history=False)
+    with jax.enable_x64(True):
+        linear = family == "gaussian"
+        one = jaxreg.normal_equation(X, y, lam) if linear else exact[0]
+        gap = abs(jax.jit(descend)(X, y, lam).theta - one).max()
+        reference = "the closed form" if linear else "Newton's method"
+        print(f"  jit of descent    within {gap:.0e} of {reference} after 10,000 steps")
+        gap = abs(jax.vmap(descend, (None, None, 0))(X, y, lams).theta - exact).max()
+        print(
+            f"  vmap of descent   {len(lams)} lambdas at once, within {gap:.0e} of the exact path"
+        )
+
+
 def _example(title: str, X: np.ndarray, y: np.ndarray, family: str) -> None:
     started, test = time.perf_counter(), np.arange(len(y)) % 4 == 0
     X = (X - X[~test].mean(0)) / X[~test].std(0)
@@ -26,12 +43,7 @@ def _example(title: str, X: np.ndarray, y: np.ndarray, family: str) -> None:
         print(
             f"  held-out error    {np.mean(model.classify(X[test]) != y[test]):.1%} misclassified"
         )
-    with jax.enable_x64(True):
-        exact = jaxreg.normal_equation(*rows, lam) if linear else model.theta
-        descent = jaxreg.gradient_descent(*rows, lam, family=family, steps=20_000)
-        gap = np.abs(np.asarray(descent.theta) - np.asarray(exact)).max()
-    reference = "the closed form" if linear else "Newton's method"
-    print(f"  gradient descent  within {gap:.0e} of {reference} after 20,000 steps")
+    _descend(*rows, lam, family)
     hand = partial(jaxreg.hand_gradient, X=rows[0], y=rows[1], lam=lam, family=family)
     report = jaxreg.check_gradient(hand, *rows, lam, family=family)
     print(f"  gradient check    {report}")

@@ -1,6 +1,7 @@
 """Gradient descent in one compiled loop."""
 
 import operator
+import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,7 +18,7 @@ from jaxreg.descent.residual import Endpoint, status_at
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.lanes import in_turns
-from jaxreg.linalg.programs import kernel
+from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 # A stable plain step never raises the cost. This relative rise is divergence.
 _RISE = 1e-3
+_ROW_ARRAYS = 32  # that XLA holds at once for a weighted log-loss and its gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,15 +96,27 @@ def _run(
     return jax.lax.scan(step, start, jnp.arange(method.steps))
 
 
+class _Call(NamedTuple):
+    problem: Problem
+    lam: Array
+    theta: Array
+    rate: Array | None
+    key: Array | None
+
+
 @kernel("method")
-def _descend(
-    problem: Problem,
-    lam: Array,
-    theta: Array,
-    rate: Array | None,
-    key: Array | None,
-    method: _Method,
-) -> Descent:
+def _descend_in_turns(call: _Call, method: _Method) -> Descent:
+    """Under a `vmap` over weights, each lane holds its own copy of every row-sized temporary."""
+    at_once = room_for(_ROW_ARRAYS * call.problem.rows.y.size, call.problem.dtype)
+    return in_turns(
+        partial(_descend, method=method),
+        call,
+        width=lambda mapped: at_once if mapped.problem.rows.weights else sys.maxsize,
+    )
+
+
+def _descend(call: _Call, method: _Method) -> Descent:
+    problem, lam, theta, rate, key = call
     problem, with_gram = problem.without_junk(), _uses_gram(problem, method)
     theta, weight = (
         problem.masked_penalty.clip(problem.hold_intercept(theta)),
@@ -194,4 +208,5 @@ def gradient_descent(
     rate = None if learning_rate is None else as_scalar("learning_rate", learning_rate, dtype)
     size = None if batch_size is None else min(operator.index(batch_size), m)
     method = _Method(steps=int(steps), optimizer=optimizer, batch_size=size, history=bool(history))
-    return _descend(problem, problem.as_lam(lam), theta, rate, key, method)
+    call = _Call(problem=problem, lam=problem.as_lam(lam), theta=theta, rate=rate, key=key)
+    return _descend_in_turns(call, method)

@@ -44,7 +44,8 @@ def status_at(end: Endpoint, with_gram: bool) -> Array:
 
     # A Newton step is at least the diagonal's step over the number of coefficients.
     far = problem.residual(free * slope / diagonal, theta).max() > tol * penalty.size
-    step = conjugate_gradients(product, diagonal, free * slope, jnp.where(far, jnp.inf, 0), _STEPS)
+    enough = jnp.where(far, jnp.full_like(lam, jnp.inf), jnp.zeros_like(lam))
+    step = conjugate_gradients(product, diagonal, free * slope, enough, _STEPS)
     near = ~far & (problem.residual(step, theta).max() <= tol / _MARGIN)
     status = jnp.where(near, int(Status.CONVERGED), int(Status.MAX_STEPS))
     return jnp.where(problem.finite, status, int(Status.INVALID_INPUT))

@@ -4,7 +4,6 @@ import math
 from functools import reduce
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, epsilon
@@ -23,7 +22,7 @@ def _by_series(u: Array) -> Array:
     s = (u - halved) / (u + 2 + halved)
     terms = math.ceil(math.log(epsilon(u), _LARGEST**2))
     series = reduce(lambda total, k: total * (s * s) + 2 / (2 * k + 1), range(terms)[::-1], 0 * s)
-    return s * series + jnp.where(halved, math.log(2), 0)
+    return s * series + halved.astype(u.dtype) * math.log(2)
 
 
 _by_series.defjvps(lambda du, _, u: du / (1 + u))

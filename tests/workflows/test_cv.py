@@ -37,7 +37,7 @@ def test_scores_equal_refits(name, penalty, pairs):
         Z = X / np.sqrt(np.cov(X[a].T, aweights=w[a], ddof=0).diagonal())
         for i, lam in enumerate(lams):
             theta = optimum(Z[a], y[a], lam, name, ratio, weights=w[a], offset=offset[a])
-            eta = ((theta[0] + Z[b] @ theta[1:]).T + offset[b]).T
+            eta = theta[0] + Z[b] @ theta[1:] + offset[b]
             scores[fold, i] = np.average(deviance(name, eta, y[b]), weights=w[b])
     sizes = [w[b].sum() for _, b in pairs]
     mean = np.average(scores, 0, sizes)
