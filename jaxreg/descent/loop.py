@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxreg.descent.least_squares import from_gram
 from jaxreg.descent.minibatches import Minibatches
-from jaxreg.descent.optimizers import check_optimizer, optimizer_step
+from jaxreg.descent.optimizers import check_optimizer, holds_tracers, optimizer_step
 from jaxreg.descent.rate import safe_rate
 from jaxreg.descent.residual import Endpoint, status_at
 from jaxreg.descent.steps import SplitCost
@@ -134,7 +134,7 @@ def _descend(call: _Call, method: _Method) -> Descent:
     # With no bound on the curvature, an automatic rate is halved when a step raises the cost.
     backtracks = rate is None and plain and problem.family.lipschitz is None
     if rate is None and plain:
-        rate = safe_rate(*jax.lax.stop_gradient((problem, lam, theta)), size)
+        rate = safe_rate(problem, lam, theta, size)
     start = _State(
         theta=theta,
         rate=jnp.ones_like(first) if rate is None else rate,
@@ -209,4 +209,5 @@ def gradient_descent(
     size = None if batch_size is None else min(operator.index(batch_size), m)
     method = _Method(steps=int(steps), optimizer=optimizer, batch_size=size, history=bool(history))
     call = _Call(problem=problem, lam=problem.as_lam(lam), theta=theta, rate=rate, key=key)
-    return _descend_in_turns(call, method)
+    traced = optimizer is not None and holds_tracers(optimizer, theta)
+    return _descend(call, method) if traced else _descend_in_turns(call, method)

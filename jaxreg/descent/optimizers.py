@@ -1,12 +1,13 @@
 """An optax optimizer in place of the plain step."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg.descent.steps import SplitCost
-from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.arrays import Array, is_traced
 
 if TYPE_CHECKING:
     import optax
@@ -27,14 +28,22 @@ def _update(
     )
 
 
+def _first_update(optimizer: "optax.GradientTransformation", theta: Array) -> Array:
+    return _update(optimizer, optimizer.init(theta), theta, theta, theta.sum(), jnp.sum)[0]
+
+
+def holds_tracers(optimizer: "optax.GradientTransformation", theta: Array) -> bool:
+    """As when its rate is mapped or differentiated. It cannot then be a constant of a program."""
+    return is_traced(jax.make_jaxpr(partial(_first_update, optimizer))(theta).consts)
+
+
 def check_optimizer(optimizer: "optax.GradientTransformation", theta: Array) -> None:
     """Try one update, on shapes alone."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.1); got {optimizer!r}.")
 
     def attempt(theta: Array) -> None:
-        update, _ = _update(optimizer, optimizer.init(theta), theta, theta, theta.sum(), jnp.sum)
-        if jnp.shape(update) != theta.shape:
+        if jnp.shape(_first_update(optimizer, theta)) != theta.shape:
             raise ValueError("its update does not have the shape of the gradient")
 
     try:
@@ -77,5 +86,7 @@ def optimizer_step(
         value, slope = value_and_slope(point)
         return value, (slope * (point == primals[0]) * tangents[0]).sum()
 
+    # Where the slope is held at 0, a root of its square, as in Adam, would make derivatives NaN.
+    slope = jnp.where(slope == 0, jax.lax.stop_gradient(slope), slope)
     update, memory = _update(optimizer, memory, theta, slope, value, projected_cost)
     return project(theta + update), value, memory

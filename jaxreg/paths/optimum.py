@@ -125,7 +125,17 @@ def _path(
         return _path(regression, target, lams, fits.theta, from_rows=True)
     if not regression.penalty.smooth and not (lams.all() and regression.penalty.penalized().all()):
         ties.mark_collinear(regression.squares, problem, lams, fits)
+    if regression.penalty.selects and regression.eps > np.finfo(float).eps:
+        _mark_lost_in_rounding(problem, lams, fits)
     return fits
+
+
+def _mark_lost_in_rounding(problem: ScaledProblem, lams: np.ndarray, fits: Fits) -> None:
+    """float32 can lose the L1 slope in the gradient's rounding, which no step would show."""
+    rounding = problem.eps * (problem.unit + abs(fits.theta).sum(1))
+    error = rounding / problem.penalty.leeway(fits.theta, lams[:, None], problem.rows)[:, 0]
+    lost = (fits.code == Status.CONVERGED) & (error > problem.tolerances.tol)
+    fits.code[lost], fits.residual[lost] = Status.MAX_STEPS, error[lost]
 
 
 def _by_homotopy(

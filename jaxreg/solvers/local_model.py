@@ -84,7 +84,11 @@ def quadratic_model(
         penalty = penalty.confined(start.x - radius, start.x + radius)
     diagonal = jnp.maximum(diagonal, epsilon(diagonal) * curvature) + penalty.curvature(request.lam)
     tolerated = request.tol * scale.min(-1, keepdims=True)
-    tight = jnp.maximum(gap_noise(problem, request), _MARGIN * tolerated * curvature**0.5)
+    tight, leeway = _MARGIN * tolerated * curvature**0.5, None
+    if penalty.selects and 2 * problem.penalty.size > problem.shape[0]:
+        leeway = penalty.leeway(start.x, request.lam, problem.shape[0])
+        tight = jnp.minimum(tight, request.tol * leeway / 2)
+    tight = jnp.maximum(gap_noise(problem, request), tight)
     first_gap = largest(penalty.violation(*start, request.lam) * diagonal**-0.5)
 
     def goal(x: Array) -> Array:
@@ -92,7 +96,13 @@ def quadratic_model(
         return jnp.where(request.running, jnp.maximum(tight, _FORCING * first_gap * far), jnp.inf)
 
     return Subproblem(
-        start=start, hvp=hvp, diagonal=diagonal, penalty=penalty, lam=request.lam, goal=goal
+        start=start,
+        hvp=hvp,
+        diagonal=diagonal,
+        penalty=penalty,
+        lam=request.lam,
+        goal=goal,
+        leeway=leeway,
     )
 
 

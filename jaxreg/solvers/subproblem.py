@@ -40,6 +40,7 @@ class Subproblem(NamedTuple):
     penalty: BoundPenalty
     lam: Array
     goal: Callable[[Array], Array]  # x -> the gap that is small enough
+    leeway: Array | None  # the penalty's, where the support could crowd the rows
 
     def at(self, x: Array) -> Point:
         return Point(x=x, gradient=self.start.gradient + self.hvp(x - self.start.x))
@@ -49,6 +50,13 @@ class Subproblem(NamedTuple):
 
     def gap(self, point: Point) -> Array:
         return largest(self.violation(point) * self.diagonal**-0.5)
+
+    def support_error(self, point: Point) -> Array | float:
+        """What the gap and its rounding leave of the penalty's say in which columns are used."""
+        if self.leeway is None:
+            return 0.0
+        rounding = epsilon(point.x) * dot(jnp.abs(point.x), self.diagonal)
+        return (largest(self.violation(point)) + rounding) / self.leeway
 
     def unsolved(self, point: Point) -> Array:
         rounding = 8 * epsilon(point.x) * dot(jnp.abs(point.x), self.diagonal**0.5)
@@ -155,4 +163,6 @@ def minimize(
 
     zero = jnp.zeros_like(model.lam)
     end = repeat(one_round, _MAX_ROUNDS, _Progress(0, model.start, pending=zero == 0, error=zero))
-    return end.point.x, jnp.where(end.pending, 1, end.error)
+    return end.point.x, jnp.where(
+        end.pending, 1, jnp.maximum(end.error, model.support_error(end.point))
+    )

@@ -127,3 +127,24 @@ def test_with_no_history_a_minibatch_step_reads_only_its_rows(family):
 def test_an_optimizer_that_cannot_be_served_is_refused(optimizer):
     with pytest.raises(TypeError, match=r"cannot serve|like optax\.adam"):
         jaxreg.gradient_descent(*problem(), 2.0, optimizer=optimizer)
+
+
+def _with_adam(rate, lam=1.0, **options):
+    return jaxreg.gradient_descent(*problem(), lam, steps=5, optimizer=optax.adam(rate), **options)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        _with_adam,
+        lambda lam: _with_adam(0.1, lam, intercept=False),
+        lambda lam: jaxreg.gradient_descent(*problem(), 500 * lam, steps=3),
+    ],
+    ids=["an optimizer's rate", "a held intercept", "the automatic rate"],
+)
+def test_unfinished_descent_maps_and_differentiates(run, x64):
+    def f(value):
+        return run(value).theta[1]
+
+    below, above = jax.vmap(f)(0.1 + np.array([-1e-4, 1e-4]))
+    assert_allclose(jax.grad(f)(0.1), (above - below) / 2e-4, rtol=1e-4)

@@ -103,3 +103,22 @@ def test_l1_at_a_traced_lam_of_zero_has_least_norm():
     solution = jax.jit(lambda lam: jaxreg.solve(X, y, lam, penalty="l1"))(0.0)
     assert solution.status == Status.ILL_POSED
     assert_allclose(solution.theta, jaxreg.normal_equation(X, y, 0.0), atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
+@pytest.mark.parametrize(("dtype", "allowed"), [("float32", 3e-3), ("float64", 3e-6)])
+def test_a_saturated_lasso_is_right_or_says_so(dtype, allowed, x64):
+    lams, certified = np.array([1, 0.1, 0.01, 0.001]), 0
+    for seed, shared in np.ndindex(4, 2):
+        rng = np.random.default_rng(seed)
+        X = (rng.normal(size=(25, 300)) + 30 * shared * rng.normal(size=(25, 1))).astype("float32")
+        X, y = X.astype(dtype), rng.normal(size=25).astype("float32").astype(dtype)
+        truth = jaxreg.fit_path(X, y, lams, penalty="l1", tol=1e-8).coef
+        for fits in (
+            jaxreg.sweep(X, y, lams, penalty="l1"),
+            jaxreg.fit_path(X, y, lams, penalty="l1", dtype=dtype),
+        ):
+            error = abs(fits.theta[:, 1:] - truth).max(1) / abs(truth).max(1)
+            assert (error[fits.status == 0] < allowed).all()
+            certified += (fits.status == 0).sum()
+    assert certified >= (64 if dtype == "float64" else 16)

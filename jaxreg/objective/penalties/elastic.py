@@ -135,6 +135,17 @@ class BoundPenalty(NamedTuple):
             pull /= self.l1_weights() + np.finfo(pull.dtype).tiny
         return pull
 
+    def leeway(self, theta: Array, lam: Lam, rows: int) -> Array:
+        """The error in the gradient that could change each row's support altogether.
+
+        With nearly as many coefficients in use as the data has `rows`, the loss is flat along
+        some exchanges of columns, and only the penalty chooses between them. Otherwise infinite.
+        """
+        xp, slope = namespace(theta, lam), self.l1_weights()
+        firmness = lam * (slope + self.l2 * xp.abs(theta).max(-1, keepdims=True))
+        crowded = 2 * (theta != 0).sum(-1, keepdims=True) > rows
+        return xp.where(crowded & (lam * slope > 0), firmness, np.inf).min(-1, keepdims=True)
+
     def l1_weights(self) -> Array:
         """The slope at each coefficient's kink, for lam = 1."""
         return 0 * self.l2 if self.l1 is None else self.l1
