@@ -1,7 +1,7 @@
 """Regularized linear and logistic regression in JAX."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxreg import _moved  # noqa: F401
 
@@ -18,7 +18,7 @@ __all__ = [  # noqa: F405, RUF022
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # JAX takes seconds to import, and `jaxreg --help` needs none of it.
     if name == "sklearn":
         return importlib.import_module("jaxreg.sklearn")

@@ -4,6 +4,7 @@ import io
 import sys
 import warnings
 
+from jaxreg.cli.wording import for_the_command_line
 from jaxreg.extras import require
 from jaxreg.tables.text import printable
 
@@ -14,7 +15,7 @@ def main() -> None:
     said: set[str] = set()
 
     def say(message: object, *_: object, kind: str = "warning", **__: object) -> None:
-        line = f"{kind}: {printable(' '.join(str(message).splitlines()))}"
+        line = f"{kind}: {printable(for_the_command_line(' '.join(str(message).splitlines())))}"
         if line not in said:
             said.add(line)
             print(line, file=sys.stderr)

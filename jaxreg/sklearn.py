@@ -1,15 +1,28 @@
 """scikit-learn estimators over `fit` and `fit_cv`."""
 
-from typing import Any, Self
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import log_expit, log_softmax
 
 from jaxreg.extras import require
+from jaxreg.objective.alignment import check_aligned
+from jaxreg.objective.families import BaseFamily, family_name
+from jaxreg.objective.penalties.named import Penalty, as_penalty, penalty_name
+from jaxreg.parameters import documented
 from jaxreg.tables.frames import is_frame
+from jaxreg.tables.text import listing
 from jaxreg.workflows.cv import fit_cv
-from jaxreg.workflows.data.inputs import as_weights
+from jaxreg.workflows.data.by_name import check_target_is_no_feature, split_off
+from jaxreg.workflows.data.inputs import Features, PerRow, as_weights
 from jaxreg.workflows.fit import fit
 from jaxreg.workflows.results.model import Model
+from jaxreg.workflows.selection.metrics import MetricRule
+from jaxreg.workflows.selection.splits import SplitRule
 
 require("sklearn", "sklearn")
 
@@ -17,163 +30,240 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa:
 from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data  # noqa: E402
 
+if TYPE_CHECKING:
+    from sklearn.utils import Tags
+
 __all__ = ["GLMClassifier", "GLMClassifierCV", "GLMRegressor", "GLMRegressorCV"]
 
+_estimator = documented(
+    offset="The name of the column of X that holds the offset. Values go to `fit` and `predict`."
+)
+_fitting = documented(sample_weight="A weight for each row, as `weights` is in `jaxreg.fit`.")
 
+
+# The estimators are dataclasses, so a parameter that an older pickle lacks has its default.
+@dataclass(repr=False, eq=False, kw_only=True)
 class _GLM(BaseEstimator):
-    def __sklearn_tags__(self) -> Any:
+    penalty: str | Penalty = "l2"
+    intercept: bool = True
+    standardize: bool = False
+    tol: float | None = None
+    max_steps: int | None = None
+    offset: str | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """SelectFromModel knows a lasso only as "l1"."""
+        lasso = name == "penalty" and isinstance(value, str) and penalty_name(value) == "l1"
+        super().__setattr__(name, "l1" if lasso and value != "l1" else value)
+
+    def set_params(self, **params: object) -> Self:
+        if any(name.startswith("penalty__") for name in params):
+            params["penalty"] = as_penalty(params.get("penalty", self.penalty))  # type: ignore[arg-type]
+        return super().set_params(**params)
+
+    def __sklearn_tags__(self) -> "Tags":
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
 
-    def _training(self, X: Any, y: Any, **checks: bool) -> tuple[Any, Any]:
+    @property
+    def coef_(self) -> np.ndarray:
+        """One for each feature.
+
+        scikit-learn's selectors take it to have one for each column of X, and offer no other way
+        to be told. They get the largest of a category's coefficients.
+        """
+        if "coef_" not in vars(self):
+            raise AttributeError("coef_ is set by fit.")
+        coef, schema = vars(self)["coef_"], self.model_._context.schema
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if schema is None or not caller.startswith("sklearn.feature_selection"):
+            return coef
+        names = getattr(self, "feature_names_in_", schema.features)
+        columns = [schema.features.get(name, np.zeros(0, int)) for name in names]
+        return np.stack([abs(coef[..., at]).max(-1, initial=0) for at in columns], axis=-1)
+
+    @coef_.setter
+    def coef_(self, value: np.ndarray) -> None:
+        self.__dict__["coef_"] = value
+
+    def _training(self, X: Features, y: ArrayLike, **checks: bool) -> tuple[Features, np.ndarray]:
         if not is_frame(X):
             return validate_data(self, X, y, accept_sparse="csr", **checks)
         # A frame keeps its text columns and gaps, which the model encodes itself.
         validate_data(self, X, y, skip_check_array=True)
-        return X, y if checks else column_or_1d(y, warn=True)
+        return X, y if checks else column_or_1d(y, warn=True)  # type: ignore[return-value]
 
-    def _rows(self, X: Any) -> Any:
+    def _rows(self, X: Features) -> Features:
         check_is_fitted(self)
         return validate_data(
             self, X, accept_sparse="csr", reset=False, skip_check_array=is_frame(X)
         )
 
-    def _model(self, X: Any, y: Any, **given: Any) -> Model:
+    def _model(self, X: Features, y: ArrayLike, offset: PerRow, **given: object) -> Model:
+        if offset is not None and self.offset is not None:
+            raise ValueError("offset is given both to the estimator and to fit. Leave one out.")
         options = self.get_params(deep=False) | given
+        options |= {} if offset is None else {"offset": offset}
+        options.pop("class_weight", None)
         model = (fit if "lam" in options else fit_cv)(X, y, **options)
         self.model_, self.lam_ = model, model.lam
         return model
 
+    def _fit(
+        self, X: Features, y: ArrayLike, weights: PerRow, offset: PerRow, **given: PerRow
+    ) -> Self:
+        raise NotImplementedError
 
+
+@dataclass(repr=False, eq=False, kw_only=True)
 class _Regressor(RegressorMixin, _GLM):
-    def __sklearn_tags__(self) -> Any:
+    family: str | BaseFamily = "gaussian"
+
+    def __sklearn_tags__(self) -> "Tags":
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
-        name = getattr(self.family, "name", self.family)
+        name = getattr(self.family, "name", family_name(self.family))
         tags.target_tags.positive_only = name in ("poisson", "gamma", "tweedie")
         return tags
 
-    def _fit(self, X: Any, y: Any, **given: Any) -> Self:
-        model = self._model(*self._training(X, y, multi_output=True, y_numeric=True), **given)
+    def _fit(
+        self, X: Features, y: ArrayLike, weights: PerRow, offset: PerRow, **given: PerRow
+    ) -> Self:
+        X, y = self._training(X, y, multi_output=True, y_numeric=True)
+        model = self._model(X, y, offset, weights=weights, **given)
         self.coef_, self.intercept_ = model.coef.T, model.intercept
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Features, offset: PerRow = None) -> np.ndarray:
         X = self._rows(X)
-        return self.model_.predict(X)
+        return self.model_.predict(X, offset=offset)
+
+    def score(self, X: Features, y: ArrayLike, sample_weight: PerRow = None) -> float:
+        check_aligned(X=X, y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)
 
 
+def _weighted_by_class(
+    rule: Mapping[object, float] | str, y: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    classes, index = np.unique(y, return_inverse=True)
+    if rule == "balanced":
+        totals = np.bincount(index, weights)
+        return (
+            weights * totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)[index]
+        )
+    if not isinstance(rule, Mapping):
+        raise ValueError(f"class_weight must be None, 'balanced' or a dict; got {rule!r}.")
+    labels = classes.tolist()
+    # A class may be absent from a fold, but not while another goes unnamed.
+    if rule.keys() - labels and set(labels) - rule.keys():
+        raise ValueError(
+            f"class_weight names {listing(rule.keys() - labels)}, "
+            f"but the classes are {listing(labels)}."
+        )
+    return weights * np.array([rule.get(label, 1.0) for label in labels])[index]
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
 class _Classifier(ClassifierMixin, _GLM):
-    def _fit(self, X: Any, y: Any, **given: Any) -> Self:
+    class_weight: Mapping[object, float] | str | None = None
+
+    def _fit(
+        self, X: Features, y: ArrayLike, weights: PerRow, offset: PerRow, **given: PerRow
+    ) -> Self:
+        if is_frame(X):
+            check_target_is_no_feature(X, y)
         X, y = self._training(X, y)
         check_classification_targets(y)
-        used = y[as_weights(given["weights"], len(y)) > 0]
-        family = "multinomial" if len(np.unique(used)) > 2 else "binomial"
-        model = self._model(X, y, family=family, **given)
+        X, [named] = split_off(X, weights)
+        weights = as_weights(named, len(y))
+        if self.class_weight is not None:
+            weights = _weighted_by_class(self.class_weight, y, weights)
+        family = "multinomial" if len(np.unique(y[weights > 0])) > 2 else "binomial"
+        model = self._model(X, y, offset, weights=weights, family=family, **given)
         self.classes_ = np.asarray(model.classes, y.dtype)
         self.coef_, self.intercept_ = np.atleast_2d(model.coef.T), np.atleast_1d(model.intercept)
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Features, offset: PerRow = None) -> np.ndarray:
         X = self._rows(X)
-        return self.model_._predictor(X, None)
+        return self.model_._predictor(X, offset)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Features, offset: PerRow = None) -> np.ndarray:
+        eta = self.decision_function(X, offset)
+        return log_softmax(eta, axis=1) if eta.ndim == 2 else log_expit(np.c_[-eta, eta])
+
+    def predict_proba(self, X: Features, offset: PerRow = None) -> np.ndarray:
         X = self._rows(X)
-        p = self.model_.predict(X)
+        p = self.model_.predict(X, offset=offset)
         return p if p.ndim == 2 else np.column_stack([1 - p, p])
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Features, offset: PerRow = None) -> np.ndarray:
         X = self._rows(X)
-        return self.model_.classify(X).astype(self.classes_.dtype)
+        return self.model_.classify(X, offset=offset).astype(self.classes_.dtype)
+
+    def score(self, X: Features, y: ArrayLike, sample_weight: PerRow = None) -> float:
+        check_aligned(X=X, y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)
 
 
-class _OneLam:
-    _fit: Any
+@dataclass(repr=False, eq=False)
+class _OneLam(_GLM):
+    lam: float = 1.0
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        return self._fit(X, y, weights=sample_weight)
+    @_fitting
+    def fit(
+        self, X: Features, y: ArrayLike, sample_weight: PerRow = None, offset: PerRow = None
+    ) -> Self:
+        """Fit at `lam`."""
+        check_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
+        return self._fit(X, y, sample_weight, offset)
 
 
-class _ChosenLam:
-    _fit: Any
+@dataclass(repr=False, eq=False, kw_only=True)
+class _ChosenLam(_GLM):
+    lams: ArrayLike | None = field(default=None, kw_only=False)
+    cv: SplitRule | None = 5
+    rule: str = "min"
+    metric: MetricRule = "deviance"
+    seed: int = 0
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        return self._fit(X, y, weights=sample_weight, groups=groups)
+    @_fitting
+    def fit(
+        self,
+        X: Features,
+        y: ArrayLike,
+        sample_weight: PerRow = None,
+        groups: PerRow = None,
+        offset: PerRow = None,
+    ) -> Self:
+        """Choose lam by cross-validation, and fit all the rows at it."""
+        check_aligned(X=X, y=y, sample_weight=sample_weight, groups=groups, offset=offset)
+        return self._fit(X, y, sample_weight, offset, groups=groups)
 
 
-class GLMRegressor(_OneLam, _Regressor):
+@_estimator
+@dataclass(repr=False, eq=False)
+class GLMRegressor(_Regressor, _OneLam):
     """`jaxreg.fit` as a regressor. The `Model` is kept as `model_`."""
 
-    def __init__(
-        self,
-        lam: float = 1.0,
-        *,
-        family: Any = "gaussian",
-        penalty: Any = "l2",
-        intercept: bool = True,
-        standardize: bool = False,
-    ) -> None:
-        self.lam, self.family, self.penalty = lam, family, penalty
-        self.intercept, self.standardize = intercept, standardize
 
-
-class GLMClassifier(_OneLam, _Classifier):
+@_estimator
+@dataclass(repr=False, eq=False)
+class GLMClassifier(_Classifier, _OneLam):
     """`jaxreg.fit` as a classifier: binomial for two classes, and multinomial for more."""
 
-    def __init__(
-        self,
-        lam: float = 1.0,
-        *,
-        penalty: Any = "l2",
-        intercept: bool = True,
-        standardize: bool = False,
-    ) -> None:
-        self.lam, self.penalty, self.intercept, self.standardize = (
-            lam,
-            penalty,
-            intercept,
-            standardize,
-        )
 
-
-class GLMRegressorCV(_ChosenLam, _Regressor):
+@_estimator
+@dataclass(repr=False, eq=False, kw_only=True)
+class GLMRegressorCV(_Regressor, _ChosenLam):
     """`jaxreg.fit_cv` as a regressor. The choice is `lam_`, and the scores are in `model_.cv`."""
 
-    def __init__(
-        self,
-        lams: Any = None,
-        *,
-        cv: Any = 5,
-        rule: str = "min",
-        metric: Any = "deviance",
-        per_target: bool = False,
-        seed: int = 0,
-        family: Any = "gaussian",
-        penalty: Any = "l2",
-        intercept: bool = True,
-        standardize: bool = False,
-    ) -> None:
-        self.per_target, self.family, self.penalty = per_target, family, penalty
-        self.lams, self.cv, self.rule, self.metric, self.seed = lams, cv, rule, metric, seed
-        self.intercept, self.standardize = intercept, standardize
+    per_target: bool = False
 
 
-class GLMClassifierCV(_ChosenLam, _Classifier):
+@_estimator
+@dataclass(repr=False, eq=False)
+class GLMClassifierCV(_Classifier, _ChosenLam):
     """`jaxreg.fit_cv` as a classifier. The choice is `lam_`, and the scores are in `model_.cv`."""
-
-    def __init__(
-        self,
-        lams: Any = None,
-        *,
-        cv: Any = 5,
-        rule: str = "min",
-        metric: Any = "deviance",
-        seed: int = 0,
-        penalty: Any = "l2",
-        intercept: bool = True,
-        standardize: bool = False,
-    ) -> None:
-        self.lams, self.cv, self.rule, self.metric, self.seed = lams, cv, rule, metric, seed
-        self.penalty, self.intercept, self.standardize = penalty, intercept, standardize

@@ -4,6 +4,7 @@ import graphlib
 import importlib
 import pathlib
 import re
+import runpy
 import subprocess
 import sys
 
@@ -17,8 +18,8 @@ from jaxreg.__main__ import main
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
 LAYERS = [
-    "extras", "linalg", "design", "objective", "solvers", "descent", "paths", "inference",
-    "plots", "tables", "workflows", "sklearn", "cli",
+    "extras", "parameters", "linalg", "design", "objective", "solvers", "descent", "paths",
+    "inference", "plots", "tables", "workflows", "sklearn", "cli",
 ]  # fmt: skip
 
 
@@ -115,3 +116,11 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
 def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs/api.md").read_text()
     assert [name for name in jaxreg.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    reference = runpy.run_path(str(ROOT / "docs/reference.py"))
+    assert reference["PAGE"].read_text() == reference["page"](), "run: python docs/reference.py"
+    described = dict(reference["calls"]())
+    functions = [name for name in jaxreg.__all__ if name.islower()]
+    assert {*functions, "sklearn.GLMClassifierCV", "Model.predict"} <= described.keys()

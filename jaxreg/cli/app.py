@@ -6,19 +6,31 @@ from typing import Annotated
 
 import typer
 from typer import Argument, Option
+from typer.models import OptionInfo
 
 from jaxreg import __version__
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-File = Annotated[Path, Argument(help="A CSV, TSV or Parquet file with a header.", metavar="FILE")]
+
+def _takes(value: str, text: str, *flags: str) -> OptionInfo:
+    return Option(*flags, metavar=value, help=text)
+
+
+File = Annotated[Path, Argument(help="A CSV, TSV, Parquet or .xlsx file.", metavar="FILE")]
 Saved = Annotated[Path, Argument(help="A file written by `jaxreg fit -o`.", metavar="MODEL")]
-Gaps = Annotated[list[str] | None, Option(help="Text that marks a missing value. Repeat for more.")]
-Decimal = Annotated[str | None, Option(help="The decimal mark: '.' or ','.")]
-Dates = Annotated[str | None, Option(help="How dates are spelled, as in %d/%m/%Y.")]
-Skip = Annotated[int | None, Option(min=0, help="The number of lines above the header.")]
+Gaps = Annotated[list[str] | None, _takes("TEXT", "A mark for a missing value. Repeat for more.")]
+Decimal = Annotated[str | None, _takes("MARK", "The decimal mark: '.' or ','.")]
+Dates = Annotated[str | None, _takes("FORMAT", "How dates are spelled, as in %d/%m/%Y.")]
+Skip = Annotated[int | None, Option(min=0, metavar="N", help="Lines above the header.")]
+Header = Annotated[
+    bool | None,
+    Option("--header/--no-header", help="With none, the columns are named 0, 1, 2 and so on."),
+]
+Sheet = Annotated[str | None, _takes("NAME", "The workbook's sheet, if it has several.")]
 Json = Annotated[bool, Option("--json", help="Print the model as JSON.")]
-Top = Annotated[int, Option(min=0, help="How many of the largest effects to list.")]
+Top = Annotated[int, Option(min=0, metavar="N", help="How many effects to list.")]
+Columns = list[str] | None
 
 
 @app.callback(invoke_without_command=True)
@@ -32,46 +44,55 @@ def root(
         raise typer.Exit
 
 
-@app.command()
+@app.command(epilog="Example: jaxreg fit homes.csv --target price --penalty lasso -o homes.jaxreg")
 def fit(
     file: File,
-    target: Annotated[str, Option(help="The column to predict.")],
+    target: Annotated[str, _takes("COLUMN", "The column to predict.")],
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Where to save the model.")
+        Path | None, _takes("MODEL", "Where to save the model.", "--output", "-o")
     ] = None,
     family: Annotated[
         str | None,
-        Option(help="gaussian, binomial, multinomial, poisson or gamma. Inferred if left out."),
+        _takes(
+            "NAME",
+            "gaussian (linear), binomial (logistic), multinomial, poisson or gamma. "
+            "Inferred if left out.",
+        ),
     ] = None,
-    penalty: Annotated[str | None, Option(help="l2 (the default), l1 or elasticnet.")] = None,
+    penalty: Annotated[
+        str | None, _takes("NAME", "l2 (ridge, the default), l1 (lasso) or elasticnet.")
+    ] = None,
     l1_ratio: Annotated[
-        float | None, Option(min=0, max=1, help="The elastic net's share of L1.")
+        float | None, Option(min=0, max=1, metavar="SHARE", help="The elastic net's share of L1.")
     ] = None,
-    lam: Annotated[
-        float | None, Option(help="Fit at this lam instead of cross-validating.")
-    ] = None,
-    folds: Annotated[str | None, Option(help="A number of folds (5 by default), or loo.")] = None,
-    rule: Annotated[str, Option(help="min, or 1se for a simpler model.")] = "min",
-    metric: Annotated[str, Option(help="deviance, mae, error_rate or auc.")] = "deviance",
-    seed: Annotated[int, Option(min=0, help="Shuffles the folds.")] = 0,
     standardize: Annotated[bool, Option(help="Penalize columns as if they had unit sd.")] = True,
-    groups: Annotated[
-        str | None, Option(help="A column whose groups stay within one fold.")
+    lam: Annotated[
+        float | None, _takes("NUMBER", "Fit at this lam, with no cross-validation.")
     ] = None,
-    weights: Annotated[str | None, Option(help="A column of row weights.")] = None,
-    exposure: Annotated[str | None, Option(help="A column whose log is the offset.")] = None,
-    drop: Annotated[list[str] | None, Option(help="Columns to leave out: A,B or repeated.")] = None,
-    categorical: Annotated[list[str] | None, Option(help="Columns whose values are codes.")] = None,
+    max_steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most Newton steps.")
+    ] = None,
+    folds: Annotated[str | None, _takes("N", "A number of folds (5 by default), or loo.")] = None,
+    rule: Annotated[str, _takes("NAME", "min, or 1se for a simpler model.")] = "min",
+    metric: Annotated[
+        str, _takes("NAME", "deviance, mae, error_rate, auc or a scikit-learn scorer.")
+    ] = "deviance",
+    seed: Annotated[int, Option(min=0, metavar="N", help="Shuffles the folds.")] = 0,
+    groups: Annotated[str | None, _takes("COLUMN", "Its groups stay within one fold.")] = None,
+    weights: Annotated[str | None, _takes("COLUMN", "The rows' weights.")] = None,
+    exposure: Annotated[str | None, _takes("COLUMN", "Its log is the offset.")] = None,
+    drop: Annotated[Columns, _takes("COLUMNS", "Columns to leave out: A,B or repeated.")] = None,
+    categorical: Annotated[Columns, _takes("COLUMNS", "Columns whose values are codes.")] = None,
     na: Gaps = None,
     decimal: Decimal = None,
     date_format: Dates = None,
     skip: Skip = None,
+    header: Header = None,
+    sheet: Sheet = None,
     stream: Annotated[
         bool, Option("--stream", help="Read the file in passes, not into memory.")
     ] = False,
-    plot: Annotated[
-        Path | None, Option(help="Save the cross-validation curve as a picture.")
-    ] = None,
+    plot: Annotated[Path | None, _takes("PICTURE", "Save the cross-validation curve.")] = None,
     as_json: Json = False,
     top: Top = 30,
 ) -> None:
@@ -82,17 +103,20 @@ def fit(
     fitting.run(options)
 
 
-@app.command()
+@app.command(epilog="Example: jaxreg predict homes.jaxreg new.csv --keep id -o prices.csv")
 def predict(
     model: Saved,
     file: File,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="A CSV, TSV or Parquet file to write.")
+        Path | None, _takes("FILE", "A CSV, TSV or Parquet file to write.", "--output", "-o")
     ] = None,
+    keep: Annotated[Columns, _takes("COLUMNS", "Columns to copy beside the predictions.")] = None,
     na: Gaps = None,
     decimal: Decimal = None,
     date_format: Dates = None,
     skip: Skip = None,
+    header: Header = None,
+    sheet: Sheet = None,
 ) -> None:
     """Write one prediction for each row of a table."""
     options = SimpleNamespace(**locals())

@@ -3,26 +3,32 @@
 import csv
 import itertools
 import pathlib
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxreg.cli.fitting import BATCH_ROWS, log_exposure
+from jaxreg.cli.reading import BATCH_ROWS, log_exposure, named_columns, opened
 from jaxreg.cli.report import check_outputs, note
 from jaxreg.extras import require
-from jaxreg.tables.cells import Spelling
-from jaxreg.tables.files import TableFile
+from jaxreg.tables.cells import Spelling, quoted
+from jaxreg.tables.files import PARQUET, TableFile
 from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.results.model import Model, load
 
-_SUFFIXES = ("", ".csv", ".txt", ".tsv", ".parquet", ".pq")
+if TYPE_CHECKING:
+    from pyarrow import Table
+
+_SUFFIXES = ("", ".csv", ".txt", ".tsv", *PARQUET)
+_SIGNED = re.compile(r" *[-+]\d+[.,]?\d* *")  # a number, which is no formula
 
 
-def _columns(model: Model, X: Any, offset: Any) -> dict[str, np.ndarray]:
+def _columns(model: Model, X: "Table", offset: np.ndarray | None) -> dict[str, np.ndarray]:
     mean = model.predict(X, offset=offset)
     if model._context.family.n_outputs > 1 and model.classes is not None:
         probabilities = {
@@ -36,52 +42,64 @@ def _columns(model: Model, X: Any, offset: Any) -> dict[str, np.ndarray]:
     return {"prediction": model.classes[1 * (mean > 0.5)], f"probability_{model.classes[1]}": mean}
 
 
-def _opened(model: Model, options: Any, kinds: dict[str, str]) -> tuple[TableFile, dict[str, str]]:
+def _opened(
+    model: Model, options: SimpleNamespace, kinds: dict[str, str]
+) -> tuple[TableFile, dict[str, str]]:
     """The file, and SQL for the model's columns. Spellings default to the training file's."""
     before = Spelling(**model._context.notes.get("spelling", {}))
     spelling = Spelling(
         [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
     )
-    file = TableFile(options.file, spelling, options.skip, next(iter(kinds)))
+    file = opened(options, spelling, next(iter(kinds)))
     found = {name: file.find(name) for name in kinds}
+    file.check_unrepeated(found.values(), known=found.values())
     spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
     labels = [found[name] for name, kind in kinds.items() if kind == "category"]
     sql = file.typed(found.values(), labels, set(found.values()) - set(labels))
     return file, {name: sql[found[name]] for name in kinds}
 
 
-def _predictions(model: Model, options: Any) -> Iterator[Any]:
+def _predictions(model: Model, options: SimpleNamespace) -> Iterator["Table"]:
     arrow, context = require("pyarrow", "files"), model._context
-    exposure = context.notes.get("exposure")
-    if context.schema is None or (context.offset and not exposure):
+    exposure, shift = context.notes.get("exposure"), context.notes.get("offset")
+    if context.schema is None or (context.offset and not (exposure or shift)):
         raise ValueError(
             "This model was fitted to arrays or an offset in Python. Use Model.predict there."
         )
     kinds = {column.name: column.kind for column in context.schema.columns}
-    file, sql = _opened(model, options, kinds | ({exposure: "number"} if exposure else {}))
+    file, sql = _opened(
+        model, options, kinds | dict.fromkeys(filter(None, (exposure, shift)), "number")
+    )
+    # Columns that are not the model's get names that are longer than any of its own.
     marker, rows, blanks = max(sql, key=len) + "?", 0, 0
-    for table in file.tables({**sql, marker: file.blank}, "true", BATCH_ROWS):
-        blank = table[marker].to_numpy()
+    kept = named_columns(file, options.keep)
+    others = {marker: file.blank} | {marker + name: quoted(name) for name in kept}
+    for table in file.tables(sql | others, "true", BATCH_ROWS):
+        blank, copied = table[marker].to_numpy(), {name: table[marker + name] for name in kept}
         table, rows, blanks = table.filter(~blank), rows + len(blank), blanks + blank.sum()
-        offset = exposure and log_exposure(exposure, table[exposure].to_numpy())
+        offset = log_exposure(exposure, table[exposure].to_numpy()) if exposure else None
         place = arrow.array((~blank).cumsum() - 1, mask=blank)
-        yield arrow.table(_columns(model, table, offset)).take(place)
+        made = arrow.table(_columns(model, table, offset)).take(place)
+        if clash := copied.keys() & made.column_names:
+            raise ValueError(f"--keep {clash.pop()!r} has the name of an output column. Rename it.")
+        yield arrow.table(copied | dict(zip(made.column_names, made.columns, strict=True)))
     if not rows:
         raise ValueError(f"{str(options.file)!r} has a header but no rows.")
     if blanks:
         note(f"{blanks:,} empty row(s) have empty predictions.")
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     # A spreadsheet would run such text as a formula.
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    risky = value.lstrip().startswith(("=", "+", "-", "@")) and not _SIGNED.fullmatch(value)
+    return "'" * risky + printable(value)
 
 
-def _write(tables: Iterator[Any], path: pathlib.Path) -> None:
+def _write(tables: Iterator["Table"], path: pathlib.Path) -> None:
     first = next(tables)
-    if path.suffix.lower() in (".parquet", ".pq"):
+    if path.suffix.lower() in PARQUET:
         with require("pyarrow.parquet", "files").ParquetWriter(path, first.schema) as parquet:
             parquet.write_table(first)
             for table in tables:
@@ -96,7 +114,7 @@ def _write(tables: Iterator[Any], path: pathlib.Path) -> None:
             writer.writerows(zip(*(map(_cell, c.to_pylist()) for c in table.columns), strict=True))
 
 
-def run(options: Any) -> None:
+def run(options: SimpleNamespace) -> None:
     check_outputs([options.model, options.file], [options.output])
     if options.output and options.output.suffix.lower() not in _SUFFIXES:
         raise ValueError("Predictions are written as .csv, .tsv or .parquet. Name such a file.")

@@ -23,6 +23,7 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
 from jaxreg.objective.status import Status
+from jaxreg.parameters import documented
 from jaxreg.solvers.control import choose
 from jaxreg.solvers.memory import lanes_at_once
 from jaxreg.solvers.results import Descent
@@ -166,6 +167,15 @@ def _descend(call: _Call, method: _Method) -> Descent:
     )
 
 
+@documented(
+    learning_rate="The length of a step. None picks a safe one from the data.",
+    steps="How many steps to take.",
+    theta="Where to start. None is zeros.",
+    optimizer="An optax optimizer, to replace the plain step.",
+    batch_size="The rows in a minibatch. None is all of them.",
+    key="A `jax.random` key, which shuffles the rows anew for each epoch.",
+    history="Record J after each step. That reads every row, even with minibatches.",
+)
 def gradient_descent(
     X: ArrayLike,
     y: ArrayLike,
@@ -185,11 +195,6 @@ def gradient_descent(
     intercept: bool = True,
 ) -> Descent:
     """Take `steps` of `gradient_step` from `theta`, or from zeros, and record J after each.
-
-    `learning_rate=None` picks a safe rate from the data. An optax `optimizer` replaces the plain
-    step. `batch_size` and a `jax.random` `key` give minibatches, shuffled anew for each epoch.
-    J is a sum over all the rows, so minibatches are only quick with `history=False`, which leaves
-    the history empty.
 
     >>> run = gradient_descent(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), 2.0)
     >>> run.theta.round(3).tolist(), Status(int(run.status)).name

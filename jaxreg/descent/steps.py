@@ -15,6 +15,7 @@ from jaxreg.objective.cost import evaluate, nan_if_invalid
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BoundPenalty, Penalty
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
+from jaxreg.parameters import documented
 
 
 class SplitCost(NamedTuple):
@@ -54,6 +55,7 @@ def _step(theta: Array, problem: Problem, lam: Array, rate: Array) -> jax.Array:
     return problem.to_user_layout(nan_if_invalid(problem.hold_intercept(theta), problem, lam))
 
 
+@documented()
 def gradient_step(
     theta: ArrayLike,
     X: ArrayLike,

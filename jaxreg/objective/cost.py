@@ -10,6 +10,7 @@ from jaxreg.design.device import DeviceRows, on_each_device
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
+from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.families.guarded import Guarded
 from jaxreg.objective.penalties import BoundPenalty, Penalty
@@ -22,6 +23,7 @@ from jaxreg.objective.problem import (
     make_problem,
     warn_if_offset_cancels,
 )
+from jaxreg.parameters import documented
 
 Formula = Callable[[Array, textbook.Data, Array, BaseFamily, BoundPenalty], Array]
 
@@ -77,6 +79,7 @@ def _hand_gradient(theta: Array, problem: Problem, lam: Array) -> jax.Array:
     return problem.to_user_layout(problem.hold_intercept(gradient))
 
 
+@documented()
 def cost(
     theta: ArrayLike,
     X: ArrayLike,
@@ -102,6 +105,7 @@ def cost(
     return _cost(theta, problem, problem.as_lam(lam))
 
 
+@documented()
 def gradient(
     theta: ArrayLike,
     X: ArrayLike,
@@ -119,6 +123,7 @@ def gradient(
     return _gradient(theta, problem, problem.as_lam(lam))
 
 
+@documented()
 def hand_gradient(
     theta: ArrayLike,
     X: ArrayLike,
@@ -139,6 +144,7 @@ def hand_gradient(
     return _hand_gradient(theta, problem, problem.as_lam(lam))
 
 
+@documented()
 def predict(
     theta: ArrayLike,
     X: ArrayLike,
@@ -151,6 +157,7 @@ def predict(
     >>> predict(jnp.array([0.0, 1.0]), jnp.array([[0.0]]), family="binomial").tolist()
     [0.5]
     """
+    check_aligned(X=X, offset=offset)
     theta = as_array("theta", theta)
     X = as_matrix(X, theta)
     family = as_family(family, theta.shape[-1] if theta.ndim else None)

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxreg.design.device import DeviceRows, Layout
 from jaxreg.linalg.arrays import Array, is_traced, namespace
 from jaxreg.linalg.programs import note_shape
-from jaxreg.objective.families import BaseFamily, as_family
+from jaxreg.objective.alignment import check_aligned
+from jaxreg.objective.families import BaseFamily, as_family, family_name
 from jaxreg.objective.notices import warn
 from jaxreg.objective.penalties import BoundPenalty, Penalty, as_penalty
 
@@ -201,6 +202,8 @@ def make_problem(
     theta: ArrayLike | None = None,
 ) -> tuple[Problem, Array]:
     """The problem, and theta as it is used inside: zeros if none is given."""
+    check_aligned(X=X, y=y, weights=weights, offset=offset)
+    family = family_name(family)
     labels, y = y, as_array("y", y)
     theta = None if theta is None else as_array("theta", theta)
     X = as_matrix(X, y, *([] if theta is None else [theta]))

@@ -31,6 +31,7 @@ class Regression:
     family: BaseFamily
     penalty: BoundPenalty  # of the n slopes
     intercept: bool
+    held: np.ndarray  # the columns whose coefficients stay at 0
     eps: float
     tolerances: Tolerances
     certified: bool
@@ -43,7 +44,9 @@ class Regression:
     @cached_property
     def scaling(self) -> Standardization:
         n, centre_y = self.penalty.size, self.family.shift_invariant
-        return Standardization.of(self.moments, n, self.intercept, centre_y)
+        scaling = Standardization.of(self.moments, n, self.intercept, centre_y)
+        np.asarray(scaling.inv_scale)[self.held + 1] = 0
+        return scaling
 
     @cached_property
     def scaled_penalty(self) -> BoundPenalty:
@@ -123,6 +126,7 @@ class Regression:
             design=lambda: narrow,
             moments=narrow.moments(plan.gram),
             penalty=BoundPenalty(compression.ridge),
+            held=self.held[:0],
             plan=plan,
         )
         return regression, compression

@@ -12,6 +12,7 @@ from jaxreg.objective import textbook
 from jaxreg.objective.penalties import Penalty
 from jaxreg.objective.problem import Problem, make_problem
 from jaxreg.objective.status import Tolerances
+from jaxreg.parameters import documented
 from jaxreg.solvers import wide
 from jaxreg.solvers.control import lazy_cond
 from jaxreg.solvers.implicit import differentiable
@@ -71,6 +72,7 @@ def _normal_equation(problem: Problem, lam: Array) -> jax.Array:
     return problem.to_user_layout(thetas[0])
 
 
+@documented(penalty="'l2' or `L2(factor=...)`, with no bounds.")
 def normal_equation(
     X: ArrayLike,
     y: ArrayLike,

@@ -17,6 +17,7 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty
 from jaxreg.objective.problem import Problem, as_array, make_problem
 from jaxreg.objective.status import Status, Tolerances, status_of
+from jaxreg.parameters import documented
 from jaxreg.solvers.implicit import differentiable
 from jaxreg.solvers.memory import lanes_at_once
 from jaxreg.solvers.results import Fits, Solution
@@ -93,6 +94,7 @@ def _lean_first(solver: Callable[[_Call, bool], Solution], call: _Call, lam: Arr
     return solver(call, may_vanish)
 
 
+@documented(theta="A warm start, which is used if it costs less than the null model.")
 def solve(
     X: ArrayLike,
     y: ArrayLike,
@@ -110,8 +112,6 @@ def solve(
     """The theta that minimizes `cost`, with a residual and a status.
 
     It is differentiable in X, y, lam, weights, offset and the numbers of the family and penalty.
-    `theta` is a warm start, which is used if it costs less than the null model. `tol` is the
-    residual that earns CONVERGED: by default 1e-6 in float64 and 1e-3 in float32.
 
     >>> solution = solve(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), 2.0)
     >>> solution.theta.round(3).tolist(), bool(solution.converged)
@@ -127,6 +127,7 @@ def solve(
     return _lean_first(_solve_one, call, lam)
 
 
+@documented()
 def sweep(
     X: ArrayLike,
     y: ArrayLike,

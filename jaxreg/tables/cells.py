@@ -1,10 +1,16 @@
 """SQL that gives a file's text cells their types, or says why it cannot."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
-from jaxreg.tables.schema import FEW_WORDS, NUMBER, holds_numbers
+from jaxreg.tables.labels import WHOLE_NUMBER
+from jaxreg.tables.survey import FEW_WORDS, NUMBER, holds_numbers
+from jaxreg.tables.suspects import TOTAL_LABEL
 from jaxreg.tables.text import listing
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyRelation
 
 # In a text column these may be real values, such as Namibia's code, so there they stay.
 _GAP_WORDS = ("na", "n/a", "#n/a", "nan", "null")
@@ -24,6 +30,11 @@ def quoted(name: str) -> str:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def as_code(text: str) -> str:
+    """SQL that gives 1 for 1.0."""
+    return f"regexp_replace({text}, {literal(WHOLE_NUMBER)}, '\\1')"
 
 
 @dataclass
@@ -85,7 +96,7 @@ class Spelling:
         stamp = f"try_strptime({text}, {literal(form)})::TIMESTAMP"
         return f"(CASE WHEN year({stamp}) >= 1000 THEN {stamp} END)"
 
-    def _dated(self, name: str, table: Any, example: str) -> str | None:
+    def _dated(self, name: str, table: "DuckDBPyRelation", example: str) -> str | None:
         """The column as dates or times of day, if that is what it holds."""
         forms = [self.date_format, "iso", *_TIMES] if self.date_format else _FORMATS
         if not any(map(str.isdigit, example)):
@@ -119,7 +130,9 @@ class Spelling:
         stamp = self._moment(value, form)
         return f"(epoch({stamp}::TIME) / 86400)" if form in _TIMES else stamp
 
-    def typed(self, name: str, table: Any, profile: tuple, required: bool) -> str | None:
+    def typed(
+        self, name: str, table: "DuckDBPyRelation", profile: tuple, required: bool
+    ) -> str | None:
         """SQL for the column as numbers or dates, or None for text, unless one is `required`."""
         values, numbers, truths, lookalikes, example = profile
         if numbers == values:
@@ -137,12 +150,14 @@ class Spelling:
             cure += f"; if {other!r} is the decimal mark, pass --decimal {other!r}" * (
                 other in example
             )
+        if re.fullmatch(TOTAL_LABEL, example, re.IGNORECASE):
+            cure = "If that marks a row of totals, remove the row"
         otherwise = "" if required else f"; if the values are codes, pass --categorical {name!r}"
         raise ValueError(
             f"The column {name!r} should hold numbers, but holds {example!r}. {cure}{otherwise}."
         )
 
-    def _numeric(self, name: str, table: Any, share: float) -> bool:
+    def _numeric(self, name: str, table: "DuckDBPyRelation", share: float) -> bool:
         if not share:
             return False
         number = self.number(name)

@@ -1,107 +1,130 @@
-"""CSV, TSV and Parquet files as typed Arrow tables, through DuckDB's readers."""
+"""Tables in files as typed Arrow tables, through DuckDB."""
 
 import glob
+import itertools
 import pathlib
-import re
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from jaxreg.extras import require
-from jaxreg.tables.cells import Spelling, literal, quoted
+from jaxreg.tables import sheets
+from jaxreg.tables.cells import Spelling, as_code, literal, quoted
+from jaxreg.tables.header import body, find_header
+from jaxreg.tables.labels import appearance
 from jaxreg.tables.text import no_such_column
 
+if TYPE_CHECKING:
+    import pyarrow
+
+PARQUET = (".parquet", ".pq")
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _DATES = (
-    "date",
-    "timestamp",
-    "timestamp with time zone",
-    "timestamp_s",
-    "timestamp_ms",
-    "timestamp_ns",
-)
-_TITLE_LINES = 10
+    "date", "timestamp", "timestamp with time zone", "timestamp_s", "timestamp_ms", "timestamp_ns",
+)  # fmt: skip
 _TEXTS = ("varchar", "enum", "uuid")
+_CELLS_AT_ONCE = 2**20
 
 
-def _reader(path: pathlib.Path, skip: int | None, more: str = "") -> str:
-    where = f"{literal(glob.escape(str(path.resolve())))}, hive_partitioning = false"
-    if path.suffix.lower() in (".parquet", ".pq"):
-        return f"FROM read_parquet({where})"
-    options = "header = true, all_varchar = true, comment = '', quote = '\"'"
-    options += "" if skip is None else f", skip = {int(skip)}"
-    return f"FROM read_csv({where}, {options}{more})"
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where the table stands in its file. None leaves that to be found."""
 
-
-def _is_title(header: list[str], expected: str) -> bool:
-    """A spreadsheet pads a title to the table's width, so that it passes for a header."""
-    named = [name.casefold() for name in header if not re.fullmatch(r"column\d+", name)]
-    return len(named) <= 1 < len(header) and named != [expected.casefold()]
+    skip: int | None
+    header: bool | None
+    sheet: str | None
 
 
 class TableFile:
-    """`expected` is one name that the header must hold."""
+    """`expected` is one name that the header should hold.
+
+    Text and workbooks are split into cells once, and kept as a temporary Parquet file.
+    """
 
     def __init__(
-        self, path: pathlib.Path, spelling: Spelling, skip: int | None, expected: str
+        self, path: pathlib.Path, spelling: Spelling, layout: Layout, expected: str
     ) -> None:
         self.path, self.spelling, self._duckdb = path, spelling, require("duckdb", "files")
-        self._arrow = require("pyarrow", "files")
+        self._arrow, self._parquet = (
+            require("pyarrow", "files"),
+            require("pyarrow.parquet", "files"),
+        )
         if not path.is_file() or not path.stat().st_size:
             problem = "is empty" if path.is_file() else "is not a local file"
             raise ValueError(
-                f"{str(path)!r} {problem}. Give the path of a CSV, TSV or Parquet file."
+                f"{str(path)!r} {problem}. Give the path of a CSV, TSV, Parquet or .xlsx file."
             )
+        self.renamed: dict[str, str] = {}  # columns that repeat a name, and that name
+        self.empty: list[str] = []  # columns with no values, found by `typed`
+        self._stored = path if path.suffix.lower() in PARQUET else self._split(layout, expected)
         self._connection = self._duckdb.connect(config={**_OFFLINE, "temp_directory": ""})
+        where = literal(glob.escape(str(self._stored.resolve())))
         with self._reading():
             self._connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-            for start in (None, *range(1, _TITLE_LINES)) if skip is None else (skip,):
-                self._raw = self._connection.sql(_reader(path, start))
-                if not _is_title(self._raw.columns, expected):
-                    break
-            else:
-                self._raw = self._connection.sql(_reader(path, skip))
-            self._check_widths(skip)
+            self._raw = self._connection.sql(
+                f"FROM read_parquet({where}, hive_partitioning = false)"
+            )
         self.types = {
             name: kind.id for name, kind in zip(self._raw.columns, self._raw.types, strict=True)
         }
-        self.empty: list[str] = []  # columns with no values, found by `typed`
 
-    def _check_widths(self, skip: int | None) -> None:
-        """One uneven row makes the sniffer see a single column. Read strictly, to name the line."""
-        first, *others = self._raw.columns
-        mark = max(",;\t|", key=first.count)
-        if not others and mark in first:
-            columns = {f"c{i}": "VARCHAR" for i in range(first.count(mark) + 1)}
-            more = f", auto_detect = false, delim = {literal(mark)}, columns = {columns}"
-            self._connection.sql(_reader(self.path, skip, more)).aggregate("count(c0)").fetchall()
+    def _split(self, layout: Layout, expected: str) -> pathlib.Path:
+        name, skip = None if layout.header is False else expected, layout.skip or 0
+        if self.path.suffix.lower() in sheets.WORKBOOKS:
+            rows = sheets.workbook_rows(self.path, layout.sheet, skip)
+        else:
+            rows = sheets.text_rows(self.path, name, skip)
+        sample = list(itertools.islice(rows, skip + sheets.SAMPLE))
+        header = find_header(sample, name, layout.header, fixed=layout.skip is not None)
+        self.renamed, self._folder = header.renamed, tempfile.TemporaryDirectory()
+        arrow, stored = self._arrow, pathlib.Path(self._folder.name, "cells.parquet")
+        schema = arrow.schema([(name, arrow.string()) for name in header.names])
+        cells, size = body(header, itertools.chain(sample, rows)), _CELLS_AT_ONCE // len(schema) + 1
+        with self._parquet.ParquetWriter(stored, schema, write_statistics=False) as writer:
+            while flat := list(itertools.chain.from_iterable(itertools.islice(cells, size))):
+                columns = [flat[at :: len(schema)] for at in range(len(schema))]
+                writer.write_table(arrow.table(columns, schema=schema))
+        return stored
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
         except (self._duckdb.Error, self._arrow.ArrowException, OSError) as error:
-            lines = [
-                line
-                for line in str(error).splitlines()
-                if line.strip() and not line.startswith("Original")
-            ]
-            raise ValueError(
-                f"Cannot read {str(self.path)!r}: {' '.join(lines[:2])[:240]} "
-                "It must be Parquet, or UTF-8 text with one kind of line ending and as many cells "
-                "in each row as in its header."
-            ) from error
+            cause = " ".join(str(error).splitlines()[:2])[:240]
+            raise ValueError(f"Cannot read {str(self.path)!r}: {cause} Save it again.") from error
 
     def find(self, name: str) -> str:
         """The file's own spelling of a column's name, whatever its case."""
+        if name in self.types:
+            return name
         for known in self.types:
-            if known.strip().casefold() == name.strip().casefold():
+            if appearance(known) == appearance(name):
                 return known
-        hint = (
-            " If a title stands above the header, pass --skip; if rows differ in length, mend them."
-        )
         error = no_such_column(name, self.types)
+        hint = " If a title stands above the header, pass --skip."
         raise ValueError(f"{error}{hint * ('Did you mean' not in str(error))}")
+
+    def check_unrepeated(self, names: Collection[str], known: Collection[str]) -> None:
+        """Each of `names` must be one column's alone, unless its repeats are `known`."""
+        for new, name in self.renamed.items():
+            if name in names and new not in known:
+                raise ValueError(
+                    f"The header repeats the name {name!r}, so it is unclear which is meant. "
+                    f"Rename one; the later is called {new!r} here, which `fit --drop` takes."
+                )
+
+    def declared_levels(self) -> dict[str, list[str]]:
+        """Those of the columns that a Parquet file stores as categories."""
+        with self._reading(), self._parquet.ParquetFile(self._stored) as file:
+            is_category = self._arrow.types.is_dictionary
+            names = [field.name for field in file.schema_arrow if is_category(field.type)]
+            if not (names and file.metadata.num_rows):
+                return {}
+            first = file.read_row_group(0, columns=names)
+            return {name: first[name].chunk(0).dictionary.to_pylist() for name in names}
 
     @property
     def blank(self) -> str:
@@ -116,13 +139,11 @@ class TableFile:
         spelling, columns = self.spelling, {}
         unknown = [name for name in names if name not in labels and self.types[name] in _TEXTS]
         with self._reading():
-            row = self._raw.aggregate(", ".join(["1", *map(spelling.profile, unknown)])).fetchall()[
-                0
-            ]
+            row = self.aggregate("1", *map(spelling.profile, unknown))
             profiles = dict(zip(unknown, row[1:], strict=True))
             self.empty = [name for name, profile in profiles.items() if not profile[0]]
             for name in names:
-                kind, sql = self.types[name], None
+                kind, sql, text = self.types[name], None, spelling.text(name)
                 if name in profiles:
                     sql = spelling.typed(name, self._raw, profiles[name], name in numbers)
                 elif kind in _DATES and name not in labels:
@@ -135,9 +156,9 @@ class TableFile:
                     )
                 elif name not in labels:
                     sql = quoted(name) if kind == "boolean" else spelling.typed_number(name)
-                elif kind in ("double", "float"):  # codes that were saved as 1.0
-                    sql = f"regexp_replace({spelling.value(name)}, '\\.0$', '')"
-                columns[name] = sql or spelling.text(name)
+                elif kind in ("double", "float"):
+                    sql = as_code(spelling.value(name))
+                columns[name] = sql or (as_code(text) if name in labels else text)
         return columns
 
     def is_text(self, sql: str) -> bool:
@@ -147,14 +168,19 @@ class TableFile:
         with self._reading():
             return self._raw.aggregate(", ".join(sql)).fetchall()[0]
 
-    def tables(self, columns: dict[str, str], where: str, rows: int) -> Iterator[Any]:
-        """The chosen rows in order, `rows` at a time. Text columns are declared categorical."""
-        arrow = self._arrow
+    def tables(self, columns: dict[str, str], where: str, rows: int) -> Iterator["pyarrow.Table"]:
+        """The chosen rows in order, `rows` at a time."""
         chosen = ", ".join(f"{sql} AS c{i}" for i, sql in enumerate(columns.values()))
         with self._reading():
-            for batch in self._raw.filter(where).select(chosen).to_arrow_reader(rows):
-                arrays = [
-                    a.dictionary_encode() if arrow.types.is_string(a.type) else a
-                    for a in batch.columns
-                ]
-                yield arrow.table(arrays, names=list(columns))
+            for batch in self._raw.filter(where).select(chosen).arrow(rows):
+                yield self._arrow.table(batch.columns, names=list(columns))
+
+
+def as_category(column: "pyarrow.ChunkedArray", declared: list[str]) -> "pyarrow.DictionaryArray":
+    """Text with the declared levels first, and any others in alphabetical order."""
+    arrow, compute = require("pyarrow", "files"), require("pyarrow.compute", "files")
+    others = sorted(set(column.unique().drop_null().to_pylist()) - set(declared))
+    levels = arrow.array([*declared, *others], column.type)
+    return arrow.DictionaryArray.from_arrays(
+        compute.index_in(column, levels).combine_chunks(), levels
+    )

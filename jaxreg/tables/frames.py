@@ -1,53 +1,101 @@
 """Columns of pandas, polars and Arrow frames as plain numbers or labels."""
 
-from numbers import Number
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from numbers import Integral, Number
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
 from jaxreg.extras import require
-from jaxreg.tables.text import no_such_column
+from jaxreg.tables.labels import label_of
+from jaxreg.tables.text import listing, no_such_column
+
+if TYPE_CHECKING:
+    import pyarrow
+    from narwhals import DataFrame, Series
+
+Kind: TypeAlias = Literal["number", "date", "category", "text"]  # a category is declared so
 
 
-def is_frame(X: Any) -> bool:
+class Frame(Protocol):
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def columns(self) -> Sequence[object]: ...
+
+
+def is_frame(X: object) -> TypeGuard[Frame]:
     return not isinstance(X, np.ndarray) and hasattr(type(X), "columns")
 
 
-def _narwhals() -> Any:
+def _narwhals() -> ModuleType:
     return require("narwhals.stable.v2", "frames")
 
 
-def _wrapped(frame: Any) -> Any:
+def _is_arrow(frame: Frame) -> bool:
+    return hasattr(type(frame), "column_names")
+
+
+def _without_views(table: "pyarrow.Table") -> "pyarrow.Table":
+    """Few of Arrow's functions take `string_view`, which is how polars hands over its text."""
+    arrow = require("pyarrow", "files")
+
+    def plain(kind: "pyarrow.DataType") -> "pyarrow.DataType":
+        if arrow.types.is_dictionary(kind):
+            return arrow.dictionary(arrow.int32(), plain(kind.value_type), kind.ordered)
+        return arrow.large_string() if arrow.types.is_string_view(kind) else kind
+
+    table = arrow.table(table)  # it may be a record batch
+    return table.cast(arrow.schema([(field.name, plain(field.type)) for field in table.schema]))
+
+
+def _wrapped(frame: Frame) -> "DataFrame":
     if hasattr(type(frame), "collect"):
         raise ValueError("X is a lazy frame. Call .collect() on it first.")
-    if hasattr(frame, "to_batches") or not hasattr(frame, "num_rows"):
-        return _narwhals().from_native(frame, eager_only=True)
-    return _narwhals().from_native(require("pyarrow", "files").table(frame))  # a record batch
+    names = map(str, getattr(frame, "column_names" if _is_arrow(frame) else "columns"))
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"X has more than one column named {listing(repeated)}. Rename them.")
+    native = _without_views(frame) if _is_arrow(frame) else frame
+    return _narwhals().from_native(native, eager_only=True)
 
 
-def series_of(frame: Any) -> dict[str, Any]:
-    return {str(series.name): series for series in _wrapped(frame).iter_columns()}
+def spelled(name: object) -> str:
+    """A column's name as text. One that is not, such as 4, is known by its spelling."""
+    if isinstance(name, tuple):
+        name = tuple(part.item() if isinstance(part, np.generic) else part for part in name)
+    return str(name)
 
 
-def pop_column(frame: Any, name: str) -> tuple[Any, np.ndarray]:
-    """The frame without the column, and the column."""
+def series_of(frame: Frame) -> dict[str, "Series"]:
+    return {spelled(series.name): series for series in _wrapped(frame).iter_columns()}
+
+
+def names_a_column(frame: object, value: object) -> bool:
+    """Whether an argument is meant as the name of a column, and not as its values."""
+    if not is_frame(frame):
+        return False
+    if isinstance(value, tuple):  # of a pandas MultiIndex
+        return len(value) < 10 and spelled(value) in series_of(frame)
+    return isinstance(value, str | Integral | float)
+
+
+def column_values(frame: Frame, name: str) -> np.ndarray:
+    series = series_of(frame)
+    if name not in series:
+        raise no_such_column(name, series)
+    column = series[name]
+    return column.to_numpy() if column.dtype.is_numeric() else np.array(column.to_list(), object)
+
+
+def without_columns(frame: Frame, names: Sequence[str]) -> Frame:
     wrapped = _wrapped(frame)
-    if name not in wrapped.columns:
-        raise no_such_column(name, wrapped.columns)
-    series = wrapped.get_column(name)
-    values = series.to_numpy() if series.dtype.is_numeric() else np.array(series.to_list(), object)
-    return wrapped.drop(name).to_native(), values
+    return wrapped.drop([name for name in wrapped.columns if spelled(name) in names]).to_native()
 
 
-def is_column_of(frame: Any, series: Any) -> bool:
-    """Whether the frame has a column with the same name and values."""
-    name = getattr(series, "name", None)
-    twin = series_of(frame).get(name) if isinstance(name, str) else None
-    return twin is not None and twin.to_list() == list(series)
-
-
-def kind_of(series: Any) -> str:
-    """One of "number", "date", "category" (declared so) and "text"."""
+def kind_of(series: "Series") -> Kind:
     nw, dtype = _narwhals(), series.dtype
     if dtype.is_numeric() or dtype in (nw.Boolean, nw.Duration, nw.Time):
         return "number"
@@ -65,7 +113,19 @@ def kind_of(series: Any) -> str:
     return "date" if all(hasattr(value, "toordinal") for value in values) else "text"
 
 
-def as_numbers(series: Any) -> np.ndarray:
+def declared_levels(series: "Series") -> list[str]:
+    """Those of a category, in their order. A polars Categorical declares none."""
+    nw, native = _narwhals(), series.to_native()
+    if series.implementation.is_pyarrow():
+        values = [value for chunk in native.chunks for value in chunk.dictionary.to_pylist()]
+    elif series.implementation.is_polars():
+        values = list(native.dtype.categories) if series.dtype == nw.Enum else []
+    else:
+        values = list(native.cat.categories)
+    return list(dict.fromkeys(label_of(value) for value in values if value is not None))
+
+
+def as_numbers(series: "Series") -> np.ndarray:
     """Floats, with NaN for gaps. Dates are days since 1970 in UTC; spans and times are days."""
     nw, values = _narwhals(), np.full(len(series), np.nan)
     present = ~series.is_null().to_numpy().astype(bool)
@@ -87,16 +147,13 @@ def as_numbers(series: Any) -> np.ndarray:
     return values
 
 
-def _label(value: Any) -> str | None:
-    if isinstance(value, float):  # a column of codes turns to floats once it has a gap
-        return None if value != value else str(int(value)) if value.is_integer() else str(value)
-    return str(value)
-
-
-def as_labels(series: Any) -> tuple[list[str | None], np.ndarray]:
+def as_labels(series: "Series") -> tuple[list[str | None], np.ndarray]:
     """The distinct labels, with None for a gap, and each row's index among them."""
-    present = ~series.is_null().to_numpy().astype(bool)
-    found: dict[Any, int] = {}
-    codes = np.zeros(len(series), int)
-    codes[present] = [found.setdefault(v, len(found) + 1) for v in series.drop_nulls().to_list()]
-    return [None, *map(_label, found)], codes
+    found: dict[object, int] = {}
+    codes = np.array([found.setdefault(value, len(found)) for value in series.to_list()], int)
+    return [None if is_gap(value) else label_of(value) for value in found], codes
+
+
+def is_gap(value: object) -> bool:
+    # pandas' NA has no truth value, even when compared with itself.
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)

@@ -7,19 +7,22 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty
+from jaxreg.parameters import documented
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.problem import Fits
-from jaxreg.workflows.data import cluster
-from jaxreg.workflows.data.inputs import Batch, Features, Targets
+from jaxreg.workflows.data import by_name, cluster
+from jaxreg.workflows.data.inputs import Batch, Features, PerRow, Targets
 from jaxreg.workflows.fit import as_path
 from jaxreg.workflows.prepared import Options, PreparedFit, prepared
 from jaxreg.workflows.results.model import CrossValidation, Model
 from jaxreg.workflows.selection import choice, folds, leave_one_out, scores
 from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
 from jaxreg.workflows.selection.grid import automatic_lams
-from jaxreg.workflows.selection.scores import Metric, Score
+from jaxreg.workflows.selection.metrics import Metric, MetricRule, as_metric
+from jaxreg.workflows.selection.scores import Score
 from jaxreg.workflows.selection.splits import SplitRule, make_splits
 
 # With many targets, `cv.path` is kept only up to this many coefficients (128 MB).
@@ -53,7 +56,7 @@ def _check_choices(
         raise ValueError("per_target=True needs y of shape (rows, targets), and no multinomial.")
     if loo and grouped:
         raise ValueError("cv='loo' leaves out single rows. With groups, pass a number of folds.")
-    if loo and metric == "auc":
+    if loo and "auc" in metric.name:
         raise ValueError(
             "cv='loo' gives a biased AUC, since each row's own fit moves against its label. "
             "Use a number of folds."
@@ -107,22 +110,23 @@ def _chosen_model(
     return as_path(job, found, lams[chosen])[0]
 
 
+@documented()
 def fit_cv(
     X: Features,
     y: Targets = None,
     lams: ArrayLike | None = None,
     *,
-    cv: SplitRule = 5,
-    groups: ArrayLike | None = None,
+    cv: SplitRule | None = 5,
+    groups: PerRow = None,
     rule: str = "min",
-    metric: Metric = "deviance",
+    metric: MetricRule = "deviance",
     per_target: bool = False,
     seed: int = 0,
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
     penalty: str | Penalty = "l2",
-    weights: ArrayLike | None = None,
-    offset: ArrayLike | None = None,
+    weights: PerRow = None,
+    offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
@@ -130,11 +134,6 @@ def fit_cv(
     max_steps: int | None = None,
 ) -> Model:
     """The model at the lam that cross-validation chooses, with the scores in its `.cv`.
-
-    `cv` is a number of folds, "loo", a scikit-learn splitter, or (train, test) index pairs.
-    `rule` is "min", or "1se" for the largest lam within one standard error of the best.
-    `metric` is "deviance", "mae", "error_rate", "auc", or a loss `metric(y, prediction)`.
-    `per_target` chooses a lam for each column of y.
 
     >>> X = np.random.default_rng(0).normal(size=(40, 3))
     >>> fit_cv(X, X[:, 0], [0, 1, 100]).lam
@@ -144,14 +143,16 @@ def fit_cv(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
     )  # fmt: skip
+    check_aligned(X=X, y=y, weights=weights, offset=offset, groups=groups)
+    cv, (X, [groups]) = 5 if cv is None else cv, by_name.split_off(X, groups)
     with prepared(X, y, lams, options, many=True) as (job, grid, bar):
         loo, n = isinstance(cv, str) and cv == "loo", job.encoding.features + 1
         cluster.agree(job.mesh, "cv, rule, metric or seed", lambda: (
             cv if np.isscalar(cv) else None, groups is None, rule, callable(metric) or metric,
             per_target, seed,
         ))  # fmt: skip
-        name = scores.check_metric(metric, job.encoding)
-        _check_choices(job, loo, groups is not None, rule, metric, per_target)
+        measure = as_metric(metric, job.encoding)
+        _check_choices(job, loo, groups is not None, rule, measure, per_target)
         splits = None if loo else make_splits(job, cv, X, y, groups, seed)
         whole = splits is not None and job.targets <= _targets_at_once(job)
         parts = folds.fold_moments(job, splits) if splits is not None and whole else None
@@ -161,24 +162,26 @@ def fit_cv(
         if splits is None:
             method = "leave-one-out" if leave_one_out.is_exact(job) else "approximate leave-one-out"
             fits = job.solve(grid[:, None]) if keep else None
-            by_fold, leverage = _left_out(job, grid, None if fits is None else fits.theta, metric)
+            by_fold, leverage = _left_out(job, grid, None if fits is None else fits.theta, measure)
         else:
             method, leverage = f"{splits.folds}-fold", np.zeros(len(grid))
-            each = Folds(job=job, splits=splits, parts=parts, lams=grid, metric=metric)
+            each = Folds(job=job, splits=splits, parts=parts, lams=grid, metric=measure)
             fits = (each.together.get(ALL_ROWS) or job.solve(grid[:, None])) if keep else None
             by_fold = _by_fold(each)
         mean, se = scores.pooled(by_fold, per_target)
 
-        loss = (-mean if metric == "auc" else mean).reshape(len(grid), -1)
+        loss = (-mean if measure.larger_is_better else mean).reshape(len(grid), -1)
         best, simple = choice.choices(grid, loss, se.reshape(loss.shape))
         chosen = best if rule == "min" else simple
         model = _chosen_model(job, grid, chosen, fits)
         path = None if fits is None else as_path(job, fits, grid)
         lam_min, lam_1se = (grid[i] if per_target else float(grid[i[0]]) for i in (best, simple))
         model.lam = lam_min if rule == "min" else lam_1se
+        if path is not None:
+            path._chosen = model.lam
         model.cv = CrossValidation(
-            lams=grid.copy(), mean=mean, se=se, lam_min=lam_min, lam_1se=lam_1se, metric=name,
-            method=method, path=path,
+            lams=grid.copy(), mean=mean, se=se, lam_min=lam_min, lam_1se=lam_1se,
+            metric=measure.name, method=method, path=path,
         )  # fmt: skip
         choice.warn_at_edge(
             job, grid, [grid[best], grid[chosen]], model.theta.reshape(n, -1).T, loss

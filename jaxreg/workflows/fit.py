@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty
 from jaxreg.objective.status import status_of
+from jaxreg.parameters import documented
 from jaxreg.paths.problem import Fits
-from jaxreg.workflows.data.inputs import Features, Targets
+from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.prepared import Options, PreparedFit, prepared
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.model import Model, Path
@@ -16,7 +17,8 @@ from jaxreg.workflows.selection.grid import automatic_lams
 
 
 def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
-    encoding = fit.encoding
+    encoding, offset = fit.encoding, fit.options.offset
+    named = encoding.schema is not None and np.isscalar(offset)
     context = Context(
         family=fit.family,
         penalty=fit.penalty.describe(),
@@ -26,7 +28,7 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
         sd=fit.sd,
         classes=encoding.classes,
         schema=encoding.schema,
-        notes={"plan": str(fit.plan)},
+        notes={"plan": str(fit.plan), **({"offset": str(offset)} if named else {})},
     )
     theta = fits.theta.swapaxes(1, 2) if encoding.columns else fits.theta[:, 0]
     return Path(
@@ -38,6 +40,7 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
     )
 
 
+@documented()
 def fit(
     X: Features,
     y: Targets = None,
@@ -46,8 +49,8 @@ def fit(
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
     penalty: str | Penalty = "l2",
-    weights: ArrayLike | None = None,
-    offset: ArrayLike | None = None,
+    weights: PerRow = None,
+    offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
@@ -55,10 +58,6 @@ def fit(
     max_steps: int | None = None,
 ) -> Model:
     """Minimize the objective at one lam, in float64 unless `dtype` says float32.
-
-    X is an array, a data frame, a SciPy sparse matrix, a `numpy.memmap` or a `Stream`. With a
-    frame, y may be the name of one of its columns. `standardize` penalizes the coefficients of
-    columns scaled to unit sd, and reports them in the original units.
 
     >>> fit([[0], [2]], [0, 4], lam=2).theta.round(6).tolist()
     [1.0, 1.0]
@@ -72,6 +71,7 @@ def fit(
         return as_path(problem, problem.solve(grid[:, None]), grid)[0]
 
 
+@documented()
 def fit_path(
     X: Features,
     y: Targets = None,
@@ -80,8 +80,8 @@ def fit_path(
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
     penalty: str | Penalty = "l2",
-    weights: ArrayLike | None = None,
-    offset: ArrayLike | None = None,
+    weights: PerRow = None,
+    offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,

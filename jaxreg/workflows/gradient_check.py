@@ -12,9 +12,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreg.objective import cost as objective
+from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Penalty, as_penalty
 from jaxreg.objective.problem import make_problem
+from jaxreg.parameters import documented
 from jaxreg.workflows.data import inputs
 
 HandGradient: TypeAlias = Callable[..., ArrayLike]
@@ -112,6 +114,10 @@ def _column_of_ones(X: np.ndarray, shape: tuple[int, ...]) -> str:
     )
 
 
+@documented(
+    hand="Your gradient, as a function of theta, in NumPy or JAX.",
+    cost="Your own J as a JAX function of theta. None is jaxreg's.",
+)
 def check_gradient(
     hand: HandGradient,
     X: ArrayLike,
@@ -137,6 +143,7 @@ def check_gradient(
     ['intercept_penalized']
     """
     inputs.refuse_tracers(X, y, lam, weights, offset)
+    check_aligned(X=X, y=y, weights=weights, offset=offset)
     matrix, lam = inputs.as_matrix(X), float(inputs.as_lams("lam", lam, 0))
     X = np.asarray(matrix.toarray() if inputs.is_sparse(matrix) else matrix)
     w, y = inputs.as_weights(weights, len(X)), inputs.numbers("y", y)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxreg.design.moments import Moments
 from jaxreg.design.protocol import Design
 from jaxreg.design.standardization import Standardization
+from jaxreg.inference.separation import separating_columns
 from jaxreg.linalg.programs import on_cpu
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BoundPenalty, Penalty, as_penalty
@@ -22,9 +23,9 @@ from jaxreg.paths.plan import Outline, Plan, make_plan
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.wide import ExplicitRows
-from jaxreg.workflows.data import cluster, inputs, placement, sources
-from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
-from jaxreg.workflows.data.sources import Encoding, Source
+from jaxreg.workflows.data import by_name, cluster, inputs, placement, sources
+from jaxreg.workflows.data.inputs import Features, PerRow, Targets, is_sparse
+from jaxreg.workflows.data.sources import Bases, Encoding, Source
 from jaxreg.workflows.progress import Bar, progress
 from jaxreg.workflows.results import outcomes
 from jaxreg.workflows.selection.grid import POINTS
@@ -36,8 +37,8 @@ class Options:
 
     family: str | BaseFamily
     penalty: str | Penalty
-    weights: ArrayLike | None
-    offset: ArrayLike | None
+    weights: PerRow
+    offset: PerRow
     intercept: bool
     standardize: bool
     dtype: DTypeLike | None
@@ -132,7 +133,22 @@ class PreparedFit:
     def tolerances(self, path: bool) -> Tolerances:
         return Tolerances.of(self.encoding.dtype, path, self.options.tol, self.options.max_steps)
 
-    def regression(self, path: bool = False) -> Regression:
+    def base_levels(self, unpenalized: bool) -> np.ndarray:
+        """The indicators that are held at 0: the first of each category that is wholly free.
+
+        A category's indicators add up to the intercept's column, so with no penalty one is spare.
+        """
+        schema, bases = self.encoding.schema, []
+        if schema is not None and not schema.numeric:
+            free = self.penalty.unbounded() & (unpenalized | ~self.penalty.penalized())
+            for column in schema.columns:
+                present = schema.features[column.name]
+                present = present[self.sd[present] > 0]
+                if column.levels and not column.reference and len(present) and free[present].all():
+                    bases.append(present[0])
+        return np.array(bases[not self.options.intercept :], int)
+
+    def regression(self, path: bool = False, unpenalized: bool = False) -> Regression:
         penalty = self.penalty
         if self.options.standardize:
             penalty = penalty.reweighted(np.where(self.sd > 0, self.sd, 1))
@@ -143,6 +159,7 @@ class PreparedFit:
             family=self.family,
             penalty=penalty,
             intercept=bool(self.options.intercept),
+            held=self.base_levels(unpenalized),
             eps=self.eps,
             tolerances=self.tolerances(path),
             certified=self.certified,
@@ -156,15 +173,23 @@ class PreparedFit:
     def solve(self, lams: np.ndarray, path: bool = False, where: str = "") -> Fits:
         """Checked fits for lams of shape (count, 1 or targets)."""
         self.check_room(len(lams))
-        fits = optimum(self.regression(path or len(lams) > 1), lams)
-        outcomes.report(fits, lams, self.encoding.dtype, where)
+        regression = self.regression(path or len(lams) > 1)
+        if lams.all() or np.array_equal(regression.held, self.base_levels(unpenalized=True)):
+            fits = optimum(regression, lams)
+        else:
+            regression = self.regression(unpenalized=True)
+            free = optimum(regression, 0 * lams[:1])
+            fits = optimum(self.regression(path=True), np.where(lams > 0, lams, lams.max() or 1))
+            for whole, part in zip(fits, free, strict=True):
+                np.copyto(whole.T, part.T, where=(lams == 0).T)
+        separating = separating_columns(regression, fits, lams)
+        names = [self.encoding.names[j] for j in separating]
+        outcomes.report(fits, lams, self.encoding.dtype, where, separating=names)
         return fits
 
 
 def _bound(penalty: Penalty, encoding: Encoding) -> BoundPenalty:
-    if encoding.schema is not None:
-        values, names = penalty.tree_flatten()
-        penalty = penalty.tree_unflatten(names, tuple(map(encoding.schema.widen, values)))
+    penalty = by_name.for_features(penalty, encoding.schema, encoding.features)
     bound = penalty.bind(encoding.features, np.float64, np)
     if not bound.valid():
         raise ValueError(
@@ -243,8 +268,9 @@ def prepared(
         X = placement.readable(X, mesh)
         grid = cluster.together(mesh, lambda: _checked_lams(lams, many, options))
         unpenalized = grid is not None and not grid.any()
+        bases: Bases = ("all" if options.intercept else "all but one") if unpenalized else "none"
         source, encoding = sources.read(
-            X, y, options.weights, options.offset, options.family, dtype, mesh, unpenalized
+            X, y, options.weights, options.offset, options.family, dtype, mesh, bases
         )
         penalty = cluster.together(mesh, lambda: _bound(as_penalty(options.penalty), encoding))
         cluster.agree(mesh, "columns, lams, offset or options", lambda: (

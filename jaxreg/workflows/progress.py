@@ -5,9 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxreg.paths.progress import listener
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _PATIENCE = 2.0  # seconds
 
@@ -18,7 +21,7 @@ class Bar:
     def __init__(self, stack: ExitStack) -> None:
         self.total: int | None = None
         self._stack, self._done, self._since = stack, 0, time.monotonic()
-        self._shown: Any = None
+        self._shown: Progress | None = None
 
     def advance(self, fits: int) -> None:
         self._done += fits

@@ -18,6 +18,9 @@ KIND = np.array(["None", "brick", "wood"])[np.arange(500) % 3]
 LINES = ["size,age,kind,price"]
 LINES += [f"{x[0]},{x[1]},{kind},{y}" for x, kind, y in zip(X, KIND, Y, strict=True)]
 CLEAN = "\n".join(LINES) + "\n"
+AS_R_WRITES = '"size" "age" "kind" "price"\n' + "".join(
+    '"{}" {} {} "{}" {}\n'.format(i, *line.split(",")) for i, line in enumerate(LINES[1:])
+)
 PLAIN = np.c_[X[:, :2], np.eye(3)[np.arange(500) % 3]]
 TRUTH = optimum(PLAIN, Y, 2, factor=PLAIN.var(0))
 
@@ -65,8 +68,23 @@ def theta_of(output):
         (CLEAN.replace("\n", ",,\n"), ""),
         (CLEAN.replace("price", "PRICE") + "1,1,wood,\n", ""),
         ("".join(f"{i or ''},{line}\n" for i, line in enumerate(LINES)), ""),
+        (LINES[0] + "\n" + "".join(f"{i},{line}\n" for i, line in enumerate(LINES[1:])), ""),
+        (AS_R_WRITES, ""),
+        (CLEAN.replace(",", "   ").replace("\n", " \n  "), ""),
+        (CLEAN.replace("\n", "\n   \n", 3), ""),
+        (CLEAN.replace("\n", "\r\n", 200).replace("\r\n", "\r", 9), ""),
+        (CLEAN.replace("age", "size"), ""),
+        (CLEAN.replace(LINES[99], f"{LINES[0]}\n{LINES[99]}"), ""),
+        ("\n".join(LINES[1:]), "--no-header --target 3"),
+        (
+            CLEAN.replace("None", "1")
+            .replace("brick", "2")
+            .replace("wood", "3")
+            .replace(",3,", ",3.0,", 50),
+            "--categorical kind",
+        ),
     ],
-    ids=range(13),
+    ids=range(22),
 )
 def test_a_table_however_it_is_saved(run, text, options):
     output = run(f"fit t.csv --target price --lam 2 --json {options}", text)
@@ -91,7 +109,7 @@ def test_from_file_to_predictions(run, tmp_path):
         ("fit t.csv --target price", CLEAN.replace(",", ";").replace(".", ","), "--decimal"),
         ("fit t.csv --target price", CLEAN + " ?,1,wood,1\n", "--na '?'"),
         ("fit t.csv --target price", CLEAN + "1,1,wood,1,1,1\n", "rows differ"),
-        ("fit t.csv --target price", CLEAN + "Source: survey\n", "Line: 502"),
+        ("fit t.csv --target price", CLEAN + "Source: survey\n", "Line 502"),
         ("fit t.csv --target y", "x,y\n" + "1,0\n2,1\n3,?\n" * 9, "--na '?'"),
         ("fit t.csv --target y", 'x,y\n1,"85,610"\n2,"9,100"\n', "thousands"),
         ("fit t.csv --target price --exposure age --family gaussian", CLEAN, "with --exposure"),
@@ -101,8 +119,15 @@ def test_from_file_to_predictions(run, tmp_path):
         ("fit absent.csv --target price", CLEAN, "not a local file"),
         ("fit t.csv", CLEAN, "--target"),
         ("predict t.csv t.csv", CLEAN, "not a jaxreg model"),
+        ("fit t.csv --target price", "\n".join(LINES[1:]), "--no-header"),
+        ("fit t.csv --target 33.6", "148,33.6\n85,26.6\n183,23.3\n", "looks like data"),
+        ("fit t.csv --target price", CLEAN.replace("age", "price"), "repeats the name 'price'"),
+        ("fit t.csv --target price", CLEAN + '1,1,wood,"1\n2,2,wood,2\n', "Line 502"),
+        ("fit t.csv --target price", CLEAN + "Total,1,,1\n", "row of totals"),
+        ("fit t.csv --target kind --family logistic", CLEAN, "--family multinomial"),
+        ("fit t.csv --target price --folds 900", CLEAN, "Lower --folds"),
     ],
-    ids=range(14),
+    ids=range(21),
 )
 def test_errors_are_one_line_and_spare_the_output(run, tmp_path, line, text, message):
     (tmp_path / "out").write_text("old")
@@ -166,3 +191,35 @@ def test_real_files(run, public, name, options, rows, worst):
 def test_the_demo(run):
     output = run("demo")
     assert output.count("matches autodiff") == 2 and "device" in output
+
+
+def test_a_header_of_years_is_a_header(run):
+    text = CLEAN.replace(LINES[0], "2019,2020,kind,2021")
+    assert_allclose(theta_of(run("fit t.csv --target 2021 --lam 2 --json", text)), TRUTH, atol=1e-8)
+
+
+def test_a_workbook(run):
+    frame = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False).assign(size=X[:, 0] / 3e9)
+    frame.to_excel("t.xlsx", index=False, startrow=2, startcol=1)
+    theta = theta_of(run("fit t.xlsx --target price --lam 2 --json"))
+    assert_allclose(theta, TRUTH * [1, 3e9, 1, 1, 1, 1], rtol=1e-7)
+    with pd.ExcelWriter("t.xlsx", mode="a") as book:
+        frame[:9].to_excel(book, sheet_name="Few", index=False)
+    run("fit t.xlsx --target price", fails="--sheet")
+    assert json.loads(run("fit t.xlsx --target price --lam 2 --json --sheet few"))["rows"] == 9
+
+
+def test_parquet_keeps_a_declared_order(run):
+    pd.DataFrame({"k": pd.Categorical(KIND, ["wood", "None", "brick"]), "y": Y}).to_parquet("t.pq")
+    model = json.loads(run("fit t.pq --target y --lam 0 --json"))
+    assert list(model["coef"]) == ["k=None", "k=brick"]
+
+
+def test_kept_columns_are_copied_as_text(run):
+    ids = ["id", "=1+1", "-7", *(f"{i:04}" for i in range(498))]
+    text = "".join(f"{a},{line}\n" for a, line in zip(ids, LINES, strict=True))
+    run("fit t.csv --target price --lam 2 --drop id -o m", text)
+    rows = list(csv.reader(io.StringIO(run("predict m t.csv --keep ID,price"))))
+    assert [row[0] for row in rows] == ["id", "'=1+1", *ids[2:]]
+    assert [float(row[1]) for row in rows[1:]] == Y.tolist()
+    assert_allclose([float(row[2]) for row in rows[1:]], TRUTH[0] + PLAIN @ TRUTH[1:], atol=1e-7)

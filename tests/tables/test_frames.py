@@ -60,7 +60,7 @@ def test_prediction_matches_columns_by_name():
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"code": [f"id{i}" for i in range(500)]}, "'code'.*id"),
+        ({"code": [f"id{i}" for i in range(500)]}, "id.*'code'"),
         ({"cost": ["?", *map(str, range(499))]}, "'cost'.*hold numbers"),
         ({"age": [str(i % 40) if i % 4 else "unknown" for i in range(500)]}, "'age'.*hold numbers"),
         ({"stars": ["1", "2", "?", "-"] * 125}, "'stars'.*hold numbers"),
@@ -77,8 +77,12 @@ def test_factors_are_matched_by_name():
     factor = pd.Series({"sold": 0, "kind": 1, "size": 1e12})
     coef = fit(FRAME, Y, penalty=jaxreg.L2(factor=factor)).coef
     assert (coef == fit(FRAME, Y, penalty=jaxreg.L2(factor=[1e12, 1, 0])).coef).all()
-    with pytest.raises(ValueError, match="'kind', 'sold'"):
-        fit(FRAME, Y, penalty=jaxreg.L2(factor={"size": 0}))
+    some = jaxreg.L2(factor={"size": 0, "kind=wood": 7, "kind": 2}, upper={"sold": -1})
+    whole = jaxreg.L2(factor=[0, 2, 2, 7, 2, 1], upper=[np.inf, np.inf, -1])
+    assert (fit(FRAME, Y, penalty=some).coef == fit(FRAME, Y, penalty=whole).coef).all()
+    assert fit(X, Y, penalty=jaxreg.L2(lower={0: 9, "x1": 8})).coef[:2].tolist() == [9, 8]
+    with pytest.raises(ValueError, match="Did you mean 'size'"):
+        fit(FRAME, Y, penalty=jaxreg.L2(factor={"sise": 0}))
 
 
 def test_the_target_may_not_be_a_feature():

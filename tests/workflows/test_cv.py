@@ -191,7 +191,8 @@ def test_plots_show_the_results():
     assert cv.plot(ax) is ax
     assert_allclose(ax.lines[0].get_ydata(), cv.mean[::-1])
     assert [line.get_xdata()[0] for line in ax.lines[1:]] == [cv.lam_min, cv.lam_1se]
-    assert_allclose(cv.path.plot().lines[0].get_ydata(), cv.path.coef[::-1, 0])
+    effects = cv.path.coef[::-1, 0] * problem()[0][:, 0].std()
+    assert_allclose(cv.path.plot().lines[0].get_ydata(), effects)
 
 
 @pytest.mark.parametrize(

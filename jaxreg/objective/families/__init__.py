@@ -8,14 +8,21 @@ from jaxreg.objective.families.tweedie import Tweedie
 
 __all__ = [
     "BaseFamily", "Binomial", "Family", "Gaussian", "Huber", "Multinomial", "Tweedie", "as_family",
+    "family_name",
 ]  # fmt: skip
 
 _NAMED = {family.name: family for family in (Gaussian(), Binomial(), Tweedie(1), Tweedie(2))}
+_ALSO_CALLED = {"linear": "gaussian", "normal": "gaussian", "logistic": "binomial"}
+
+
+def family_name(family: str | BaseFamily) -> str | BaseFamily:
+    """A name in its usual spelling. Anything else is left as it is."""
+    return _ALSO_CALLED.get(family.lower(), family.lower()) if isinstance(family, str) else family
 
 
 def as_family(family: str | BaseFamily, classes: int | None = None) -> BaseFamily:
     """The family that a name stands for. "multinomial" needs the number of classes."""
-    if isinstance(family, BaseFamily):
+    if isinstance(family := family_name(family), BaseFamily):
         return family
     if family == "multinomial":
         if classes is None:
@@ -27,6 +34,7 @@ def as_family(family: str | BaseFamily, classes: int | None = None) -> BaseFamil
     if not isinstance(family, str) or family not in _NAMED:
         raise ValueError(
             f"Unknown family {family!r}. Use 'gaussian', 'binomial', 'poisson', 'gamma', "
-            "'multinomial', Tweedie(power), Huber(delta) or Family(loss)."
+            "'multinomial', Tweedie(power), Huber(delta) or Family(loss). "
+            "'ridge' and 'lasso' are values of penalty=."
         )
     return _NAMED[family]

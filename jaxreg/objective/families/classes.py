@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.logarithm import log1p_of_fraction
 from jaxreg.objective.families.base import BaseFamily
+from jaxreg.parameters import documented
 
 
 def _odds(eta: Array) -> tuple[Array, Array, Array]:
@@ -68,6 +69,7 @@ def _softmax(eta: Array) -> tuple[Array, Array, Array]:
     return odds / total, shifted, total
 
 
+@documented(classes="How many classes there are.")
 @dataclass(frozen=True)
 class Multinomial(BaseFamily):
     """Softmax regression over `classes` classes. theta has one column for each."""

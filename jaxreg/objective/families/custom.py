@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxreg.linalg.arrays import Array, is_traced, namespace
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families.base import BaseFamily
+from jaxreg.parameters import documented
 
 # NumPy arrays go through JAX in pieces of one size, so that one program serves every shape.
 _PIECE = 8192
@@ -51,6 +52,9 @@ class _OpenLoss:
         return jaxpr_as_fun(ClosedJaxpr(self.formula, self.values))(eta, y)[0]
 
 
+@documented(
+    loss="One row's loss, `loss(eta, y)`.", mean="The prediction, `mean(eta)`. None is eta itself."
+)
 class Family(BaseFamily):
     """Your own family: `loss(eta, y)` is one row's loss, convex in eta and written in JAX.
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
+from jaxreg.parameters import documented
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Gaussian(BaseFamily):
         return sd
 
 
+@documented(delta="The error beyond which the loss is linear.")
 @dataclass(frozen=True)
 class Huber(BaseFamily):
     """Squared error up to `delta`, in the units of y, and linear beyond it."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
+from jaxreg.parameters import documented
 
 _NAMES = {1.0: "poisson", 2.0: "gamma"}
 
@@ -26,6 +27,7 @@ def _box_cox(rate: Parameter, x: Array) -> Array:
     return jnp.where(rate == 0, x + rate * x * x / 2, jnp.expm1(rate * x) / safe)
 
 
+@documented(power="That of the mean in the variance, from 1 to 2.")
 @dataclass(frozen=True)
 class Tweedie(BaseFamily):
     """Variance mean^power with a log link. Power 1 is Poisson and power 2 is gamma."""

@@ -3,11 +3,12 @@
 import math
 import os
 import pathlib
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
+from scipy.sparse import csr_array
 
 from jaxreg.linalg.arrays import is_traced, namespace
 
@@ -15,6 +16,12 @@ from jaxreg.linalg.arrays import is_traced, namespace
 Features: TypeAlias = object
 # Numbers or labels, the name of a frame's column, or None beside a Stream.
 Targets: TypeAlias = ArrayLike | str | None
+# A value for each row, or the name of the frame's column that holds them.
+PerRow: TypeAlias = ArrayLike | str | None
+
+# A NumPy array, SciPy CSR, or a jax.Array that stays on its device.
+Matrix: TypeAlias = np.ndarray | csr_array | jax.Array
+Positions: TypeAlias = np.ndarray | range | None  # each row's number in the input
 
 _WAY_OUT = "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spread it with mesh=."
 
@@ -22,32 +29,40 @@ _WAY_OUT = "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spre
 class Batch(NamedTuple):
     """Checked rows. Those of weight 0 in the input are gone."""
 
-    X: Any  # a NumPy array, SciPy CSR, or a jax.Array that stays on its device
+    X: Matrix
     y: np.ndarray  # (m, targets or classes)
     weights: np.ndarray
     offset: np.ndarray | None
     position: np.ndarray  # each row's number in the input
-    gaps: Any = None  # SciPy CSR with a 1 where a missing number was filled
+    gaps: csr_array | None = None  # a 1 where a missing number was filled
 
-    def pick(self, rows: Any) -> "Batch":
+    def pick(self, rows: np.ndarray | slice) -> "Batch":
         return Batch(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
 
 
-def is_sparse(X: Any) -> bool:
+def is_sparse(X: object) -> TypeGuard[csr_array]:
     return hasattr(X, "tocsr")
 
 
-def refuse_tracers(*values: Any) -> None:
-    if is_traced([value for value in values if not isinstance(value, list | tuple)]):
+def _is_dict(value: object) -> bool:
+    """JAX sorts the keys of one, and names of columns need not have an order."""
+    return isinstance(value, dict)
+
+
+def refuse_tracers(*values: object) -> None:
+    given = [value for value in values if not isinstance(value, list | tuple)]
+    if is_traced(
+        jax.tree.map(lambda a: None if isinstance(a, dict) else a, given, is_leaf=_is_dict)
+    ):
         raise TypeError(
             "fit, fit_path, fit_cv and check_gradient need concrete values. "
             "Under jit, vmap or grad, use jaxreg.solve or jaxreg.sweep."
         )
 
 
-def numbers(name: str, value: Any, dtype: Any = np.float64) -> Any:
+def numbers(name: str, value: object, dtype: DTypeLike = np.float64) -> np.ndarray:
     """`value` as floats, copied only if it must be."""
-    if np.ma.isMaskedArray(value):
+    if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(dtype), np.nan)
     try:
         array = value.tocsr() if name == "X" and is_sparse(value) else np.asarray(value)
@@ -65,12 +80,16 @@ def numbers(name: str, value: Any, dtype: Any = np.float64) -> Any:
             "y": " For labels, pass family='binomial' or family='multinomial'.",
         }
         hint = (
-            " Pass the values, not a column's name." if isinstance(value, str) else cure.get(name)
+            " A column's name needs X to be a data frame."
+            if isinstance(value, str)
+            else cure.get(name)
         )
         raise ValueError(f"{name} must hold numbers ({error}).{hint or ''}") from error
 
 
-def complain(name: str, values: Any, bad: np.ndarray, rule: str, position: Any = None) -> None:
+def complain(
+    name: str, values: Matrix, bad: np.ndarray, rule: str, position: Positions = None
+) -> None:
     """Raise for the first True in `bad`."""
     if not bad.any():
         return
@@ -85,7 +104,7 @@ def complain(name: str, values: Any, bad: np.ndarray, rule: str, position: Any =
     raise ValueError(f"{name} holds {value}{place}. {rule}")
 
 
-def check_finite(X: Any, position: Any = None) -> None:
+def check_finite(X: Matrix, position: Positions = None) -> None:
     rule = "Values must be finite: fill or drop it. Gaps in a data frame are filled for you."
     if not is_sparse(X):
         return complain("X", X, ~namespace(X).isfinite(X), rule, position)
@@ -96,7 +115,7 @@ def check_finite(X: Any, position: Any = None) -> None:
         raise ValueError(f"X holds {value} at row {row}, column {X.indices[at]}. {rule}")
 
 
-def as_matrix(X: Any) -> Any:
+def as_matrix(X: Features) -> Matrix:
     """In float64, but a device array is left as it is."""
     X = X if isinstance(X, jax.Array) and not np.iscomplexobj(X) else numbers("X", X)
     if X.ndim != 2:
@@ -107,7 +126,7 @@ def as_matrix(X: Any) -> Any:
     return X
 
 
-def as_weights(weights: Any, m: int, start: int = 0) -> np.ndarray:
+def as_weights(weights: object, m: int, start: int = 0) -> np.ndarray:
     if weights is None:
         return np.ones(m)
     weights = numbers("weights", weights)
@@ -120,7 +139,7 @@ def as_weights(weights: Any, m: int, start: int = 0) -> np.ndarray:
     return weights
 
 
-def as_lams(name: str, lams: Any, ndim: int) -> np.ndarray:
+def as_lams(name: str, lams: object, ndim: int) -> np.ndarray:
     lams = numbers(name, lams)
     if lams.ndim != ndim or not lams.size:
         wanted = "one number; for many, use fit_path" if ndim == 0 else "a non-empty 1-D array"
@@ -143,14 +162,14 @@ def check_room(
     shape: tuple[int, ...],
     itemsize: int,
     copies: int = 2,
-    room: Any = None,
+    room: float | None = None,
     way_out: str = _WAY_OUT,
 ) -> None:
     size = itemsize * math.prod(shape)
-    if size > 2**27 and copies * size > (room := room or host_memory()):
+    if size > 2**27 and copies * size > (free := room or host_memory()):
         sides = " x ".join(f"{side:,}" for side in shape)
         raise ValueError(
             f"A dense {sides} array takes {size / 1e9:,.1f} GB, and this job needs "
-            f"{copies * size / 1e9:,.1f} GB of memory, but there are {room / 1e9:,.1f} GB. "
+            f"{copies * size / 1e9:,.1f} GB of memory, but there are {free / 1e9:,.1f} GB. "
             + way_out
         )

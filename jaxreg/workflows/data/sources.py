@@ -4,22 +4,36 @@ import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
+from scipy.sparse import csr_array, vstack
 
 from jaxreg.design.host_matrix import densified
-from jaxreg.objective.families import BaseFamily, as_family
+from jaxreg.objective.alignment import check_aligned
+from jaxreg.objective.families import BaseFamily, as_family, family_name
 from jaxreg.objective.problem import as_offset, warn_if_offset_cancels
-from jaxreg.tables.frames import is_column_of, is_frame, pop_column
-from jaxreg.tables.schema import Schema, Survey
-from jaxreg.workflows.data import cluster, inputs, targets
-from jaxreg.workflows.data.inputs import Batch
+from jaxreg.parameters import documented
+from jaxreg.tables.frames import Frame, is_frame
+from jaxreg.tables.schema import Schema, feature_names
+from jaxreg.tables.survey import Survey
+from jaxreg.tables.suspects import TARGET, ends_in_total
+from jaxreg.workflows.data import by_name, cluster, inputs, targets
+from jaxreg.workflows.data.inputs import Batch, Features, Matrix, PerRow
+
+T = TypeVar("T", bound=Matrix | None)
 
 _CHUNK_NUMBERS = 2**20
+_COLUMNS_SUMMED = 20
+
+# Which categories leave out their first level. With no penalty, that one is spare.
+Bases: TypeAlias = Literal["none", "all", "all but one"]
 
 
+@documented(batches="A function that starts the batches afresh each time it is called.")
 class Stream:
     """Rows that are read again for each pass. It stands for X and y in the `fit` calls.
 
@@ -61,22 +75,22 @@ class Source(NamedTuple):
 class _Raw(NamedTuple):
     """One batch as it was given, with its shapes checked."""
 
-    X: Any
+    X: Matrix | Frame
     y: np.ndarray
     weights: np.ndarray
     offset: np.ndarray | None
     position: np.ndarray
 
     @classmethod
-    def of(cls, start: int, X: Any, y: Any, weights: Any = None, offset: Any = None) -> "_Raw":
-        if is_frame(X) and isinstance(y, str):
-            X, y = pop_column(X, y)
-        elif is_frame(X) and is_column_of(X, y):
-            raise ValueError(
-                f"The target {y.name!r} is also a column of X. Pass y={y.name!r}, which takes it "
-                "out, or drop the column."
-            )
-        if not is_frame(X):
+    def of(
+        cls, start: int, X: Features, y: PerRow, weights: PerRow = None, offset: PerRow = None
+    ) -> "_Raw":
+        check_aligned(X=X, y=y, weights=weights, offset=offset)
+        X, (y, weights, offset) = by_name.split_off(X, y, weights, offset)
+        if is_frame(X):
+            if not start:
+                by_name.check_target_is_no_feature(X, y)
+        else:
             if hasattr(X, "shape") and not (inputs.is_sparse(X) or isinstance(X, jax.Array)):
                 inputs.check_room(X.shape, 8)
             X = inputs.as_matrix(X)
@@ -87,8 +101,14 @@ class _Raw(NamedTuple):
         targets.check_present(raw.used(y), raw.used(raw.position))
         return raw
 
-    def used(self, part: Any) -> Any:
-        return part if part is None or self.weights.all() else part[self.weights > 0]
+    def numbers(self, schema: Schema | None) -> tuple[Matrix, csr_array | None]:
+        """X, and the marks of its filled gaps."""
+        if schema is None or not is_frame(self.X):
+            return inputs.as_matrix(self.X), None
+        return schema.encode(self.X, self.weights > 0)
+
+    def used(self, part: T) -> T:
+        return part if part is None or self.weights.all() else cast(T, part[self.weights > 0])
 
 
 @dataclass(frozen=True)
@@ -101,16 +121,18 @@ class Encoding:
     features: int
     columns: tuple[int, ...]  # theta's trailing shape
     offset: bool
-    dtype: Any
+    dtype: np.dtype
+
+    @cached_property
+    def names(self) -> list[str]:
+        return feature_names(self.schema, self.features)
 
     @property
     def targets(self) -> int:
         return self.columns[0] // self.family.n_outputs if self.columns else 1
 
     def batch(self, raw: _Raw) -> Batch:
-        X, gaps = (
-            (raw.X, None) if self.schema is None else self.schema.encode(raw.X, raw.weights > 0)
-        )
+        X, gaps = raw.numbers(self.schema)
         columns = raw.y.shape[1:] if self.family.n_outputs == 1 else self.columns
         found = X.shape[1], columns, raw.offset is not None
         if found != (self.features, self.columns, self.offset):
@@ -119,20 +141,20 @@ class Encoding:
                 f"the first had {self.features, self.columns, self.offset}. All must be alike."
             )
         offset = as_offset(raw.offset, len(raw.y), self.columns)
-        given = (X, raw.y, raw.weights, offset, raw.position, gaps)
-        X, y, weights, offset, position, gaps = map(raw.used, given)
+        X, offset, gaps = raw.used(X), raw.used(offset), raw.used(gaps)
+        y, weights, position = raw.used(raw.y), raw.used(raw.weights), raw.used(raw.position)
         y = targets.encode(y, self.family, self.classes, position)
         if offset is not None:
             inputs.complain(
                 "offset", offset, ~np.isfinite(offset), "Offsets must be finite.", position
             )
         if self.dtype != np.float64:
-            X, y, offset = (_single(*pair) for pair in (("X", X), ("y", y), ("offset", offset)))
+            X, y, offset = _single("X", X), _single("y", y), _single("offset", offset)
         X = X.astype(self.dtype) if isinstance(X, jax.Array) else X
         return Batch(X, y, weights.astype(self.dtype, copy=False), offset, position, gaps)
 
 
-def _single(name: str, values: Any) -> Any:
+def _single(name: str, values: T) -> T:
     if values is None or not values.shape[0] or values.dtype == np.float32:
         return values
     sample = densified(values[:: max(values.shape[0] // 64, 1)])
@@ -142,10 +164,23 @@ def _single(name: str, values: Any) -> Any:
             f"float32 cannot hold column {column} of {name}: its spread is lost beside its size. "
             "Subtract its mean, or leave dtype at float64."
         )
-    return values.astype(np.float32)
+    return cast(T, values.astype(np.float32))
 
 
-def _learned(raws: Iterable[_Raw], family: Any, dtype: Any, mesh: Any, reference: bool) -> Encoding:
+def _look_for_totals(survey: Survey, raw: _Raw) -> None:
+    """The survey sees a frame's columns itself. An array's are read only if y adds up."""
+    if raw.y.ndim > 1 or raw.y.dtype.kind not in "iuf":
+        return
+    y = raw.used(raw.y).astype(float)
+    survey.suspects.add_numbers(TARGET, y)
+    if isinstance(raw.X, np.ndarray) and len(y) and ends_in_total(y):
+        for j, column in enumerate(raw.used(raw.X[:, :_COLUMNS_SUMMED]).T):
+            survey.suspects.add_numbers(f"x{j}", column)
+
+
+def _learned(
+    raws: Iterable[_Raw], family: str | BaseFamily, dtype: np.dtype, mesh: Mesh | None, bases: Bases
+) -> Encoding:
     """Read `raws` for their labels and categories."""
     survey, labels, first = Survey(), np.array([]), None
 
@@ -155,6 +190,7 @@ def _learned(raws: Iterable[_Raw], family: Any, dtype: Any, mesh: Any, reference
             first = first or raw
             if is_frame(raw.X):
                 survey.add(raw.X, raw.weights)
+            _look_for_totals(survey, raw)
             if targets.has_classes(family):
                 labels = targets.distinct([labels, raw.used(raw.y)])
 
@@ -166,7 +202,13 @@ def _learned(raws: Iterable[_Raw], family: Any, dtype: Any, mesh: Any, reference
     if not sum(sizes):
         cause = "All weights are zero" if len(first.weights) else "X has 0 sample(s)"
         raise ValueError(f"{cause}, so there is nothing to fit. Pass rows with positive weight.")
-    schema = Survey.merged(surveys).schema(reference) if is_frame(first.X) else None
+    survey = Survey.merged(surveys)
+    schema = survey.schema() if is_frame(first.X) else None
+    survey.warn_of_suspects()
+    if schema is not None and bases != "none":
+        categories = [column for column in schema.columns if column.levels is not None]
+        for column in categories[bases != "all" :]:
+            column.reference = True
     classes, columns = None, first.y.shape[1:]
     if targets.has_classes(family):
         family, classes = targets.choose_classes(family, targets.distinct(list(found)), columns)
@@ -239,23 +281,21 @@ class _Passes:
             )
 
 
-def _row_digests(batch: Batch) -> Any:
+def _row_digests(batch: Batch) -> bytes:
     """Sums of bit patterns, which are exact however the rows are batched."""
     parts = (np.ascontiguousarray(a).reshape(len(a), -1) for a in batch[:4] if a is not None)
-    return sum(a.view(f"u{a.itemsize}").sum(1, dtype=np.uint64) for a in parts)
+    return np.sum([a.view(f"u{a.itemsize}").sum(1, dtype=np.uint64) for a in parts], 0).tobytes()
 
 
 def _joined(batches: list[Batch]) -> Batch:
-    from scipy.sparse import vstack
-
-    def join(parts: tuple) -> Any:
+    def join(parts: tuple) -> Matrix | None:
         stack = vstack if inputs.is_sparse(parts[0]) else np.concatenate
         return None if parts[0] is None else stack(parts)
 
-    return Batch(*map(join, zip(*batches, strict=True)))
+    return Batch._make(map(join, zip(*batches, strict=True)))
 
 
-def _from_memmap(X: np.memmap, *others: Any) -> Stream:
+def _from_memmap(X: np.memmap, *others: object) -> Stream:
     size = max(4 * _CHUNK_NUMBERS // max(X.shape[1], 1), 1)
     parts = [None if part is None else np.asarray(part) for part in (X, *others)]
     for name, part in zip(("y", "weights", "offset"), parts[1:], strict=True):
@@ -270,15 +310,23 @@ def _from_memmap(X: np.memmap, *others: Any) -> Stream:
 
 
 def read(
-    X: Any, y: Any, weights: Any, offset: Any, family: Any, dtype: Any, mesh: Any, reference: bool
+    X: Features,
+    y: PerRow,
+    weights: PerRow,
+    offset: PerRow,
+    family: str | BaseFamily,
+    dtype: np.dtype,
+    mesh: Mesh | None,
+    bases: Bases,
 ) -> tuple[Source, Encoding]:
-    """`reference` leaves out each category's first level, as a fit with no penalty needs."""
+    family = family_name(family)
     if isinstance(X, np.memmap) and X.ndim == 2 and not cluster.spans_processes(mesh):
+        check_aligned(y=y, weights=weights, offset=offset)
         X, y, weights, offset = _from_memmap(X, y, weights, offset), None, None, None
     if not isinstance(X, Stream):
         raws = (_Raw.of(0, X, y, weights, offset) for _ in range(1))
         first, second = itertools.tee(raws)
-        encoding = _learned(first, family, dtype, mesh, reference)
+        encoding = _learned(first, family, dtype, mesh, bases)
         return Source.of(cluster.together(mesh, lambda: encoding.batch(next(second)))), encoding
     if not (y is None and weights is None and offset is None):
         cure = "Leave them out." if y is None else "Pass lam or lams by name."
@@ -289,5 +337,5 @@ def read(
     head = passes.peek()
     # Plain numbers need no survey, which saves least squares a second pass.
     surveyed = passes.raws() if targets.has_classes(family) or is_frame(head.X) else [head]
-    encoding = _learned(surveyed, family, dtype, None, reference)
+    encoding = _learned(surveyed, family, dtype, None, bases)
     return Source(lambda: passes.batches(encoding)), encoding

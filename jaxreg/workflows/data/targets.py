@@ -1,10 +1,10 @@
 """y as the numbers that a family expects: labels of any type become classes."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxreg.objective.families import BaseFamily, Binomial, Multinomial
+from jaxreg.tables.frames import is_gap
+from jaxreg.tables.labels import warn_of_lookalikes
 from jaxreg.workflows.data.inputs import check_room, complain, numbers
 
 _MOST_CLASSES = 1000
@@ -14,10 +14,12 @@ def has_classes(family: str | BaseFamily) -> bool:
     return isinstance(family, Binomial | Multinomial) or family in ("binomial", "multinomial")
 
 
-def as_target(y: Any, m: int) -> np.ndarray:
+def as_target(y: object, m: int) -> np.ndarray:
     if y is None:
         raise ValueError("y is missing. Pass the target, or a Stream that yields it with X.")
-    if np.ma.isMaskedArray(y):
+    if isinstance(y, str):
+        raise ValueError(f"y is the name {y!r}, but X is not a data frame. Pass the values.")
+    if isinstance(y, np.ma.MaskedArray):
         y = np.ma.filled(y.astype(object), np.nan)
     # NumPy would spell a NaN among strings as the label "nan".
     gappy = isinstance(y, list | tuple) and any(v != v for v in y if isinstance(v, float))
@@ -27,14 +29,9 @@ def as_target(y: Any, m: int) -> np.ndarray:
     return y
 
 
-def _is_gap(value: Any) -> bool:
-    # pandas' NA has no truth value, even when compared with itself.
-    return value is None or type(value).__name__ == "NAType" or bool(value != value)
-
-
 def check_present(y: np.ndarray, position: np.ndarray, name: str = "y") -> None:
     if y.dtype.kind in "fO":
-        missing = ~np.isfinite(y) if y.dtype.kind == "f" else np.vectorize(_is_gap, [bool])(y)
+        missing = ~np.isfinite(y) if y.dtype.kind == "f" else np.vectorize(is_gap, [bool])(y)
         complain(name, y, missing, "It cannot be missing or infinite: drop the row.", position)
 
 
@@ -56,10 +53,16 @@ def choose_classes(
     """The family and its classes, for the labels found in a y with the trailing shape `columns`."""
     shown = ", ".join(map(repr, labels[:5].tolist())) + ", ..." * (len(labels) > 5)
     numeric = labels.dtype.kind in "iuf"
+    warn_of_lookalikes("y", labels.tolist())
     fractional = numeric and (labels % 1 != 0).any()
     if family == "binomial" or isinstance(family, Binomial):
         if fractional and labels[0] >= 0 and labels[-1] <= 1:
             return Binomial(), np.array([0, 1])  # proportions
+        if len(labels) > 2 and columns == (2,) and numeric:
+            raise ValueError(
+                "y has two columns of counts. For successes and failures, pass the proportions, "
+                "y = successes / (successes + failures), with weights=successes + failures."
+            )
         if len(labels) > 2:
             raise ValueError(
                 f"The binomial family needs two classes, or proportions from 0 to 1, but y holds "

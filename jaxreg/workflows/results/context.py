@@ -11,7 +11,7 @@ from jaxreg.design.host_matrix import Stored
 from jaxreg.linalg.programs import on_cpu
 from jaxreg.objective.families import BaseFamily, Family, Huber, Multinomial, Tweedie, as_family
 from jaxreg.tables.frames import is_frame
-from jaxreg.tables.schema import Column, Schema, positional
+from jaxreg.tables.schema import Column, Schema, feature_names, positional
 from jaxreg.workflows.data import inputs
 from jaxreg.workflows.data.inputs import Features
 from jaxreg.workflows.results.archive import Contents, Header, Refusal
@@ -38,7 +38,7 @@ class Context:
 
     @property
     def names(self) -> list[str]:
-        return [f"x{j}" for j in range(len(self.sd))] if self.schema is None else self.schema.names
+        return feature_names(self.schema, len(self.sd))
 
     def matrix(self, X: Features) -> Stored | jax.Array:
         """New rows as the numbers that the coefficients apply to."""

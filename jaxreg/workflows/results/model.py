@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jaxreg import plots
 from jaxreg.design.predictor import predictor
+from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import Family
 from jaxreg.objective.problem import as_offset
 from jaxreg.objective.status import Status
+from jaxreg.parameters import documented
+from jaxreg.tables.frames import is_frame
 from jaxreg.tables.text import replacing
-from jaxreg.workflows.data import inputs
-from jaxreg.workflows.data.inputs import Features
+from jaxreg.workflows.data import by_name, inputs
+from jaxreg.workflows.data.inputs import Features, PerRow
 from jaxreg.workflows.results import archive, summary
 from jaxreg.workflows.results.archive import Contents
 from jaxreg.workflows.results.context import Context
@@ -26,6 +28,8 @@ from jaxreg.workflows.results.context import Context
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_NEW_ROWS = "The rows to predict. A frame's columns are matched by name."
+_NEW_OFFSET = "As in the fit. If the fit named a column, None takes it from X."
 _CV_ARRAYS = ("lams", "mean", "se", "lam_min", "lam_1se")
 _PATH_ARRAYS = ("theta", "lams", "status", "residual")
 
@@ -57,7 +61,11 @@ class Model:
     def classes(self) -> np.ndarray | None:
         return self._context.classes
 
-    def _predictor(self, X: Features, offset: ArrayLike | None) -> np.ndarray:
+    def _predictor(self, X: Features, offset: PerRow) -> np.ndarray:
+        check_aligned(X=X, offset=offset)
+        if offset is None and is_frame(X):
+            offset = self._context.notes.get("offset")
+        X, [offset] = by_name.split_off(X, offset)
         if self._context.offset and offset is None:
             raise ValueError(
                 "This model was fitted with an offset. Pass offset= for these rows too."
@@ -72,22 +80,26 @@ class Model:
         inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
         return eta + (shift if eta.ndim == 2 else shift[:, 0])
 
-    def predict(self, X: Features, *, offset: ArrayLike | None = None) -> np.ndarray:
+    @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
+    def predict(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
         """The mean of y: with two classes the chance of `classes[1]`, with more a column each."""
         with np.errstate(over="ignore"):
             return np.ascontiguousarray(self._context.family.mean(self._predictor(X, offset)))
 
-    def classify(self, X: Features, *, offset: ArrayLike | None = None) -> np.ndarray:
+    @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
+    def classify(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
         """The most probable label for each row."""
         if self.classes is None:
             raise ValueError(f"A {self._context.family.name} model has no classes. Use predict.")
         eta = self._predictor(X, offset)
         return self.classes[eta.argmax(1) if self._context.family.n_outputs > 1 else 1 * (eta > 0)]
 
+    @documented(top="How many of the largest effects to list. None lists them all.")
     def summary(self, top: int | None = 30) -> str:
-        """The fit in words, with its `top` largest effects; None lists them all."""
+        """The fit in words, with its largest effects."""
         return summary.describe(self, top)
 
+    @documented(path="Where to write the model file.")
     def save(self, path: str | os.PathLike) -> None:
         """Write one file that `jaxreg.load` reads. An existing file is replaced only on success."""
         if self.classes is not None and self.classes.dtype == object:
@@ -115,7 +127,8 @@ class Model:
             raise ValueError("its coefficients do not match its columns")
         cv = path = None
         if "path.theta" in arrays:
-            path = Path(**{name: arrays[f"path.{name}"] for name in _PATH_ARRAYS}, _context=context)
+            fits = {name: arrays[f"path.{name}"] for name in _PATH_ARRAYS}
+            path = Path(**fits, _context=context, _chosen=arrays["lam"])
         if header["cv"] is not None:
             scores = {name: arrays[f"cv.{name}"] for name in _CV_ARRAYS}
             metric, method = header["cv"]["metric"], header["cv"]["method"]
@@ -152,6 +165,7 @@ class Path:
     status: np.ndarray
     residual: np.ndarray
     _context: Context
+    _chosen: float | np.ndarray | None = None  # by cross-validation
 
     @property
     def intercept(self) -> np.ndarray:
@@ -174,9 +188,16 @@ class Path:
         lam, status, residual = float(self.lams[i]), Status(self.status[i]), float(self.residual[i])
         return Model(self.theta[i].copy(), lam, status, residual, self._context)
 
+    @documented()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each coefficient against lam on matplotlib axes, and return them."""
-        return plots.coefficient_paths(self.lams, self.coef, self.feature_names, ax)
+        """Draw each standardized effect, coef x sd, against lam, and return the axes.
+
+        The largest are named, the top edge counts the features in use, and a line marks the lam
+        that cross-validation chose.
+        """
+        coef = self.theta.reshape(*self.theta.shape[:2], -1)[:, 1:]
+        effects = coef * self._context.sd[:, None]
+        return plots.coefficient_paths(self.lams, effects, self.feature_names, self._chosen, ax)
 
     def __repr__(self) -> str:
         return (
@@ -198,6 +219,7 @@ class CrossValidation:
     method: str
     path: Path | None
 
+    @documented()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the score with its band and both choices on matplotlib axes, and return them."""
         label = f"held-out {self.metric}"
@@ -210,6 +232,7 @@ class CrossValidation:
         return f"<CrossValidation: {self.method}, {self.metric}, {choices}>"
 
 
+@documented(path="The model file.", family="The model's `Family`, if it has one of your own.")
 def load(path: str | os.PathLike, *, family: Family | None = None) -> Model:
     """Read a file written by `Model.save`. A family of your own must be passed again."""
     with open(path, "rb") as stream, archive.reading(stream, repr(os.fspath(path))) as contents:

@@ -5,6 +5,7 @@ import numpy as np
 from jaxreg.objective import notices
 from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.paths.problem import Fits
+from jaxreg.tables.text import listing
 
 
 class ConvergenceWarning(UserWarning):
@@ -22,7 +23,9 @@ def _place(lams: np.ndarray, where: np.ndarray) -> str:
     return f"At {len(found)} lams from {found[0]:.3g} to {found[-1]:.3g}"
 
 
-def report(fits: Fits, lams: np.ndarray, dtype: np.dtype, context: str = "") -> None:
+def report(
+    fits: Fits, lams: np.ndarray, dtype: np.dtype, context: str, separating: list[str]
+) -> None:
     if not fits.code.any():
         return
     if (where := fits.code == Status.DIVERGED).any():
@@ -32,9 +35,9 @@ def report(fits: Fits, lams: np.ndarray, dtype: np.dtype, context: str = "") -> 
         )
     if (where := fits.code == SEPARABLE).any():
         warn(
-            f"{_place(lams, where)}{context} the data are separable: unpenalized columns predict "
-            "some rows perfectly, so their coefficients grow without end. Raise lam above 0, "
-            "and give those columns a positive penalty factor."
+            f"{_place(lams, where)}{context} the data are separable: the unpenalized column(s) "
+            f"{listing(separating, 8)} predict some rows perfectly, so their coefficients grow "
+            "without end. Raise lam above 0 and give them a positive penalty factor, or drop them."
         )
     if (where := fits.code == Status.ILL_POSED).any():
         warn(

@@ -1,21 +1,58 @@
 """A model in words."""
 
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
+from jaxreg.objective.status import Status
 from jaxreg.tables.text import printable
+from jaxreg.workflows.results.context import Context
 
 _MOST_COLUMNS = 12
+STANDARDIZE = "Try standardize=True."
+_UNEVEN = 100  # columns whose scales differ so many times are penalized very unequally
 
 
-def span(lam: Any) -> str:
+def scale_advice(sd: np.ndarray) -> str:
+    """For the sd of columns that are penalized as they stand. It is empty if they are alike."""
+    sd = sd[sd > 0]
+    if not len(sd) or sd.max() < _UNEVEN * sd.min():
+        return ""
+    return (
+        f"The columns' standard deviations run from {sd.min():.2g} to {sd.max():.2g}, so the "
+        f"penalty falls mostly on the small ones. {STANDARDIZE}"
+    )
+
+
+class Scores(Protocol):
+    lams: np.ndarray
+    mean: np.ndarray
+    se: np.ndarray
+    metric: str
+    method: str
+
+
+class Fitted(Protocol):
+    """What is described of a `Model`."""
+
+    theta: np.ndarray
+    lam: float | np.ndarray
+    status: Status
+    residual: float
+    _context: Context
+
+    @property
+    def cv(self) -> Scores | None: ...
+
+
+def span(lam: float | np.ndarray) -> str:
     return " to ".join(f"{value:.4g}" for value in sorted({np.min(lam), np.max(lam)}))
 
 
-def held_out(model: Any) -> tuple[float, float]:
+def held_out(model: Fitted) -> tuple[float, float]:
     """The cross-validated score at the model's lam and its se, averaged over targets."""
     cv = model.cv
+    assert cv is not None
     chosen = np.atleast_1d((cv.lams[:, None] == model.lam).argmax(0))
     mean, se = (
         a.reshape(len(a), -1)[chosen, np.arange(len(chosen))].mean() for a in (cv.mean, cv.se)
@@ -23,8 +60,8 @@ def held_out(model: Any) -> tuple[float, float]:
     return float(mean), float(se)
 
 
-def headline(model: Any) -> str:
-    context, used = model._context, model.coef.reshape(len(model.coef), model.theta[0].size).any(1)
+def headline(model: Fitted) -> str:
+    context, used = model._context, abs(model.theta.reshape(len(model.theta), -1)[1:]).sum(1) > 0
     parts = [context.family.name, context.penalty, f"lam {span(model.lam)}"]
     parts.append(f"{used.sum():,} of {len(used):,} features used")
     if model.cv is not None:
@@ -32,12 +69,13 @@ def headline(model: Any) -> str:
     return ", ".join([*parts, model.status.name])
 
 
-def _table(model: Any, top: int | None) -> list[str]:
+def _table(model: Fitted, top: int | None) -> list[str]:
     context, theta = model._context, model.theta.reshape(len(model.theta), -1)
     effects = abs(theta[1:]).max(1) * context.sd
     order = [j for j in np.argsort(-effects, kind="stable") if theta[j + 1].any()]
     heads = ["coef"] if model.theta.ndim == 1 else [f"y{k}" for k in range(theta.shape[1])]
-    heads = context.classes.tolist() if context.family.n_outputs > 1 else heads
+    if context.classes is not None and context.family.n_outputs > 1:
+        heads = context.classes.tolist()
     names, shown = context.names, theta[:, :_MOST_COLUMNS]
     rows = [["feature", *map(printable, heads[:_MOST_COLUMNS]), "|coef| x sd"]]
     rows.append(["(intercept)", *(f"{v:.6g}" for v in shown[0]), ""])
@@ -57,7 +95,7 @@ def _table(model: Any, top: int | None) -> list[str]:
     return [*lines, f"Not shown: {omitted}."] if omitted else lines
 
 
-def describe(model: Any, top: int | None) -> str:
+def describe(model: Fitted, top: int | None) -> str:
     context, cv = model._context, model.cv
     scaled = " on standardized columns" if context.standardize else ""
     lines = [
@@ -69,7 +107,7 @@ def describe(model: Any, top: int | None) -> str:
     if cv is not None:
         mean, se = held_out(model)
         lines.append(f"held-out {cv.metric} {mean:.5g} +/- {se:.2g} ({cv.method})")
-    if context.family.name == "binomial":
+    if context.family.name == "binomial" and context.classes is not None:
         other, event = map(repr, context.classes.tolist())
         lines.append(f"coefficients are log-odds of {event} against {other}")
     filled = [c for c in context.schema.columns if c.missing] if context.schema else []
@@ -81,4 +119,6 @@ def describe(model: Any, top: int | None) -> str:
             counts = ", ".join(f"{printable(c.name)} {c.missing:,}" for c in columns[:5])
             more = ", ..." * (len(columns) > 5)
             lines.append(f"{sum(c.missing for c in columns):,} {what} ({counts}{more})")
+    if not context.standardize and np.any(model.lam) and (advice := scale_advice(context.sd)):
+        lines.append(advice)
     return "\n".join([*lines, "", *_table(model, top)])

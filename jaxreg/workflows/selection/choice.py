@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.outcomes import warn
+from jaxreg.workflows.results.summary import scale_advice
 
 
 def choices(lams: np.ndarray, loss: np.ndarray, se: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,6 +41,7 @@ def warn_at_edge(
     gains = ((next_ - low) * grid[0] / (grid[1] - grid[0]) > 1e-4 * abs(low)) | (
         grid[1] > 10 * grid[0] > 0
     )
+    advice = "" if job.options.standardize else scale_advice(job.sd[penalized])
     for side, at_edge, cure in (
         ("largest", (chosen[1] == grid[-1]) & shrinks, "larger"),
         ("smallest", (chosen[0] == grid[0]) & gains, "smaller"),
@@ -49,6 +51,7 @@ def warn_at_edge(
             warn(
                 f"The choice of lam{many} lies at the edge of the grid: it is the {side} of lams, "
                 f"{grid[-1 if side == 'largest' else 0]:.3g}. Pass {cure} lams: they may do better."
+                + f" {advice}".rstrip()
             )
 
 

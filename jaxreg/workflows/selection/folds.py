@@ -22,7 +22,8 @@ from jaxreg.workflows.data import cluster, placement
 from jaxreg.workflows.data.inputs import Batch, is_sparse
 from jaxreg.workflows.data.sources import Source
 from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection.scores import Metric, Score, Scorer, joined
+from jaxreg.workflows.selection.metrics import DEVIANCE, Metric
+from jaxreg.workflows.selection.scores import Score, Scorer, joined
 from jaxreg.workflows.selection.splits import Pairs, Partition
 
 # The most coefficients that are held at once while scoring.
@@ -180,7 +181,7 @@ class Folds:
         if parts is None:
             return self._fitted(job.reweighted(train), test, None)
         trained = job.reweighted(train, merge([part for at, part in parts.items() if at != fold]))
-        held = parts[fold] if self.metric == "deviance" else None
+        held = parts[fold] if self.metric is DEVIANCE else None
         if held is not None and job.penalty.smooth:
             errors, rounding = held_out.ridge_errors(trained.regression(), held, self.lams)
             if rounding <= self._allowed_rounding:

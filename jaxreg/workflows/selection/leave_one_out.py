@@ -15,7 +15,8 @@ from jaxreg.workflows.data import placement
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.data.sources import Source
 from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection.scores import Metric, Score, Scorer
+from jaxreg.workflows.selection.metrics import Metric
+from jaxreg.workflows.selection.scores import Score, Scorer
 
 
 def is_exact(fit: PreparedFit) -> bool:

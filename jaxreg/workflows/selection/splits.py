@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxreg.workflows.data import cluster
-from jaxreg.workflows.data.inputs import Batch
+from jaxreg.tables.labels import warn_of_lookalikes
+from jaxreg.workflows.data import by_name, cluster
+from jaxreg.workflows.data.inputs import Batch, Features, Targets
 from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.data.targets import as_target, check_present
 from jaxreg.workflows.prepared import PreparedFit
@@ -20,7 +21,7 @@ class Splitter(Protocol):
     """As in scikit-learn."""
 
     def split(
-        self, X: np.ndarray, y: np.ndarray, groups: ArrayLike | None
+        self, X: Features, y: np.ndarray, groups: ArrayLike | None
     ) -> Iterable[tuple[ArrayLike, ArrayLike]]: ...
 
 
@@ -36,7 +37,7 @@ class Partition(NamedTuple):
 
     def counts(
         self, batches: Iterable[Batch], fold: int, train: bool
-    ) -> Iterator[tuple[Batch, Any]]:
+    ) -> Iterator[tuple[Batch, np.ndarray]]:
         return ((batch, (folds == fold) != train) for batch, folds in self.labelled(batches))
 
 
@@ -51,7 +52,7 @@ class Pairs(NamedTuple):
 
     def counts(
         self, batches: Iterable[Batch], fold: int, train: bool
-    ) -> Iterator[tuple[Batch, Any]]:
+    ) -> Iterator[tuple[Batch, np.ndarray]]:
         chosen = self.pairs[fold][0 if train else 1]
         for batch in batches:
             yield (
@@ -108,7 +109,9 @@ def _dealt(job: PreparedFit, count: int, seed: int) -> Partition:
     return Partition(count, labelled)
 
 
-def _grouped(job: PreparedFit, groups: Any, rows: int | None, count: int, seed: int) -> Partition:
+def _grouped(
+    job: PreparedFit, groups: ArrayLike | None, rows: int | None, count: int, seed: int
+) -> Partition:
     """Whole groups go, largest first, to the fold that has the least of their classes."""
     batch = job.source.resident
 
@@ -117,7 +120,7 @@ def _grouped(job: PreparedFit, groups: Any, rows: int | None, count: int, seed: 
         if labels.ndim != 1 or (rows is not None and len(labels) != rows):
             raise ValueError(
                 f"groups must have one label for each row of X; got shape {labels.shape}. "
-                "Pass the labels, not a column's name."
+                "A column's name needs X to be a data frame."
             )
         position = np.arange(len(labels)) if batch is None else batch.position
         check_present(as_target(groups, len(labels))[position], position, "groups")
@@ -129,6 +132,7 @@ def _grouped(job: PreparedFit, groups: Any, rows: int | None, count: int, seed: 
         for part in zip(*cluster.gather(job.mesh, (labels, strata)), strict=True)
     ]
     names, index = np.unique(everyone[0], return_inverse=True)
+    warn_of_lookalikes("groups", names.tolist())
     if len(names) < count:
         raise ValueError(
             f"{count} folds need {count} groups or more; there are {len(names)}. Lower cv."
@@ -142,12 +146,12 @@ def _grouped(job: PreparedFit, groups: Any, rows: int | None, count: int, seed: 
     for group in order:
         chosen[group] = (held @ shares[group] + 1e-9 * held.sum(1)).argmin()
         held[chosen[group]] += shares[group]
-    folds = np.zeros(len(groups), int)
+    folds = np.zeros(np.asarray(groups).size, int)
     folds[position] = chosen[names.searchsorted(labels)]
     return _by_position(folds, count)
 
 
-def _indices(given: Any, rows: int | None) -> np.ndarray:
+def _indices(given: ArrayLike, rows: int | None) -> np.ndarray:
     given = np.asarray(given)
     if given.dtype == bool and given.ndim == 1 and rows in (None, len(given)):
         given = np.flatnonzero(given)
@@ -158,12 +162,14 @@ def _indices(given: Any, rows: int | None) -> np.ndarray:
     return np.sort(given)
 
 
-def _listed(cv: Any, X: Any, y: Any, groups: Any, rows: int | None) -> Partition | Pairs:
+def _listed(
+    cv: SplitRule, X: Features, y: Targets, groups: ArrayLike | None, rows: int | None
+) -> Partition | Pairs:
     if hasattr(cv, "split") and not isinstance(cv, str):
         if rows is None:
             raise ValueError("A splitter needs all the rows. For a Stream, pass a number of folds.")
-        y = np.asarray(X[y] if isinstance(y, str) else y)
-        cv = cv.split(np.empty((rows, 0)), y, groups)
+        X, [y] = by_name.split_off(X, y)
+        cv = cv.split(X, np.asarray(y), groups)
     elif isinstance(cv, str) or not isinstance(cv, Iterable):
         raise ValueError(
             f"cv must be a number of folds, 'loo', a splitter or (train, test) pairs; got {cv!r}."
@@ -171,10 +177,10 @@ def _listed(cv: Any, X: Any, y: Any, groups: Any, rows: int | None) -> Partition
     elif groups is not None:
         raise ValueError("groups has no effect on (train, test) pairs. Leave one of them out.")
     try:
-        pairs = [(train, test) for train, test in cv]
+        given = [(train, test) for train, test in cv]
     except TypeError as error:
         raise ValueError("cv must yield (train, test) pairs of row numbers.") from error
-    pairs = [(_indices(train, rows), _indices(test, rows)) for train, test in pairs]
+    pairs = [(_indices(train, rows), _indices(test, rows)) for train, test in given]
     if not pairs:
         raise ValueError("cv yields no (train, test) pairs. A generator can be used only once.")
     every = np.arange(rows or 0)
@@ -208,9 +214,9 @@ def _check_sizes(job: PreparedFit, count: int) -> None:
 
 
 def make_splits(
-    job: PreparedFit, cv: Any, X: Any, y: Any, groups: Any, seed: int
+    job: PreparedFit, cv: SplitRule, X: Features, y: Targets, groups: ArrayLike | None, seed: int
 ) -> Partition | Pairs:
-    rows = None if isinstance(X, Stream) else X.shape[0] if hasattr(X, "shape") else len(X)
+    rows = None if isinstance(X, Stream) else X.shape[0] if hasattr(X, "shape") else len(X)  # type: ignore[arg-type]
     if not isinstance(cv, Integral):
         splits = cluster.together(job.mesh, lambda: _listed(cv, X, y, groups, rows))
         cluster.agree(job.mesh, "their folds", lambda: (type(splits), splits.folds))

@@ -1,0 +1,155 @@
+"""A file's columns in their roles, and all that was assumed to find them."""
+
+import re
+from collections.abc import Iterator
+from types import SimpleNamespace
+
+import numpy as np
+
+from jaxreg.objective.families import family_name
+from jaxreg.tables.cells import Spelling, as_code
+from jaxreg.tables.files import Layout, TableFile, as_category
+from jaxreg.tables.frames import column_values
+from jaxreg.tables.labels import lookalikes, warn_of_lookalikes
+from jaxreg.tables.text import listing
+
+BATCH_ROWS = 65_536
+_FAMILIES = ("gaussian", "binomial", "multinomial", "poisson", "gamma")
+_WITH_EXPOSURE = ("poisson", "gamma")
+# What pandas and R save beside a table: a first column with no name, or its Parquet form.
+_ROW_LABELS = r"column0+|__index_level_\d+__"
+_MOST_CLASSES = 2000  # a target with more is refused later, and need not be read here
+
+
+def log_exposure(name: str, values: np.ndarray) -> np.ndarray:
+    for value in values[~((values > 0) & (values < np.inf))][:1]:
+        found = "a gap" if np.isnan(value) else value
+        raise ValueError(f"The exposure {name!r} must be above 0 in every row, but holds {found}.")
+    return np.log(values)
+
+
+def opened(options: SimpleNamespace, spelling: Spelling, expected: str) -> TableFile:
+    layout = Layout(skip=options.skip, header=options.header, sheet=options.sheet)
+    return TableFile(options.file, spelling, layout, expected)
+
+
+def named_columns(file: TableFile, given: list[str] | None) -> list[str]:
+    """From an option that is repeated, or that lists names with commas."""
+    whole = {name.casefold() for name in file.types}
+    parts = ([item] if item.casefold() in whole else item.split(",") for item in given or [])
+    return [file.find(name) for names in parts for name in names]
+
+
+class TrainingTable:
+    def __init__(self, options: SimpleNamespace) -> None:
+        spelling = Spelling(options.na or [], options.decimal or ".", options.date_format)
+        self.file = opened(options, spelling, options.target)
+        self._remarks: dict[str, list[str]] = {}
+        self._assign_roles(options)
+        lacking = self._choose_rows()
+        self.family, reason = self._family(options.family)
+        self._check_classes()
+        self._remarks |= {
+            "Read as categories": [n for n in self.features if self.file.is_text(self.sql[n])],
+            "Read as dates or times": [f"{n} as {form}" for n, form in spelling.dates.items()],
+            "Renamed, since the header repeats their names": list(self.file.renamed),
+            "Offset by the log of": [self.exposure] * bool(self.exposure),
+        }
+        self.assumed = [
+            f"Target {self.target!r}: family {self.family}, {reason}.",
+            *(f"{what}: {listing(names, 8)}." for what, names in self._remarks.items() if names),
+            *lacking,
+        ]
+
+    def _assign_roles(self, options: SimpleNamespace) -> None:
+        file, given = self.file, (options.target, options.weights, options.exposure, options.groups)
+        roles = [name and file.find(name) for name in given]
+        self.target, self.weights, self.exposure, self.groups = roles
+        if self.target in roles[1:]:
+            raise ValueError(
+                f"The target {self.target!r} cannot also give weights, exposure or groups."
+            )
+        dropped, codes = named_columns(file, options.drop), named_columns(file, options.categorical)
+        file.check_unrepeated(roles, known=dropped)
+        self.categories = {name: list[str]() for name in codes} | file.declared_levels()
+        others = [name for name in file.types if name not in (*roles, *dropped)]
+        index = [name for name in others if re.fullmatch(_ROW_LABELS, name) and name not in codes]
+        others = [name for name in others if name not in index]
+        numeric = [name for name in (self.weights, self.exposure) if name]
+        self.sql = file.typed([self.target, *numeric, *others], codes, numeric)
+        self.features = [name for name in others if name not in file.empty]
+        self._worded = file.is_text(self.sql[self.target]) and self.target not in codes
+        self._remarks["Ignored as empty"] = [name for name in others if name in file.empty]
+        self._remarks["Ignored as row labels"] = index
+
+    def _choose_rows(self) -> list[str]:
+        """Those that have a target. What is returned tells of the others."""
+        file, target = self.file, self.target
+        if self._worded:
+            self.sql[target] = file.spelling.value(target)
+        self.where = f"{self.sql[target]} IS NOT NULL"
+        self.rows, lacking = file.aggregate(
+            f"count(*) FILTER ({self.where})",
+            f"count(*) FILTER (NOT ({self.where} OR {file.blank}))",
+        )
+        if not self.rows or not self.features:
+            lack = "no columns besides the target" if self.rows else f"no rows with a {target!r}"
+            raise ValueError(f"{str(file.path)!r} has {lack}, so there is nothing to fit.")
+        keep = f" If NA or null is a class, pass --categorical {target!r}." * self._worded
+        return [f"Dropped {lacking:,} row(s) with no target.{keep}"] * bool(lacking)
+
+    def _family(self, given: str | None) -> tuple[str, str]:
+        sql = self.sql[self.target]
+        if given is not None:
+            allowed = _WITH_EXPOSURE if self.exposure else _FAMILIES
+            if family_name(given) not in allowed:
+                case = " with --exposure" * bool(self.exposure)
+                raise ValueError(f"--family must be one of {listing(allowed)}{case}.")
+            return str(family_name(given)), "as given"
+        if self.exposure:
+            return "poisson", "since there is an exposure"
+        few = self.file.aggregate(f"approx_count_distinct({sql})")[0] < 10
+        if few and self.file.aggregate(f"count(DISTINCT {sql})")[0] == 2:
+            return "binomial", "since it has two values"
+        if self.file.is_text(sql):
+            return "multinomial", "since it is text"
+        return "gaussian", "since it is a number"
+
+    def _check_classes(self) -> None:
+        file, sql = self.file, self.sql[self.target]
+        if (
+            not file.is_text(sql)
+            or file.aggregate(f"approx_count_distinct({sql})")[0] > _MOST_CLASSES
+        ):
+            return
+        if pair := lookalikes(sorted(filter(None, file.aggregate(f"list(DISTINCT {sql})")[0]))):
+            raise ValueError(
+                f"The column {self.target!r} has classes that differ only in letter case, spaces "
+                f"or Unicode form: {pair[0]!a} and {pair[1]!a}. Spell each class one way."
+            )
+
+    def batches(self, rows: int) -> Iterator[tuple]:
+        for table in self.file.tables(self.sql, self.where, rows):
+            y = column_values(table.select([self.target]), self.target)
+            labelled = self.family in ("binomial", "multinomial")
+            if labelled and y.dtype.kind == "f" and (y % 1 == 0).all():
+                y = y.astype(int)
+            weights, exposure = (
+                table[name].to_numpy() if name else None for name in (self.weights, self.exposure)
+            )
+            offset = None if exposure is None else log_exposure(self.exposure, exposure)
+            X = table.select(self.features)
+            for at, name in enumerate(self.features):
+                if name in self.categories and X[name].type in ("string", "large_string"):
+                    X = X.set_column(at, name, as_category(X[name], self.categories[name]))
+            yield X, y, weights, offset
+
+    def group_labels(self) -> np.ndarray | None:
+        if self.groups is None:
+            return None
+        sql = {"g": as_code(self.file.spelling.text(self.groups))}
+        column = next(self.file.tables(sql, self.where, self.rows))["g"].combine_chunks()
+        if column.null_count:
+            raise ValueError(f"The groups column {self.groups!r} has gaps. Give each row a group.")
+        warn_of_lookalikes(f"The column {self.groups!r}", column.unique().to_pylist())
+        return column.dictionary_encode().indices.to_numpy()

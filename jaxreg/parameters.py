@@ -1,0 +1,72 @@
+"""What each parameter means, said once for all the calls that take it."""
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import TypeVar
+
+F = TypeVar("F", bound=Callable[..., object])
+
+HEADING = "Parameters\n----------"
+SHARED = {
+    "X": "The features, of shape (rows, n), with no column of ones. The fit calls also take a "
+    "data frame, a SciPy sparse matrix, a `numpy.memmap` or a `Stream`.",
+    "y": "The target, of shape (rows,) or (rows, targets). The fit calls also take class labels "
+    "of any type, or the name of a column of X.",
+    "theta": "The intercept, then a coefficient for each column of X; with many targets or "
+    "classes, a column for each.",
+    "lam": "The strength of the penalty, 0 or more, against the sum of the rows' losses. In the "
+    "pure functions it may have one value for each target.",
+    "lams": "Values of lam, in any order. In the fit calls, None gives 100 that fall from the "
+    "null model.",
+    "family": "The loss: 'gaussian' (or 'linear'), 'binomial' (or 'logistic'), 'multinomial', "
+    "'poisson', 'gamma', or a family object.",
+    "penalty": "'l2' (or 'ridge'), 'l1' (or 'lasso'), 'elasticnet', or a penalty object.",
+    "weights": "A weight of 0 or more for each row, where 2 is a repeated row. With a frame, the "
+    "fit calls also take a column's name.",
+    "offset": "A known term of each row's linear predictor, such as the log of an exposure. With "
+    "a frame, the fit calls also take a column's name.",
+    "intercept": "If False, theta_0 is held at 0.",
+    "standardize": "Penalize the coefficients of columns scaled to unit sd. They are still "
+    "reported in the units of X.",
+    "dtype": "'float32' for quicker and rougher products with X. None is float64.",
+    "mesh": "A `jax.sharding.Mesh` with one axis, over whose devices the rows are spread.",
+    "tol": "The relative error in the coefficients that earns CONVERGED. None is 1e-6 in float64 "
+    "and 1e-3 in float32.",
+    "max_steps": "The most Newton steps. None is 200 for one lam and 1,000 for a path.",
+    "learning_rate": "The length of a step, as a multiple of the gradient.",
+    "cv": "A number of folds (None is 5), 'loo', a scikit-learn splitter, or (train, test) pairs "
+    "of row numbers.",
+    "groups": "A label for each row, or a column's name. Rows that share one stay in one fold.",
+    "rule": "'min' for the best lam, or '1se' for the largest within one standard error of it.",
+    "metric": "'deviance', 'mae', 'error_rate', 'auc', a loss `metric(y, prediction)`, or a "
+    "scikit-learn scorer or its name.",
+    "per_target": "Choose a lam for each column of y.",
+    "seed": "Fixes the random choice of rows.",
+    "factor": "What multiplies lam for each column, where 0 leaves it unpenalized: one number, "
+    "one for each column, or in the fit calls a dict that names some. None is 1.",
+    "lower": "The least value of each coefficient, given as `factor` is. None is no bound.",
+    "upper": "The greatest value of each coefficient, given as `factor` is. None is no bound.",
+    "ax": "The matplotlib axes to draw on. None makes a new figure.",
+    "class_weight": "A dict from labels to what multiplies their rows' weights, or 'balanced' to "
+    "give all classes the same total weight.",
+}
+
+
+def _filled(text: str) -> str:
+    return textwrap.fill(text, 92, break_on_hyphens=False)
+
+
+def documented(**own: str) -> Callable[[F], F]:
+    """Add every parameter's meaning to a docstring. `own` has those that are not shared."""
+
+    def extend(call: F) -> F:
+        names = [name for name in inspect.signature(call).parameters if name != "self"]
+        entries = (
+            f"{name}\n{textwrap.indent(_filled(own.get(name) or SHARED[name]), '    ')}"
+            for name in names
+        )
+        call.__doc__ = "\n".join([inspect.cleandoc(call.__doc__ or ""), "", HEADING, *entries])
+        return call
+
+    return extend
