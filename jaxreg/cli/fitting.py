@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from types import SimpleNamespace
 
-from jaxreg.cli.reading import BATCH_ROWS, TrainingTable
+from jaxreg.cli.reading import TrainingTable
 from jaxreg.cli.report import check_outputs, print_model
 from jaxreg.extras import require
 from jaxreg.objective.penalties.named import ElasticNet, Penalty, penalty_name
@@ -36,10 +36,10 @@ def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
         "max_steps": options.max_steps,
     }
     if options.stream:
-        X, y = Stream(lambda: table.batches(BATCH_ROWS)), None
+        X, y = Stream(table.batches), None
     else:
         check_room((table.rows, len(table.features)), 8, 4, way_out="Pass --stream.")
-        [(X, y, settings["weights"], settings["offset"])] = table.batches(table.rows)
+        X, y, settings["weights"], settings["offset"] = table.whole()
     if options.lam is not None:
         return fit(X, y, options.lam, **settings)
     folds = options.folds or "5"

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pyarrow import Table
 
 _SUFFIXES = ("", ".csv", ".txt", ".tsv", *PARQUET)
-_SIGNED = re.compile(r" *[-+]\d+[.,]?\d* *")  # a number, which is no formula
+_SIGNED = re.compile(r" *[-+]\d+[.,]?\d*([eE][-+]?\d+)? *")  # a number, which is no formula
 
 
 def _columns(model: Model, X: "Table", offset: np.ndarray | None) -> dict[str, np.ndarray]:
@@ -94,7 +94,7 @@ def _cell(value: object) -> object:
         return value
     # A spreadsheet would run such text as a formula.
     risky = value.lstrip().startswith(("=", "+", "-", "@")) and not _SIGNED.fullmatch(value)
-    return "'" * risky + printable(value)
+    return "'" * risky + "\n".join(map(printable, value.split("\n")))
 
 
 def _write(tables: Iterator["Table"], path: pathlib.Path) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from jaxreg.tables.files import Layout, TableFile, as_category
 from jaxreg.tables.frames import column_values
 from jaxreg.tables.labels import lookalikes, warn_of_lookalikes
 from jaxreg.tables.text import listing
+
+if TYPE_CHECKING:
+    from pyarrow import Table
 
 BATCH_ROWS = 65_536
 _FAMILIES = ("gaussian", "binomial", "multinomial", "poisson", "gamma")
@@ -128,27 +132,33 @@ class TrainingTable:
                 f"or Unicode form: {pair[0]!a} and {pair[1]!a}. Spell each class one way."
             )
 
-    def batches(self, rows: int) -> Iterator[tuple]:
-        for table in self.file.tables(self.sql, self.where, rows):
-            y = column_values(table.select([self.target]), self.target)
-            labelled = self.family in ("binomial", "multinomial")
-            if labelled and y.dtype.kind == "f" and (y % 1 == 0).all():
-                y = y.astype(int)
-            weights, exposure = (
-                table[name].to_numpy() if name else None for name in (self.weights, self.exposure)
-            )
-            offset = None if exposure is None else log_exposure(self.exposure, exposure)
-            X = table.select(self.features)
-            for at, name in enumerate(self.features):
-                if name in self.categories and X[name].type in ("string", "large_string"):
-                    X = X.set_column(at, name, as_category(X[name], self.categories[name]))
-            yield X, y, weights, offset
+    def batches(self) -> Iterator[tuple]:
+        return map(self._arguments, self.file.tables(self.sql, self.where, BATCH_ROWS))
+
+    def whole(self) -> tuple:
+        return self._arguments(self.file.whole(self.sql, self.where))
+
+    def _arguments(self, table: "Table") -> tuple:
+        """X, y, weights and offset."""
+        y = column_values(table.select([self.target]), self.target)
+        labelled = self.family in ("binomial", "multinomial")
+        if labelled and y.dtype.kind == "f" and (y % 1 == 0).all():
+            y = y.astype(int)
+        weights, exposure = (
+            table[name].to_numpy() if name else None for name in (self.weights, self.exposure)
+        )
+        offset = None if exposure is None else log_exposure(self.exposure, exposure)
+        X = table.select(self.features)
+        for at, name in enumerate(self.features):
+            if name in self.categories and X[name].type in ("string", "large_string"):
+                X = X.set_column(at, name, as_category(X[name], self.categories[name]))
+        return X, y, weights, offset
 
     def group_labels(self) -> np.ndarray | None:
         if self.groups is None:
             return None
         sql = {"g": as_code(self.file.spelling.text(self.groups))}
-        column = next(self.file.tables(sql, self.where, self.rows))["g"].combine_chunks()
+        column = self.file.whole(sql, self.where)["g"].combine_chunks()
         if column.null_count:
             raise ValueError(f"The groups column {self.groups!r} has gaps. Give each row a group.")
         warn_of_lookalikes(f"The column {self.groups!r}", column.unique().to_pylist())

@@ -3,6 +3,7 @@
 import glob
 import itertools
 import pathlib
+import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -100,6 +101,13 @@ class TableFile:
         """The file's own spelling of a column's name, whatever its case."""
         if name in self.types:
             return name
+        # Of names that differ only in letter case, either may have come second and been renamed.
+        written = {self.renamed.get(known, known): known for known in reversed(self.types)}
+        if name in written:
+            return written[name]
+        stem = re.sub(r"_\d+$", "", name)
+        if stem in written and any(stem != w and stem.lower() == w.lower() for w in written):
+            return written[stem]
         for known in self.types:
             if appearance(known) == appearance(name):
                 return known
@@ -138,13 +146,17 @@ class TableFile:
         """SQL for each column. Those in `labels` are text; those in `numbers` may not be."""
         spelling, columns = self.spelling, {}
         unknown = [name for name in names if name not in labels and self.types[name] in _TEXTS]
+        plain = self._plain_numbers(unknown)
+        unknown = [name for name in unknown if name not in plain]
         with self._reading():
             row = self.aggregate("1", *map(spelling.profile, unknown))
             profiles = dict(zip(unknown, row[1:], strict=True))
             self.empty = [name for name, profile in profiles.items() if not profile[0]]
             for name in names:
                 kind, sql, text = self.types[name], None, spelling.text(name)
-                if name in profiles:
+                if name in plain:
+                    sql = f"{quoted(name)}::DOUBLE"
+                elif name in profiles:
                     sql = spelling.typed(name, self._raw, profiles[name], name in numbers)
                 elif kind in _DATES and name not in labels:
                     sql = f"{quoted(name)}::TIMESTAMP"
@@ -161,6 +173,14 @@ class TableFile:
                 columns[name] = sql or (as_code(text) if name in labels else text)
         return columns
 
+    def _plain_numbers(self, names: list[str]) -> set[str]:
+        """The columns in which every cell is a number as it stands, which are quick to read."""
+        if self.spelling.na or self.spelling.decimal != ".":
+            return set()
+        counts = (f"count(*) FILTER (isfinite(try_cast({quoted(n)} AS DOUBLE)))" for n in names)
+        rows, *numbers = self.aggregate("count(*)", *counts)
+        return {name for name, count in zip(names, numbers, strict=True) if count == rows > 0}
+
     def is_text(self, sql: str) -> bool:
         return self._raw.select(sql).types[0].id == "varchar"
 
@@ -174,6 +194,9 @@ class TableFile:
         with self._reading():
             for batch in self._raw.filter(where).select(chosen).arrow(rows):
                 yield self._arrow.table(batch.columns, names=list(columns))
+
+    def whole(self, columns: dict[str, str], where: str) -> "pyarrow.Table":
+        return self._arrow.concat_tables(self.tables(columns, where, _CELLS_AT_ONCE))
 
 
 def as_category(column: "pyarrow.ChunkedArray", declared: list[str]) -> "pyarrow.DictionaryArray":

@@ -116,8 +116,9 @@ def kind_of(series: "Series") -> Kind:
 def declared_levels(series: "Series") -> list[str]:
     """Those of a category, in their order. A polars Categorical declares none."""
     nw, native = _narwhals(), series.to_native()
-    if series.implementation.is_pyarrow():
-        values = [value for chunk in native.chunks for value in chunk.dictionary.to_pylist()]
+    if series.implementation.is_pyarrow() or hasattr(native.dtype, "pyarrow_dtype"):
+        chunks = require("pyarrow", "files").chunked_array(series.to_arrow()).chunks
+        values = [value for chunk in chunks for value in chunk.dictionary.to_pylist()]
     elif series.implementation.is_polars():
         values = list(native.dtype.categories) if series.dtype == nw.Enum else []
     else:

@@ -13,6 +13,8 @@ from jaxreg.tables.sheets import Row
 from jaxreg.tables.text import listing
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
+_GAP = re.compile(r"\s*(\W*|#?n/?a|nan|null)\s*", re.IGNORECASE)
+_YEAR = re.compile(r"\s*(19|20)\d\d\s*")
 _TITLE_ROWS = 30
 _FEW_VALUES = 0.2  # text with this share of distinct cells would have shown its first one again
 
@@ -21,7 +23,7 @@ class Header(NamedTuple):
     line: int  # the rows start after it
     cells: list[str]  # as they were written
     names: list[str]  # one for each column, distinct in any letter case
-    renamed: dict[str, str]  # each repeat's new name, and the name that it repeats
+    renamed: dict[str, str]  # each repeat's new name, and its name as written
     needed: int  # a row may leave out the unnamed columns after so many
 
 
@@ -46,6 +48,8 @@ def _is_sequence(names: list[str]) -> bool:
     steps = np.diff([float(name.replace(",", ".")) for name in names])
     if not len(steps) or (steps <= 0).any():
         return False
+    if all(map(_YEAR.fullmatch, names)):
+        return True
     return bool((steps == 1).all() or len(steps) > 4 or (len(steps) > 1 and not np.ptp(steps)))
 
 
@@ -55,12 +59,13 @@ def _looks_like_data(names: list[str], rows: list[Row]) -> bool:
         values = [cell.strip() for cell in cells if cell.strip()]
         if _NUMBER.fullmatch(name):
             numbers.append(name)
+        elif _GAP.fullmatch(name):
+            continue
         elif name.strip() in values:
             repeats = True
-        elif name.strip() and (
-            2 * sum(1 for value in values if _NUMBER.fullmatch(value)) > len(values)
-            or len(set(values)) < _FEW_VALUES * len(values)
-        ):
+        elif 2 * sum(1 for value in values if _NUMBER.fullmatch(value)) > len(values) or len(
+            set(values)
+        ) < _FEW_VALUES * len(values):
             return False
     return not _is_sequence(numbers) if numbers else repeats
 
@@ -76,14 +81,14 @@ def _has_row_labels(names: list[str], rows: list[Row]) -> bool:
 
 def _distinct(cells: list[str]) -> tuple[list[str], dict[str, str]]:
     digits, taken = len(str(len(cells) - 1)), {cell.strip().lower() for cell in cells}
-    names, renamed, first = [], {}, dict[str, str]()
+    names, renamed, seen = [], {}, set()
     for at, cell in enumerate(cells):
         name = cell.strip() or f"column{at:0{digits}}"
-        if name.lower() in first:
+        if name.lower() in seen:
             free = (f"{name}_{n}" for n in itertools.count(1) if f"{name}_{n}".lower() not in taken)
-            renamed[name := next(free)] = first[name.lower()]
+            renamed[name := next(free)] = cell.strip()
         taken.add(name.lower())
-        first[name.lower()] = name
+        seen.add(name.lower())
         names.append(name)
     return names, renamed
 

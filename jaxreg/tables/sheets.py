@@ -61,11 +61,12 @@ def text_rows(path: pathlib.Path, expected: str | None, skip: int) -> Iterator[R
             sample = list(itertools.islice(file, skip, skip + SAMPLE))
             separator, text = _separator(sample, expected), "".join(sample)
             mark = re.escape(separator)
+            escaped = re.search(rf'\\"[^{mark}\n]', text) and '\\""' not in text  # as R writes
             rows = _split(
                 itertools.chain(["\n"] * skip, sample, file),
                 separator,
                 strict=separator == " " or not re.search(rf'" +({mark}|\n)', text),
-                escapechar="\\" if re.search(rf'\\"[^{mark}\n]', text) else None,  # as R writes
+                escapechar="\\" if escaped else None,
             )
             yield from rows
     except (UnicodeError, OSError) as error:

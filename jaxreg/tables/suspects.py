@@ -15,6 +15,7 @@ _INDEX_NAME = r"row[._ ]?names?|unnamed: \d+(\.\d+)?|__index_level_\d+__"
 _ROUNDING = 1e-3  # a printed total may be off by this share
 # In fewer rows than these, chance can make two columns add up, or make one add up or count.
 _FEW_ROWS, _ENOUGH_ROWS = 4, 10
+_FOOTER = 3  # rows
 _MOST_SKIPPED = 0.2  # the share of row numbers that may be missing, as when rows were dropped
 
 
@@ -25,7 +26,9 @@ class _Run:
     rows: int = 0
     total: float = 0.0
     last: float = -np.inf
-    largest: float = 0.0  # magnitude before the last
+    largest: float = 0.0  # the value of the greatest magnitude
+    place: int = 0  # and its row
+    non_zeros: int = 0
     low: float = np.inf
     high: float = -np.inf
     whole: bool = True
@@ -33,8 +36,10 @@ class _Run:
 
     def add(self, values: np.ndarray) -> None:
         values = np.where(np.isfinite(values), values, 0)
-        before = abs(self.last) if self.rows else 0
-        self.largest = max(self.largest, before, abs(values[:-1]).max(initial=0))
+        at = int(abs(values).argmax())
+        if abs(values[at]) > abs(self.largest):
+            self.largest, self.place = values[at], self.rows + at
+        self.non_zeros += int(np.count_nonzero(values))
         self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
         self.whole = self.whole and bool((values == values.round()).all())
         self.rising = self.rising and bool((np.diff(values, prepend=self.last) > 0).all())
@@ -42,9 +47,12 @@ class _Run:
         self.last = values[-1]
 
     @property
-    def ends_in_total(self) -> bool:
-        size = abs(self.last)
-        return size > self.largest and abs(self.total - 2 * self.last) <= _ROUNDING * size
+    def has_total(self) -> bool:
+        """In the first or the last few rows, with or without a row of means."""
+        if self.non_zeros < _FEW_ROWS or 0 < self.place < self.rows - _FOOTER:
+            return False
+        rest = self.total / self.largest - 2
+        return min(abs(rest), abs(rest - 1 / (self.rows - 2))) <= _ROUNDING
 
     @property
     def counts_rows(self) -> bool:
@@ -56,10 +64,10 @@ class _Run:
         return complete or (self.rising and self.high * (1 - _MOST_SKIPPED) <= self.rows)
 
 
-def ends_in_total(values: np.ndarray) -> bool:
+def has_total(values: np.ndarray) -> bool:
     run = _Run()
     run.add(values)
-    return run.ends_in_total
+    return run.has_total
 
 
 class Suspects:
@@ -78,7 +86,7 @@ class Suspects:
         """`counts` has each of a frame's columns, with how often each label occurs in it."""
         if sign := self._sign_of_totals(counts):
             warn(
-                f"The last row looks like a row of totals: {sign}. It was fitted as data. "
+                f"There seems to be a row of totals: {sign}. It was fitted as data. "
                 "If it is a total, remove that row.",
                 UserWarning,
             )
@@ -98,9 +106,11 @@ class Suspects:
     def _sign_of_totals(self, counts: dict[str, Counter[str]]) -> str | None:
         for name, label in self.last_labels.items():
             if re.fullmatch(TOTAL_LABEL, label.strip(), re.IGNORECASE) and counts[name][label] == 1:
-                return f"it is labelled {label!r}"
-        sums = [name for name, run in self.runs.items() if run.ends_in_total]
-        if not sums or self.runs[sums[0]].rows < (_FEW_ROWS if len(sums) > 1 else _ENOUGH_ROWS):
+                return f"the last row is labelled {label!r}"
+        sums = [name for name, run in self.runs.items() if run.has_total]
+        if not sums or self.runs[sums[0]].non_zeros < (
+            _FEW_ROWS if len(sums) > 1 else _ENOUGH_ROWS
+        ):
             return None
         where = ", ".join("the target" if name is TARGET else repr(name) for name in sums[:5])
-        return f"it is the sum of the rows above in {where}"
+        return f"row {self.runs[sums[0]].place + 1:,} (from 1) is the sum of the others in {where}"

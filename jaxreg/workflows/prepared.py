@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import jax
 import numpy as np
@@ -23,9 +23,10 @@ from jaxreg.paths.plan import Outline, Plan, make_plan
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.wide import ExplicitRows
+from jaxreg.tables.schema import Schema
 from jaxreg.workflows.data import by_name, cluster, inputs, placement, sources
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets, is_sparse
-from jaxreg.workflows.data.sources import Bases, Encoding, Source
+from jaxreg.workflows.data.sources import Encoding, Source
 from jaxreg.workflows.progress import Bar, progress
 from jaxreg.workflows.results import outcomes
 from jaxreg.workflows.selection.grid import POINTS
@@ -188,6 +189,21 @@ class PreparedFit:
         return fits
 
 
+def _without_base_levels(options: Options, schema: Schema) -> Schema:
+    """With no penalty a category's first level is spare, unless bounds tell it from the others."""
+    n = len(schema.names)
+    penalty, bounded = (
+        by_name.for_features(as_penalty(options.penalty), schema, n),
+        np.zeros(n, bool),
+    )
+    for bound in (vars(penalty).get(name) for name in ("lower", "upper")):
+        if bound is not None and np.shape(bound) in ((), (n,)):
+            bounded |= np.isfinite(bound)
+    spare = [c for c in schema.columns if c.levels and not bounded[schema.features[c.name]].any()]
+    names = {column.name for column in spare[not options.intercept :]}
+    return Schema([replace(column, reference=column.name in names) for column in schema.columns])
+
+
 def _bound(penalty: Penalty, encoding: Encoding) -> BoundPenalty:
     penalty = by_name.for_features(penalty, encoding.schema, encoding.features)
     bound = penalty.bind(encoding.features, np.float64, np)
@@ -268,9 +284,9 @@ def prepared(
         X = placement.readable(X, mesh)
         grid = cluster.together(mesh, lambda: _checked_lams(lams, many, options))
         unpenalized = grid is not None and not grid.any()
-        bases: Bases = ("all" if options.intercept else "all but one") if unpenalized else "none"
+        adapt = partial(_without_base_levels, options) if unpenalized else lambda schema: schema
         source, encoding = sources.read(
-            X, y, options.weights, options.offset, options.family, dtype, mesh, bases
+            X, y, options.weights, options.offset, options.family, dtype, mesh, adapt
         )
         penalty = cluster.together(mesh, lambda: _bound(as_penalty(options.penalty), encoding))
         cluster.agree(mesh, "columns, lams, offset or options", lambda: (

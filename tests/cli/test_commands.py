@@ -120,6 +120,7 @@ def test_from_file_to_predictions(run, tmp_path):
         ("fit t.csv", CLEAN, "--target"),
         ("predict t.csv t.csv", CLEAN, "not a jaxreg model"),
         ("fit t.csv --target price", "\n".join(LINES[1:]), "--no-header"),
+        ("fit t.csv --target 1", "6,NA,1\n8,2,0\n5,3,1\n", "looks like data"),
         ("fit t.csv --target 33.6", "148,33.6\n85,26.6\n183,23.3\n", "looks like data"),
         ("fit t.csv --target price", CLEAN.replace("age", "price"), "repeats the name 'price'"),
         ("fit t.csv --target price", CLEAN + '1,1,wood,"1\n2,2,wood,2\n', "Line 502"),
@@ -127,7 +128,7 @@ def test_from_file_to_predictions(run, tmp_path):
         ("fit t.csv --target kind --family logistic", CLEAN, "--family multinomial"),
         ("fit t.csv --target price --folds 900", CLEAN, "Lower --folds"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_errors_are_one_line_and_spare_the_output(run, tmp_path, line, text, message):
     (tmp_path / "out").write_text("old")
@@ -194,7 +195,7 @@ def test_the_demo(run):
 
 
 def test_a_header_of_years_is_a_header(run):
-    text = CLEAN.replace(LINES[0], "2019,2020,kind,2021")
+    text = CLEAN.replace(LINES[0], "2010,2020,kind,2021")
     assert_allclose(theta_of(run("fit t.csv --target 2021 --lam 2 --json", text)), TRUTH, atol=1e-8)
 
 
@@ -223,3 +224,17 @@ def test_kept_columns_are_copied_as_text(run):
     assert [row[0] for row in rows] == ["id", "'=1+1", *ids[2:]]
     assert [float(row[1]) for row in rows[1:]] == Y.tolist()
     assert_allclose([float(row[2]) for row in rows[1:]], TRUTH[0] + PLAIN @ TRUTH[1:], atol=1e-7)
+
+
+def test_names_that_differ_only_in_case(run):
+    run("fit t.csv --target y --lam 0 -o m", "T,t,Y,y\n1,0,0,2\n0,1,0,5\n0,0,0,0\n0,0,1,0\n")
+    for text in ("T,t,Y\n1,0,0\n", "t,Y,T\n0,0,1\n"):
+        assert float(run("predict m t.csv", text).split()[1]) == pytest.approx(2)
+
+
+def test_a_file_of_many_batches(run, monkeypatch):
+    monkeypatch.setattr("jaxreg.tables.files._CELLS_AT_ONCE", 64)
+    assert_allclose(
+        theta_of(run("fit t.csv --target price --lam 2 --json", CLEAN)), TRUTH, atol=1e-8
+    )
+    assert "500 rows" in run("fit t.csv --target price --groups age")

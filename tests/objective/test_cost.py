@@ -68,7 +68,7 @@ def test_a_row_of_weight_zero_may_overflow():
         ({"offset": np.ones(1)}, "offset must"),
         ({"lam": np.ones(7)}, "sweep"),
         ({"penalty": jaxreg.L2(factor=np.ones(7))}, "none for the intercept"),
-        ({"family": "logistic"}, "binomial"),
+        ({"family": "logit"}, "binomial"),
     ],
 )
 def test_nothing_broadcasts(change, message):

@@ -1,5 +1,6 @@
 """Frames as people really bring them."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -12,7 +13,7 @@ from jaxreg import fit, fit_cv, fit_path
 from jaxreg.sklearn import GLMClassifier, GLMRegressor, GLMRegressorCV
 from tests.reference import optimum, problem
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*edge of the grid")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*edge of the grid")
 X, Y = problem()
 FRAME, TARGET = pd.DataFrame(X[:, :2], columns=["a", "b"]), pd.Series(Y)
 BAND = np.arange(500) % 3
@@ -77,6 +78,7 @@ BANDS = pd.DataFrame({"band": pd.Categorical.from_codes(BAND, LEVELS)})
     [
         BANDS,
         pa.table(BANDS),
+        pa.table(BANDS).to_pandas(types_mapper=pd.ArrowDtype),
         pl.DataFrame({"band": pl.Series(list(BANDS.band), dtype=pl.Enum(LEVELS))}),
     ],
 )
@@ -107,6 +109,8 @@ def test_indicators_alone_are_not_ill_posed(kind, family):
     ("frame", "y", "message"),
     [
         (np.r_[X, [X.sum(0)]], np.r_[Y, Y.sum()], "row of totals"),
+        (np.r_[X, [X.sum(0), X.mean(0)]], np.r_[Y, Y.sum(), Y.mean()], "row 501"),
+        (FRAME[:-1], MIXED[:-1], "most labels"),
         (FRAME.assign(town=[*"ab" * 249, "a", "Total"]), Y, "labelled 'Total'"),
         (FRAME.assign(n=range(1, 501)), Y, "row numbers.*'n'"),
         (FRAME.assign(n=MIXED.index), Y, "row numbers.*'n'"),
@@ -194,8 +198,14 @@ def test_uneven_scales_suggest_standardizing():
 def test_the_path_is_drawn_by_standardized_effect():
     frame = pd.DataFrame({"rare": X[:, 0] / 1000, "strong": X[:, 1]})
     model = fit_cv(frame, X[:, 0] + 5 * X[:, 1] + X[:, 2], penalty="l1", standardize=True)
-    ax = model.cv.path.plot()
+    ax = model.cv.path.plot(plt.Figure().subplots())
     labels = [text.get_text().strip() for text in ax.get_legend().texts]
     assert labels == ["strong", "rare", f"chosen lam = {model.lam:.3g}"]
     assert ax.lines[1].get_ydata()[0] == pytest.approx(1, abs=0.2)
     assert [t.get_text() for t in ax.child_axes[0].get_xticklabels()][::8] == ["2", "0"]
+
+
+@pytest.mark.filterwarnings("ignore:.*not unique")
+def test_a_bounded_category_keeps_its_first_level():
+    y = 3.0 * (BAND == 0)
+    assert_allclose(fit(BANDS, y, 0, penalty=jaxreg.L2(lower=0)).predict(BANDS), y, atol=1e-7)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from jaxreg.parameters import documented
 from jaxreg.tables.frames import Frame, is_frame
 from jaxreg.tables.schema import Schema, feature_names
 from jaxreg.tables.survey import Survey
-from jaxreg.tables.suspects import TARGET, ends_in_total
+from jaxreg.tables.suspects import TARGET, has_total
 from jaxreg.workflows.data import by_name, cluster, inputs, targets
 from jaxreg.workflows.data.inputs import Batch, Features, Matrix, PerRow
 
@@ -29,8 +29,8 @@ T = TypeVar("T", bound=Matrix | None)
 _CHUNK_NUMBERS = 2**20
 _COLUMNS_SUMMED = 20
 
-# Which categories leave out their first level. With no penalty, that one is spare.
-Bases: TypeAlias = Literal["none", "all", "all but one"]
+# Turns the schema that was learned into the one that is used.
+Adapt: TypeAlias = Callable[[Schema], Schema]
 
 
 @documented(batches="A function that starts the batches afresh each time it is called.")
@@ -173,13 +173,13 @@ def _look_for_totals(survey: Survey, raw: _Raw) -> None:
         return
     y = raw.used(raw.y).astype(float)
     survey.suspects.add_numbers(TARGET, y)
-    if isinstance(raw.X, np.ndarray) and len(y) and ends_in_total(y):
+    if isinstance(raw.X, np.ndarray) and len(y) and has_total(y):
         for j, column in enumerate(raw.used(raw.X[:, :_COLUMNS_SUMMED]).T):
             survey.suspects.add_numbers(f"x{j}", column)
 
 
 def _learned(
-    raws: Iterable[_Raw], family: str | BaseFamily, dtype: np.dtype, mesh: Mesh | None, bases: Bases
+    raws: Iterable[_Raw], family: str | BaseFamily, dtype: np.dtype, mesh: Mesh | None, adapt: Adapt
 ) -> Encoding:
     """Read `raws` for their labels and categories."""
     survey, labels, first = Survey(), np.array([]), None
@@ -203,12 +203,8 @@ def _learned(
         cause = "All weights are zero" if len(first.weights) else "X has 0 sample(s)"
         raise ValueError(f"{cause}, so there is nothing to fit. Pass rows with positive weight.")
     survey = Survey.merged(surveys)
-    schema = survey.schema() if is_frame(first.X) else None
+    schema = adapt(survey.schema()) if is_frame(first.X) else None
     survey.warn_of_suspects()
-    if schema is not None and bases != "none":
-        categories = [column for column in schema.columns if column.levels is not None]
-        for column in categories[bases != "all" :]:
-            column.reference = True
     classes, columns = None, first.y.shape[1:]
     if targets.has_classes(family):
         family, classes = targets.choose_classes(family, targets.distinct(list(found)), columns)
@@ -317,7 +313,7 @@ def read(
     family: str | BaseFamily,
     dtype: np.dtype,
     mesh: Mesh | None,
-    bases: Bases,
+    adapt: Adapt,
 ) -> tuple[Source, Encoding]:
     family = family_name(family)
     if isinstance(X, np.memmap) and X.ndim == 2 and not cluster.spans_processes(mesh):
@@ -326,7 +322,7 @@ def read(
     if not isinstance(X, Stream):
         raws = (_Raw.of(0, X, y, weights, offset) for _ in range(1))
         first, second = itertools.tee(raws)
-        encoding = _learned(first, family, dtype, mesh, bases)
+        encoding = _learned(first, family, dtype, mesh, adapt)
         return Source.of(cluster.together(mesh, lambda: encoding.batch(next(second)))), encoding
     if not (y is None and weights is None and offset is None):
         cure = "Leave them out." if y is None else "Pass lam or lams by name."
@@ -337,5 +333,5 @@ def read(
     head = passes.peek()
     # Plain numbers need no survey, which saves least squares a second pass.
     surveyed = passes.raws() if targets.has_classes(family) or is_frame(head.X) else [head]
-    encoding = _learned(surveyed, family, dtype, None, bases)
+    encoding = _learned(surveyed, family, dtype, None, adapt)
     return Source(lambda: passes.batches(encoding)), encoding

@@ -55,4 +55,10 @@ def scored(
     else:
         estimator = _Classifier(mean, eta, classes)
         truth = classes[y.argmax(1) if family.n_outputs > 1 else y[:, 0].astype(int)]
-    return scorer(estimator, _HeldOutRows(), truth, **weighted), 0.0
+    try:
+        return scorer(estimator, _HeldOutRows(), truth, **weighted), 0.0
+    except ValueError as error:
+        raise ValueError(
+            f"The scorer given as metric= fails on a fold: {error}. Choose one that suits y, or "
+            "set its options, such as pos_label, with sklearn.metrics.make_scorer."
+        ) from error
