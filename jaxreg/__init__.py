@@ -12,7 +12,8 @@ __version__ = "0.1.0"
 __all__ = [  # noqa: F405, RUF022
     "cost", "gradient", "hand_gradient", "predict", "gradient_step", "gradient_descent",
     "normal_equation", "solve", "sweep", "Descent", "Solution", "Status",
-    "Family", "Huber", "Multinomial", "Tweedie", "L1", "L2", "ElasticNet",
+    "Family", "Huber", "Multinomial", "Tweedie", "NegativeBinomial", "Cox",
+    "L1", "L2", "ElasticNet", "GroupLasso", "Quadratic", "MCP", "SCAD", "Penalty",
     "check_gradient", "fit", "fit_path", "fit_cv", "load", "Model", "Path", "Stream",
     "ConvergenceWarning",
 ]  # fmt: skip

@@ -4,8 +4,8 @@
 from jaxreg.descent.loop import gradient_descent
 from jaxreg.descent.steps import gradient_step
 from jaxreg.objective.cost import cost, gradient, hand_gradient, predict
-from jaxreg.objective.families import Family, Huber, Multinomial, Tweedie
-from jaxreg.objective.penalties import L1, L2, ElasticNet
+from jaxreg.objective.families import Cox, Family, Huber, Multinomial, NegativeBinomial, Tweedie
+from jaxreg.objective.penalties import L1, L2, MCP, SCAD, ElasticNet, GroupLasso, Penalty, Quadratic
 from jaxreg.solvers.normal import normal_equation
 from jaxreg.solvers.results import Descent, Solution, Status
 from jaxreg.solvers.solve import solve, sweep

@@ -12,7 +12,7 @@ SHARED = {
     "X": "The features, of shape (rows, n), with no column of ones. The fit calls also take a "
     "data frame, a SciPy sparse matrix, a `numpy.memmap` or a `Stream`.",
     "y": "The target, of shape (rows,) or (rows, targets). The fit calls also take class labels "
-    "of any type, or the name of a column of X.",
+    "of any type, or the name of a column of X, or a list of names.",
     "theta": "The intercept, then a coefficient for each column of X; with many targets or "
     "classes, a column for each.",
     "lam": "The strength of the penalty, 0 or more, against the sum of the rows' losses. In the "
@@ -20,8 +20,9 @@ SHARED = {
     "lams": "Values of lam, in any order. In the fit calls, None gives 100 that fall from the "
     "null model.",
     "family": "The loss: 'gaussian' (or 'linear'), 'binomial' (or 'logistic'), 'multinomial', "
-    "'poisson', 'gamma', or a family object.",
-    "penalty": "'l2' (or 'ridge'), 'l1' (or 'lasso'), 'elasticnet', or a penalty object.",
+    "'poisson', 'gamma', 'negative_binomial', 'cox', or a family object.",
+    "penalty": "'l2' (or 'ridge'), 'l1' (or 'lasso'), 'elasticnet', 'group', 'mcp', 'scad', or a "
+    "penalty object.",
     "weights": "A weight of 0 or more for each row, where 2 is a repeated row. With a frame, the "
     "fit calls also take a column's name.",
     "offset": "A known term of each row's linear predictor, such as the log of an exposure. With "
@@ -40,8 +41,11 @@ SHARED = {
     "groups": "A label for each row, or a column's name. Rows that share one stay in one fold.",
     "rule": "'min' for the best lam, or '1se' for the largest within one standard error of it.",
     "metric": "'deviance', 'mae', 'error_rate', 'auc', a loss `metric(y, prediction)`, or a "
-    "scikit-learn scorer or its name.",
+    "scikit-learn scorer or its name. For Cox, 'deviance' or 'concordance'.",
     "per_target": "Choose a lam for each column of y.",
+    "relax": "Blend each fit with the unpenalized fit on its support, and choose the blend too.",
+    "scale_lam": "Give each fold the same lam over its total weight, as glmnet does, and not the "
+    "same lam.",
     "seed": "Fixes the random choice of rows.",
     "factor": "What multiplies lam for each column, where 0 leaves it unpenalized: one number, "
     "one for each column, or in the fit calls a dict that names some. None is 1.",

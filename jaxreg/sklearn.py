@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from scipy.special import log_expit, log_softmax
 
 from jaxreg.extras import require
+from jaxreg.inference.concordance import concordance
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, family_name
-from jaxreg.objective.penalties.named import Penalty, as_penalty, penalty_name
+from jaxreg.objective.penalties import BasePenalty, as_penalty, penalty_name
 from jaxreg.parameters import documented
 from jaxreg.tables.frames import is_frame
 from jaxreg.tables.text import listing
@@ -44,7 +45,7 @@ _fitting = documented(sample_weight="A weight for each row, as `weights` is in `
 # The estimators are dataclasses, so a parameter that an older pickle lacks has its default.
 @dataclass(repr=False, eq=False, kw_only=True)
 class _GLM(BaseEstimator):
-    penalty: str | Penalty = "l2"
+    penalty: str | BasePenalty = "l2"
     intercept: bool = True
     standardize: bool = False
     tol: float | None = None
@@ -124,7 +125,12 @@ class _Regressor(RegressorMixin, _GLM):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         name = getattr(self.family, "name", family_name(self.family))
-        tags.target_tags.positive_only = name in ("poisson", "gamma", "tweedie")
+        tags.target_tags.positive_only = name in (
+            "poisson",
+            "gamma",
+            "tweedie",
+            "negative_binomial",
+        )
         return tags
 
     def _fit(
@@ -140,8 +146,13 @@ class _Regressor(RegressorMixin, _GLM):
         return self.model_.predict(X, offset=offset)
 
     def score(self, X: Features, y: ArrayLike, sample_weight: PerRow = None) -> float:
+        """R^2, or for Cox the concordance."""
         check_aligned(X=X, y=y, sample_weight=sample_weight)
-        return super().score(X, y, sample_weight)
+        check_is_fitted(self)
+        if not self.model_.family.couples_rows:
+            return super().score(X, y, sample_weight)
+        eta, times = self.model_._predictor(self._rows(X), None), np.asarray(y, float)
+        return concordance(eta, times, as_weights(sample_weight, len(eta)))
 
 
 def _weighted_by_class(
@@ -228,6 +239,8 @@ class _ChosenLam(_GLM):
     rule: str = "min"
     metric: MetricRule = "deviance"
     seed: int = 0
+    relax: bool = False
+    scale_lam: bool = False
 
     @_fitting
     def fit(

@@ -33,6 +33,18 @@ def problem(family="gaussian", m=500, n=6, seed=0):
     return X, draws[family]().astype(float)
 
 
+def overdispersed(m=500):
+    X, rng = problem(m=m)[0], np.random.default_rng(2)
+    return X, rng.poisson(np.exp(1 + X[:, :2] @ [0.6, -0.4]) * rng.gamma(2, 0.5, m)).astype(float)
+
+
+def survival(m=500, n=6):
+    """Times that are rounded, so that many are tied."""
+    X, rng = problem(m=m, n=n)[0], np.random.default_rng(2)
+    time, end = rng.exponential(np.exp(-X[:, :3] @ [0.8, -0.5, 0.3])), rng.exponential(2, m)
+    return X, np.c_[np.minimum(time, end).round(1), time < end]
+
+
 def extras(m=500, family=None):
     """An offset that all classes shared would cancel, so each has its own."""
     rng, shape = np.random.default_rng(1), (m, 3) if family == "multinomial" else m

@@ -55,16 +55,32 @@ def fit(
         str | None,
         _takes(
             "NAME",
-            "gaussian (linear), binomial (logistic), multinomial, poisson or gamma. "
-            "Inferred if left out.",
+            "gaussian (linear), binomial (logistic), multinomial, poisson, gamma, "
+            "negative-binomial or cox. Inferred if left out.",
         ),
     ] = None,
     penalty: Annotated[
-        str | None, _takes("NAME", "l2 (ridge, the default), l1 (lasso) or elasticnet.")
+        str | None,
+        _takes(
+            "NAME",
+            "l2 (ridge, the default), l1 (lasso), elasticnet, group, mcp or scad. "
+            "A,B chooses between two.",
+        ),
     ] = None,
     l1_ratio: Annotated[
-        float | None, Option(min=0, max=1, metavar="SHARE", help="The elastic net's share of L1.")
+        float | None,
+        Option(min=0, max=1, metavar="SHARE", help="The share of L1 in elasticnet or group."),
     ] = None,
+    gamma: Annotated[float | None, _takes("NUMBER", "That of mcp or scad.")] = None,
+    joint: Annotated[bool, Option("--joint", help="With group: tie the classes together.")] = False,
+    dispersion: Annotated[
+        float | None, _takes("NUMBER", "The negative binomial's. Estimated if left out.")
+    ] = None,
+    event: Annotated[
+        str | None,
+        _takes("COLUMN", "For cox: 1 for an event, 0 if censored. The target is the time."),
+    ] = None,
+    ties: Annotated[str | None, _takes("NAME", "For cox: efron (the default) or breslow.")] = None,
     standardize: Annotated[bool, Option(help="Penalize columns as if they had unit sd.")] = True,
     lam: Annotated[
         float | None, _takes("NUMBER", "Fit at this lam, with no cross-validation.")
@@ -75,8 +91,12 @@ def fit(
     folds: Annotated[str | None, _takes("N", "A number of folds (5 by default), or loo.")] = None,
     rule: Annotated[str, _takes("NAME", "min, or 1se for a simpler model.")] = "min",
     metric: Annotated[
-        str, _takes("NAME", "deviance, mae, error_rate, auc or a scikit-learn scorer.")
+        str, _takes("NAME", "deviance, mae, error_rate, auc, concordance or a scikit-learn scorer.")
     ] = "deviance",
+    relax: Annotated[bool, Option("--relax", help="Blend in the unpenalized refit.")] = False,
+    scale_lam: Annotated[
+        bool, Option("--scale-lam", help="Scale lam to each fold's size.")
+    ] = False,
     seed: Annotated[int, Option(min=0, metavar="N", help="Shuffles the folds.")] = 0,
     groups: Annotated[str | None, _takes("COLUMN", "Its groups stay within one fold.")] = None,
     weights: Annotated[str | None, _takes("COLUMN", "The rows' weights.")] = None,

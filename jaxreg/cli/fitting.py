@@ -1,5 +1,6 @@
 """`jaxreg fit`."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict
 from types import SimpleNamespace
@@ -7,7 +8,8 @@ from types import SimpleNamespace
 from jaxreg.cli.reading import TrainingTable
 from jaxreg.cli.report import check_outputs, print_model
 from jaxreg.extras import require
-from jaxreg.objective.penalties.named import ElasticNet, Penalty, penalty_name
+from jaxreg.objective.families import BaseFamily, as_family
+from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.tables.text import replacing
 from jaxreg.workflows.cv import fit_cv
 from jaxreg.workflows.data.inputs import check_room
@@ -16,22 +18,44 @@ from jaxreg.workflows.fit import fit
 from jaxreg.workflows.results.model import Model
 
 
-def _penalty(options: SimpleNamespace) -> str | Penalty:
-    name = penalty_name(options.penalty or ("l2" if options.l1_ratio is None else "elasticnet"))
-    if name == "elasticnet":
-        return ElasticNet(0.5 if options.l1_ratio is None else options.l1_ratio)
-    if name not in ("l1", "l2") or options.l1_ratio is not None:
+def _given(options: SimpleNamespace, *names: str) -> dict[str, object]:
+    values = {name: getattr(options, name) for name in names}
+    return {
+        name: value for name, value in values.items() if value is not None and value is not False
+    }
+
+
+def _unused(given: dict[str, object], taken: Collection[str], owner: str) -> None:
+    for name in given.keys() - taken:
+        raise ValueError(f"--{name.replace('_', '-')} does not apply to {owner}. Leave it out.")
+
+
+def _penalties(options: SimpleNamespace) -> list[BasePenalty]:
+    names = options.penalty or ("l2" if options.l1_ratio is None else "elasticnet")
+    try:
+        penalties = list(map(as_penalty, names.split(",")))
+    except ValueError:
         raise ValueError(
-            "--penalty must be l2 (ridge), l1 (lasso) or elasticnet, "
-            "and only the last takes --l1-ratio."
-        )
-    return name
+            "--penalty must be l2 (ridge), l1 (lasso), elasticnet, group, mcp or scad."
+        ) from None
+    given = _given(options, "l1_ratio", "gamma", "joint")
+    _unused(given, {name for each in penalties for name in vars(each)}, f"--penalty {names}")
+    return [
+        each.set_params(**{k: given[k] for k in given.keys() & vars(each)}) for each in penalties
+    ]
+
+
+def _family(name: str, options: SimpleNamespace) -> str | BaseFamily:
+    given, family = _given(options, "dispersion", "ties"), as_family(name, classes=2)
+    _unused(given, vars(family), f"the {name} family")
+    return type(family)(**given) if given else name
 
 
 def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
+    penalties = _penalties(options)
     settings = {
-        "family": table.family,
-        "penalty": _penalty(options),
+        "family": _family(table.family, options),
+        "penalty": penalties if len(penalties) > 1 else penalties[0],
         "standardize": options.standardize,
         "max_steps": options.max_steps,
     }
@@ -46,6 +70,7 @@ def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
     if folds != "loo" and not folds.isdecimal():
         raise ValueError(f"--folds must be a number or loo; got {folds!r}.")
     settings |= {"rule": options.rule, "metric": options.metric, "seed": options.seed}
+    settings |= {"relax": options.relax, "scale_lam": options.scale_lam}
     return fit_cv(
         X, y, cv=folds if folds == "loo" else int(folds), groups=table.group_labels(), **settings
     )
@@ -58,10 +83,12 @@ def run(options: SimpleNamespace) -> None:
         options.groups,
         options.rule != "min",
         options.metric != "deviance",
+        options.relax or options.scale_lam or "," in (options.penalty or ""),
     )
     if options.lam is not None and any(for_folds):
         raise ValueError(
-            "--plot, --folds, --groups, --rule and --metric need cross-validation. Leave out --lam."
+            "--plot, --folds, --groups, --rule, --metric, --relax, --scale-lam and a choice of "
+            "penalties need cross-validation. Leave out --lam."
         )
     check_outputs([options.file], [options.output, options.plot])
     with ExitStack() as stack:  # outputs take their places only if all goes well

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from pyarrow import Table
 
 BATCH_ROWS = 65_536
-_FAMILIES = ("gaussian", "binomial", "multinomial", "poisson", "gamma")
-_WITH_EXPOSURE = ("poisson", "gamma")
+_WITH_EXPOSURE = ("poisson", "gamma", "negative_binomial")
+_FAMILIES = ("gaussian", "binomial", "multinomial", *_WITH_EXPOSURE, "cox")
 # What pandas and R save beside a table: a first column with no name, or its Parquet form.
 _ROW_LABELS = r"column0+|__index_level_\d+__"
 _MOST_CLASSES = 2000  # a target with more is refused later, and need not be read here
@@ -66,12 +66,15 @@ class TrainingTable:
         ]
 
     def _assign_roles(self, options: SimpleNamespace) -> None:
-        file, given = self.file, (options.target, options.weights, options.exposure, options.groups)
+        file, given = (
+            self.file,
+            (options.target, options.weights, options.exposure, options.groups, options.event),
+        )
         roles = [name and file.find(name) for name in given]
-        self.target, self.weights, self.exposure, self.groups = roles
+        self.target, self.weights, self.exposure, self.groups, self.event = roles
         if self.target in roles[1:]:
             raise ValueError(
-                f"The target {self.target!r} cannot also give weights, exposure or groups."
+                f"The target {self.target!r} cannot also give weights, exposure, groups or events."
             )
         dropped, codes = named_columns(file, options.drop), named_columns(file, options.categorical)
         file.check_unrepeated(roles, known=dropped)
@@ -79,7 +82,7 @@ class TrainingTable:
         others = [name for name in file.types if name not in (*roles, *dropped)]
         index = [name for name in others if re.fullmatch(_ROW_LABELS, name) and name not in codes]
         others = [name for name in others if name not in index]
-        numeric = [name for name in (self.weights, self.exposure) if name]
+        numeric = [name for name in (self.weights, self.exposure, self.event) if name]
         self.sql = file.typed([self.target, *numeric, *others], codes, numeric)
         self.features = [name for name in others if name not in file.empty]
         self._worded = file.is_text(self.sql[self.target]) and self.target not in codes
@@ -104,6 +107,10 @@ class TrainingTable:
 
     def _family(self, given: str | None) -> tuple[str, str]:
         sql = self.sql[self.target]
+        if given is not None and (family_name(given) == "cox") != bool(self.event):
+            raise ValueError("--family cox and --event go together, with the time as --target.")
+        if self.event:
+            return "cox", f"with the events in {self.event!r}"
         if given is not None:
             allowed = _WITH_EXPOSURE if self.exposure else _FAMILIES
             if family_name(given) not in allowed:
@@ -141,6 +148,7 @@ class TrainingTable:
     def _arguments(self, table: "Table") -> tuple:
         """X, y, weights and offset."""
         y = column_values(table.select([self.target]), self.target)
+        y = np.c_[y, column_values(table.select([self.event]), self.event)] if self.event else y
         labelled = self.family in ("binomial", "multinomial")
         if labelled and y.dtype.kind == "f" and (y % 1 == 0).all():
             y = y.astype(int)

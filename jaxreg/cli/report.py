@@ -40,6 +40,7 @@ def print_model(model: Model, as_json: bool, top: int) -> None:
         "standardize": context.standardize,
         "rows": context.rows,
         "lam": model.lam,
+        "dispersion": model.dispersion,
         "status": model.status.name,
         "residual": model.residual,
         "classes": model.classes,

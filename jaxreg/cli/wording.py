@@ -5,6 +5,9 @@ import re
 _REWORDED = {
     r"family='(\w+)'": r"--family \1",
     r"cv='loo'": "--folds loo",
+    r"relax=True": "--relax",
+    r"scale_lam=True": "--scale-lam",
+    r"so it takes no Stream or mesh\. .*": "so leave out --stream.",
     r"Lower cv\b": "Lower --folds",
     r"\bcv must be": "--folds must be",
     r"\brule must be": "--rule must be",

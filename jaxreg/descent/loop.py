@@ -20,7 +20,7 @@ from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.lanes import in_turns
 from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import Penalty
+from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
@@ -56,7 +56,8 @@ def _uses_gram(problem: Problem, method: _Method) -> bool:
     """X'X costs about as much as n / 4 passes over the rows."""
     (m, n), whole = problem.rows.shape, method.batch_size is None or method.history
     passes = method.steps if whole else 0
-    return problem.family.quadratic and n <= min(m, 4 * passes, SQUARE_LIMIT - 1)
+    simple = problem.family.quadratic and problem.penalty.smooth_part().smooth
+    return simple and n <= min(m, 4 * passes, SQUARE_LIMIT - 1)
 
 
 def _rounding(problem: Problem, value: Array) -> Array:
@@ -133,7 +134,8 @@ def _descend(call: _Call, method: _Method) -> Descent:
     rounding = _rounding(problem, first)
 
     # With no bound on the curvature, an automatic rate is halved when a step raises the cost.
-    backtracks = rate is None and plain and problem.family.lipschitz is None
+    bounded = problem.family.lipschitz is not None and problem.penalty.smooth_part().smooth
+    backtracks = rate is None and plain and not bounded
     if rate is None and plain:
         rate = safe_rate(problem, lam, theta, size)
     start = _State(
@@ -189,7 +191,7 @@ def gradient_descent(
     key: jax.Array | None = None,
     history: bool = True,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
@@ -203,6 +205,12 @@ def gradient_descent(
     problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
     if operator.index(steps) < 0:
         raise ValueError(f"steps must be 0 or more; got {steps}.")
+    if batch_size is not None and problem.family.couples_rows:
+        raise ValueError(
+            f"The {problem.family.name} family's loss is no sum over rows. Leave out batch_size."
+        )
+    if optimizer is not None and problem.penalty.known_by_prox:
+        raise ValueError("A Penalty with a prox needs the plain step. Leave out optimizer.")
     if optimizer is not None:
         check_optimizer(optimizer, theta)
     if optimizer is not None and learning_rate is not None:

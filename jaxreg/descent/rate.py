@@ -33,11 +33,16 @@ def safe_rate(problem: Problem, lam: Array, theta: Array, batch_size: int | None
         problem,
         rows=rows._replace(y=jnp.zeros_like(rows.y[:, :1]), weights=bound, offset=None),
         family=Gaussian(),
+        penalty=problem.penalty.least_norm(),
     )
+    smooth = problem.masked_penalty.smooth_part()
 
     def multiply(_: Array, v: Array) -> Array:
         v = v / jnp.maximum(jnp.linalg.norm(v), jnp.finfo(v.dtype).tiny)
-        return problem.hold_intercept(evaluate(textbook.hand_gradient, v, squares, 0 * one, one))
+        product = evaluate(textbook.hand_gradient, v, squares, 0 * one, one)
+        if smooth.convex and not smooth.separable:
+            product += smooth.hessian_operator(theta[:1], lam.max())(v)
+        return problem.hold_intercept(product)
 
     start = problem.hold_intercept(1.5 + jnp.cos(jnp.arange(theta.shape[1], dtype=lam.dtype) ** 2))
     top = jax.lax.fori_loop(0, _POWER_STEPS, multiply, start[None])

@@ -13,7 +13,7 @@ from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
 from jaxreg.objective.cost import evaluate, nan_if_invalid
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import BoundPenalty, Penalty
+from jaxreg.objective.penalties import BasePenalty, BoundPenalty
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
 from jaxreg.parameters import documented
 
@@ -37,7 +37,7 @@ class SplitCost(NamedTuple):
 
     def rest(self, theta: Array) -> Array | float:
         """J less its smooth part."""
-        return self.kinks.value(theta, self.lam).sum() if self.kinks.selects else 0.0
+        return self.kinks.value(theta, self.lam).sum() if not self.kinks.smooth else 0.0
 
     def value(self, theta: Array) -> Array:
         return self.smooth(theta) + self.rest(theta)
@@ -64,7 +64,7 @@ def gradient_step(
     learning_rate: ArrayLike,
     *,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,

@@ -18,6 +18,7 @@ class Layout:
     """The one-axis mesh that rows are spread over, if any."""
 
     mesh: Mesh | AbstractMesh | None = None
+    whole: bool = False  # the rows cannot be split into blocks
 
     @property
     def devices(self) -> int:

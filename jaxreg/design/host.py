@@ -32,11 +32,19 @@ class HostDesign:
     weights: np.ndarray
     offset: np.ndarray | None
     views: list[MatrixView]  # X as it was given, then the centred copy if one has been needed
+    whole: bool  # the rows cannot be split into blocks
 
     @classmethod
-    def of(cls, X: Stored, y: np.ndarray, weights: np.ndarray, offset: np.ndarray | None) -> Self:
+    def of(
+        cls,
+        X: Stored,
+        y: np.ndarray,
+        weights: np.ndarray,
+        offset: np.ndarray | None,
+        whole: bool = False,
+    ) -> Self:
         view = MatrixView.of(X)
-        return cls(X=view, y=y, weights=weights, offset=offset, views=[view])
+        return cls(X=view, y=y, weights=weights, offset=offset, views=[view], whole=whole)
 
     def reweighted(self, weights: np.ndarray) -> Self:
         return replace(self, weights=weights)
@@ -87,6 +95,8 @@ class HostDesign:
         return Block(X=self.X, y=self.y, weights=self.weights, offset=self.offset)
 
     def blocks(self, outputs: int) -> list[Block]:
+        if self.whole:
+            return [self.block]
         return [self._block(rows) for rows in self._slices(outputs, _LEAST_ROWS)]
 
     def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:

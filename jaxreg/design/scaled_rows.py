@@ -83,6 +83,8 @@ class ScaledRows(NamedTuple):
 
     def block_size(self, outputs: int) -> int:
         """How many rows to read at once, for work that holds so many numbers for each."""
+        if self.rows.layout.whole:
+            return self.shape[0]
         outputs = max(outputs, 0 if self.scaling is None else self.shape[1])
         most = max(room_for(_TEMPORARIES * outputs, self.rows.y.dtype), _LEAST_ROWS)
         return min(most, max(_IN_CACHE // outputs, _FULL_SPEED_ROWS)) if on_cpu() else most

@@ -11,8 +11,10 @@ import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, namespace
+from jaxreg.linalg.dense import eigh
 from jaxreg.linalg.pencil import Pencil, typical_lam
 from jaxreg.linalg.products import matmul, row_grams
+from jaxreg.linalg.segments import ratio
 from jaxreg.paths import block_sums
 from jaxreg.paths.block_sums import Response
 from jaxreg.paths.curvature import Anchor, whiten
@@ -33,6 +35,14 @@ def _anchor(problem: ScaledProblem, theta: np.ndarray, lam: float) -> Anchor:
     hessian = problem.loss.evaluate([Request(theta[None], anchor=0)])[0].hessian
     assert hessian is not None
     return Anchor(lam=lam, theta=theta, damping=0.0, hessian=hessian)
+
+
+def inverse_root(matrix: np.ndarray, eps: float) -> np.ndarray:
+    """B such that B B' inverts a positive semidefinite matrix, with 0 along its flat directions."""
+    scale = np.asarray(ratio(1.0, np.sqrt(matrix.diagonal().clip(0))))
+    values, vectors = eigh(matrix * scale * scale[:, None])
+    kept = values > len(matrix) * eps * values[-1]
+    return np.asarray(scale[:, None] * vectors * ratio(1.0, np.sqrt(np.abs(values)) * kept))
 
 
 class RidgeSmoother:
@@ -99,7 +109,13 @@ class OneStep:
             active = problem.restricted(entries)
             anchor = Anchor(lam, theta[entries], 0.0, hessian[np.ix_(inner, inner)])
             smooth = replace(active, penalty=active.penalty.smooth_part())
-            basis = np.asarray(whiten(smooth, anchor).basis)
+            if problem.penalty.separable:
+                basis = np.asarray(whiten(smooth, anchor).basis)
+            else:
+                bend = active.penalty.hessian(anchor.theta, lam)
+                basis = inverse_root(
+                    active.with_penalty(anchor.hessian + bend, 0.0, 1.0), problem.eps
+                )
         # The basis for each class, on the columns in use, padded so that a device compiles little.
         own_class, columns = np.divmod(entries, self.theta.shape[-1])
         kept, bucket = np.union1d(0, columns), regression.design().bucket

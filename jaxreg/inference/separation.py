@@ -37,7 +37,7 @@ def separating_columns(regression: Regression, fits: Fits, lams: np.ndarray) -> 
     if len(used) <= _MOST_COEFFICIENTS:
         suspect[used] &= _inflated(problem.restricted(used), theta[used])
     effects, free_columns = (
-        a.reshape(regression.family.n_outputs, -1).max(0)[1:] for a in (abs(theta) * suspect, free)
+        a.reshape(-1, regression.penalty.size + 1).max(0)[1:] for a in (abs(theta) * suspect, free)
     )
     if not effects.any():
         effects = abs(theta * free).reshape(-1, len(effects) + 1).max(0)[1:]

@@ -13,7 +13,7 @@ from jaxreg.objective import textbook
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.families.guarded import Guarded
-from jaxreg.objective.penalties import BoundPenalty, Penalty
+from jaxreg.objective.penalties import BasePenalty, BoundPenalty
 from jaxreg.objective.problem import (
     Problem,
     as_array,
@@ -42,10 +42,11 @@ def evaluate(formula: Formula, theta: Array, problem: Problem, lam: Array, m: Ar
     ) -> Array:
         data = textbook.Data(X=rows.x, y=rows.y, weights=rows.weights, offset=rows.offset, m=m)
         family = Guarded(family, rows.weights) if problem.weighted else family
+        if mesh is not None:  # one device adds the penalty
+            lam = lam * (jax.lax.axis_index(mesh.axis_names[0]) == 0)
         return formula(theta, data, lam, family, penalty)
 
-    # Each device adds its share of the penalty.
-    args = problem.hold_intercept(theta), m, lam / rows.layout.devices
+    args, mesh = (problem.hold_intercept(theta), m, lam), rows.layout.mesh
     return on_each_device(local, rows, jax.lax.psum, *args, problem.family, problem.penalty)
 
 
@@ -87,7 +88,7 @@ def cost(
     lam: ArrayLike,
     *,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
@@ -113,7 +114,7 @@ def gradient(
     lam: ArrayLike,
     *,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
@@ -131,7 +132,7 @@ def hand_gradient(
     lam: ArrayLike,
     *,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,

@@ -14,7 +14,7 @@ from jaxreg.linalg.programs import note_shape
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
 from jaxreg.objective.notices import warn
-from jaxreg.objective.penalties import BoundPenalty, Penalty, as_penalty
+from jaxreg.objective.penalties import BasePenalty, BoundPenalty, as_penalty
 
 A = TypeVar("A", bound=Array)
 
@@ -39,8 +39,8 @@ class Problem:
 
     @property
     def target_shape(self) -> tuple[int, ...]:
-        """That of the separate fits. Classes are one fit."""
-        return self.output_shape if self.family.n_outputs == 1 else ()
+        """That of the separate fits. Classes are one fit, as are targets that a penalty joins."""
+        return () if self.family.n_outputs > 1 or self.penalty.joint else self.output_shape
 
     @property
     def masked_penalty(self) -> BoundPenalty:
@@ -148,6 +148,14 @@ def as_offset(offset: A | None, m: int, columns: tuple[int, ...]) -> A | None:
     return None if offset is None else namespace(offset).reshape(offset, (m, -1 if m else 1))
 
 
+def check_y_columns(family: BaseFamily, shape: tuple[int, ...]) -> None:
+    if family.y_columns and shape[1:] != (len(family.y_columns),):
+        raise ValueError(
+            f"The {family.name} family needs y with the columns {' and '.join(family.y_columns)}; "
+            f"got shape {shape}. Stack them, or with a frame pass a list of their names."
+        )
+
+
 def warn_if_offset_cancels(family: BaseFamily, offset: Array | None) -> None:
     if family.n_outputs > 1 and offset is not None and offset.ndim == 1:
         warn(
@@ -195,7 +203,7 @@ def make_problem(
     X: ArrayLike,
     y: ArrayLike,
     family: str | BaseFamily,
-    penalty: str | Penalty,
+    penalty: str | BasePenalty,
     weights: ArrayLike | None,
     offset: ArrayLike | None,
     intercept: bool,
@@ -215,23 +223,27 @@ def make_problem(
     )
     if family.n_outputs > 1:
         y = _one_hot(y, family.n_outputs)
-    columns = y.shape[1:]
+    check_y_columns(family, y.shape)
+    columns = () if family.y_columns else y.shape[1:]
     note_shape((X.shape, columns))
     offset = None if offset is None else as_array("offset", offset, X.dtype)
     warn_if_offset_cancels(family, offset)
+    y, w = y.reshape(m, -1).astype(X.dtype), _as_weights(weights, m, X.dtype)
+    family = family.as_argument(X.dtype)
     rows = DeviceRows(
-        x=X,
-        y=y.reshape(m, -1).astype(X.dtype),
-        weights=_as_weights(weights, m, X.dtype),
+        # Such a loss ignores a shift of X, and this one keeps the digits of a large mean.
+        x=X - jax.lax.stop_gradient(X[w.argmax()]) if family.couples_rows else X,
+        y=family.fitted_part(y),
+        weights=w,
         offset=as_offset(offset, m, columns),
-        layout=Layout.of(X),
+        layout=Layout(whole=True) if family.couples_rows else Layout.of(X),
     )
     penalty = as_penalty(penalty)
     problem = Problem(
         rows=rows,
-        family=family.as_argument(X.dtype),
-        penalty=penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty))),
-        intercept=bool(intercept),
+        family=family.for_rows(y, w),
+        penalty=penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty))).as_argument(),
+        intercept=bool(intercept) and not family.couples_rows,
         output_shape=columns,
         weighted=weights is not None,
     )

@@ -38,7 +38,7 @@ def cost(theta: Array, data: Data, lam: Array, family: BaseFamily, penalty: Boun
     """J = (sum_i loss(eta_i, y_i) + lam sum_{j >= 1} theta_j^2 / 2) / m, for ridge."""
     X, y, weights, offset, m = data
     loss = matmul(family.loss(predictor(theta, X, offset), y).T, weights)
-    return (loss + penalty.value(theta[MASK], lam)).sum() / m
+    return (loss / m + penalty.value(theta[MASK], lam / m)).sum()
 
 
 def hand_gradient(
@@ -47,8 +47,8 @@ def hand_gradient(
     """dJ / dtheta_j = (sum_i (h_i - y_i) x_ij + lam theta_j) / m, with no lam for j = 0."""
     X, y, weights, offset, m = data
     errors = weights[:, None] * family.gradient(predictor(theta, X, offset), y)  # h - y
-    gradient = jnp.column_stack([errors.sum(0), matmul(errors.T, X)])
-    return gradient.at[MASK].add(penalty.gradient(theta[MASK], lam)) / m
+    gradient = jnp.column_stack([errors.sum(0), matmul(errors.T, X)]) / m
+    return gradient.at[MASK].add(penalty.gradient(theta[MASK], lam / m))
 
 
 def step(theta: Array, learning_rate: Array, J: Callable[[Array], Array]) -> tuple[Array, Array]:

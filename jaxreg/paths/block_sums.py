@@ -3,6 +3,7 @@
 A lane is one fit. theta has shape (lanes, classes, n + 1), and eta (lanes, rows, classes).
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from jaxreg.design.block import Block
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.families import BaseFamily
+
+_IN_CACHE, _MOST_HELD = 2**15, 2**24  # numbers
 
 
 class Response(NamedTuple):
@@ -62,11 +65,20 @@ def loss_and_gradient(block: Block, response: Response, theta: Array) -> tuple[A
     return _loss_and_gradient(block, response, predictor(block, response, theta))
 
 
+class _AmongRows(NamedTuple):
+    """The Hessian in eta of a loss that couples the rows."""
+
+    weights: Array
+    times: Callable[[Array], Array]
+
+
 def _row_hessians(
     block: Block, response: Response, eta: Array, damping: Array | float
 ) -> tuple[Array, ...]:
     family, w = response.family, response.weights(block)
     diagonal = w * family.damped_curvature(eta, response.column(block.y), damping, response.spread)
+    if family.couples_rows:
+        return diagonal, _AmongRows(w, family.hessian_operator(eta, block.y))  # type: ignore[return-value]
     coupling = family.coupling(eta)
     return (diagonal,) if coupling is None else (diagonal, coupling * namespace(w).sqrt(w))
 
@@ -78,10 +90,12 @@ def row_hessians(
     return _row_hessians(block, response, predictor(block, response, theta), damping)
 
 
-def _bent(change: Array, diagonal: Array, coupling: Array | None = None) -> Array:
+def _bent(change: Array, diagonal: Array, coupling: Array | _AmongRows | None = None) -> Array:
     """Each row's Hessian times its change in eta."""
     if coupling is None:
         return diagonal * change
+    if isinstance(coupling, _AmongRows):
+        return coupling.weights * coupling.times(change)
     coupled = coupling * change
     return diagonal * change - coupling * (coupled.sum(-1, keepdims=True) - coupled)
 
@@ -97,6 +111,19 @@ def hessian_diagonal(
     return (block.X.gram_diagonal(_as_columns(diagonal)),)
 
 
+def _hessian_by_columns(block: Block, bent: Callable[[Array], Array]) -> np.ndarray:
+    """Z' H Z on the host, from products of H with as many columns as stay in the cache."""
+    (m, n), X = block.X.shape, block.X
+    if m * n > _MOST_HELD:
+        units = np.array_split(np.eye(n + 1), -(-(n + 1) * m // _MOST_HELD))
+        return np.vstack([X.rmatvec(bent(X.matvec(e).T[..., None])[..., 0].T) for e in units])
+    zt = np.ascontiguousarray(X.explicit().T)
+    rows, width = np.empty_like(zt), max(_IN_CACHE // m, 1)
+    for start in range(0, n + 1, width):
+        rows[start : start + width] = bent(zt[start : start + width, :, None])[..., 0]
+    return matmul(rows, zt.T)
+
+
 def hessian(
     block: Block,
     response: Response,
@@ -107,6 +134,8 @@ def hessian(
 ) -> tuple[Array]:
     """For one lane: among the given (class, column) pairs, or with no classes among all columns."""
     diagonal, *coupling = row_hessians(block, response, theta, damping)
+    if response.family.couples_rows:
+        return (_hessian_by_columns(block, lambda z: _bent(z, diagonal, *coupling)),)
     if coupling:
         return (block.X.class_gram(diagonal[0], coupling[0][0], classes, columns),)
     return (block.X.gram(diagonal[0, :, 0]),)

@@ -69,6 +69,7 @@ class PathDriver:
         spare = max(_LEAST_SPARE, int(used * _SPARE_SHARE), min(entering, most))
         if spare < len(pull):
             needed[np.argpartition(-pull, spare)[:spare]] = True
+        needed = self.problem.penalty.with_companions(needed)
         return np.flatnonzero(self.live & (needed | (spare >= len(pull))))
 
     def _gradient(self, theta: np.ndarray) -> np.ndarray:
@@ -125,6 +126,8 @@ class PathDriver:
         problem, theta = self.problem, self.fits.theta
         if self.guide is not None:
             return self.guide[batch[:, None], entries]
+        if not problem.penalty.convex:
+            return theta[batch[:, None] - 1, entries] if batch[0] else problem.null[None, entries]
         order = problem.plan.pace(len(entries)).order
         known = np.flatnonzero(self.attempted & (self.fits.code == Status.CONVERGED))
         first = known.searchsorted(batch[0])
@@ -136,6 +139,8 @@ class PathDriver:
         place = -self.lams if linear else -np.log(self.lams)
         near = theta[known[:, None], entries]
         guess = interpolate(place[known], near, place[batch], order)
+        if problem.penalty.known_by_prox:  # only an answer is sure to lie where it is finite
+            return near.take(known.searchsorted(batch) - 1, axis=0, mode="clip")
         if problem.penalty.selects:  # a coefficient takes no sign that its neighbours lack
             above = known.searchsorted(batch)
             before, after = (near.take(at, axis=0, mode="clip") for at in (above - 1, above))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from jaxreg.design.protocol import BlockFunction, Design
 from jaxreg.linalg.cg import row_dots
@@ -199,3 +200,48 @@ class GramLoss:
         self, theta: np.ndarray, damping: Damping
     ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         return np.broadcast_to(self.zz.diagonal(), theta.shape), lambda v: matmul(v, self.zz)
+
+
+@dataclass(frozen=True)
+class JoinedLoss:
+    """A `Loss` that is the sum of some others, whose coefficients follow one another."""
+
+    parts: list[Loss]
+    ends: np.ndarray  # of each one's coefficients
+
+    def _split(self, a: np.ndarray) -> list[tuple[Loss, np.ndarray]]:
+        pieces = map(np.ascontiguousarray, np.split(a, self.ends[:-1], axis=-1))
+        return list(zip(self.parts, pieces, strict=True))
+
+    def restricted(self, entries: np.ndarray) -> "JoinedLoss":
+        ends, starts = entries.searchsorted(self.ends), np.append(0, self.ends[:-1])
+        own = zip(self.parts, np.split(entries, ends[:-1]), starts, strict=True)
+        return JoinedLoss([part.restricted(kept - start) for part, kept, start in own], ends)
+
+    def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
+        return [self._evaluate(request) for request in requests]
+
+    def _evaluate(self, request: Request) -> Evaluation:
+        found = [
+            part.evaluate([request._replace(theta=at)])[0]
+            for part, at in self._split(request.theta)
+        ]
+        losses, gradients, hessians = zip(*found, strict=True)
+        hessian = None if request.anchor is None else block_diag(*hessians)
+        return Evaluation(loss=np.sum(losses, 0), gradient=np.hstack(gradients), hessian=hessian)
+
+    def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
+        pairs = zip(self._split(theta), np.split(basis, self.ends[:-1]), strict=True)
+        return np.sum([part.whitened_hessian(at, damping, own) for (part, at), own in pairs], 0)
+
+    def linearized(
+        self, theta: np.ndarray, damping: Damping
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        found = [part.linearized(at, damping) for part, at in self._split(theta)]
+
+        def times(v: np.ndarray) -> np.ndarray:
+            return np.hstack(
+                [own(at) for (_, own), (_, at) in zip(found, self._split(v), strict=True)]
+            )
+
+        return np.hstack([diagonal for diagonal, _ in found]), times

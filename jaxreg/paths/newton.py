@@ -88,7 +88,7 @@ class Newton:
         found = curvature.step(asked, lanes.damping)
         lanes.step = problem.without_shift(found.step)
         lanes.decrease, extent = self._decrease(lanes.step), abs(lanes.step)
-        if not (curvature.exact or problem.family.needs_damping):
+        if not (curvature.exact or problem.family.needs_damping or problem.penalty.known_by_prox):
             self._accelerate(moved)
             extent = np.maximum(extent, abs(lanes.step))
         self._size = (extent / problem.error_scale(lanes.theta)).max(1)

@@ -13,6 +13,8 @@ from jaxreg.paths.progress import listener
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.ridge import closed_form
 
+_SMALL_STEP = 0.9  # the least ratio of one lam to the last, under a penalty that is not convex
+
 
 def optimum(regression: Regression, lams: np.ndarray, guide: np.ndarray | None = None) -> Fits:
     """Fits for lams of shape (count, 1 or targets), in any order.
@@ -23,7 +25,7 @@ def optimum(regression: Regression, lams: np.ndarray, guide: np.ndarray | None =
     penalty = regression.penalty
     lams = lams * penalty.penalized().any()
     with np.errstate(all="ignore"):
-        if penalty.bounded or (lams.all() and penalty.selects):
+        if penalty.bounded or (lams.all() and not penalty.smooth):
             fits = _iterated(regression, lams, guide)
         elif penalty.smooth or not lams.any():
             fits = _smooth(_with_least_norm(regression), lams, guide)
@@ -32,14 +34,16 @@ def optimum(regression: Regression, lams: np.ndarray, guide: np.ndarray | None =
             free = _smooth(_with_least_norm(regression), 0 * lams[:1], None)
             for whole, part in zip(fits, free, strict=True):
                 np.copyto(whole.T, part.T, where=(lams == 0).T)
+    fits.theta[..., 0] *= regression.intercept
     return fits if penalty.bounded else _mark_too_few_rows(regression, lams, fits)
 
 
 def _with_least_norm(regression: Regression) -> Regression:
     if regression.penalty.smooth and regression.penalty.penalized().any():
         return regression
-    outline = replace(regression.plan.outline, smooth=True, lasso=False)
+    outline = regression.plan.outline.under(regression.penalty.least_norm())
     plan = replace(regression.plan, screen=False, compress=make_plan(outline).compress)
+    plan = plan if regression.penalty.separable else replace(plan, outline=outline)
     return replace(regression, penalty=regression.penalty.least_norm(), plan=plan)
 
 
@@ -91,7 +95,8 @@ def _iterated(
     regression: Regression, lams: np.ndarray, guide: np.ndarray | None, from_rows: bool = False
 ) -> Fits:
     """Each target's path, by the driver."""
-    classes, n, targets = regression.family.n_outputs, regression.penalty.size, regression.targets
+    joined, n = regression.joined, regression.penalty.size
+    classes, targets = regression.family.n_outputs * joined, regression.targets // joined
     lams = np.broadcast_to(lams / regression.moments.weight, (len(lams), targets))
     scaled_guide = None if guide is None else np.asarray(regression.scaling.to_scaled(guide))
     paths = []
@@ -105,8 +110,8 @@ def _iterated(
     theta = paths[0].theta[:, None] if targets == 1 else np.stack([p.theta for p in paths], axis=1)
     return Fits(
         theta=restored(regression, theta.reshape(len(lams), -1, n + 1)),
-        residual=np.stack([path.residual for path in paths], axis=1),
-        code=np.stack([path.code for path in paths], axis=1),
+        residual=np.stack([path.residual for path in paths], axis=1).repeat(joined, 1),
+        code=np.stack([path.code for path in paths], axis=1).repeat(joined, 1),
     )
 
 
@@ -118,6 +123,8 @@ def _path(
         problem.inv_scale.reshape(-1, regression.penalty.size + 1)[:, regression.mirrors] = 0
     if problem.plan.gram and problem.plan.outline.lasso and lams.all():
         fits = _by_homotopy(regression, problem, target, lams)
+    elif guide is None and not problem.penalty.convex:
+        fits = _from_lam_max(problem, lams)
     else:
         fits = PathDriver(problem, lams, guide).run()
     if problem.plan.gram and (fits.code.any() or regression.eps > np.finfo(float).eps):
@@ -136,6 +143,14 @@ def _mark_lost_in_rounding(problem: ScaledProblem, lams: np.ndarray, fits: Fits)
     error = rounding / problem.penalty.leeway(fits.theta, lams[:, None], problem.rows)[:, 0]
     lost = (fits.code == Status.CONVERGED) & (error > problem.tolerances.tol)
     fits.code[lost], fits.residual[lost] = Status.MAX_STEPS, error[lost]
+
+
+def _from_lam_max(problem: ScaledProblem, lams: np.ndarray) -> Fits:
+    """The stationary points that small steps in lam lead to, with more lams wherever they are far."""
+    edges = np.append(max(problem.lam_max(problem.null), lams[0]), lams)
+    counts = np.ceil(np.log(edges[1:] / edges[:-1]) / np.log(_SMALL_STEP)).clip(1).astype(int)
+    rungs = [np.geomspace(edges[at], lam, counts[at] + 1)[1:] for at, lam in enumerate(lams)]
+    return PathDriver(problem, np.concatenate(rungs), None).run().select(counts.cumsum() - 1)
 
 
 def _by_homotopy(
@@ -165,5 +180,6 @@ def restored(regression: Regression, theta: np.ndarray) -> np.ndarray:
     part[..., 0] += scaling.y_centre - np.einsum("...j,j", part[..., 1:], scaling.centre[used])
     if regression.family.n_outputs > 1:
         part[..., 0] -= part[..., 0].mean(1, keepdims=True)
+    part[..., 0] *= regression.intercept
     theta[..., kept] = part
     return theta

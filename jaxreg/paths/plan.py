@@ -1,9 +1,10 @@
 """The route that a fit takes, chosen from its sizes, its structure and the platform."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.objective.penalties import BoundPenalty
 
 # Rough times on a CPU core, in nanoseconds. Only their ratios matter.
 _BLAS_FLOP = 0.04
@@ -36,10 +37,23 @@ class Outline:
     quadratic: bool = False
     smooth: bool = True
     lasso: bool = False  # the penalty is L1 alone, with no bounds
+    general: bool = False  # the penalty is no elastic net
+    convex: bool = True
+    coupled: bool = False  # the loss is no sum over rows
     given_on_device: bool = False
     promoted: bool = False  # from float32 to float64
     mesh: bool = False
     accelerator: bool = False
+
+    def under(self, penalty: BoundPenalty) -> "Outline":
+        pure = penalty.separable and not (penalty.bounded or penalty.curvature(1.0).any())
+        return replace(
+            self,
+            smooth=penalty.smooth,
+            lasso=pure and penalty.selects,
+            general=not penalty.separable,
+            convex=penalty.convex,
+        )
 
     @property
     def coefficients(self) -> int:
@@ -103,6 +117,8 @@ class Plan:
     def own_hessians(self, size: int) -> bool:
         """Whether a Hessian for each lane in each iteration costs less than sharing one would."""
         outline = self.outline
+        if outline.general or outline.coupled:
+            return False
         if self.gram:
             return size <= _OWN_SIZE // 2
         if outline.rows is None or self.streamed:
@@ -127,6 +143,8 @@ class Plan:
         """More lams share a pass and a Hessian, but start further from their answers."""
         outline, smooth = self.outline, self.outline.smooth
         order = 6 if smooth else 2  # a path with kinks is no better known from more neighbours
+        if not outline.convex:  # each answer is defined by the last
+            return Pace(knots=1, stride=1, order=1)
         if self.gram:
             return Pace(knots=128 if self.own_hessians(size) else 8, stride=1, order=order)
         if self.own_hessians(size):
@@ -146,7 +164,8 @@ class Plan:
 
     def batches_in_a_pass(self, size: int) -> int:
         """A stream is read once for all the batches whose Hessians fit in memory."""
-        return max(2 * SQUARE_LIMIT**2 // size**2, 2) if self.streamed and not self.gram else 1
+        shared = self.streamed and not self.gram and self.outline.convex
+        return max(2 * SQUARE_LIMIT**2 // size**2, 2) if shared else 1
 
     def hessian_price(self, size: int, lanes: int) -> float:
         """What a new Hessian costs, in iterations."""
@@ -184,7 +203,7 @@ def _uses_gram(outline: Outline) -> bool:
 def _place(outline: Outline) -> Literal["host", "device", "mesh"]:
     if outline.mesh:
         return "mesh"
-    if outline.rows is None or outline.stored is not None:
+    if outline.rows is None or outline.stored is not None or outline.coupled:
         return "host"
     large = outline.accelerator and outline.heavy
     return "device" if outline.given_on_device or large else "host"

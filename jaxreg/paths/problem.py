@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BoundPenalty
 from jaxreg.objective.status import Tolerances, error_scale
-from jaxreg.paths.losses import Loss
+from jaxreg.paths.losses import Loss, Request
 from jaxreg.paths.plan import Plan
 
 
@@ -64,6 +64,12 @@ class ScaledProblem:
     def first_damping(self) -> float:
         return float(self.family.needs_damping)
 
+    def lam_max(self, at_rest: np.ndarray) -> float:
+        """The least lam at which no penalized coefficient would leave this point."""
+        gradient = self.loss.evaluate([Request(np.array(at_rest)[None])])[0].gradient[0]
+        critical = self.penalty.critical_lams(at_rest, gradient)
+        return float(critical[self.penalty.l1_weights() > 0].max(initial=0))
+
     def restricted(self, entries: np.ndarray) -> "ScaledProblem":
         if len(entries) == self.size:
             return self
@@ -90,7 +96,7 @@ class ScaledProblem:
         With no kink or bound to resist the shift, they sum to 0 at the optimum.
         """
         classes = self.family.n_outputs
-        free = (self.penalty.l1_weights() == 0) & self.penalty.unbounded() & (classes > 1)
+        free = self.penalty.shiftable() & (classes > 1)
         whole = np.bincount(self.columns, free)[self.columns] == classes
         return np.flatnonzero(free & whole).reshape(classes, -1)
 

@@ -15,7 +15,7 @@ from jaxreg.objective.penalties import BoundPenalty
 from jaxreg.objective.status import Tolerances
 from jaxreg.paths import ties
 from jaxreg.paths.block_sums import Response
-from jaxreg.paths.losses import GramLoss, Loss, RowLoss
+from jaxreg.paths.losses import GramLoss, JoinedLoss, Loss, RowLoss
 from jaxreg.paths.plan import Plan, make_plan
 from jaxreg.paths.problem import ScaledProblem
 from jaxreg.paths.wide import Compression, ExplicitRows
@@ -41,11 +41,19 @@ class Regression:
     def targets(self) -> int:
         return (len(self.moments.pivot) - self.penalty.size) // self.family.n_outputs
 
+    @property
+    def joined(self) -> int:
+        """How many targets make one problem."""
+        return self.targets if self.penalty.joint else 1
+
     @cached_property
     def scaling(self) -> Standardization:
-        n, centre_y = self.penalty.size, self.family.shift_invariant
-        scaling = Standardization.of(self.moments, n, self.intercept, centre_y)
-        np.asarray(scaling.inv_scale)[self.held + 1] = 0
+        """A loss that couples the rows ignores a shift in eta, so its columns are centred too."""
+        centred, centre_y = self.intercept or self.family.couples_rows, self.family.shift_invariant
+        scaling = Standardization.of(self.moments, self.penalty.size, centred, centre_y)
+        scaling = scaling.revived() if self.penalty.moves_constant_columns else scaling
+        inv_scale = np.asarray(scaling.inv_scale)
+        inv_scale[0], inv_scale[self.held + 1] = self.intercept, 0
         return scaling
 
     @cached_property
@@ -60,16 +68,24 @@ class Regression:
     def scaled_design(self) -> Design:
         return self.design().standardized(self.scaling)
 
-    def scaled(self, target: int = 0, from_rows: bool = False) -> ScaledProblem:
-        """One target's problem in standardized coordinates."""
-        family, scaling, n = self.family, self.scaling, self.penalty.size
-        classes, spread = family.n_outputs, scaling.y_spread[target]
-        loss: Loss
+    def _loss(self, target: int, from_rows: bool) -> Loss:
         if self.plan.gram and not from_rows:
             zz, zy, yy = map(np.asarray, self.gram)
-            loss = GramLoss(zz=zz, zy=zy[target], yy=yy[target])
-        else:
-            loss = RowLoss.of(self.scaled_design, Response(family, target, float(spread)), n)
+            return GramLoss(zz=zz, zy=zy[target], yy=yy[target])
+        response = Response(self.family, target, float(self.scaling.y_spread[target]))
+        return RowLoss.of(self.scaled_design, response, self.penalty.size)
+
+    def scaled(self, target: int = 0, from_rows: bool = False) -> ScaledProblem:
+        """One target's problem, or that of all the joined ones, in standardized coordinates."""
+        family, scaling, n = self.family, self.scaling, self.penalty.size
+        classes, spread = family.n_outputs * self.joined, scaling.y_spread[target]
+        loss = self._loss(target, from_rows)
+        if self.joined > 1:
+            parts = [self._loss(each, from_rows) for each in range(self.joined)]
+            loss, spread = (
+                JoinedLoss(parts, (n + 1) * np.arange(1, classes + 1)),
+                scaling.y_spread.max(),
+            )
         null = np.zeros((classes, n + 1))
         if self.intercept and not family.shift_invariant:
             offset = self.moments.offset / self.moments.weight
@@ -94,7 +110,7 @@ class Regression:
     @cached_property
     def squares(self) -> ScaledProblem:
         """Least squares on the same columns, which shows how they depend on one another."""
-        twin = replace(self, family=Gaussian())
+        twin = replace(self, family=Gaussian(), penalty=self.penalty.stand_in())
         vars(twin).update(scaling=self.scaling)
         if self.plan.gram:
             vars(twin).update(gram=self.gram)
@@ -116,7 +132,7 @@ class Regression:
             z.T.astype(float), ridge[1:], np.asarray(scaling.inv_scale[1:]), self.eps
         )
         x = compression.x.astype(y.dtype, copy=False)
-        narrow = HostDesign.of(x, y, weights, offset)
+        narrow = HostDesign.of(x, y, weights, offset, whole=self.family.couples_rows)
         outline = replace(
             self.plan.outline, rows=len(y), columns=x.shape[1], stored=None, accelerator=False
         )

@@ -51,7 +51,7 @@ class Setbacks:
         problem, last = self.problem, self._step[index]
         negligible = problem.eps ** (0.75 if problem.penalty.smooth else 0.5)
         idle = (decrease < negligible * self._first_cost[index]) & (size > problem.tolerances.tol)
-        idle &= problem.penalty.value(step, lam) <= _RESISTED * abs(decrease)
+        idle &= problem.penalty.resistance(lanes.theta, step, lam) <= _RESISTED * abs(decrease)
         idle &= not problem.family.shift_invariant
         length, before = np.sqrt(row_dots(step, step)), np.sqrt(row_dots(last, last))
         shrank = length < _SHRINKING * before

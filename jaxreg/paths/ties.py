@@ -54,7 +54,7 @@ def centre_classes(theta: np.ndarray, penalty: BoundPenalty) -> None:
     With an even number of classes, any shift that keeps 0 between the middle two costs the same.
     """
     classes, half = theta.shape[1], theta.shape[1] // 2
-    if classes % 2 == 0 and penalty.selects and not penalty.bounded:
+    if classes % 2 == 0 and penalty.separable and penalty.selects and not penalty.bounded:
         ranked = np.sort(theta, axis=1)
         shift = np.clip(ranked.mean(1), ranked[:, half - 1], ranked[:, half])
         theta -= (shift * ((penalty.curvature(1.0) == 0) & (penalty.l1_weights() > 0)))[:, None]

@@ -62,10 +62,13 @@ def _scale(whole: Regression, fit: Regression) -> np.ndarray:
     return np.tile(np.append(1, ratio) * live, whole.family.n_outputs)
 
 
-def optima(fits: Sequence[Regression], weights: np.ndarray, lams: np.ndarray) -> list[Fits]:
+def optima(
+    fits: Sequence[Regression], weights: np.ndarray, lams: np.ndarray, scale_lam: bool
+) -> list[Fits]:
     """As `optimum` for each of `fits`, whose row weights are the rows of `weights`.
 
     The first must give weight to every row. A fit that fails here may still succeed alone.
+    With `scale_lam`, each has the first one's lam over total weight.
     """
     whole, (negated, back) = fits[0], np.unique(-lams, return_inverse=True)
     entries = np.flatnonzero(whole.scaled().inv_scale)
@@ -74,7 +77,10 @@ def optima(fits: Sequence[Regression], weights: np.ndarray, lams: np.ndarray) ->
     assert isinstance(rows, RowLoss) and isinstance(rows.design, HostDesign)
     design = rows.design.reweighted((weights / totals).T.astype(rows.design.y.dtype, order="F"))
     scale = np.array([_scale(whole, fit)[entries] for fit in fits])
-    paths = [PathDriver(problem, -negated / total, None) for total in totals]
+    paths = [
+        PathDriver(problem, -negated / (totals[0] if scale_lam else total), None)
+        for total in totals
+    ]
     levels = batches(-negated, 0, len(negated), problem.plan.pace(problem.size))
     most = max(_NUMBERS_AT_ONCE // (len(fits) * problem.size**2), _LEAST_LAMS)
     for batch in (

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.paths.curvature import Anchor, Curvature, PencilCurvature, SupportCurvature
+from jaxreg.paths.general import GeneralCurvature, needs_hessian
 from jaxreg.paths.line_search import Iterates
 from jaxreg.paths.losses import EVERY_LANE
 from jaxreg.paths.matrix_free import MatrixFreeCurvature
@@ -65,7 +66,9 @@ class Upkeep:
             damping=lanes.damping[row].item(),
             hessian=hessian,
         )
-        if problem.penalty.smooth:
+        if not problem.penalty.separable:
+            self.curvature = GeneralCurvature(problem, self.anchor)
+        elif problem.penalty.smooth:
             rotate = problem.plan.rotates(problem.size)
             self.curvature = PencilCurvature(problem, self.anchor, rotate and bool(lanes.lam.all()))
         else:
@@ -98,6 +101,8 @@ class Upkeep:
 
 def _unanchored(problem: ScaledProblem, lams: np.ndarray) -> Curvature | None:
     """Each lane's own curvature, where the plan prefers that to a shared factorization."""
+    if not problem.penalty.separable:
+        return None if needs_hessian(problem) else GeneralCurvature(problem, None)
     free = (problem.columns > 0) & ~(problem.penalty.penalized() & lams.all())
     if problem.penalty.smooth and free.any() and problem.size <= SQUARE_LIMIT:
         return None  # only a pencil shows whether unpenalized columns are collinear

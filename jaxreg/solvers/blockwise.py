@@ -41,7 +41,7 @@ def _curvature(block: Block, family: BaseFamily, damping: Damping | None, eta: A
 def _hvp_in_eta(
     block: Block, family: BaseFamily, damping: Damping | None, eta: Array, u: Array
 ) -> Array:
-    if family.n_outputs == 1:
+    if family.n_outputs == 1 and not family.couples_rows:
         return weighted(block.weights, _curvature(block, family, damping, eta)) * u
     return weighted(block.weights, family.hvp(eta, block.y, u))
 
@@ -96,4 +96,4 @@ def hessian_in_basis(
         jax.vmap(block.X.matvec)(basis.T.reshape(-1, *theta.shape)),
     )
     products = jax.vmap(lambda u: _hvp_in_eta(block, family, damping, eta, u))(changes)
-    return matmul(products.reshape(len(basis), -1), changes.reshape(len(basis), -1).T)
+    return matmul(products.reshape(len(changes), -1), changes.reshape(len(changes), -1).T)

@@ -1,4 +1,4 @@
-"""Three ways to hold the Hessian, each of which turns gradients into Newton steps.
+"""Ways to hold the Hessian, each of which turns gradients into Newton steps.
 
 A stored Hessian is built at one lane, the anchor. The others share it, rescaled by their mean
 curvature.
@@ -13,7 +13,9 @@ from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.pencil import Pencil
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.control import choose, lazy_cond
+from jaxreg.solvers.general import OwnHessian
 from jaxreg.solvers.local_model import (
+    Step,
     StepRequest,
     by_cholesky,
     by_conjugate_gradients,
@@ -30,14 +32,6 @@ from jaxreg.solvers.working_set import capacity, is_crowded, missed, select
 _SMALL = 96
 # Conjugate gradients: one long run for a smooth penalty, or short ones as the active set changes.
 _LONG_RUN, _SHORT_RUN = 2000, 100
-
-
-class Step(NamedTuple):
-    direction: Array
-    trusted: Array  # whether its size may be taken for the error
-    exact: Array  # whether a Hessian built at this lane would give the same step
-    error_floor: Array  # an error that the step cannot show
-    singular: Array
 
 
 class Hessian(Protocol):
@@ -166,6 +160,8 @@ class MatrixFreeHessian(NamedTuple):
 
 def blank_hessian(problem: ScaledProblem) -> Hessian:
     """The kind that suits the problem, before it has been built."""
+    if not problem.penalty.separable:
+        return OwnHessian()
     size = capacity(problem)
     if size > SQUARE_LIMIT:
         return MatrixFreeHessian()

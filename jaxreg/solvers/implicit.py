@@ -22,6 +22,7 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.families.guarded import Guarded
 from jaxreg.objective.penalties import BoundPenalty
 from jaxreg.objective.problem import Problem
+from jaxreg.solvers.general import with_jitter
 from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
 from jaxreg.solvers.scaled import ScaledProblem, fitted_rows, largest
 
@@ -40,20 +41,24 @@ def _losses_and_gradients(block: Block, family: BaseFamily, thetas: Array) -> tu
 def _conditions(
     scaling: Standardization, thetas: Array, problem: Problem, lam: Array
 ) -> tuple[Array, Array]:
-    """Each J, and a multiple of its gradient, in coordinates that do not move with the problem."""
+    """Each J, and its gradient, in coordinates that do not move with the problem."""
     source, outputs = ScaledRows(fitted_rows(problem), scaling), thetas[..., 0].size
     loss, gradient = sum_blocks(
         _losses_and_gradients, source, problem.family, thetas, outputs=outputs
     )
     penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
-    cost = (loss * scaling.weight + penalty.value(thetas, lam).sum(-1)) / problem.rows.weights.sum()
-    return cost, gradient + penalty.gradient(thetas, lam / scaling.weight)
+    weight = problem.rows.weights.sum()
+    share, lam = scaling.weight / weight, lam / weight
+    cost = loss * share + penalty.value(thetas, lam).sum(-1)
+    return cost, penalty.condition(thetas, gradient * share, lam)
 
 
 def _is_factored(problem: Problem) -> bool:
     """With far fewer rows than coefficients, conjugate gradients end in few steps."""
-    (m, n), classes = problem.rows.shape, problem.family.n_outputs
-    return (n + 1) * classes <= min(SQUARE_LIMIT, max(4 * m * classes, 512))
+    m, n = problem.rows.shape
+    classes = problem.rows.y.shape[1] if problem.penalty.joint else problem.family.n_outputs
+    small = (n + 1) * classes <= min(SQUARE_LIMIT, max(4 * m * classes, 512))
+    return problem.penalty.known_by_prox or small
 
 
 def _by_cholesky(
@@ -63,7 +68,13 @@ def _by_cholesky(
     hessian = problem.hessian(theta, None)
     if problem.family.n_outputs > 1:
         hessian += diagonal_of(hessian).mean() * problem.nullspace_matrix()
-    hessian += jnp.diag(problem.penalty.curvature(lam))
+    if problem.penalty.known_by_prox:
+        gradient = problem.loss(theta[None]).gradient[0]
+        hessian = with_jitter(hessian + jnp.diag(~problem.live))
+        return jnp.linalg.solve(
+            problem.penalty.condition_jacobian(theta, gradient, hessian, lam), b
+        )
+    hessian += problem.penalty.hessian(theta, lam)
     # The jitter picks one solution among dependent columns. A second solve removes its bias.
     system = ActiveSystem.of(hessian, diagonal_of(hessian), active, jitter=epsilon(b) ** 0.75)
     first = system.solve(b)
@@ -74,15 +85,15 @@ def _by_products(
     problem: ScaledProblem, lam: Array, theta: Array, active: Array, b: Array
 ) -> Array:
     """The same, by conjugate gradients."""
-    ridge = problem.penalty.curvature(lam)
-    diagonal = problem.hessian_diagonal(theta[None])[0] + ridge
+    bend = problem.penalty.hessian_operator(theta, lam)
+    diagonal = problem.hessian_diagonal(theta[None])[0] + problem.penalty.curvature(lam)
     active &= diagonal > 0
     diagonal = jnp.where(active, diagonal, 1)
 
     def product(v: Array) -> Array:
         kept = active * v
         image = problem.hvp(theta[None], kept[None])[0] + problem.nullspace_term(kept)
-        return jnp.where(active, image + ridge * kept, v)
+        return jnp.where(active, image + bend(kept), v)
 
     def iterate(_: object, b: Array) -> Array:
         goal = epsilon(b) ** 0.75 * largest(b * diagonal**-0.5)

@@ -45,6 +45,14 @@ def with_secant(
     return step - (along + rho * dot(pair.change, step)) * pair.step
 
 
+class Step(NamedTuple):
+    direction: Array
+    trusted: Array  # whether its size may be taken for the error
+    exact: Array  # whether a Hessian built at this lane would give the same step
+    error_floor: Array  # an error that the step cannot show
+    singular: Array
+
+
 class StepRequest(NamedTuple):
     theta: Array
     loss: Loss

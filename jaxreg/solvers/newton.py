@@ -13,8 +13,8 @@ import numpy as np
 from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.objective.status import RUNNING, Status, Tolerances
 from jaxreg.solvers.control import choose, lazy_cond
-from jaxreg.solvers.curvature import Hessian, Step
-from jaxreg.solvers.local_model import Secant, StepRequest
+from jaxreg.solvers.curvature import Hessian
+from jaxreg.solvers.local_model import Secant, Step, StepRequest
 from jaxreg.solvers.results import Fits
 from jaxreg.solvers.scaled import Loss, ScaledProblem, dot, gram_loss, largest
 from jaxreg.solvers.stopping import Progress, is_idle, verdict
@@ -167,7 +167,9 @@ def _advance(
     residual = jnp.maximum(size, jnp.where(step.trusted, step.error_floor, 1))
     decrease = _predicted_decrease(problem, lam, state, direction)
 
-    idle = (size > limits.tol) & is_idle(problem, lam, direction, decrease, state.first_cost)
+    idle = (size > limits.tol) & is_idle(
+        problem, lam, fits.theta, direction, decrease, state.first_cost
+    )
     progress = choose(
         exact & moved, state.progress.after(direction, fits.cost, idle), state.progress
     )

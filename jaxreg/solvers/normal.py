@@ -9,7 +9,7 @@ from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.lanes import in_turns
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
-from jaxreg.objective.penalties import Penalty
+from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.problem import Problem, make_problem
 from jaxreg.objective.status import Tolerances
 from jaxreg.parameters import documented
@@ -78,7 +78,7 @@ def normal_equation(
     y: ArrayLike,
     lam: ArrayLike,
     *,
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     intercept: bool = True,
 ) -> jax.Array:
@@ -93,5 +93,5 @@ def normal_equation(
     """
     problem, _ = make_problem(X, y, "gaussian", penalty, weights, None, intercept)
     if not problem.penalty.smooth:
-        raise ValueError("Only the L2 penalty without bounds has a closed form. Use solve.")
+        raise ValueError("normal_equation serves only the L2 penalty without bounds. Use solve.")
     return _normal_equation(problem, problem.as_lam(lam))

@@ -16,6 +16,7 @@ from jaxreg.solvers.scaled import ScaledProblem
 _WILD = 20
 # So many lams share each product with X. It takes more of them to fill an accelerator.
 _CPU_LANES, _CARD_LANES = 16, 128
+_RUNGS = 64  # lams on the way down from lam_max
 
 
 def _schedule(count: int, width: int, order: int) -> tuple[np.ndarray, np.ndarray]:
@@ -87,6 +88,31 @@ def _in_batches(problem: ScaledProblem, lams: Array, limits: Tolerances, width: 
     return jax.lax.scan(solve_batch, start, plan)[0][0]
 
 
+def _in_sequence(
+    problem: ScaledProblem, lams: Array, limits: Tolerances, guess: Array | None
+) -> Fits:
+    """Each lam starts from the last, as they fall. A penalty that is not convex must come so
+    from lam_max, which defines its answer, and so takes no guess."""
+    count, start = len(lams), problem.null_model()
+    if not problem.penalty.convex:
+        pulls = problem.penalty.critical_lams(start, problem.loss(start[None]).gradient[0])
+        top = jnp.where(problem.penalty.l1_weights() > 0, pulls, 0).max().clip(lams.min())
+        rungs = top * (lams.min() / top) ** jnp.linspace(0, 1, _RUNGS, False, dtype=lams.dtype)
+        lams = jnp.append(lams, jnp.where(rungs > 0, rungs, lams.min()))
+    elif guess is not None:
+        start = _better_start(problem, lams[0], guess)
+
+    def solve(theta: Array, lam: Array) -> tuple[Array, Fits]:
+        fits = newton(problem, lam[None, None], theta[None], limits, blank_hessian(problem), True)[
+            0
+        ]
+        return fits.theta[0], jax.tree.map(lambda a: a[0], fits)
+
+    falling = jnp.argsort(-lams)
+    fits = jax.lax.scan(solve, start, lams[falling])[1]
+    return jax.tree.map(lambda a: a[jnp.argsort(falling)[:count]], fits)
+
+
 def solve_path(problem: ScaledProblem, lam: Array, limits: Tolerances, guess: Array | None) -> Fits:
     """Newton's method for each lam and target, along those two axes.
 
@@ -99,6 +125,8 @@ def solve_path(problem: ScaledProblem, lam: Array, limits: Tolerances, guess: Ar
 
     def one_target(k: Array | int) -> Fits:
         own = problem.target(jnp.asarray(k)) if problem.n_targets > 1 else problem
+        if not problem.penalty.separable:
+            return _in_sequence(own, lams[k], limits, None if guess is None else guess[k])
         if len(lam) > width:
             return _in_batches(own, lams[k], limits, width)
         return _one_batch(own, lams[k], limits, None if guess is None else guess[k])

@@ -5,6 +5,7 @@ lam has shape (lams, 1 or targets, 1), and a guess at theta (targets or classes,
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array
@@ -24,7 +25,7 @@ def _centre_classes(problem: Problem, theta: Array) -> Array:
     """Of the shifts of all classes that cost the same, take the one of least norm."""
     penalty, classes = problem.penalty, problem.family.n_outputs
     shift = jnp.zeros_like(theta[:, 0, 1:])
-    if penalty.selects and not penalty.bounded and classes % 2 == 0:
+    if penalty.separable and penalty.selects and not penalty.bounded and classes % 2 == 0:
         # Under L1, any shift that keeps 0 between the two middle classes ties.
         ranked = jnp.sort(theta[..., 1:], axis=1)
         shift = jnp.clip(ranked.mean(1), ranked[:, classes // 2 - 1], ranked[:, classes // 2])
@@ -46,7 +47,11 @@ def _restored(problem: Problem, scaled: ScaledProblem, fits: Fits, lam: Array) -
         cost += price.reshape(*cost.shape[:2], -1).sum(-1, keepdims=True)
     if problem.family.n_outputs > 1:
         theta = _centre_classes(problem, theta)
-    return fits._replace(theta=theta, cost=cost)
+    fits = fits._replace(cost=cost)
+    if problem.penalty.joint and problem.family.n_outputs == 1:  # as if each target were a fit
+        targets = theta.shape[1]
+        fits = jax.tree.map(lambda a: a.repeat(targets, 1), fits._replace(cost=cost / targets))
+    return fits._replace(theta=theta)
 
 
 def _solve_as_is(

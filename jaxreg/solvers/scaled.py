@@ -47,6 +47,11 @@ def fitted_rows(problem: Problem) -> DeviceRows:
     return problem.rows.net_of_offset() if problem.family.shift_invariant else problem.rows
 
 
+def _lane_penalty(problem: Problem, scaling: Standardization) -> BoundPenalty:
+    outputs = problem.rows.y.shape[1] if problem.penalty.joint else problem.family.n_outputs
+    return problem.masked_penalty.rescaled(scaling.inv_scale).tiled(outputs)
+
+
 class ScaledProblem(NamedTuple):
     source: ScaledRows
     family: BaseFamily
@@ -65,11 +70,12 @@ class ScaledProblem(NamedTuple):
         scaling = Standardization.from_spreads(
             summary.x, summary.y, summary.weight, problem.intercept, family.shift_invariant
         )
+        scaling = scaling.revived() if problem.penalty.moves_constant_columns else scaling
         null = family.null_intercept(summary.y.mean - scaling.y_centre, summary.offset)
         return cls(
             source=ScaledRows(fitted_rows(problem), scaling),
             family=family,
-            penalty=problem.masked_penalty.rescaled(scaling.inv_scale).tiled(family.n_outputs),
+            penalty=_lane_penalty(problem, scaling),
             standardization=scaling,
             null_intercept=null * problem.intercept,
             finite=summary.finite(),
@@ -81,13 +87,13 @@ class ScaledProblem(NamedTuple):
         """With the rows and penalty of `problem`, in these coordinates."""
         return self._replace(
             source=ScaledRows(fitted_rows(problem), scaling),
-            penalty=problem.masked_penalty.rescaled(scaling.inv_scale).tiled(self.family.n_outputs),
+            penalty=_lane_penalty(problem, scaling),
             standardization=scaling,
         )
 
     def for_solving(self, with_gram: bool) -> "ScaledProblem":
         """With Z'Z, after which the rows are seldom read, or else with Z itself."""
-        if with_gram:
+        if with_gram and self.width == 1:
             return self._replace(gram=device_gram(self.source))
         return self._replace(source=self.source.held())
 
@@ -100,8 +106,13 @@ class ScaledProblem(NamedTuple):
         return self.null_intercept.dtype
 
     @property
+    def width(self) -> int:
+        """The classes, or the joined targets, in one lane."""
+        return self.penalty.size // (self.shape[1] + 1)
+
+    @property
     def n_targets(self) -> int:
-        return len(self.null_intercept) // self.family.n_outputs
+        return len(self.null_intercept) // self.width
 
     def target(self, index: Array) -> "ScaledProblem":
         """The problem of one column of y."""
@@ -123,7 +134,7 @@ class ScaledProblem(NamedTuple):
 
     @property
     def live(self) -> Array:
-        return jnp.tile(self.standardization.live, self.family.n_outputs)
+        return jnp.tile(self.standardization.live, self.width)
 
     @property
     def unit(self) -> Array:
@@ -146,7 +157,7 @@ class ScaledProblem(NamedTuple):
         return largest(step / self.error_scale(theta))
 
     def _shiftable(self) -> Array:
-        return self.live & (self.penalty.l1_weights() == 0) & self.penalty.unbounded()
+        return self.live & self.penalty.shiftable()
 
     def common_class_shift(self, v: Array) -> Array:
         """The part of v that moves all classes alike, where no L1 term or bound resists that.
@@ -217,6 +228,10 @@ class ScaledProblem(NamedTuple):
         """At a single lane's theta, among the coefficients of `index`, or all of them."""
         if self.gram is not None:
             return self.gram.zz if index is None else self.gram.zz[index][:, index]
+        if self.family.couples_rows or self.width > self.family.n_outputs:
+            basis = jnp.eye(len(theta), dtype=self.dtype)
+            basis = basis if index is None else basis[:, index]
+            return self.hessian_in_basis(theta, damping, basis)
         theta, size = (
             theta.reshape(self.family.n_outputs, -1),
             len(theta if index is None else index),
@@ -225,7 +240,7 @@ class ScaledProblem(NamedTuple):
 
     def hessian_in_basis(self, theta: Array, damping: Array | None, basis: Array) -> Array:
         """basis' H basis without forming H, which keeps the digits of its small eigenvalues."""
-        theta = theta.reshape(self.family.n_outputs, -1)
+        theta = theta.reshape(self.width, -1)
         return self._sum(blockwise.hessian_in_basis, damping, theta, basis, outputs=len(basis))
 
 

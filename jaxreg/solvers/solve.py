@@ -14,7 +14,7 @@ from jaxreg.linalg.arrays import Array, is_traced
 from jaxreg.linalg.lanes import in_turns
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import Penalty
+from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.problem import Problem, as_array, make_problem
 from jaxreg.objective.status import Status, Tolerances, status_of
 from jaxreg.parameters import documented
@@ -104,7 +104,7 @@ def solve(
     tol: float | None = None,
     max_steps: int | None = None,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
@@ -136,7 +136,7 @@ def sweep(
     tol: float | None = None,
     max_steps: int | None = None,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,

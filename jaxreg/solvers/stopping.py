@@ -38,14 +38,19 @@ class Progress(NamedTuple):
 
 
 def is_idle(
-    problem: ScaledProblem, lam: Array, direction: Array, decrease: Array, first_cost: Array
+    problem: ScaledProblem,
+    lam: Array,
+    theta: Array,
+    direction: Array,
+    decrease: Array,
+    first_cost: Array,
 ) -> Array:
     """Whether a step that no penalty resists gains next to nothing, as with separable classes."""
     penalty = problem.penalty
     # Only a whitened Hessian resolves the curvature that is left far out on a ray.
     digits = 0.75 if penalty.smooth and penalty.size <= SQUARE_LIMIT else 0.5
     negligible = decrease < epsilon(lam) ** digits * jnp.abs(first_cost)
-    resisted = penalty.value(direction, lam)[:, None] > _RESISTED * jnp.abs(decrease)
+    resisted = penalty.resistance(theta, direction, lam)[:, None] > _RESISTED * jnp.abs(decrease)
     return negligible & ~resisted & (not problem.family.shift_invariant)
 
 

@@ -5,12 +5,14 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import Penalty
+from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.status import status_of
 from jaxreg.parameters import documented
 from jaxreg.paths.problem import Fits
+from jaxreg.workflows import dispersion
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
-from jaxreg.workflows.prepared import Options, PreparedFit, prepared
+from jaxreg.workflows.preparation import prepared
+from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.model import Model, Path
 from jaxreg.workflows.selection.grid import automatic_lams
@@ -30,6 +32,7 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
         schema=encoding.schema,
         notes={"plan": str(fit.plan), **({"offset": str(offset)} if named else {})},
     )
+    known = getattr(fit.family, "dispersion", None)
     theta = fits.theta.swapaxes(1, 2) if encoding.columns else fits.theta[:, 0]
     return Path(
         theta=np.ascontiguousarray(theta, encoding.dtype),
@@ -37,7 +40,22 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
         status=np.asarray(status_of(fits.code).max(1)),
         residual=fits.residual.max(1),
         _context=context,
+        dispersion=None if known is None else np.full(len(lams), known),
     )
+
+
+def fitted_path(fit: PreparedFit, lams: np.ndarray) -> Path:
+    if not dispersion.is_unknown(fit):
+        return as_path(fit, fit.solve(lams[:, None]), lams)
+    falling, found, last = np.argsort(-lams), {}, None
+    for at in falling.tolist():
+        last = dispersion.estimated(fit, lams[at], last if fit.penalty.convex else None)
+        found[at] = last[0].family, last[1]
+    families, each = zip(*(found[at] for at in range(len(lams))), strict=True)
+    fits = Fits._make(np.concatenate(parts) for parts in zip(*each, strict=True))
+    path = as_path(fit, fits, lams)
+    path.dispersion = np.array([family.dispersion for family in families])
+    return path
 
 
 @documented()
@@ -48,7 +66,7 @@ def fit(
     *,
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: PerRow = None,
     offset: PerRow = None,
     intercept: bool = True,
@@ -68,7 +86,7 @@ def fit(
     )  # fmt: skip
     with prepared(X, y, lam, options, many=False) as (problem, grid, _):
         assert grid is not None
-        return as_path(problem, problem.solve(grid[:, None]), grid)[0]
+        return fitted_path(problem, grid)[0]
 
 
 @documented()
@@ -79,7 +97,7 @@ def fit_path(
     *,
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: PerRow = None,
     offset: PerRow = None,
     intercept: bool = True,
@@ -99,6 +117,7 @@ def fit_path(
     )  # fmt: skip
     with prepared(X, y, lams, options, many=True) as (problem, grid, bar):
         if grid is None:
-            grid = automatic_lams(problem.regression(), problem.encoding.offset)
+            known = dispersion.at_rest(problem) if dispersion.is_unknown(problem) else problem
+            grid = automatic_lams(known.regression(), problem.encoding.offset)
         bar.total = len(grid) * problem.targets
-        return as_path(problem, problem.solve(grid[:, None]), grid)
+        return fitted_path(problem, grid)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxreg.objective import cost as objective
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import Penalty, as_penalty
+from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.objective.problem import make_problem
 from jaxreg.parameters import documented
 from jaxreg.workflows.data import inputs
@@ -126,7 +126,7 @@ def check_gradient(
     *,
     cost: Callable[[jax.Array], ArrayLike] | None = None,
     family: str | BaseFamily = "gaussian",
-    penalty: str | Penalty = "l2",
+    penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
@@ -157,14 +157,18 @@ def check_gradient(
             )
         columns, share = problem.output_shape, lam / w.sum()
         shape = (X.shape[1] + 1, *columns)
-        unit = jax.tree.map(np.asarray, as_penalty(penalty)).split(np.ones(()))
+        # What theta_0 would be charged, were it a slope like the others.
+        elastic = problem.penalty.separable
+        unit = (
+            jax.tree.map(np.asarray, as_penalty(penalty)).split(np.ones(())) if elastic else (1, 0)
+        )
         reference = partial(
-            objective.gradient, family=problem.family, weights=w, offset=offset, intercept=intercept
+            objective.gradient, family=family, weights=w, offset=offset, intercept=intercept
         )
         samples: list[tuple[np.ndarray, ...]] = []
         far = problem.family.lipschitz is not None and cost is None
         for theta in _points(X[w > 0], shape, far):
-            theta[0] *= intercept
+            theta[0] *= problem.intercept
             rows, first = theta.T, np.arange(shape[0]) == 0
             pull = np.asarray(problem.masked_penalty.gradient(rows, share)).T
             stray = share * (first * (unit[0] * rows + (unit[1] or 0) * np.sign(rows))).T

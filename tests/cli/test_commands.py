@@ -238,3 +238,34 @@ def test_a_file_of_many_batches(run, monkeypatch):
         theta_of(run("fit t.csv --target price --lam 2 --json", CLEAN)), TRUTH, atol=1e-8
     )
     assert "500 rows" in run("fit t.csv --target price --groups age")
+
+
+@pytest.mark.filterwarnings("ignore:.*edge of the grid")
+@pytest.mark.parametrize(
+    ("options", "same"),
+    [
+        (
+            "--event dead --ties breslow --penalty mcp --gamma 9",
+            {"family": jaxreg.Cox("breslow"), "penalty": jaxreg.MCP(9)},
+        ),
+        (
+            "--drop dead --family negbin --dispersion 2 --penalty group",
+            {"family": jaxreg.NegativeBinomial(2), "penalty": "group"},
+        ),
+        (
+            "--drop dead --penalty lasso,scad --relax --scale-lam",
+            {"penalty": ["l1", "scad"], "relax": True, "scale_lam": True},
+        ),
+    ],
+)
+def test_further_families_and_penalties(run, options, same):
+    frame = pd.DataFrame(
+        {"x": X[:, 0], "kind": KIND, "y": np.exp(-Y).round(), "dead": 1 * (X[:, 5] < 1)}
+    )
+    output = run(f"fit t.csv --target y --folds 2 --json -o m {options}", frame.to_csv(index=False))
+    y = frame[["y", "dead"]] if "--event" in options else frame.y
+    model = jaxreg.fit_cv(frame[["x", "kind"]], y, cv=2, standardize=True, **same)
+    assert_allclose(theta_of(output), model.theta, atol=1e-8)
+    assert_allclose(
+        pd.read_csv(io.StringIO(run("predict m t.csv"))).prediction, model.predict(frame)
+    )

@@ -2,22 +2,36 @@
 
 from jaxreg.objective.families.base import BaseFamily
 from jaxreg.objective.families.classes import Binomial, Multinomial
+from jaxreg.objective.families.cox import Cox
 from jaxreg.objective.families.custom import Family
 from jaxreg.objective.families.location import Gaussian, Huber
+from jaxreg.objective.families.negative_binomial import NegativeBinomial
 from jaxreg.objective.families.tweedie import Tweedie
 
 __all__ = [
-    "BaseFamily", "Binomial", "Family", "Gaussian", "Huber", "Multinomial", "Tweedie", "as_family",
-    "family_name",
+    "BaseFamily", "Binomial", "Cox", "Family", "Gaussian", "Huber", "Multinomial",
+    "NegativeBinomial", "Tweedie", "as_family", "family_name",
 ]  # fmt: skip
 
-_NAMED = {family.name: family for family in (Gaussian(), Binomial(), Tweedie(1), Tweedie(2))}
-_ALSO_CALLED = {"linear": "gaussian", "normal": "gaussian", "logistic": "binomial"}
+_NAMED = {
+    family.name: family
+    for family in (Gaussian(), Binomial(), Tweedie(1), Tweedie(2), NegativeBinomial(), Cox())
+}
+_ALSO_CALLED = {
+    "linear": "gaussian",
+    "normal": "gaussian",
+    "logistic": "binomial",
+    "negbin": "negative_binomial",
+    "negativebinomial": "negative_binomial",
+}
 
 
 def family_name(family: str | BaseFamily) -> str | BaseFamily:
     """A name in its usual spelling. Anything else is left as it is."""
-    return _ALSO_CALLED.get(family.lower(), family.lower()) if isinstance(family, str) else family
+    if not isinstance(family, str):
+        return family
+    name = family.lower().replace("-", "_").replace(" ", "_")
+    return _ALSO_CALLED.get(name, name)
 
 
 def as_family(family: str | BaseFamily, classes: int | None = None) -> BaseFamily:
@@ -34,7 +48,8 @@ def as_family(family: str | BaseFamily, classes: int | None = None) -> BaseFamil
     if not isinstance(family, str) or family not in _NAMED:
         raise ValueError(
             f"Unknown family {family!r}. Use 'gaussian', 'binomial', 'poisson', 'gamma', "
-            "'multinomial', Tweedie(power), Huber(delta) or Family(loss). "
+            "'multinomial', 'negative_binomial', 'cox', Tweedie(power), Huber(delta) or "
+            "Family(loss). "
             "'ridge' and 'lasso' are values of penalty=."
         )
     return _NAMED[family]

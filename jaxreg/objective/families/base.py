@@ -1,5 +1,6 @@
 """What solvers ask of a family."""
 
+from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
 
 import jax
@@ -31,6 +32,8 @@ class BaseFamily:
     shift_invariant: ClassVar[bool] = False  # the loss depends on eta - y alone
     needs_damping: ClassVar[bool] = False  # the curvature may be 0 where the gradient is not
     lipschitz: ClassVar[float | None] = None  # a bound on the curvature, if there is one
+    couples_rows: ClassVar[bool] = False  # see `for_rows`
+    y_columns: ClassVar[tuple[str, ...]] = ()  # their names, if one target has several
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
@@ -52,6 +55,18 @@ class BaseFamily:
     def as_argument(self, dtype: DTypeLike) -> Self:
         """Ready to be passed to a program that computes in `dtype`."""
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+
+    def for_rows(self, y: Array, weights: Array) -> "BaseFamily":
+        """The family that solvers use on these rows.
+
+        If it `couples_rows`, that has learned what it needs of y but its last column. It must get
+        all the rows at once, and its values times the weights add up to the loss and derivatives.
+        """
+        return self
+
+    def fitted_part(self, y: Array) -> Array:
+        """The columns of y that go with `for_rows`."""
+        return y[:, -1:] if self.y_columns else y
 
     @property
     def name(self) -> str:
@@ -92,6 +107,10 @@ class BaseFamily:
     def hvp(self, eta: Array, y: Array, change: Array) -> Array:
         """The change in `gradient` for a small change in eta."""
         return self.hessian_diagonal(eta, y) * change
+
+    def hessian_operator(self, eta: Array, y: Array) -> Callable[[Array], Array]:
+        """`hvp` at one eta, for many changes."""
+        return lambda change: self.hvp(eta, y, change)
 
     def damped_curvature(
         self, eta: Array, y: Array, damping: Array | float, y_spread: Array | float

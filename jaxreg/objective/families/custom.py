@@ -1,16 +1,15 @@
 """A family from the user's own loss, with derivatives by autodiff."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from jax.typing import DTypeLike
 
-from jaxreg.linalg.arrays import Array, is_traced, namespace
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.closures import OpenFunction, opened
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families.base import BaseFamily
 from jaxreg.parameters import documented
@@ -40,18 +39,6 @@ def _elementwise(function: Callable[..., Array], order: int, *arrays: Array) -> 
         return np.array(values).ravel()[:size].reshape(wide[0].shape)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class _OpenLoss:
-    """A loss whose closed-over values are leaves, so that transformations reach them."""
-
-    values: list[Array]
-    formula: Jaxpr = field(metadata={"static": True})
-
-    def __call__(self, eta: Array, y: Array) -> Array:
-        return jaxpr_as_fun(ClosedJaxpr(self.formula, self.values))(eta, y)[0]
-
-
 @documented(
     loss="One row's loss, `loss(eta, y)`.", mean="The prediction, `mean(eta)`. None is eta itself."
 )
@@ -74,15 +61,12 @@ class Family(BaseFamily):
         self._loss, self._mean = loss, mean
 
     def traceable(self) -> tuple[str, ...]:
-        return ("_loss",) if isinstance(self._loss, _OpenLoss) else ()
+        return ("_loss",) if isinstance(self._loss, OpenFunction) else ()
 
     def as_argument(self, dtype: DTypeLike) -> Self:
         scalar = jax.ShapeDtypeStruct((), dtype)
-        # A new function each time, or JAX would return the values that it found last time.
-        traced = jax.make_jaxpr(lambda eta, y: self._loss(eta, y))(scalar, scalar)
-        if not is_traced(traced.consts):
-            return self
-        return type(self)(_OpenLoss(values=list(traced.consts), formula=traced.jaxpr))
+        loss = opened(self._loss, scalar, scalar)
+        return self if loss is None else type(self)(loss)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)

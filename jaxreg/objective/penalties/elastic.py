@@ -1,17 +1,22 @@
 """The elastic net with bounds, laid over the coefficients of one problem."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
+import jax
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, namespace
 
 # One number, or a column with one for each row of theta.
 Lam = Array | float
+Operator = Callable[[Array], Array]
 
 
-class BoundPenalty(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class BoundPenalty:
     """lam sum_j (l1_j |theta_j| + l2_j theta_j^2 / 2), with theta between two bounds.
 
     Coefficients lie on the last axis. An absent part is None, so that it costs nothing and its
@@ -21,6 +26,21 @@ class BoundPenalty(NamedTuple):
     l2: Array
     l1: Array | None = None
     bounds: tuple[Array, Array] | None = None  # lower, upper
+
+    # Whether it is this sum over coefficients. Any other is a `GeneralPenalty`.
+    separable: ClassVar[bool] = True
+    convex: ClassVar[bool] = True
+    moves_constant_columns: ClassVar[bool] = False  # whose coefficients are otherwise 0
+
+    @property
+    def joint(self) -> bool:
+        """Whether it ties the targets together."""
+        return False
+
+    @property
+    def known_by_prox(self) -> bool:
+        """Whether it has kinks that only its proximal step reveals."""
+        return False
 
     @property
     def size(self) -> int:
@@ -43,6 +63,10 @@ class BoundPenalty(NamedTuple):
     def describe(self) -> str:
         kind = "L2" if self.l1 is None else "elastic net" if self.l2.any() else "L1"
         return "bounded " * self.bounded + kind
+
+    def as_argument(self) -> "BoundPenalty":
+        """Ready to be passed to a compiled program."""
+        return self
 
     def valid(self) -> Array:
         ok = (self.l2 >= 0) & (self.l2 < np.inf)
@@ -72,6 +96,18 @@ class BoundPenalty(NamedTuple):
         """The diagonal of the Hessian, away from kinks."""
         return lam * self.l2
 
+    def hessian_operator(self, theta: Array, lam: Lam) -> Operator:
+        """The product with the Hessian at theta, away from kinks."""
+        return lambda v: self.curvature(lam) * v
+
+    def hessian(self, theta: Array, lam: Lam) -> Array:
+        """The same as a matrix, at a single theta."""
+        return self.hessian_operator(theta, lam)(namespace(theta).eye(self.size, dtype=theta.dtype))
+
+    def resistance(self, theta: Array, step: Array, lam: Lam) -> Array:
+        """What it would charge for going on along the step. It is 0 along a free ray."""
+        return self.value(step, lam)
+
     def change(self, theta: Array, step: Array, lam: Lam) -> Array:
         """value(theta + step) - value(theta), with no digits lost when the step is tiny."""
         xp, end = namespace(theta, step), theta + step
@@ -93,6 +129,14 @@ class BoundPenalty(NamedTuple):
         return self.clip(theta)
 
     # The optimality conditions.
+
+    def condition(self, theta: Array, gradient: Array, lam: Lam) -> Array:
+        """A smooth function that is 0 for the active coefficients of an optimum."""
+        return gradient + self.gradient(theta, lam)
+
+    def condition_jacobian(self, theta: Array, gradient: Array, hessian: Array, lam: Lam) -> Array:
+        """That of `condition` in a single theta, given the loss's Hessian."""
+        return hessian + self.hessian(theta, lam)
 
     def violation(self, theta: Array, gradient: Array, lam: Lam) -> Array:
         """The least subgradient of loss + penalty, from the loss's gradient: 0 at the optimum."""
@@ -154,6 +198,14 @@ class BoundPenalty(NamedTuple):
         """The coefficients on which lam has any effect."""
         return self.l2 + self.l1_weights() > 0
 
+    def shiftable(self) -> Array:
+        """The coefficients that sum to 0 over the classes at the optimum."""
+        return (self.l1_weights() == 0) & self.unbounded()
+
+    def with_companions(self, chosen: np.ndarray) -> np.ndarray:
+        """The chosen coefficients, and those that must be fitted along with them."""
+        return chosen
+
     def unbounded(self) -> Array:
         if self.bounds is None:
             return namespace(self.l2).ones(self.size, bool)
@@ -166,7 +218,12 @@ class BoundPenalty(NamedTuple):
 
     def kinks(self) -> "BoundPenalty":
         """All but the smooth part."""
-        return self._replace(l2=0 * self.l2)
+        return replace(self, l2=0 * self.l2)
+
+    def stand_in(self) -> "BoundPenalty":
+        """A separable penalty on the same coefficients, which is pure L1 only where this one acts
+        as a lasso does on columns that repeat each other."""
+        return self
 
     def simplified(self) -> "BoundPenalty":
         """Without the parts that do nothing. The values must be concrete."""
@@ -182,7 +239,7 @@ class BoundPenalty(NamedTuple):
 
     def confined(self, lower: Array, upper: Array) -> "BoundPenalty":
         """With these bounds as well as its own. They may differ for each row of theta."""
-        return self._replace(bounds=(self.clip(lower), self.clip(upper)))
+        return replace(self, bounds=(self.clip(lower), self.clip(upper)))
 
     def _each(self, change: Callable[[Array], Array]) -> "BoundPenalty":
         return BoundPenalty(
@@ -227,4 +284,4 @@ class BoundPenalty(NamedTuple):
             return self.reweighted(inv_scale)
         xp, live = namespace(inv_scale, self.l2), inv_scale > 0
         lower, upper = (xp.where(live, b / xp.where(live, inv_scale, 1), 0) for b in self.bounds)
-        return self.reweighted(inv_scale)._replace(bounds=(lower, upper))
+        return replace(self.reweighted(inv_scale), bounds=(lower, upper))

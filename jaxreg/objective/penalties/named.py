@@ -1,8 +1,10 @@
 """Penalties as users write them, before the number of columns is known."""
 
 from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Self, TypeAlias
+from typing import ClassVar, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +16,64 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.objective.penalties.elastic import BoundPenalty
 from jaxreg.parameters import documented
 
+T = TypeVar("T")
 PerColumn: TypeAlias = ArrayLike | Mapping[str, float] | None
 DEFAULTS = {"factor": 1.0, "lower": -np.inf, "upper": np.inf}
 
 
-class Penalty:
-    """`factor`, `lower` and `upper` are each a number, or one number for each column of X."""
+class Columns(Protocol):
+    """How a table's columns became features."""
 
-    def __init__(
-        self, *, factor: PerColumn = None, lower: PerColumn = None, upper: PerColumn = None
-    ) -> None:
-        self.factor, self.lower, self.upper = factor, lower, upper
+    @property
+    def owners(self) -> list[str]:
+        """The name of each feature's column."""
+
+    def widened(self, values: T) -> T | np.ndarray:
+        """One value for each column becomes one for each feature. Anything else stays."""
+
+    def named(self, values: object) -> dict[str, object]:
+        """A mapping whose keys must be columns."""
+
+    def per_feature(self, values: PerColumn, default: float) -> PerColumn:
+        """As `widened`, for numbers that may also be given by name."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Fixed:
+    """Arguments that are no arrays, and are compared by identity, as a pytree's structure."""
+
+    values: dict[str, object]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fixed) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @property
+    def _key(self) -> tuple[tuple[str, int], ...]:
+        return tuple((name, id(value)) for name, value in self.values.items())
+
+
+class BasePenalty:
+    """Its attributes are its arguments. It is a pytree of those that are not `static`."""
+
+    static: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
 
-    def tree_flatten(self) -> tuple[tuple[PerColumn, ...], tuple[str, ...]]:
-        return tuple(vars(self).values()), tuple(vars(self))
+    def tree_flatten(self) -> tuple[list[object], tuple[tuple[str, ...], _Fixed]]:
+        leaves = {name: value for name, value in vars(self).items() if name not in self.static}
+        fixed = _Fixed({name: getattr(self, name) for name in self.static})
+        return list(leaves.values()), (tuple(leaves), fixed)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: tuple[PerColumn, ...]) -> Self:
-        penalty = object.__new__(cls)
-        vars(penalty).update(zip(names, values, strict=True))
+    def tree_unflatten(
+        cls, structure: tuple[tuple[str, ...], _Fixed], leaves: list[object]
+    ) -> Self:
+        penalty, (names, fixed) = object.__new__(cls), structure
+        vars(penalty).update(zip(names, leaves, strict=True), **fixed.values)
         return penalty
 
     def __repr__(self) -> str:
@@ -56,21 +94,44 @@ class Penalty:
         return self
 
     def __eq__(self, other: object) -> bool:
-        """A lasso equals "l1", which is how SelectFromModel knows to keep all its non-zeros."""
-        if not isinstance(other, str):
-            return self is other
-        l2, l1 = self.split(np.ones(()))
-        return other == ("l2" if l1 is None or not l1 else "elasticnet" if l2 else "l1")
+        """A penalty that selects equals "l1", so that SelectFromModel keeps all its non-zeros."""
+        return other == "l1" and self.selects() if isinstance(other, str) else self is other
 
     __hash__ = object.__hash__
+
+    def selects(self) -> bool:
+        """Whether it sets coefficients to exactly 0."""
+        return True
+
+    def for_columns(self, columns: Columns) -> Self:
+        """With its arguments by feature, where they were given by column or by name."""
+        return self
+
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+        """The penalty on n slopes."""
+        raise NotImplementedError
+
+
+class _Elastic(BasePenalty):
+    def __init__(
+        self, *, factor: PerColumn = None, lower: PerColumn = None, upper: PerColumn = None
+    ) -> None:
+        self.factor, self.lower, self.upper = factor, lower, upper
+
+    def selects(self) -> bool:
+        return bool(self.split(np.ones(()))[1])
+
+    def for_columns(self, columns: Columns) -> Self:
+        given = {
+            name: columns.per_feature(getattr(self, name), DEFAULTS[name]) for name in DEFAULTS
+        }
+        return copy(self).set_params(**given)
 
     def split(self, factor: Array) -> tuple[Array, Array | None]:
         """Each coefficient's L2 and L1 weight."""
         raise NotImplementedError
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
-        """The penalty on n slopes."""
-
         def column(name: str) -> Array:
             given, default = getattr(self, name), DEFAULTS[name]
             if isinstance(given, Mapping):
@@ -94,7 +155,7 @@ class Penalty:
 
 
 @documented()
-class L2(Penalty):
+class L2(_Elastic):
     """Ridge: sum_j factor_j theta_j^2 / 2, with lower <= theta_j <= upper.
 
     >>> L2(factor=[0, 0, 1, 1])  # penalize only the last two columns
@@ -106,7 +167,7 @@ class L2(Penalty):
 
 
 @documented()
-class L1(Penalty):
+class L1(_Elastic):
     """Lasso: sum_j factor_j |theta_j|, with lower <= theta_j <= upper."""
 
     def split(self, factor: Array) -> tuple[Array, Array | None]:
@@ -114,7 +175,7 @@ class L1(Penalty):
 
 
 @documented(l1_ratio="The share of the L1 term, from 0 to 1.")
-class ElasticNet(Penalty):
+class ElasticNet(_Elastic):
     """sum_j factor_j (r |theta_j| + (1 - r) theta_j^2 / 2), where r is `l1_ratio`."""
 
     def __init__(
@@ -133,24 +194,3 @@ class ElasticNet(Penalty):
             raise ValueError("l1_ratio must be one number. Use jax.vmap or a loop to try several.")
         l1 = (self.l1_ratio * factor).astype(factor.dtype)
         return factor - l1, l1
-
-
-_NAMED: dict[str, type[Penalty]] = {"l2": L2, "l1": L1, "elasticnet": ElasticNet}
-_ALSO_CALLED = {"ridge": "l2", "lasso": "l1"}
-
-
-def penalty_name(name: str) -> str:
-    """In its usual spelling."""
-    name = name.lower().replace("_", "").replace("-", "").replace(" ", "")
-    return _ALSO_CALLED.get(name, name)
-
-
-def as_penalty(penalty: str | Penalty) -> Penalty:
-    if isinstance(penalty, Penalty):
-        return penalty
-    if not isinstance(penalty, str) or penalty_name(penalty) not in _NAMED:
-        raise ValueError(
-            f"Unknown penalty {penalty!r}. Use 'l2' (or 'ridge'), 'l1' (or 'lasso'), "
-            "'elasticnet', or an object such as L1(factor=...) or ElasticNet(l1_ratio)."
-        )
-    return _NAMED[penalty_name(penalty)]()

@@ -1,12 +1,14 @@
 """Arguments that name a frame's columns."""
 
-from collections.abc import Mapping
-from copy import copy
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TypeVar
 
 import numpy as np
 
 from jaxreg.objective.notices import warn
-from jaxreg.objective.penalties.named import DEFAULTS, Penalty, PerColumn
+from jaxreg.objective.penalties.named import PerColumn
 from jaxreg.tables.frames import (
     Frame,
     column_values,
@@ -17,15 +19,30 @@ from jaxreg.tables.frames import (
     spelled,
     without_columns,
 )
-from jaxreg.tables.schema import Schema
+from jaxreg.tables.schema import Schema, feature_names
 from jaxreg.tables.text import no_such_column
 from jaxreg.workflows.data.inputs import Features, PerRow
 
+T = TypeVar("T")
 _GLANCE = 8  # rows that are compared first
+
+
+def _listed_names(X: Frame, y: object) -> list[str]:
+    """As in ["time", "event"]. A list with an entry for each row is labels."""
+    if not isinstance(y, list | tuple) or len(y) == X.shape[0] or names_a_column(X, y):
+        return []
+    return list(map(spelled, y)) if all(spelled(name) in series_of(X) for name in y[:1]) else []
 
 
 def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
     """X without the columns that the arguments name, then each argument's values."""
+    if is_frame(X) and (names := _listed_names(X, arguments[0])):
+        X, y = (
+            without_columns(X, names),
+            np.column_stack([column_values(X, name) for name in names]),
+        )
+        X, others = split_off(X, None, *arguments[1:])
+        return X, [y, *others[1:]]
     named = {at: spelled(value) for at, value in enumerate(arguments) if names_a_column(X, value)}
     if not (named and is_frame(X)):
         return X, list(arguments)
@@ -65,40 +82,52 @@ def _same(first: list[object], second: np.ndarray) -> bool:
     return all(is_gap(a) and is_gap(b) if is_gap(a) or is_gap(b) else a == b for a, b in pairs)
 
 
-def _places(schema: Schema | None, n: int) -> dict[str, np.ndarray | int]:
-    """The features that each name stands for. An array's columns go by "x0" or by 0."""
-    if schema is None:
-        return {f"{prefix}{j}": j for prefix in ("x", "") for j in range(n)}
-    return {**{name: j for j, name in enumerate(schema.names)}, **schema.features}
+@dataclass(frozen=True)
+class TableColumns:
+    """The `Columns` that a penalty asks about. An array's go by "x0" or by 0."""
 
+    schema: Schema | None
+    n: int
 
-def _by_name(given: PerColumn, schema: Schema | None) -> dict[str, float] | None:
-    """A pandas Series with numbers for an index is a list, unless the columns are so named."""
-    items = getattr(given, "items", None)
-    if items is None:
-        return None
-    named = {spelled(key): value for key, value in items()}
-    worded = isinstance(given, Mapping) or any(isinstance(key, str) for key, _ in items())
-    return named if worded or (schema and named.keys() <= schema.features.keys()) else None
+    @property
+    def owners(self) -> list[str]:
+        if self.schema is None:
+            return feature_names(None, self.n)
+        return [column.name for column in self.schema.columns for _ in column.names]
 
+    def widened(self, values: T) -> T | np.ndarray:
+        if self.schema is None or np.asarray(values, object).shape != (len(self.schema.columns),):
+            return values
+        return np.repeat(np.asarray(values), [len(column.names) for column in self.schema.columns])
 
-def per_feature(given: PerColumn, default: float, schema: Schema | None, n: int) -> PerColumn:
-    if (named := _by_name(given, schema)) is not None:
-        places, values = _places(schema, n), np.full(n, default)
-        for unknown in named.keys() - places.keys():
-            raise ValueError(f"In the penalty: {no_such_column(unknown, places)}")
+    def named(self, values: object) -> dict[str, object]:
+        return dict(self._items(values, set(self.owners)))
+
+    def per_feature(self, values: PerColumn, default: float) -> PerColumn:
+        if not self._is_by_name(values):
+            return self.widened(values)
+        places, numbers = self._places(), np.full(self.n, default)
         # A level's own value overrides that of its column.
-        for name in sorted(named, key=lambda name: -np.size(places[name])):
-            values[places[name]] = named[name]
-        return values
-    if schema is None or np.asarray(given).shape != (len(schema.columns),):
-        return given
-    return np.repeat(np.asarray(given), [len(column.names) for column in schema.columns])
+        for name, value in sorted(
+            self._items(values, places), key=lambda item: -places[item[0]].size
+        ):
+            numbers[places[name]] = value
+        return numbers
 
+    def _places(self) -> dict[str, np.ndarray]:
+        own = {name: np.array(j) for j, name in enumerate(feature_names(self.schema, self.n))}
+        return own | ({} if self.schema is None else self.schema.features)
 
-def for_features(penalty: Penalty, schema: Schema | None, n: int) -> Penalty:
-    """The penalty with a value for each feature, where it had them by column or by name."""
-    given = {name: value for name, value in vars(penalty).items() if name in DEFAULTS}
-    return copy(penalty).set_params(
-        **{name: per_feature(value, DEFAULTS[name], schema, n) for name, value in given.items()}
-    )
+    def _items(self, values: object, known: Collection[str]) -> Iterator[tuple[str, object]]:
+        for key, value in values.items():  # type: ignore[attr-defined]
+            name = f"x{key}" if self.schema is None and isinstance(key, Integral) else spelled(key)
+            if name not in known:
+                raise ValueError(f"In the penalty: {no_such_column(name, known)}")
+            yield name, value
+
+    def _is_by_name(self, values: object) -> bool:
+        """A pandas Series with numbers for an index is a list, unless the columns are so named."""
+        if isinstance(values, Mapping) or not hasattr(values, "keys"):
+            return isinstance(values, Mapping)
+        keys, columns = list(values.keys()), self.schema.features if self.schema else {}
+        return any(isinstance(key, str) for key in keys) or all(spelled(k) in columns for k in keys)

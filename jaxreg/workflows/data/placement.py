@@ -85,7 +85,7 @@ def _response(batch: Batch, family: BaseFamily) -> tuple[np.ndarray, np.ndarray 
     """y and the offset. A loss of eta - y has its offset taken from y, once."""
     if family.shift_invariant and batch.offset is not None:
         return batch.y - batch.offset, None
-    return batch.y, batch.offset
+    return np.asarray(family.fitted_part(batch.y)), batch.offset
 
 
 def explicit_rows(batch: Batch, family: BaseFamily, scaling: Standardization) -> ExplicitRows:
@@ -101,7 +101,7 @@ def explicit_rows(batch: Batch, family: BaseFamily, scaling: Standardization) ->
 
 def on_host(batch: Batch, family: BaseFamily) -> HostDesign:
     y, offset = _response(batch, family)
-    return HostDesign.of(batch.X, y, batch.weights, offset)
+    return HostDesign.of(batch.X, y, batch.weights, offset, whole=family.couples_rows)
 
 
 def _padded(a: np.ndarray, rows: int, fill: np.ndarray | float) -> np.ndarray:

@@ -15,7 +15,7 @@ from scipy.sparse import csr_array, vstack
 from jaxreg.design.host_matrix import densified
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
-from jaxreg.objective.problem import as_offset, warn_if_offset_cancels
+from jaxreg.objective.problem import as_offset, check_y_columns, warn_if_offset_cancels
 from jaxreg.parameters import documented
 from jaxreg.tables.frames import Frame, is_frame
 from jaxreg.tables.schema import Schema, feature_names
@@ -133,7 +133,8 @@ class Encoding:
 
     def batch(self, raw: _Raw) -> Batch:
         X, gaps = raw.numbers(self.schema)
-        columns = raw.y.shape[1:] if self.family.n_outputs == 1 else self.columns
+        own = self.family.n_outputs > 1 or self.family.y_columns
+        columns = self.columns if own else raw.y.shape[1:]
         found = X.shape[1], columns, raw.offset is not None
         if found != (self.features, self.columns, self.offset):
             raise ValueError(
@@ -210,7 +211,8 @@ def _learned(
         family, classes = targets.choose_classes(family, targets.distinct(list(found)), columns)
     family = as_family(family)
     warn_if_offset_cancels(family, first.offset)
-    columns = (family.n_outputs,) if family.n_outputs > 1 else columns
+    check_y_columns(family, first.y.shape)
+    columns = (family.n_outputs,) if family.n_outputs > 1 else () if family.y_columns else columns
     n = first.X.shape[1] if schema is None else len(schema.names)
     return Encoding(family, classes, schema, n, columns, first.offset is not None, dtype)
 

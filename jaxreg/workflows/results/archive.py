@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
-VERSION = 1
+VERSION = 2
 Header: TypeAlias = dict[str, Any]  # JSON
 
 

@@ -9,7 +9,16 @@ import numpy as np
 
 from jaxreg.design.host_matrix import Stored
 from jaxreg.linalg.programs import on_cpu
-from jaxreg.objective.families import BaseFamily, Family, Huber, Multinomial, Tweedie, as_family
+from jaxreg.objective.families import (
+    BaseFamily,
+    Cox,
+    Family,
+    Huber,
+    Multinomial,
+    NegativeBinomial,
+    Tweedie,
+    as_family,
+)
 from jaxreg.tables.frames import is_frame
 from jaxreg.tables.schema import Column, Schema, feature_names, positional
 from jaxreg.workflows.data import inputs
@@ -21,6 +30,8 @@ _WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
     "huber": Huber,
     "tweedie": Tweedie,
     "multinomial": Multinomial,
+    "negative_binomial": NegativeBinomial,
+    "cox": Cox,
 }
 
 

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Self
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from jaxreg import plots
 from jaxreg.design.predictor import predictor
 from jaxreg.objective.alignment import check_aligned
-from jaxreg.objective.families import Family
+from jaxreg.objective.families import BaseFamily, Family, NegativeBinomial
 from jaxreg.objective.problem import as_offset
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
@@ -22,7 +22,7 @@ from jaxreg.tables.text import replacing
 from jaxreg.workflows.data import by_name, inputs
 from jaxreg.workflows.data.inputs import Features, PerRow
 from jaxreg.workflows.results import archive, summary
-from jaxreg.workflows.results.archive import Contents
+from jaxreg.workflows.results.archive import Contents, Header
 from jaxreg.workflows.results.context import Context
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
 _NEW_ROWS = "The rows to predict. A frame's columns are matched by name."
 _NEW_OFFSET = "As in the fit. If the fit named a column, None takes it from X."
-_CV_ARRAYS = ("lams", "mean", "se", "lam_min", "lam_1se")
-_PATH_ARRAYS = ("theta", "lams", "status", "residual")
+_CV_ARRAYS = ("lams", "mean", "se", "lam_min", "lam_1se", "penalty", "by_penalty", "blend")
+_PATH_ARRAYS = ("theta", "lams", "status", "residual", "dispersion")
 
 
 @dataclass(eq=False, repr=False)
@@ -60,6 +60,15 @@ class Model:
     @property
     def classes(self) -> np.ndarray | None:
         return self._context.classes
+
+    @property
+    def family(self) -> BaseFamily:
+        return self._context.family
+
+    @property
+    def dispersion(self) -> float | None:
+        """That of a negative binomial, as given or as estimated."""
+        return getattr(self.family, "dispersion", None)
 
     def _predictor(self, X: Features, offset: PerRow) -> np.ndarray:
         check_aligned(X=X, offset=offset)
@@ -118,7 +127,7 @@ class Model:
             arrays |= {f"cv.{name}": getattr(cv, name) for name in _CV_ARRAYS}
         if cv is not None and cv.path is not None:
             arrays |= {f"path.{name}": getattr(cv.path, name) for name in _PATH_ARRAYS}
-        return Contents(header=header, arrays=arrays)
+        return Contents(header=header, arrays={k: a for k, a in arrays.items() if a is not None})
 
     @classmethod
     def _from_contents(cls, contents: Contents, family: Family | None) -> Self:
@@ -127,10 +136,10 @@ class Model:
             raise ValueError("its coefficients do not match its columns")
         cv = path = None
         if "path.theta" in arrays:
-            fits = {name: arrays[f"path.{name}"] for name in _PATH_ARRAYS}
+            fits = _members(arrays, "path")
             path = Path(**fits, _context=context, _chosen=arrays["lam"])
         if header["cv"] is not None:
-            scores = {name: arrays[f"cv.{name}"] for name in _CV_ARRAYS}
+            scores = _members(arrays, "cv")
             metric, method = header["cv"]["metric"], header["cv"]["method"]
             cv = CrossValidation(**scores, metric=metric, method=method, path=path)
         return cls(
@@ -166,6 +175,7 @@ class Path:
     residual: np.ndarray
     _context: Context
     _chosen: float | np.ndarray | None = None  # by cross-validation
+    dispersion: np.ndarray | None = None  # a negative binomial's, at each lam
 
     @property
     def intercept(self) -> np.ndarray:
@@ -186,7 +196,10 @@ class Path:
         if isinstance(i, slice) or np.ndim(i):
             raise TypeError("path[i] takes one index. For several, index path.coef or path.theta.")
         lam, status, residual = float(self.lams[i]), Status(self.status[i]), float(self.residual[i])
-        return Model(self.theta[i].copy(), lam, status, residual, self._context)
+        context = self._context
+        if self.dispersion is not None:
+            context = replace(context, family=NegativeBinomial(self.dispersion[i]))
+        return Model(self.theta[i].copy(), lam, status, residual, context)
 
     @documented()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -218,6 +231,9 @@ class CrossValidation:
     metric: str
     method: str
     path: Path | None
+    penalty: int = 0  # the place of the chosen one in a list of penalties
+    by_penalty: np.ndarray | None = None  # the best mean of each
+    blend: float = 1.0  # the penalized fit's share in a relaxed one
 
     @documented()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -237,6 +253,11 @@ def load(path: str | os.PathLike, *, family: Family | None = None) -> Model:
     """Read a file written by `Model.save`. A family of your own must be passed again."""
     with open(path, "rb") as stream, archive.reading(stream, repr(os.fspath(path))) as contents:
         return Model._from_contents(contents, family)
+
+
+def _members(arrays: dict[str, np.ndarray], owner: str) -> Header:
+    """Those named owner.member. An older file lacks the members that have defaults."""
+    return {name.partition(".")[2]: a for name, a in arrays.items() if name.startswith(f"{owner}.")}
 
 
 def _unpickled(file: bytes, classes: np.ndarray | None, family: Family | None) -> Model:

@@ -30,6 +30,7 @@ class Scores(Protocol):
     se: np.ndarray
     metric: str
     method: str
+    blend: float
 
 
 class Fitted(Protocol):
@@ -78,7 +79,8 @@ def _table(model: Fitted, top: int | None) -> list[str]:
         heads = context.classes.tolist()
     names, shown = context.names, theta[:, :_MOST_COLUMNS]
     rows = [["feature", *map(printable, heads[:_MOST_COLUMNS]), "|coef| x sd"]]
-    rows.append(["(intercept)", *(f"{v:.6g}" for v in shown[0]), ""])
+    if not context.family.couples_rows:
+        rows.append(["(intercept)", *(f"{v:.6g}" for v in shown[0]), ""])
     for j in order[:top]:
         rows.append([printable(names[j]), *(f"{v:.6g}" for v in shown[j + 1]), f"{effects[j]:.3g}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -107,6 +109,14 @@ def describe(model: Fitted, top: int | None) -> str:
     if cv is not None:
         mean, se = held_out(model)
         lines.append(f"held-out {cv.metric} {mean:.5g} +/- {se:.2g} ({cv.method})")
+    if "chosen" in context.notes:
+        lines.append(f"cross-validation chose {printable(context.notes['chosen'])}")
+    if cv is not None and cv.blend < 1:
+        lines.append(f"relaxed: {cv.blend:.0%} of the penalized fit, and the rest from its refit")
+    if dispersion := getattr(context.family, "dispersion", None):
+        lines.append(f"dispersion {dispersion:.4g}")
+    if context.family.couples_rows:
+        lines.append("coefficients are logs of hazard ratios")
     if context.family.name == "binomial" and context.classes is not None:
         other, event = map(repr, context.classes.tolist())
         lines.append(f"coefficients are log-odds of {event} against {other}")

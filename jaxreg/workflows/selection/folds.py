@@ -15,7 +15,7 @@ from jaxreg.design.predictor import predictor
 from jaxreg.inference import held_out
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import matmul
-from jaxreg.paths import together
+from jaxreg.paths import relaxed, together
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.progress import listener
 from jaxreg.workflows.data import cluster, placement
@@ -133,13 +133,15 @@ class Folds:
     parts: dict[int, Moments] | None  # from `fold_moments`
     lams: np.ndarray
     metric: Metric
+    relax: bool  # each lam is scored at every blend
+    scale_lam: bool  # a fold keeps lam over the total weight, and not lam
 
     @cached_property
     def together(self) -> dict[int, Fits]:
         """On a small table: the fits that succeed side by side, by fold or as ALL_ROWS."""
         job = self.job
         found: dict[int, Fits] = {}
-        if _has_gaps(job) or not together.can_share(job.regression(), self.lams):
+        if self.relax or _has_gaps(job) or not together.can_share(job.regression(), self.lams):
             return {}
         for first in range(0, self.splits.folds, _FOLDS_TOGETHER):
             fits = {ALL_ROWS: job}
@@ -151,6 +153,7 @@ class Folds:
                 [fit.regression(path=True) for fit in fits.values()],
                 np.array([fit.source.weights for fit in fits.values()], float),
                 self.lams,
+                self.scale_lam,
             )
             found |= {at: fit for at, fit in zip(fits, solved, strict=True) if not fit.code.any()}
         return found
@@ -183,11 +186,17 @@ class Folds:
         trained = job.reweighted(train, merge([part for at, part in parts.items() if at != fold]))
         held = parts[fold] if self.metric is DEVIANCE else None
         if held is not None and job.penalty.smooth:
-            errors, rounding = held_out.ridge_errors(trained.regression(), held, self.lams)
+            errors, rounding = held_out.ridge_errors(
+                trained.regression(), held, self._lams(trained)
+            )
             if rounding <= self._allowed_rounding:
                 listener.get()(errors.size)
                 return Score(weight=float(held.weight), mean=errors, se=0 * errors)
         return self._fitted(trained, test, held)
+
+    def _lams(self, trained: PreparedFit) -> np.ndarray:
+        share = trained.moments.weight / self.job.moments.weight if self.scale_lam else 1
+        return self.lams * float(share)
 
     @property
     def _allowed_rounding(self) -> float:
@@ -198,8 +207,10 @@ class Folds:
         job, scores = self.job, []
         size = max(COEFFICIENTS_AT_ONCE // (job.targets * job.plan.outline.coefficients), 1)
         for start in range(0, len(self.lams), size):
-            lams = self.lams[start : start + size, None]
+            lams = self._lams(trained)[start : start + size, None]
             theta = trained.solve(lams, path=True, where=" in a cross-validation fold").theta
+            if self.relax:
+                theta = relaxed.blended(theta, relaxed.refits(trained.regression(), theta))
             if held is not None:
                 errors, rounding = held_out.squared_errors(theta, held, trained.eps)
                 if rounding <= self._allowed_rounding:

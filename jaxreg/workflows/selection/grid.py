@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.linalg
 
+from jaxreg.inference.leverage import inverse_root
 from jaxreg.paths.losses import Request
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.problem import ScaledProblem
@@ -10,6 +11,11 @@ from jaxreg.paths.regression import Regression
 
 POINTS = 100
 _POWER_ITERATIONS = 8
+_SEARCHED, _BISECTIONS = 1e15, 40  # for a lam_max: how far from the gradient's size, and how long
+_SETTLED = 1e-3  # the share of a step that may be left at the top of a grid
+_TYPICAL_SLOPE = 0.3  # standardized; a penalty may have no curvature at 0
+_MOST_DECOMPOSED = 1024
+_WIDEST = 1e-6  # weaker directions of a penalty are lost to rounding at the top of its grid
 
 
 def _rows(regression: Regression) -> float:
@@ -19,20 +25,50 @@ def _rows(regression: Regression) -> float:
 
 def _lam_max(regression: Regression, has_offset: bool) -> float:
     """The least lam at which every penalized coefficient is 0, over the total weight."""
-    family, penalty, at_rest = regression.family, regression.penalty, None
+    family, penalty = regression.family, regression.penalty
+    targets = range(regression.targets // regression.joined)
     # Where a formula gives the null model, it needs no fit.
     known = (family.shift_invariant or not has_offset) and not family.needs_damping
-    if not (known and penalty.l1_weights().all() and not penalty.bounded):
-        huge = np.full((1, 1), regression.eps**-4 * regression.moments.weight)
-        at_rest = regression.scaling.to_scaled(optimum(regression, huge).theta[0])
-    largest = 0.0
-    for target in range(regression.targets):
-        problem = regression.scaled(target)
-        theta = problem.null if at_rest is None else at_rest.reshape(-1, problem.size)[target]
-        gradient = problem.loss.evaluate([Request(np.array(theta)[None])])[0].gradient[0]
-        critical = problem.penalty.critical_lams(theta, gradient)
-        largest = max(largest, float(critical[problem.penalty.l1_weights() > 0].max(initial=0)))
-    return largest
+    if known and penalty.l1_weights().all() and not penalty.bounded:
+        return max(problem.lam_max(problem.null) for problem in map(regression.scaled, targets))
+    huge = np.full((1, 1), regression.eps**-4 * regression.moments.weight)
+    at_rest = np.asarray(regression.scaling.to_scaled(optimum(regression, huge).theta[0]))
+    at_rest = at_rest.reshape(len(targets), -1)
+    return max(regression.scaled(target).lam_max(at_rest[target]) for target in targets)
+
+
+def _prox_range(problem: ScaledProblem, share: float) -> tuple[float, float]:
+    """From the lam past which a proximal step from the null model changes no more."""
+    null = problem.null[None]
+    gradient = problem.loss.evaluate([Request(null)])[0].gradient
+    low, high = abs(gradient).max() * np.array([1 / _SEARCHED, _SEARCHED])
+
+    def step(lam: float) -> np.ndarray:
+        return np.asarray(problem.penalty.condition(null, gradient, lam))[0, problem.columns > 0]
+
+    limit = step(high)
+    slack = _SETTLED * abs(step(low) - limit).max() * limit.any()
+    for _ in range(_BISECTIONS):
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if abs(step(middle) - limit).max() <= slack else (middle, high)
+    # One that never reaches 0 may shrink as ridge does, over twice as many decades.
+    return high, high * share ** (1 + limit.any())
+
+
+def _general_spectrum(problem: ScaledProblem) -> tuple[float, float]:
+    """The range of the loss's curvature over that of a smooth penalty, in the directions it sees."""
+    at = problem.null + _TYPICAL_SLOPE * problem.unit * (problem.columns > 0)
+    if problem.size > _MOST_DECOMPOSED:
+        probe = np.sign(np.cos(np.arange(problem.size, dtype=float) ** 2))
+        bend = (probe * problem.penalty.hessian_operator(at, 1.0)(probe)).sum()
+        typical = problem.loss.linearized(problem.null[None], problem.first_damping)[0].sum() / bend
+        return typical / _SETTLED, typical
+    request = Request(problem.null[None], 0, damping=problem.first_damping)
+    hessian, bend = problem.loss.evaluate([request])[0].hessian, problem.penalty.hessian(at, 1.0)
+    assert hessian is not None
+    root = inverse_root(hessian, problem.eps)
+    values = scipy.linalg.eigvalsh(root.T @ bend @ root)
+    return 1 / values[values >= _WIDEST * values[-1]][0], 1 / values[-1]
 
 
 def _has_small_hessian(regression: Regression) -> bool:
@@ -77,12 +113,19 @@ def _estimated_spectrum(problem: ScaledProblem, aspect: float) -> tuple[float, f
 def automatic_lams(regression: Regression, has_offset: bool) -> np.ndarray:
     """A geometric grid that falls from the null model to nearly no penalty."""
     m, n = _rows(regression), regression.penalty.size
-    top = bottom = 0.0
-    if regression.penalty.selects:
+    penalty, top, bottom, share = regression.penalty, 0.0, 0.0, 1e-4 if m > n else 1e-2
+    if penalty.selects:
         top = _lam_max(regression, has_offset) * (1 + 1e-10)
-        bottom = top * (1e-4 if m > n else 1e-2)
+        # As in ncvreg: a penalty that lets go of large coefficients overfits sooner.
+        bottom = top * (share if penalty.convex else 1e-3 if m > n else 0.05)
+    elif penalty.known_by_prox:
+        top, bottom = np.max(
+            [_prox_range(regression.scaled(k), share) for k in range(regression.targets)], 0
+        )
     elif regression.scaled_penalty.penalized().any():
-        if _has_small_hessian(regression):
+        if not penalty.separable:
+            largest, least = _general_spectrum(regression.scaled())
+        elif _has_small_hessian(regression):
             largest, least = _exact_spectrum(regression.scaled())
         else:
             largest, least = _estimated_spectrum(regression.scaled(), n / m)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.design.block import Block
 from jaxreg.inference.leverage import OneStep, RidgeSmoother
 from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.objective.penalties.quadratic import QuadraticForm
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.progress import listener
 from jaxreg.paths.regression import Regression
@@ -20,7 +21,7 @@ from jaxreg.workflows.selection.scores import Score, Scorer
 
 
 def is_exact(fit: PreparedFit) -> bool:
-    return fit.family.quadratic and fit.penalty.smooth
+    return fit.family.quadratic and (fit.penalty.smooth or isinstance(fit.penalty, QuadraticForm))
 
 
 def _blocks(regression: Regression, source: Source, numbers: int) -> Iterator[tuple[Batch, Block]]:
@@ -75,7 +76,7 @@ def left_out_scores(
     if source.resident is not None and fit.penalty.smooth and fit.plan.outline.wide:
         regression, compression = regression.compressed()
         source, theta = Source.of(source.resident._replace(X=compression.x, gaps=None)), None
-    if is_exact(fit) and regression.scaling.live.any():
+    if is_exact(fit) and fit.penalty.smooth and regression.scaling.live.any():
         return _ridge(regression, source, lams, scorer), np.zeros(len(lams))
     theta = optimum(regression, lams[:, None]).theta if theta is None else theta
     return _one_step(regression, source, lams, theta, scorer)

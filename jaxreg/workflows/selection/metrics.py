@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxreg.extras import require
+from jaxreg.inference.concordance import concordance
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families import BaseFamily
 from jaxreg.workflows.data.sources import Encoding
@@ -109,6 +110,28 @@ _BUILT_IN = {
 }
 
 
+def _partial_deviance(
+    family: BaseFamily, eta: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> tuple[float, float]:
+    """Risk sets are made of the held-out rows alone."""
+    return 2 * np.average(family.for_rows(y, weights).loss(eta, y)[:, 0], weights=weights), 0.0
+
+
+def _concordance(eta: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    return concordance(eta[:, 0], y, weights), 0.0
+
+
+def _for_survival(metric: MetricRule, family: BaseFamily) -> Metric:
+    if metric not in ("deviance", "concordance"):
+        raise ValueError(
+            f"The metric {metric!r} does not apply to the {family.name} family. "
+            "Use 'deviance' or 'concordance'."
+        )
+    if metric == "deviance":
+        return Metric("deviance", by_set=partial(_partial_deviance, family))
+    return Metric("concordance", by_set=_concordance, larger_is_better=True)
+
+
 def _is_scorer(metric: Callable[..., object]) -> bool:
     """A scorer needs three arguments, (estimator, X, y), where a loss needs two."""
     try:
@@ -137,6 +160,10 @@ def _from_scikit_learn(metric: str | Callable[..., float], encoding: Encoding) -
 
 def as_metric(metric: MetricRule, encoding: Encoding) -> Metric:
     family = encoding.family
+    if family.couples_rows:
+        return _for_survival(metric, family)
+    if metric == "concordance":
+        raise ValueError("The metric 'concordance' is for family='cox'. For classes, use 'auc'.")
     if callable(metric) and not _is_scorer(metric):
         return Metric(
             getattr(metric, "__name__", "metric"),

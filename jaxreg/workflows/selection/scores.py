@@ -78,7 +78,8 @@ class Scorer:
         scores = np.empty((2, eta.shape[1], eta.shape[2] // classes))
         for lam, target in np.ndindex(scores.shape[1:]):
             own = slice(target, target + classes)
-            scores[:, lam, target] = self.metric.by_set(eta[:, lam, own], y[:, own], weights)
+            truth = y if self.family.y_columns else y[:, own]
+            scores[:, lam, target] = self.metric.by_set(eta[:, lam, own], truth, weights)
         return Score(weights.sum(), *scores)
 
 

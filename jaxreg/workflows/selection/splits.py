@@ -72,6 +72,8 @@ def _by_position(folds: np.ndarray, count: int) -> Partition:
 
 
 def _strata(job: PreparedFit, batch: Batch) -> np.ndarray:
+    if job.family.couples_rows:  # by event
+        return batch.y[:, -1].astype(int)
     if job.encoding.classes is None or job.targets > 1:
         return np.zeros(len(batch.y), int)
     return batch.y.argmax(1) if job.family.n_outputs > 1 else (batch.y[:, 0] > 0.5).astype(int)

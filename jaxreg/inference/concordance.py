@@ -1,0 +1,31 @@
+"""Harrell's concordance index."""
+
+import numpy as np
+
+
+def concordance(risk: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
+    """Of the pairs in which one row is known to fail first, the share in which its risk is higher.
+
+    A tie in risk counts a half. A row censored at the time of an event has outlasted it.
+    """
+    time, event = y.T
+    rank, level = (np.unique(a, return_inverse=True)[1] for a in (time, risk))
+    rank, levels, agreed, pairs = 2 * rank + (event == 0), level.max() + 1, 0.0, 0.0
+    # Each pair is counted at the highest bit in which its ranks differ.
+    for bit in range(int(rank.max()).bit_length()):
+        later, block = (rank >> bit) & 1 == 1, (rank >> (bit + 1)) * levels
+        keys, fails = (block + level)[later], ~later & (event == 1)
+        order = keys.argsort()
+        keys, below = keys[order], np.append(0, weights[later][order].cumsum())
+        start, lower, upto, end = (
+            below[keys.searchsorted(block[fails] + at)]
+            for at in (0, level[fails], level[fails] + 1, levels)
+        )
+        agreed += (weights[fails] * ((lower + upto) / 2 - start)).sum()
+        pairs += (weights[fails] * (end - start)).sum()
+    if not pairs:
+        raise ValueError(
+            "Concordance needs an event before some other row's time, in each held-out fold. "
+            "Use fewer folds."
+        )
+    return agreed / pairs

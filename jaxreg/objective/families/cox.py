@@ -1,0 +1,212 @@
+"""Cox's partial likelihood for times that may be censored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.linalg.arrays import Array, epsilon, namespace
+from jaxreg.linalg.segments import scattered, totals
+from jaxreg.objective.families import efron
+from jaxreg.objective.families.base import BaseFamily
+from jaxreg.parameters import documented
+
+_LARGEST_EXPONENT = 30  # for a row of weight 0, over the largest eta among the others
+
+
+@documented(ties="'efron' or 'breslow': how events at the same time share their risk set.")
+@dataclass(frozen=True)
+class Cox(BaseFamily):
+    """Proportional hazards. y has two columns: the time, and 1 for an event or 0 if censored.
+
+    There is no intercept, and the prediction is the relative risk exp(eta).
+    """
+
+    ties: str = "efron"
+    couples_rows = True
+    y_columns = ("time", "event")
+
+    def __post_init__(self) -> None:
+        if self.ties not in ("efron", "breslow"):
+            raise ValueError(f"ties must be 'efron' or 'breslow'; got {self.ties!r}.")
+
+    @property
+    def domain(self) -> str:
+        return "a time of 0 or more, then an event of 0 or 1"
+
+    def allows(self, y: Array) -> Array:
+        return (y >= 0) & (y < np.inf) & ((y == 0) | (y == 1) | np.array([True, False]))
+
+    def fitted_part(self, y: Array) -> Array:
+        return namespace(y).where(self.allows(y).all(1, keepdims=True), y[:, 1:], np.nan)
+
+    def mean(self, eta: Array) -> Array:
+        return namespace(eta).exp(eta)
+
+    def for_rows(self, y: Array, weights: Array) -> "RiskSets":
+        xp = namespace(y, weights)
+        time, event = xp.where((weights > 0)[:, None] | xp.isfinite(y), y, 0).T
+        order = xp.argsort(time)
+        time, event, weights = time[order], 1 * (event[order] == 1), weights[order]
+        first, last = (xp.searchsorted(time, time, side) for side in ("left", "right"))
+        deaths = totals(weights * event, first)
+        # Whole weights count as repeated rows. Smaller ones count as one row each, as in R.
+        rows = totals(((weights > 0) * event).astype(weights.dtype), first)
+        count = xp.where(deaths >= rows, deaths, rows)
+        tied = np.arange(len(time)) if xp is not np else np.flatnonzero(event * count > 1)
+        return RiskSets(
+            order=order,
+            back=xp.argsort(order),
+            first=first,
+            last=last - 1,
+            weights=weights,
+            event=event.astype(weights.dtype),
+            ties=_Ties(
+                rows=tied,
+                label=first if xp is not np else np.unique(first[tied], return_inverse=True)[1],
+                deaths=deaths[tied],
+                number=count[tied],
+            )
+            if self.ties == "efron" and len(tied)
+            else None,
+        )
+
+
+class _Ties(NamedTuple):
+    """The sorted rows that Efron's correction may apply to."""
+
+    rows: Array
+    label: Array
+    deaths: Array  # the weight of the events at each one's time
+    number: Array  # and their number
+
+
+class _Risks(NamedTuple):
+    """For each sorted row. eta has been lowered so that no exponential overflows."""
+
+    eta: Array
+    own: Array  # exp(eta)
+    at_risk: Array  # the weighted sum of that over the rows that last as long
+
+
+@dataclass(frozen=True, eq=False)
+class RiskSets(BaseFamily):
+    """`Cox` on given rows, which are held in order of time."""
+
+    order: Array
+    back: Array
+    first: Array  # the first and the last row with the same time
+    last: Array
+    weights: Array
+    event: Array
+    ties: _Ties | None
+
+    couples_rows = True
+
+    def traceable(self) -> tuple[str, ...]:
+        return tuple(vars(self))
+
+    @property
+    def name(self) -> str:
+        return "cox"
+
+    @property
+    def domain(self) -> str:
+        return f"{Cox().domain}, with at least one event"
+
+    def allows(self, y: Array) -> Array:
+        return namespace(y).isfinite(y) & ((self.weights * self.event).sum() > 0)
+
+    def _later(self, values: Array) -> Array:
+        """The weighted sum over each row's risk set."""
+        return (self.weights * values)[..., ::-1].cumsum(-1)[..., len(self.first) - 1 - self.first]
+
+    def _earlier(self, values: Array) -> Array:
+        """The weighted sum over the events whose risk sets hold each row."""
+        return (self.weights * self.event * values).cumsum(-1)[..., self.last]
+
+    def _among_ties(self, ties: _Ties, values: Array) -> Array:
+        return totals((self.weights * self.event * values)[..., ties.rows], ties.label)
+
+    def _risks(self, eta: Array) -> _Risks:
+        xp, eta = namespace(eta), eta[..., self.order, 0]
+        top = xp.where(self.weights > 0, eta, -np.inf).max(-1, keepdims=True)
+        eta = xp.minimum(eta - (top if xp is np else jax.lax.stop_gradient(top)), _LARGEST_EXPONENT)
+        own = xp.exp(eta)
+        return _Risks(eta=eta, own=own, at_risk=_above_zero(self._later(own)))
+
+    def _efron(self, ties: _Ties, risks: _Risks, formula: Callable[[Array, Array], Array]) -> Array:
+        """One of `efron`'s formulas, for each sorted row."""
+        xp, real = namespace(risks.own), ties.number > 1
+        share = self._among_ties(ties, risks.own) / risks.at_risk[..., ties.rows]
+        count = xp.where(real, ties.number, 2)
+        u = count / xp.where(share > epsilon(share), share, epsilon(share))
+        return scattered(xp.where(real, formula(u, count), 0), ties.rows, len(self.order))
+
+    def _tied_hazard(self, ties: _Ties, risks: _Risks) -> Array:
+        """deaths / their risk, for each event that is tied."""
+        hazard = ties.deaths / _above_zero(self._among_ties(ties, risks.own))
+        return self.event * scattered(hazard, ties.rows, len(self.order))
+
+    def _expected(self, risks: _Risks) -> Array:
+        """The number of events that each row was expected to have."""
+        if self.ties is None:
+            return risks.own * self._earlier(1 / risks.at_risk)
+        slope = self._efron(self.ties, risks, efron.slope)
+        hazard = self._earlier((1 + slope) / risks.at_risk)
+        return risks.own * (hazard - slope * self._tied_hazard(self.ties, risks))
+
+    def _loss(self, risks: _Risks) -> Array:
+        tied = 0 if self.ties is None else self._efron(self.ties, risks, efron.correction)
+        return self.event * (namespace(risks.eta).log(risks.at_risk) + tied - risks.eta)
+
+    def _unsorted(self, values: Array) -> Array:
+        return values[..., self.back, None]
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return self._unsorted(self._loss(self._risks(eta)))
+
+    def gradient(self, eta: Array, y: Array) -> Array:
+        return self._unsorted(self._expected(self._risks(eta)) - self.event)
+
+    def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        risks = self._risks(eta)
+        return self._unsorted(self._loss(risks)), self._unsorted(self._expected(risks) - self.event)
+
+    def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        """A bound from above, since the risk sets only take curvature away."""
+        return self._unsorted(self._expected(self._risks(eta)).clip(0))
+
+    def hvp(self, eta: Array, y: Array, change: Array) -> Array:
+        return self.hessian_operator(eta, y)(change)
+
+    def hessian_operator(self, eta: Array, y: Array) -> Callable[[Array], Array]:
+        risks, ties = self._risks(eta), self.ties
+        expected, (_, own, at_risk) = self._expected(risks), risks
+        if ties is not None:
+            slope, bend = (self._efron(ties, risks, f) for f in (efron.slope, efron.curvature))
+            hazard, tied_risk = (
+                self._tied_hazard(ties, risks),
+                _above_zero(self._among_ties(ties, own)),
+            )
+
+        def times(change: Array) -> Array:
+            v = change[..., self.order, 0]
+            mean = self._later(own * v) / at_risk  # of v over each risk set
+            if ties is None:
+                return self._unsorted(expected * v - own * self._earlier(mean / at_risk))
+            tied_mean = scattered(
+                self._among_ties(ties, own * v) / tied_risk, ties.rows, v.shape[-1]
+            )
+            turn = bend * (mean - tied_mean)
+            fall = self._earlier(((1 + slope) * mean - turn) / at_risk)
+            return self._unsorted(expected * v - own * (fall + hazard * (turn - slope * tied_mean)))
+
+        return times
+
+
+def _above_zero(risk: Array) -> Array:
+    """The rows at risk may all have weight 0."""
+    return namespace(risk).where(risk > np.finfo(risk.dtype).tiny ** 0.9, risk, 1)

@@ -1,0 +1,78 @@
+"""Counts that vary more than Poisson's."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
+from jaxreg.parameters import documented
+
+
+@documented(
+    dispersion="A number above 0. None has the fit calls estimate it by maximum likelihood."
+)
+@dataclass(frozen=True)
+class NegativeBinomial(BaseFamily):
+    """Counts with a log link and the variance mean + dispersion * mean^2."""
+
+    dispersion: Parameter | None = None
+
+    def __post_init__(self) -> None:
+        if self.dispersion is not None:
+            object.__setattr__(self, "dispersion", as_parameter("dispersion", self.dispersion))
+        if isinstance(self.dispersion, float) and not 0 < self.dispersion < np.inf:
+            raise ValueError(
+                f"dispersion must be positive and finite; got {self.dispersion}. "
+                "For none, use family='poisson'."
+            )
+
+    def traceable(self) -> tuple[str, ...]:
+        return ("dispersion",)
+
+    def as_argument(self, dtype: DTypeLike) -> Self:
+        if self.dispersion is None:
+            raise ValueError(
+                "Only the fit calls estimate a dispersion. Pass NegativeBinomial(dispersion)."
+            )
+        return super().as_argument(dtype)
+
+    @property
+    def name(self) -> str:
+        return "negative_binomial"
+
+    @property
+    def domain(self) -> str:
+        return "0 or more"
+
+    @property
+    def _alpha(self) -> Parameter:
+        return 1.0 if self.dispersion is None else self.dispersion
+
+    def allows(self, y: Array) -> Array:
+        return (y >= 0) & (y < np.inf) & (self._alpha > 0)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        xp, alpha = namespace(eta, y), self._alpha
+        # The slope of y log y at 0 is -inf. As for Poisson, the lowest number stands in.
+        lowest = np.finfo(eta.dtype).min if isinstance(eta, jax.Array) else 0
+        log_y = xp.where(y > 0, xp.log(xp.where(y > 0, y, 1)), lowest)
+        spread = xp.log1p(alpha * xp.exp(eta)) - xp.log1p(alpha * y)
+        return y * (log_y - eta) + (y + 1 / alpha) * spread
+
+    def gradient(self, eta: Array, y: Array) -> Array:
+        mean = self.mean(eta)
+        return (mean - y) / (1 + self._alpha * mean)
+
+    def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        mean = self.mean(eta)
+        return mean * (1 + self._alpha * y) / (1 + self._alpha * mean) ** 2
+
+    def mean(self, eta: Array) -> Array:
+        return namespace(eta).exp(eta)
+
+    def link(self, mean: Array) -> Array:
+        return namespace(mean).log(mean)

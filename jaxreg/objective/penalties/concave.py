@@ -1,0 +1,103 @@
+"""MCP (Zhang, 2010) and SCAD (Fan and Li, 2001): a lasso that lets go of large coefficients."""
+
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxreg.linalg.arrays import Array, is_traced, namespace
+from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
+from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
+from jaxreg.objective.penalties.named import BasePenalty
+from jaxreg.parameters import documented
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FadingLasso(GeneralPenalty):
+    """Its slope is lam up to |b| = knee * lam, and then falls in a line to 0 at gamma * lam.
+
+    It is the L1 term less a smooth, convex rebate.
+    """
+
+    gamma: Array
+    knee: int = field(metadata=STATIC)
+
+    convex = False
+
+    def describe(self) -> str:
+        return "SCAD" if self.knee else "MCP"
+
+    def valid(self) -> Array:
+        return (self.gamma > self.knee + 1) & (self.gamma < np.inf)
+
+    def _past_knee(self, theta: Array, lam: Lam) -> tuple[Array, Array]:
+        """How far |b| is past the knee, and the part of that in which the slope falls."""
+        xp = namespace(theta, lam)
+        past = self.scale * theta * xp.sign(theta) - self.knee * lam
+        past, width = xp.where(past > 0, past, 0), (self.gamma - self.knee) * lam
+        return past, xp.where(past < width, past, width)
+
+    def value(self, theta: Array, lam: Lam) -> Array:
+        past, falling = self._past_knee(theta, lam)
+        rebate = falling * (past - falling / 2) / (self.gamma - self.knee)
+        return self.lasso.value(theta, lam) - rebate.sum(-1)
+
+    def gradient(self, theta: Array, lam: Lam) -> Array:
+        fall = self._past_knee(theta, lam)[1] / (self.gamma - self.knee)
+        return self.lasso.gradient(theta, lam) - namespace(theta).sign(theta) * self.scale * fall
+
+    def hessian_operator(self, theta: Array, lam: Lam) -> Operator:
+        past, falling = self._past_knee(theta, lam)
+        curvature = -((past > 0) & (past == falling)).astype(theta.dtype) * self.scale**2
+        return lambda v: curvature / (self.gamma - self.knee) * v
+
+    def smooth_part(self) -> BoundPenalty:
+        return replace(self, l1=None)
+
+    def kinks(self) -> BoundPenalty:
+        return self.lasso
+
+    def stand_in(self) -> BoundPenalty:
+        return self.lasso
+
+
+class _Concave(BasePenalty):
+    knee: ClassVar[int]
+    gamma: Array | float
+
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+        ones, gamma = xp.ones(n, dtype), xp.asarray(self.gamma, dtype)
+        if gamma.ndim or not (is_traced(self.gamma) or self.knee + 1 < self.gamma < np.inf):
+            raise ValueError(
+                f"{type(self).__name__}'s gamma must be one finite number above {self.knee + 1}; "
+                f"got {self.gamma}. A large one comes near the lasso."
+            )
+        return FadingLasso.on(ones, l1=ones, gamma=gamma, knee=self.knee)
+
+
+@documented(gamma="Coefficients beyond gamma lam / W are not shrunk. It must be above 1.")
+class MCP(_Concave):
+    """The minimax concave penalty: W sum_j p(b_j), where p has the slope (lam / W - |b| / gamma)+.
+
+    It is not convex. The answer is the stationary point that is reached along the path from lam_max.
+    """
+
+    knee = 0
+
+    def __init__(self, gamma: Array | float = 3) -> None:
+        self.gamma = gamma
+
+
+@documented(gamma="Coefficients beyond gamma lam / W are not shrunk. It must be above 2.")
+class SCAD(_Concave):
+    """As `MCP`, but the slope stays at lam / W until |b| reaches lam / W."""
+
+    knee = 1
+
+    def __init__(self, gamma: Array | float = 3.7) -> None:
+        self.gamma = gamma

@@ -1,0 +1,175 @@
+"""A penalty from the user's own function, with derivatives by autodiff."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import DTypeLike
+
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.closures import OpenFunction, opened
+from jaxreg.linalg.products import matmul
+from jaxreg.linalg.programs import kernel
+from jaxreg.linalg.segments import ratio
+from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
+from jaxreg.objective.penalties.general import GeneralPenalty
+from jaxreg.objective.penalties.named import BasePenalty
+from jaxreg.parameters import documented
+
+Function = Partial | OpenFunction  # a pytree
+
+
+def _value(function: Function, b: Array) -> Array:
+    return jnp.asarray(function(b), b.dtype)[None]
+
+
+def _gradient(function: Function, b: Array) -> Array:
+    """A norm has no gradient at 0, which autodiff reports as NaN."""
+    gradient = jax.grad(function)(b)
+    return jnp.where(jnp.isnan(gradient) & (b == 0), 0, gradient)
+
+
+def _hvp(function: Function, b: Array, v: Array) -> Array:
+    return jax.jvp(partial(_gradient, function), (b,), (v,))[1]
+
+
+def _prox(function: Function, b: Array, step: Array) -> Array:
+    return jnp.asarray(function(b, step[0]), b.dtype)
+
+
+def _prox_jvp(function: Function, b: Array, step: Array, v: Array) -> Array:
+    return jnp.nan_to_num(jax.jvp(lambda b: _prox(function, b, step), (b,), (v,))[1])
+
+
+@kernel("rule")
+def _by_row(rule: Callable[..., Array], function: Function, *rows: Array) -> Array:
+    return jax.vmap(partial(rule, function))(*rows)
+
+
+def _mapped(rule: Callable[..., Array], function: Function, *arrays: Array) -> Array:
+    """`rule(function, ...)` for each vector along the last axis."""
+    xp, shape = namespace(*arrays), np.broadcast_shapes(*(a.shape[:-1] for a in arrays))
+    rows = [xp.broadcast_to(a, (*shape, a.shape[-1])).reshape(-1, a.shape[-1]) for a in arrays]
+    if xp is jnp:
+        return _by_row(rule, function, *rows).reshape(*shape, -1)
+    count = len(rows[0])
+    padded = np.arange(max(1 << (count - 1).bit_length(), 8)) % count  # few shapes, few programs
+    with jax.enable_x64(True):
+        return np.array(_by_row(rule, function, *(a[padded] for a in rows)))[:count].reshape(
+            *shape, -1
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OwnFunction(GeneralPenalty):
+    function: Function
+    proximal: Function | None
+
+    name = "custom"
+    moves_constant_columns = True
+
+    @property
+    def known_by_prox(self) -> bool:
+        return self.proximal is not None
+
+    def penalized(self) -> Array:
+        return self.label % self.span > 0
+
+    def shiftable(self) -> Array:
+        return ~self.penalized()
+
+    def value(self, theta: Array, lam: Lam) -> Array:
+        return (lam * _mapped(_value, self.function, self.slopes(theta)).sum(-2))[..., 0]
+
+    def gradient(self, theta: Array, lam: Lam) -> Array:
+        return lam * self.scale * self.picked(_mapped(_gradient, self.function, self.slopes(theta)))
+
+    def hessian_operator(self, theta: Array, lam: Lam) -> Operator:
+        at = partial(_mapped, _hvp, self.function, self.slopes(theta))
+        return lambda v: lam * self.scale * self.picked(at(self.slopes(v)))
+
+    def prox_metric(self, diagonal: Array) -> Array:
+        """The user's prox takes one step length for all of b."""
+        steepest = ratio(diagonal, self.scale**2).max(-1, keepdims=True)
+        return namespace(diagonal).where(self.scale > 0, steepest * self.scale**2, diagonal)
+
+    def _through(self, rule: Callable[..., Array], theta: Array, lam: Lam, *v: Array) -> Array:
+        """The prox or its derivative, either of which leaves the intercept alone."""
+        assert self.proximal is not None
+        step = (lam * self.scale**2 + 0 * theta).max(-1, keepdims=True)[..., None]
+        found = _mapped(rule, self.proximal, self.slopes(theta), step, *map(self.slopes, v))
+        return ratio(self.picked(found), self.scale) + (self.scale == 0) * (v[0] if v else theta)
+
+    def prox(self, theta: Array, lam: Lam) -> Array:
+        return self._through(_prox, theta, lam)
+
+    def _rate(self) -> Array:
+        """Any would do. This one suits a loss on standardized columns."""
+        return 1 / self.prox_metric(1 + self.l2)
+
+    def condition(self, theta: Array, gradient: Array, lam: Lam) -> Array:
+        """With a prox, an optimum is a fixed point of the proximal gradient step."""
+        if self.proximal is None:
+            return super().condition(theta, gradient, lam)
+        rate = self._rate()
+        return (theta - self.prox(theta - rate * gradient, rate * lam)) / rate
+
+    def condition_jacobian(self, theta: Array, gradient: Array, hessian: Array, lam: Lam) -> Array:
+        if self.proximal is None:
+            return super().condition_jacobian(theta, gradient, hessian, lam)
+        rate, eye = self._rate(), namespace(theta).eye(self.size, dtype=theta.dtype)
+        passed = self._through(_prox_jvp, theta - rate * gradient, rate * lam, eye).T
+        return (eye - passed + matmul(passed * rate, hessian)) / rate[:, None]
+
+
+@documented(
+    value="A convex JAX function from b, the slopes of one target or class, to a number.",
+    prox="`prox(b, step)`, the x that minimizes step * value(x) + norm2(x - b)^2 / 2, in JAX. It is "
+    "needed unless `value` is smooth.",
+)
+class Penalty(BasePenalty):
+    """Your own penalty, lam * value(b). Both functions may close over traced values.
+
+    >>> lasso = Penalty(lambda b: abs(b).sum(), lambda b, step: b - b.clip(-step, step))
+    """
+
+    static = ("value", "prox")
+
+    def __init__(
+        self, value: Callable[[Array], Array], prox: Callable[[Array, Array], Array] | None = None
+    ) -> None:
+        if not callable(value) or not (prox is None or callable(prox)):
+            raise TypeError("Penalty takes functions: Penalty(value, prox), with prox(b, step).")
+        self.value, self.prox = value, prox
+
+    def selects(self) -> bool:
+        return self.prox is not None
+
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+        b, step = jax.ShapeDtypeStruct((n,), dtype), jax.ShapeDtypeStruct((), dtype)
+        return OwnFunction.on(
+            xp.ones(n, dtype),
+            function=_checked("value(b)", self.value, (), b),
+            proximal=self.prox and _checked("prox(b, step)", self.prox, (n,), b, step),
+        )
+
+
+def _checked(
+    call: str, function: Callable[..., Array], shape: tuple[int, ...], *args: jax.ShapeDtypeStruct
+) -> Function:
+    try:
+        found = jax.eval_shape(lambda *given: function(*given), *args).shape
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"The penalty's {call} fails for b of shape {args[0].shape}: {str(error)[:200]} "
+            "Write it with jax.numpy, for the slopes alone."
+        ) from error
+    if found != shape:
+        raise ValueError(f"The penalty's {call} must return shape {shape}; it returns {found}.")
+    return opened(function, *args) or Partial(function)

@@ -1,0 +1,240 @@
+"""The group lasso (Yuan and Lin, 2006), with a share of L1 as in Simon and others (2013)."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxreg.linalg.arrays import Array, epsilon, namespace
+from jaxreg.linalg.segments import ratio, totals
+from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
+from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
+from jaxreg.objective.penalties.named import BasePenalty, Columns, PerColumn
+from jaxreg.parameters import documented
+
+_ROOT_STEPS = 16  # of Newton's method, which rises to each root here from below
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupNorms(GeneralPenalty):
+    """lam sum_g weight_g norm2(scale * theta in g), where a coefficient's label is its group."""
+
+    weight: Array
+    tied: bool = field(metadata=STATIC)  # whether a group spans the classes or targets
+    across_rows: bool = field(metadata=STATIC)  # and they are the rows of theta, until it is tiled
+
+    name = "group lasso"
+    per_coefficient = (*GeneralPenalty.per_coefficient, "weight")
+
+    @property
+    def joint(self) -> bool:
+        return self.tied
+
+    @property
+    def selects(self) -> bool:
+        return True
+
+    def valid(self) -> Array:
+        return self.lasso.valid() & ((self.weight >= 0) & (self.weight < np.inf)).all()
+
+    def _sums(self, values: Array) -> Array:
+        """Each coefficient's group's."""
+        rows = self.across_rows and values.ndim > 1
+        return totals(values.sum(-2, keepdims=True) if rows else values, self.label)
+
+    def _norms(self, u: Array) -> Array:
+        xp, squares = namespace(u), self._sums(u * u)
+        return xp.where(squares > 0, xp.sqrt(xp.where(squares > 0, squares, 1)), 0)
+
+    def _in_use(self, theta: Array) -> Array:
+        return self._sums((self.scale * theta) ** 2) > 0
+
+    def value(self, theta: Array, lam: Lam) -> Array:
+        u = self.scale * theta
+        shares = ratio(u * u, self._norms(u))  # which add up to the norm
+        return (lam * self.weight * shares).sum(-1) + self.lasso.value(theta, lam)
+
+    def change(self, theta: Array, step: Array, lam: Lam) -> Array:
+        u, d = self.scale * theta, self.scale * step
+        shares = ratio((2 * u + d) * d, self._norms(u) + self._norms(u + d))
+        return (lam * self.weight * shares).sum(-1) + self.lasso.change(theta, step, lam)
+
+    def gradient(self, theta: Array, lam: Lam) -> Array:
+        u = self.scale * theta
+        pull = lam * self.weight * self.scale * ratio(u, self._norms(u))
+        return pull + self.lasso.gradient(theta, lam)
+
+    def hessian_operator(self, theta: Array, lam: Lam) -> Operator:
+        u = self.scale * theta
+        inverse = ratio(1.0, self._norms(u))
+        along, stiffness = self.scale * u * inverse, lam * self.weight * inverse
+        return lambda v: stiffness * (self.scale**2 * v - along * self._sums(along * v))
+
+    def hessian_diagonal(self, theta: Array, lam: Lam) -> Array:
+        u = self.scale * theta
+        inverse = ratio(1.0, self._norms(u))
+        return lam * self.weight * self.scale**2 * inverse * abs(1 - (u * inverse) ** 2)
+
+    def prox(self, theta: Array, lam: Lam) -> Array:
+        """Each coefficient shrinks to norm / (norm + cut), where norm is its group's new one."""
+        xp, theta = namespace(theta, lam), self.lasso.prox(theta, lam)
+        u, cut = self.scale * theta, lam * self.weight * self.scale**2
+        kept = self._sums(ratio(u, cut) ** 2) > 1
+        # As for a trust region (More and Sorensen, 1983). With equal cuts one step is exact.
+        norm = 0 * u
+        for _ in range(_ROOT_STEPS):
+            inverse = ratio(1.0, norm + cut)
+            squares = (u * inverse) ** 2
+            total = xp.where(kept, self._sums(squares), 1)
+            rise = ratio(total * (total**0.5 - 1), self._sums(squares * inverse))
+            norm = norm + rise
+            if xp is np and (rise <= epsilon(u) ** 0.5 * norm).all():
+                break
+        return xp.where(cut > 0, theta * ratio(norm, norm + cut), theta)
+
+    def violation(self, theta: Array, gradient: Array, lam: Lam) -> Array:
+        smooth = self.gradient(theta, lam) - self.lasso.gradient(theta, lam)
+        slope = self.lasso.violation(theta, gradient + smooth, lam)
+        absorbed = ratio(lam * self.weight, self._norms(ratio(slope, self.scale))).clip(max=1)
+        return slope * (1 - absorbed * ~self._in_use(theta))
+
+    def active(self, theta: Array, lam: Lam) -> Array:
+        return self.lasso.active(theta, lam) & (self._in_use(theta) | (lam * self.weight == 0))
+
+    def reach(self, theta: Array, step: Array, lam: Lam) -> Array:
+        """A group meets its kink where it has turned through a right angle."""
+        xp, u = namespace(theta, step), self.scale * theta
+        inward = -self._sums(u * self.scale * step)
+        turned = xp.where(
+            (inward > 0) & (lam * self.weight > 0), ratio(self._sums(u * u), inward), np.inf
+        )
+        return xp.minimum(turned, super().reach(theta, step, lam))
+
+    def project(self, new: Array, theta: Array, slope: Array, lam: Lam) -> Array:
+        xp, new = namespace(new, theta), self.lasso.project(new, theta, slope, lam)
+        side = xp.where(self._in_use(theta), theta, -slope)
+        return xp.where(
+            (self._sums(self.scale**2 * new * side) > 0) | (lam * self.weight == 0), new, 0
+        )
+
+    def critical_lams(self, theta: Array, gradient: Array) -> Array:
+        """The root of norm2(shrunk gradient) = lam weight."""
+        xp = namespace(gradient)
+        pull = ratio(xp.abs(gradient), self.scale)
+        if self.l1 is None:
+            return ratio(self._norms(pull), self.weight)
+        slope, lam = ratio(self.l1, self.scale), 0 * pull
+        for _ in range(_ROOT_STEPS):
+            left = (pull - lam * slope).clip(0)
+            norm = self._norms(left)
+            lam = lam + ratio(
+                norm - lam * self.weight, self.weight + ratio(self._sums(left * slope), norm)
+            )
+        return xp.where(self.weight > 0, lam, ratio(pull, slope))
+
+    def l1_weights(self) -> Array:
+        return self.lasso.l1_weights() + self.weight * self.scale
+
+    def with_companions(self, chosen: np.ndarray) -> np.ndarray:
+        return np.asarray(self._sums(1.0 * chosen) > 0)
+
+    def take(self, index: Array) -> Self:
+        part = self._each(lambda a: a[index])
+        return replace(part, label=np.unique(part.label, return_inverse=True)[1])
+
+    def tiled(self, classes: int) -> Self:
+        return replace(super().tiled(classes), across_rows=False)
+
+
+@documented(
+    groups="A label for each column of X, or in the fit calls a dict that names some. By default "
+    "each column is a group, with all its indicators.",
+    l1_ratio="The share r of the L1 term, from 0 to 1.",
+    factor="What multiplies lam for each group: one number, one for each group in the sorted order "
+    "of the labels, or a dict by label. None is 1.",
+    joint="Whether a group also spans the classes or targets. Its size still counts columns.",
+)
+class GroupLasso(BasePenalty):
+    """sum_g factor_g ((1 - r) sqrt(size_g) norm2(b_g) + r norm1(b_g)): whole groups enter or leave."""
+
+    static = ("groups", "joint")
+
+    def __init__(
+        self,
+        groups: Sequence[Hashable] | np.ndarray | Mapping[str, Hashable] | None = None,
+        *,
+        l1_ratio: Array | float = 0,
+        factor: PerColumn = None,
+        joint: bool = False,
+    ) -> None:
+        self.groups, self.l1_ratio, self.factor, self.joint = groups, l1_ratio, factor, joint
+
+    def for_columns(self, columns: Columns) -> Self:
+        """With a number for each feature's group, and the factors in the order of those."""
+        if self.groups is None or hasattr(self.groups, "items"):
+            given = columns.named({} if self.groups is None else self.groups)
+            labels = np.array([str(given.get(name, name)) for name in columns.owners], object)
+            names = list(dict.fromkeys(labels))
+        else:
+            labels = np.asarray(columns.widened(self.groups), object)
+            names = self._labelled(labels, len(columns.owners))[0]
+        number = {name: at for at, name in enumerate(names)}
+        groups = [number[label] for label in labels.tolist()]
+        return type(self)(
+            groups, l1_ratio=self.l1_ratio, factor=self._factors(names), joint=self.joint
+        )
+
+    @staticmethod
+    def _labelled(groups: object, n: int) -> tuple[list[Hashable], np.ndarray]:
+        """The sorted labels, and each column's place among them."""
+        labels = np.arange(n) if groups is None else np.asarray(groups, object)
+        if labels.shape != (n,) or any(
+            np.ndim(label) or label != label or label is None for label in labels
+        ):
+            raise ValueError(
+                f"groups must hold one label for each of X's {n} columns, such as [0, 0, 1], and no "
+                f"gaps; got shape {labels.shape}. It does not list each group's columns."
+            )
+        try:
+            names, index = np.unique(labels, return_inverse=True)
+        except TypeError as error:
+            raise ValueError(
+                "groups mixes labels of different types. Make them all text."
+            ) from error
+        return names.tolist(), index
+
+    def _factors(self, names: list[Hashable]) -> PerColumn:
+        if not isinstance(self.factor, Mapping):
+            return self.factor
+        given = {str(label): value for label, value in self.factor.items()}
+        if unknown := given.keys() - set(map(str, names)):
+            raise ValueError(
+                f"factor names {sorted(unknown)}, but the groups are {names[:10]}. Correct it."
+            )
+        return [given.get(str(name), 1.0) for name in names]
+
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+        names, index = self._labelled(self.groups, n)
+        given = self._factors(names)
+        factor = xp.asarray(1 if given is None else given, dtype)
+        if factor.shape not in ((), (len(names),)) or np.ndim(self.l1_ratio):
+            raise ValueError(
+                f"GroupLasso needs one factor, or one for each of its {len(names)} groups, and one "
+                f"l1_ratio; got the shapes {factor.shape} and {np.shape(self.l1_ratio)}."
+            )
+        factor, share = xp.full(len(names), factor)[index], xp.asarray(self.l1_ratio, dtype)
+        sparse = not isinstance(self.l1_ratio, int | float) or self.l1_ratio != 0
+        return GroupNorms.on(
+            xp.ones(n, dtype),
+            label=index + 1,
+            l1=share * factor if sparse else None,
+            weight=(1 - share) * factor * np.sqrt(np.bincount(index))[index].astype(dtype),
+            tied=bool(self.joint),
+            across_rows=bool(self.joint),
+        )

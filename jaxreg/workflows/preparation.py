@@ -1,0 +1,158 @@
+"""From a fit call's arguments to its `PreparedFit`: the checks, and the plan."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import ArrayLike
+
+from jaxreg.linalg.programs import on_cpu
+from jaxreg.objective.families import BaseFamily, as_family
+from jaxreg.objective.penalties import BasePenalty, BoundPenalty, as_penalty
+from jaxreg.paths.plan import Outline, Plan, make_plan
+from jaxreg.tables.schema import Schema
+from jaxreg.workflows.data import cluster, inputs, placement, sources
+from jaxreg.workflows.data.by_name import TableColumns
+from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
+from jaxreg.workflows.data.sources import Encoding, Source, Stream
+from jaxreg.workflows.prepared import Options, PreparedFit
+from jaxreg.workflows.progress import Bar, progress
+from jaxreg.workflows.selection.grid import POINTS
+
+
+def _without_base_levels(options: Options, schema: Schema) -> Schema:
+    """With no penalty a category's first level is spare, unless bounds tell it from the others."""
+    n = len(schema.names)
+    penalty = as_penalty(options.penalty).for_columns(TableColumns(schema, n))
+    bounded = np.zeros(n, bool)
+    for bound in (vars(penalty).get(name) for name in ("lower", "upper")):
+        if bound is not None and np.shape(bound) in ((), (n,)):
+            bounded |= np.isfinite(bound)
+    spare = [c for c in schema.columns if c.levels and not bounded[schema.features[c.name]].any()]
+    names = {column.name for column in spare[not options.intercept :]}
+    return Schema([replace(column, reference=column.name in names) for column in schema.columns])
+
+
+def _bound(penalty: BasePenalty, encoding: Encoding) -> BoundPenalty:
+    penalty = penalty.for_columns(TableColumns(encoding.schema, encoding.features))
+    bound = penalty.bind(encoding.features, np.float64, np)
+    if not bound.valid():
+        raise ValueError(
+            f"The penalty {penalty} is invalid. Each factor must be finite and 0 or more, l1_ratio "
+            "must be from 0 to 1, and each lower bound must be at most its upper bound."
+        )
+    return bound.simplified()
+
+
+def _plan(
+    X: Features,
+    source: Source,
+    encoding: Encoding,
+    penalty: BoundPenalty,
+    fits: int,
+    mesh: Mesh | None,
+) -> Plan:
+    batch = source.resident
+    stored = batch.X.size if batch is not None and is_sparse(batch.X) else None
+    if stored is not None and cluster.spans_processes(mesh):
+        raise ValueError("A sparse matrix is read by one process. Across machines, pass arrays.")
+    outline = Outline(
+        rows=None if batch is None else cluster.total(mesh, len(batch.y)),
+        columns=encoding.features,
+        stored=stored,
+        classes=encoding.family.n_outputs,
+        fits=fits * encoding.targets,
+        quadratic=encoding.family.quadratic,
+        coupled=encoding.family.couples_rows,
+        given_on_device=isinstance(X, jax.Array),
+        promoted=getattr(X, "dtype", None) == np.float32 and encoding.dtype == np.float64,
+        mesh=mesh is not None,
+    )
+    outline = outline.under(penalty)
+    # Asking for the platform starts JAX's backend, which small work should not wait for.
+    return make_plan(replace(outline, accelerator=not on_cpu()) if outline.heavy else outline)
+
+
+def with_penalty(fit: PreparedFit, penalty: str | BasePenalty) -> PreparedFit:
+    bound = cluster.together(fit.mesh, lambda: _bound(as_penalty(penalty), fit.encoding))
+    plan, options = make_plan(fit.plan.outline.under(bound)), replace(fit.options, penalty=penalty)
+    return replace(fit, penalty=bound, plan=plan, options=options)
+
+
+def _on_host(X: Features, options: Options, family: BaseFamily) -> tuple[Features, Options]:
+    """For a loss that needs all the rows at once. A shift in eta is free, as with an intercept."""
+    if isinstance(X, Stream) or options.mesh is not None:
+        raise ValueError(
+            f"The {family.name} family needs all the rows in one place, so it takes no Stream or "
+            "mesh. Pass an array, a frame or a sparse matrix."
+        )
+    X = np.asarray(X) if isinstance(X, jax.Array | np.memmap) else X
+    return X, replace(options, intercept=True)
+
+
+def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.ndarray | None:
+    dtype, tol, max_steps = np.dtype(options.dtype), options.tol, options.max_steps
+    if dtype not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float64 or float32; got {dtype}.")
+    if not (tol is None or tol > 0) or not (max_steps is None or max_steps >= 1):
+        raise ValueError(f"tol must be above 0 and max_steps 1 or more; got {tol}, {max_steps}.")
+    if many:
+        return None if lams is None else inputs.as_lams("lams", lams, 1)
+    return inputs.as_lams("lam", lams, 0)[None]
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """Have glibc keep freed arrays for reuse, as it does once it has seen a large one freed.
+
+    Until then it returns each to the system, and page faults take a quarter of a first call.
+    """
+    np.empty(30 * 2**20, np.uint8)  # never touched; glibc heeds sizes up to 32 MB
+
+
+@contextmanager
+def prepared(
+    X: Features, y: Targets, lams: ArrayLike | None, options: Options, *, many: bool
+) -> Iterator[tuple[PreparedFit, np.ndarray | None, Bar]]:
+    """The fit, its checked lams as a 1-D array (or None if `many`), and its progress bar."""
+    inputs.refuse_tracers(
+        X, y, lams, options.weights, options.offset, options.family, options.penalty
+    )
+    _reuse_freed_memory()
+    if (family := as_family(options.family, classes=2)).couples_rows:
+        X, options = _on_host(X, options, family)
+    mesh, dtype = placement.as_mesh(options.mesh, X), np.dtype(options.dtype)
+    # Under a caller's jit, work on concrete device arrays would otherwise be traced.
+    with (
+        jax.enable_x64(True),
+        jax.core.eval_context(),
+        np.errstate(all="ignore"),
+        progress() as bar,
+    ):
+        X = placement.readable(X, mesh)
+        grid = cluster.together(mesh, lambda: _checked_lams(lams, many, options))
+        unpenalized = grid is not None and not grid.any()
+        adapt = partial(_without_base_levels, options) if unpenalized else lambda schema: schema
+        source, encoding = sources.read(
+            X, y, options.weights, options.offset, options.family, dtype, mesh, adapt
+        )
+        penalty = cluster.together(mesh, lambda: _bound(as_penalty(options.penalty), encoding))
+        cluster.agree(mesh, "columns, lams, offset or options", lambda: (
+            encoding.features, encoding.columns, encoding.offset, encoding.family.name, dtype,
+            [np.asarray(a).tolist() for a in (grid, *jax.tree.leaves(penalty))],
+            options.intercept, options.standardize, options.tol, options.max_steps,
+        ))  # fmt: skip
+        in_force = penalty.least_norm() if unpenalized and not penalty.bounded else penalty
+        count = POINTS if grid is None else len(grid)
+        plan = _plan(X, source, encoding, in_force, count, mesh)
+        source = placement.sent(source) if plan.place == "device" else source
+        fit = PreparedFit(
+            source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh, plan=plan
+        )
+        if encoding.targets == 1:  # many targets may yet be fitted a few at a time
+            fit.check_room(count)
+        yield fit, grid, bar

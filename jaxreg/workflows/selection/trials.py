@@ -1,0 +1,167 @@
+"""One penalty's held-out scores over a grid of lams."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.paths import relaxed
+from jaxreg.paths.problem import Fits
+from jaxreg.workflows.data import cluster
+from jaxreg.workflows.data.inputs import Batch
+from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.selection import folds, leave_one_out, scores
+from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
+from jaxreg.workflows.selection.grid import automatic_lams
+from jaxreg.workflows.selection.metrics import Metric
+from jaxreg.workflows.selection.scores import Score
+from jaxreg.workflows.selection.splits import Pairs, Partition
+
+# With many targets, `cv.path` is kept only up to this many coefficients (128 MB).
+_PATH_LIMIT = 2**24
+
+
+def _target_chunks(job: PreparedFit, size: int) -> Iterator[PreparedFit]:
+    """The job for `size` targets at a time. A stream is not read again for this."""
+    if job.targets <= size or job.source.resident is None or job.penalty.joint:
+        yield job
+        return
+    for start in range(0, job.targets, size):
+        part = slice(start, start + size)
+
+        def narrowed(batch: Batch, part: slice = part) -> Batch:
+            offset = batch.offset
+            if offset is not None and offset.shape[1] > 1:
+                offset = offset[:, part]
+            return batch._replace(y=batch.y[:, part], offset=offset)
+
+        encoding = replace(job.encoding, columns=(min(size, job.targets - start),))
+        yield replace(job, source=job.source.map(narrowed), encoding=encoding)
+
+
+def _left_out(
+    job: PreparedFit, lams: np.ndarray, theta: np.ndarray | None, metric: Metric
+) -> tuple[list[Score], np.ndarray]:
+    """The leave-one-out score as a single fold, and each lam's largest leverage."""
+    size = max(folds.COEFFICIENTS_AT_ONCE // ((job.encoding.features + 1) * len(lams)), 1)
+    leverage, chunks = np.zeros(len(lams)), []
+    for part in _target_chunks(job, size):
+        own = theta if part is job else None
+        score, top = leave_one_out.left_out_scores(part, lams, own, metric)
+        chunks.append(score)
+        leverage = np.max([leverage, *cluster.gather(job.mesh, top)], axis=0)
+    return [scores.joined(chunks, 1)], leverage
+
+
+def _by_fold(whole: Folds) -> list[Score]:
+    chunks = (
+        whole
+        if part is whole.job
+        else replace(whole, job=part, parts=folds.fold_moments(part, whole.splits))
+        for part in _target_chunks(whole.job, _targets_at_once(whole.job))
+    )
+    by_chunk = [chunk.scores() for chunk in chunks]
+    return [scores.joined(list(fold), 1) for fold in zip(*by_chunk, strict=True)]
+
+
+def _targets_at_once(job: PreparedFit) -> int:
+    """In a fold. A stream is not read again for this."""
+    return job.targets if job.plan.streamed else max(2**21 // (job.encoding.features + 1), 1)
+
+
+class Trial(NamedTuple):
+    """The scores of one penalty at one blend, and the fits to all the rows."""
+
+    job: PreparedFit
+    lams: np.ndarray
+    blend: float
+    fits: Fits | None  # None if they would take too much memory
+    by_fold: list[Score]
+    mean: np.ndarray
+    se: np.ndarray
+    loss: np.ndarray  # (lams, 1 or targets) the mean, with a sign that makes smaller better
+    leverage: np.ndarray
+
+    @property
+    def least(self) -> float:
+        return float(np.where(np.isfinite(self.loss), self.loss, np.inf).min(0).mean())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    splits: Partition | Pairs | None  # None leaves out one row at a time
+    metric: Metric
+    per_target: bool
+    relax: bool
+    scale_lam: bool
+
+    def method(self, job: PreparedFit) -> str:
+        if self.splits is not None:
+            return f"{self.splits.folds}-fold"
+        return "leave-one-out" if leave_one_out.is_exact(job) else "approximate leave-one-out"
+
+    def check(self, job: PreparedFit) -> None:
+        """Refuse what has no meaning, or is not served."""
+        penalty, name = job.penalty, job.penalty.describe()
+        if self.per_target and (job.family.n_outputs > 1 or not job.encoding.columns):
+            raise ValueError(
+                "per_target=True needs y of shape (rows, targets), and no multinomial."
+            )
+        if self.per_target and (penalty.joint or self.relax):
+            raise ValueError(
+                "per_target=True does not go with joint=True or relax=True. Leave one out."
+            )
+        if self.relax and not penalty.selects:
+            raise ValueError(
+                f"relax=True refits the columns that a penalty selects, and the {name} penalty "
+                "selects none. Use the lasso or another built-in penalty that does."
+            )
+        not_left_out = {
+            "relax=True": self.relax,
+            "scale_lam=True": self.scale_lam,
+            f"the {job.family.name} family": job.family.couples_rows,
+            f"this {name} penalty": penalty.joint or penalty.known_by_prox or not penalty.convex,
+        }
+        for what in (what for what, found in not_left_out.items() if found and self.splits is None):
+            raise ValueError(f"cv='loo' does not serve {what}. Use a number of folds.")
+        if self.splits is None and "auc" in self.metric.name:
+            raise ValueError(
+                "cv='loo' gives a biased AUC, since each row's own fit moves against its label. "
+                "Use a number of folds."
+            )
+
+    def trials(self, job: PreparedFit, lams: np.ndarray | None) -> list[Trial]:
+        """One for each blend."""
+        splits, metric = self.splits, self.metric
+        whole = job.targets <= _targets_at_once(job) or job.penalty.joint
+        parts = folds.fold_moments(job, splits) if splits is not None and whole else None
+        lams = automatic_lams(job.regression(), job.encoding.offset) if lams is None else lams
+        size = len(lams) * job.targets * (job.encoding.features + 1)
+        keep = job.targets == 1 or size <= _PATH_LIMIT or self.relax
+        if splits is None:
+            fits = job.solve(lams[:, None]) if keep else None
+            by_fold, leverage = _left_out(job, lams, None if fits is None else fits.theta, metric)
+        else:
+            each = Folds(
+                job=job, splits=splits, parts=parts, lams=lams, metric=metric, relax=self.relax,
+                scale_lam=self.scale_lam,
+            )  # fmt: skip
+            fits = (each.together.get(ALL_ROWS) or job.solve(lams[:, None])) if keep else None
+            by_fold, leverage = _by_fold(each), np.zeros(len(lams))
+        blends, trials = relaxed.BLENDS if self.relax else relaxed.BLENDS[:1], []
+        if self.relax and fits is not None:
+            thetas = relaxed.blended(fits.theta, relaxed.refits(job.regression(), fits.theta))
+        for at, blend in enumerate(blends.tolist()):
+            own = slice(at, None, len(blends))
+            found = [fold._replace(mean=fold.mean[own], se=fold.se[own]) for fold in by_fold]
+            mean, se = scores.pooled(found, self.per_target)
+            trials.append(
+                Trial(
+                    job=job, lams=lams, blend=blend, by_fold=found, mean=mean, se=se,
+                    fits=fits._replace(theta=thetas[own]) if self.relax and fits else fits,
+                    loss=(-mean if metric.larger_is_better else mean).reshape(len(lams), -1),
+                    leverage=leverage,
+                )
+            )  # fmt: skip
+        return trials
