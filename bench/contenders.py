@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from bench.workloads import GAMMA, GROUP_SIZE
+
 
 def _rows(lams: Any, intercept: Any, coef: Any) -> np.ndarray:
     return np.column_stack([np.ravel(lams), np.ravel(intercept), np.atleast_2d(coef)])
@@ -21,10 +23,17 @@ def _warm_started(model: Any, X: Any, y: Any, lams: Any, setting: Callable) -> n
     return np.c_[lams, [np.r_[fit.intercept_, fit.coef_.ravel()] for fit in fits]]
 
 
+def jaxreg_options(work: Any) -> dict[str, Any]:
+    from jaxreg import GroupLasso
+
+    penalty = GroupLasso(work.groups) if work.penalty == "group" else work.penalty
+    return {"family": work.family, "penalty": penalty}
+
+
 def jaxreg(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
     import jaxreg as ours
 
-    options = {"family": work.family, "penalty": work.penalty}
+    options = jaxreg_options(work)
     if work.task == "path":
         return np.c_[lams, ours.fit_path(X, y, lams, **options).theta]
     if work.task == "one":
@@ -62,9 +71,11 @@ def scikit_learn(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.
 def adelie(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
     import adelie as ad
 
+    cox, size = work.family == "cox", GROUP_SIZE if work.penalty == "group" else 1
+    glm = ad.glm.cox(0 * y[:, 0], *y.T.copy()) if cox else getattr(ad.glm, work.family)(y)
     state = ad.grpnet(
-        X, getattr(ad.glm, work.family)(y), lmda_path=lams / len(y),
-        alpha=float(work.penalty == "l1"), tol=tol * 1e-4, irls_tol=tol * 1e-4, early_exit=False,
+        X, glm, lmda_path=lams / len(y), groups=np.arange(0, work.n, size), intercept=not cox,
+        alpha=float(work.penalty != "l2"), tol=tol * 1e-4, irls_tol=tol * 1e-4, early_exit=False,
         progress_bar=False, n_threads=os.cpu_count(), max_iters=10**7,
     )  # fmt: skip
     return _rows(np.array(state.lmdas) * len(y), state.intercepts, state.betas.toarray())
@@ -80,9 +91,39 @@ def glum(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
     return _rows(lams, model.intercept_path_, model.coef_path_)
 
 
+def _skglm_solver(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+    """Its estimators for these take no warm start."""
+    from skglm import datafits, penalties, solvers
+    from skglm.utils.data import grp_converter
+
+    cox, rows = work.family == "cox", []
+    members, ends = grp_converter(GROUP_SIZE, work.n)
+    weights = np.full(len(ends) - 1, GROUP_SIZE**0.5)
+    if cox:
+        loss, solver = datafits.Cox(), solvers.ProxNewton
+    elif work.family == "binomial":
+        loss, solver, y = datafits.LogisticGroup(ends, members), solvers.GroupProxNewton, 2 * y - 1
+    else:
+        loss, solver = datafits.QuadraticGroup(ends, members), solvers.GroupBCD
+    w = np.zeros(work.n + (not cox))
+    for alpha in lams / len(y):
+        penalty = (
+            penalties.L1(alpha) if cox else penalties.WeightedGroupL2(alpha, weights, ends, members)
+        )
+        eta = X @ w[: work.n] + (0 if cox else w[-1])
+        w = solver(tol=tol, fit_intercept=not cox).solve(X, y, loss, penalty, w, eta)[0]
+        rows.append(np.r_[0 if cox else w[-1], w[: work.n]])
+    return np.c_[lams, rows]
+
+
 def skglm(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
     import skglm as sk
 
+    if work.penalty == "mcp":
+        model = sk.MCPRegression(gamma=GAMMA, tol=tol, warm_start=True)
+        return _warm_started(model, X, y, lams, lambda lam: {"alpha": lam / len(y)})
+    if work.penalty == "group" or work.family == "cox":
+        return _skglm_solver(work, X, y, lams, tol)
     kind = sk.SparseLogisticRegression if work.family == "binomial" else sk.ElasticNet
     model = kind(l1_ratio=float(work.penalty == "l1"), tol=tol, warm_start=True)
     return _warm_started(model, X, y, lams, lambda lam: {"alpha": lam / len(y)})

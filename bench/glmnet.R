@@ -5,13 +5,15 @@ setwd(args[1])
 task <- args[2]; family <- args[3]; alpha <- as.numeric(args[4] == "l1"); n <- as.integer(args[5])
 doubles <- function(name) readBin(name, "double", file.size(name) / 8)
 integers <- function(name) readBin(name, "integer", file.size(name) / 4)
-y <- doubles("y"); lams <- doubles("lams"); m <- length(y)
+y <- doubles("y"); lams <- doubles("lams"); cox <- family == "cox"
+if (cox) y <- matrix(y, ncol = 2, byrow = TRUE, dimnames = list(NULL, c("time", "status")))
+m <- NROW(y)
 X <- if (file.exists("indptr")) {
   sparseMatrix(i = integers("indices"), p = integers("indptr"), x = doubles("X"),
                dims = c(m, n), index1 = FALSE)
 } else matrix(doubles("X"), m, n, byrow = TRUE)
 unit <- (if (family == "gaussian" && alpha == 0) sqrt(mean((y - mean(y))^2)) else 1) / m
-invisible(glmnet(X[1:200, 1:5], y[1:200], family = family))
+invisible(glmnet(X[1:200, 1:5], if (cox) y[1:200, ] else y[1:200], family = family))
 input <- file("stdin", "r")
 cat("ready\n")
 while (length(line <- readLines(input, 1))) {
@@ -23,6 +25,6 @@ while (length(line <- readLines(input, 1))) {
   seconds <- as.numeric(Sys.time() - started, units = "secs")
   chosen <- if (task == "5fold") fit$lambda.min else fit$lambda
   theta <- if (task == "5fold") coef(fit, s = chosen) else coef(fit)
-  writeBin(as.vector(rbind(chosen / unit, as.matrix(theta))), "result")
+  writeBin(as.vector(rbind(chosen / unit, if (cox) 0, as.matrix(theta))), "result")
   cat(seconds, "0\n")
 }

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 import jaxreg
+from bench.contenders import jaxreg_options
 from bench.processes import PATIENCE, fastest, r_command, started, write_arrays
 from bench.results import Peers, Result, Timing
-from bench.workloads import Workload
+from bench.workloads import GAMMA, GROUP_SIZE, Workload
 
 ACCURACY = 1e-7
 _TOLERANCES = [10.0**-digits for digits in range(1, 11)]
@@ -22,16 +23,31 @@ class Judge:
 
     def __init__(self, work: Workload, X: Any, y: np.ndarray, lams: np.ndarray) -> None:
         self.work, self.X, self.y, self.lams = work, X, y.reshape(len(y), -1), lams
-        tight = jaxreg.fit_path(X, y, lams, family=work.family, penalty=work.penalty, tol=1e-9)
+        tight = jaxreg.fit_path(X, y, lams, tol=1e-9, **jaxreg_options(work))
         self.tight = tight.theta.reshape(len(lams), work.n + 1, -1)
         self.best: dict[bytes, np.ndarray] = {}
 
+    def _losses(self, eta: np.ndarray) -> np.ndarray:
+        if self.work.family == "gaussian":
+            return (eta - self.y) ** 2 / 2
+        if self.work.family == "binomial":
+            return np.logaddexp(0, eta) - self.y * eta
+        latest = np.argsort(-self.y[:, 0])
+        return self.y[latest, 1:] * (np.logaddexp.accumulate(eta[latest]) - eta[latest])
+
+    def _penalties(self, b: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+        if self.work.penalty == "group":
+            return (
+                alpha * np.linalg.norm(b.reshape(len(b), -1, GROUP_SIZE), axis=2) * GROUP_SIZE**0.5
+            )
+        if self.work.penalty == "mcp":
+            size = np.minimum(abs(b), GAMMA * alpha)
+            return size * (alpha - size / (2 * GAMMA))
+        return alpha * (abs(b) if self.work.penalty == "l1" else b**2 / 2)
+
     def _costs(self, lams: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        eta, slopes = self.X @ theta[:, 1:].T + theta[:, 0], theta[:, 1:]
-        linear = self.work.family == "gaussian"
-        loss = (eta - self.y) ** 2 / 2 if linear else np.logaddexp(0, eta) - self.y * eta
-        penalty = abs(slopes) if self.work.penalty == "l1" else slopes**2 / 2
-        return (loss.sum(0) + lams * penalty.sum(1)) / len(eta)
+        losses = self._losses(self.X @ theta[:, 1:].T + theta[:, 0])
+        return losses.mean(0) + self._penalties(theta[:, 1:], lams[:, None] / len(losses)).sum(1)
 
     def gap(self, rows: np.ndarray) -> float:
         """The largest relative excess in J."""

@@ -16,7 +16,9 @@ from bench.workloads import STANDARD
 
 
 def _sparse(family: str, penalty: str) -> Callable[[], Any]:
-    X, y, lams = replace(STANDARD[-1], m=200_000, n=200_000, family=family).data()
+    X, y, lams = replace(
+        next(work for work in STANDARD if work.stored), m=200_000, n=200_000, family=family
+    ).data()
     lam = lams[-1] if penalty == "l1" else 100
     return partial(jaxreg.fit, X, y, lam, family=family, penalty=penalty)
 

@@ -21,7 +21,7 @@ def main(name: str, workload: str, folder: str) -> None:
     os.chdir(folder)
     work = next(work for work in STANDARD + STRESSED if work.name == workload)
     y, lams = np.fromfile("y").reshape(work.m, -1).squeeze(), np.fromfile("lams")
-    by_column = name in ("adelie", "skglm", "glum") or (work.penalty == "l1" and name != "jaxreg")
+    by_column = name in ("adelie", "skglm", "glum") or (work.penalty != "l2" and name != "jaxreg")
     order = "F" if by_column else "C"
     if work.stored:
         parts = np.fromfile("X"), np.fromfile("indices", np.int32), np.fromfile("indptr", np.int32)

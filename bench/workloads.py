@@ -8,6 +8,8 @@ from scipy import sparse
 from scipy.signal import lfilter
 from scipy.special import expit
 
+GROUP_SIZE, GAMMA = 5, 3  # of the group lasso, and of MCP
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -41,21 +43,40 @@ class Workload:
             X -= X.mean(0)
             X /= np.sqrt(np.einsum("ij,ij->j", X, X) / m)
         coef = rng.standard_normal((n, self.targets))
-        if self.penalty == "l1":
+        if self.penalty == "group":
+            coef *= np.isin(self.groups, rng.choice(n // GROUP_SIZE, 4, False))[:, None]
+        elif self.penalty != "l2":
             pool, count = (2000, 200) if self.stored else (n, 20)
             coef *= np.isin(np.arange(n), rng.choice(min(pool, n), min(count, n), False))[:, None]
         signal = X @ coef
         signal = (signal - signal.mean(0)) / signal.std(0)
         if self.family == "gaussian":
             y = signal + rng.standard_normal(signal.shape) / 3
+        elif self.family == "cox":
+            return X, *self._survival(X, signal[:, 0], rng)
         else:
             y = 1.0 * (rng.random(signal.shape) < expit(2 * signal))
         y = y if self.targets > 1 else y[:, 0]
         if self.unscaled:
             X += rng.uniform(-3, 3, n)
             X *= 10 ** rng.uniform(-2, 2, n)
-        top = abs(X.T @ (y - y.mean())).max() if self.penalty == "l1" else 1
-        return X, y, top * np.geomspace(*self.grid)
+        pull = abs(X.T @ (y - y.mean()))
+        if self.penalty == "group":
+            pull = np.sqrt(np.bincount(self.groups, pull**2) / GROUP_SIZE)
+        return X, y, (1 if self.penalty == "l2" else pull.max()) * np.geomspace(*self.grid)
+
+    @property
+    def groups(self) -> np.ndarray:
+        return np.arange(self.n) // GROUP_SIZE
+
+    def _survival(
+        self, X: np.ndarray, signal: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Times with no ties, of which a third are censored, and lams."""
+        time, end = rng.exponential(np.exp(-signal)), rng.exponential(2, self.m)
+        y, order = np.c_[np.minimum(time, end), time < end], np.minimum(time, end).argsort()
+        expected = (y[order, 1] / np.arange(self.m, 0, -1)).cumsum()
+        return y, abs((y[order, 1] - expected) @ X[order]).max() * np.geomspace(*self.grid)
 
 
 _L1 = {"penalty": "l1", "grid": (1, 1e-2, 100)}
@@ -83,12 +104,20 @@ STANDARD = [
              grid=(1e5, 1e-2, 20), targets=1000),
     Workload("sparse-l1-path", 20_000, 50_000, 1, ("glmnet", "skglm", "scikit-learn"),
              stored=50, **_L1, **_LOGISTIC),
+    Workload("group-logistic-path", 10_000, 500, 1, ("adelie", "skglm"),
+             penalty="group", grid=(1, 1e-2, 100), **_LOGISTIC),
+    Workload("group-wide-path", 500, 10_000, 1, ("adelie", "skglm"),
+             penalty="group", grid=(1, 1e-2, 100)),
+    Workload("mcp-tall-path", 20_000, 500, 1, ("skglm",), penalty="mcp", grid=(1, 1e-3, 100)),
+    Workload("mcp-wide-path", 500, 20_000, 1, ("skglm",), penalty="mcp", grid=(1, 0.1, 100)),
+    Workload("cox-l1-path", 5000, 200, 1, ("adelie", "glmnet", "skglm"), family="cox", **_L1),
 ]  # fmt: skip
 
 STRESSED = [
     replace(work, name=f"{work.name}/{label}", goal=0, peers=work.peers[:3], **change)
     for work in STANDARD
     if work.task == "path" and not work.stored and "/" not in work.name
+    if work.penalty in ("l1", "l2") and work.family != "cox"
     for label, change in {
         "rho-0.95": {"rho": 0.95},
         "unscaled": {"unscaled": True},
