@@ -7,13 +7,13 @@ from jaxreg.linalg.arrays import Array, namespace
 
 
 def totals(values: Array, label: Array) -> Array:
-    """For each entry of the last axis, the sum of those with its label. No label exceeds its size."""
+    """For each entry of the last axis, the sum of those with its label (0 to the axis' size)."""
     if namespace(values, label) is jnp:
         sums = jnp.zeros((*values.shape[:-1], len(label) + 1), values.dtype)
         return sums.at[..., label].add(values)[..., label]
     rows = values.size // max(len(label), 1)
     bins = (label + (len(label) + 1) * np.arange(rows)[:, None]).ravel()
-    return np.bincount(bins, values.ravel())[bins].reshape(values.shape)
+    return np.bincount(bins, values.ravel()).take(bins).reshape(values.shape)
 
 
 def scattered(values: Array, places: Array, size: int) -> Array:

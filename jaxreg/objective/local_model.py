@@ -123,7 +123,7 @@ class _Round(NamedTuple):
 
 
 def minimize(model: LocalModel) -> tuple[Array, Array]:
-    """Each lane's minimum, and a floor under its relative error, which is 1 if it was not reached."""
+    """Each lane's minimum, and a floor under its relative error: 1 if it was not reached."""
     xp, penalty = namespace(model.start.x), model.penalty
 
     def one_round(state: _Round) -> _Round:

@@ -16,8 +16,10 @@ from jaxreg.paths.subproblem import Lanes
 _MARGIN = 0.1  # the model is solved to this share of the tolerance
 # Up to this support a factorization is quicker than conjugate gradients.
 _SMALL_SUPPORT = 64
-# They must cut the remainder to this share: in few steps where a factorization could take over.
-_REDUCTION, _FEW_STEPS, _MANY_STEPS = 1e-3, 40, 1000
+# They must cut the remainder to the first share far from the answer, and near it to the second.
+_ROUGH_REDUCTION, _REDUCTION = 0.05, 1e-3
+_FAR = 10  # times the error that is allowed
+_FEW_STEPS, _MANY_STEPS = 40, 1000  # few where a factorization could take over
 _UNFACTORED_DOUBT = 10.0  # what is allowed for directions that they have not found
 _MOST_JOINED = 256  # the Hessian of joined targets is nearly all zeros
 
@@ -30,6 +32,8 @@ def needs_hessian(problem: ScaledProblem) -> bool:
             f"{size:,}. Use a built-in penalty, or fewer columns."
         )
     most = _MOST_JOINED if penalty.joint and problem.family.n_outputs == 1 else SQUARE_LIMIT
+    if penalty.selects and not problem.plan.gram and size > max(problem.rows, _MOST_JOINED):
+        return False  # a product with the rows is then quicker than one with the Hessian
     return size <= most and (problem.plan.factors(size) or not penalty.selects)
 
 
@@ -66,7 +70,13 @@ class GeneralCurvature:
             doubt = _UNFACTORED_DOUBT * damping_doubt(problem, damping)
         else:
             doubt = self.anchor.staleness(problem, lanes)
-        return Step(step=end - lanes.theta, doubt=doubt, floor=floor[:, 0], singular=self._singular)
+        return Step(
+            step=end - lanes.theta,
+            doubt=doubt,
+            floor=floor[:, 0],
+            singular=self._singular,
+            inadequate=self.anchor is None and bool(floor.any()),
+        )
 
     def _solve(self, point: Point, active: Array, rhs: Array) -> tuple[np.ndarray, np.ndarray]:
         x, gradient, active, rhs = map(np.asarray, (*point, active, rhs))
@@ -92,17 +102,24 @@ class GeneralCurvature:
         self, x: np.ndarray, active: np.ndarray, rhs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         bend = self.penalty.hessian_operator(x, self._lam)
-        inverse = active / (self._diagonal + self.penalty.hessian_diagonal(x, self._lam))
-        goal = np.maximum(_REDUCTION**2 * row_dots(rhs, inverse * rhs), self._noise[:, 0] ** 2)
+        inverse = self.penalty.preconditioner(x, self._lam, self._diagonal)
+
+        def precondition(v: np.ndarray) -> np.ndarray:
+            return np.asarray(inverse(v)) * active
+
+        weight = 1 / self._diagonal
+        error = abs(precondition(rhs) / self.problem.error_scale(x)).max(1)
+        reduction = np.where(error > _FAR * self.problem.goal, _ROUGH_REDUCTION, _REDUCTION)
+        goal = np.maximum(reduction**2 * row_dots(rhs, weight * rhs), self._noise[:, 0] ** 2)
 
         def solved(_: np.ndarray, remainder: np.ndarray) -> np.ndarray:
-            return row_dots(remainder, inverse * remainder) <= goal
+            return row_dots(remainder, weight * remainder) <= goal
 
         def times(v: np.ndarray) -> np.ndarray:
             return (self._times(v) + bend(v)) * active
 
         limit = _MANY_STEPS if self.hessian is None else _FEW_STEPS
-        step, remainder = conjugate_gradients(times, rhs, inverse, solved, limit)
+        step, remainder = conjugate_gradients(times, rhs, precondition, solved, limit)
         return step, solved(step, remainder)
 
     def _by_fixed_point(

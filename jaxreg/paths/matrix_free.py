@@ -1,5 +1,7 @@
 """Newton steps for too many coefficients to factor: each lane's own Hessian, by its products."""
 
+from functools import partial
+
 import numpy as np
 
 from jaxreg.linalg.cg import conjugate_gradients
@@ -53,7 +55,7 @@ class MatrixFreeCurvature:
     def solve(self, lanes: Lanes, face: np.ndarray, rhs: np.ndarray) -> np.ndarray:
         problem, diagonal = self.problem, self._diagonal[lanes.place]
         ridge = np.asarray(problem.penalty.curvature(lanes.lam))
-        preconditioner = face / (diagonal + ridge)
+        precondition = partial(np.multiply, face / (diagonal + ridge))
         least = self._least_curvature(face, diagonal, ridge)
         enough = _FORCING * problem.tolerances.inner_tol * self._scale[lanes.place]
 
@@ -68,7 +70,7 @@ class MatrixFreeCurvature:
         def times(v: np.ndarray) -> np.ndarray:
             return (self.times(lanes, v) + ridge * v) * face
 
-        x, residual = conjugate_gradients(times, rhs, preconditioner, solved, _MOST_ITERATIONS)
+        x, residual = conjugate_gradients(times, rhs, precondition, solved, _MOST_ITERATIONS)
         self._struggled |= not solved(x, residual).all()
         self._error[lanes.place] = error(residual)
         return x

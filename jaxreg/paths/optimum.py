@@ -146,7 +146,7 @@ def _mark_lost_in_rounding(problem: ScaledProblem, lams: np.ndarray, fits: Fits)
 
 
 def _from_lam_max(problem: ScaledProblem, lams: np.ndarray) -> Fits:
-    """The stationary points that small steps in lam lead to, with more lams wherever they are far."""
+    """The stationary points that small steps in lam lead to, with lams added in any wide gap."""
     edges = np.append(max(problem.lam_max(problem.null), lams[0]), lams)
     counts = np.ceil(np.log(edges[1:] / edges[:-1]) / np.log(_SMALL_STEP)).clip(1).astype(int)
     rungs = [np.geomspace(edges[at], lam, counts[at] + 1)[1:] for at, lam in enumerate(lams)]

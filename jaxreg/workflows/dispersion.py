@@ -45,7 +45,7 @@ def _most_likely(fit: PreparedFit, theta: np.ndarray) -> float:
 def estimated(
     fit: PreparedFit, lam: float, last: tuple[PreparedFit, Fits] | None = None
 ) -> tuple[PreparedFit, Fits]:
-    """The job with the dispersion that is best at this lam, and its fit. `last` is a nearby pair."""
+    """The job with the best dispersion at this lam, and its fit. `last` is a nearby pair."""
     if fit.targets > 1:
         raise ValueError(
             "A dispersion is estimated for one target. Fit them one at a time, or pass "
@@ -69,7 +69,7 @@ def estimated(
 
 
 def at_rest(fit: PreparedFit) -> PreparedFit:
-    """With the dispersion of the null model, or of the mean alone if nothing is left out of that."""
+    """With the dispersion at lam_max, or that of the mean alone if there is no such lam."""
     if fit.penalty.selects:
         return estimated(fit, fit.eps**-4 * float(fit.moments.weight))[0]
     null = fit.regression().scaled().null[None]

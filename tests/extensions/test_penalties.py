@@ -24,7 +24,7 @@ def loss_gradient(name, X, y, theta, weights=None, offset=0):
     """That of the summed loss, with a column for each class."""
     X1, theta = np.c_[np.ones(len(y)), X], np.asarray(theta).reshape(X.shape[1] + 1, -1)
     y = np.eye(3)[y.astype(int)] if name == "multinomial" else y.reshape(len(y), -1)
-    eta = X1 @ theta + np.reshape(offset, (np.shape(offset) or (1,))[:1] + (-1,))
+    eta = X1 @ theta + np.reshape(offset, (len(offset) if np.ndim(offset) else 1, -1))
     return X1.T @ (_loss(name, eta, y)[1] * (1 if weights is None else weights[:, None]))
 
 

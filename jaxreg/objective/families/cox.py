@@ -121,17 +121,19 @@ class RiskSets(BaseFamily):
 
     def _later(self, values: Array) -> Array:
         """The weighted sum over each row's risk set."""
-        return (self.weights * values)[..., ::-1].cumsum(-1)[..., len(self.first) - 1 - self.first]
+        return (
+            (self.weights * values)[..., ::-1].cumsum(-1).take(len(self.first) - 1 - self.first, -1)
+        )
 
     def _earlier(self, values: Array) -> Array:
         """The weighted sum over the events whose risk sets hold each row."""
-        return (self.weights * self.event * values).cumsum(-1)[..., self.last]
+        return (self.weights * self.event * values).cumsum(-1).take(self.last, -1)
 
     def _among_ties(self, ties: _Ties, values: Array) -> Array:
-        return totals((self.weights * self.event * values)[..., ties.rows], ties.label)
+        return totals((self.weights * self.event * values).take(ties.rows, -1), ties.label)
 
     def _risks(self, eta: Array) -> _Risks:
-        xp, eta = namespace(eta), eta[..., self.order, 0]
+        xp, eta = namespace(eta), self._sorted(eta)
         top = xp.where(self.weights > 0, eta, -np.inf).max(-1, keepdims=True)
         eta = xp.minimum(eta - (top if xp is np else jax.lax.stop_gradient(top)), _LARGEST_EXPONENT)
         own = xp.exp(eta)
@@ -162,8 +164,11 @@ class RiskSets(BaseFamily):
         tied = 0 if self.ties is None else self._efron(self.ties, risks, efron.correction)
         return self.event * (namespace(risks.eta).log(risks.at_risk) + tied - risks.eta)
 
+    def _sorted(self, values: Array) -> Array:
+        return values[..., 0].take(self.order, -1)
+
     def _unsorted(self, values: Array) -> Array:
-        return values[..., self.back, None]
+        return values.take(self.back, -1)[..., None]
 
     def loss(self, eta: Array, y: Array) -> Array:
         return self._unsorted(self._loss(self._risks(eta)))
@@ -193,7 +198,7 @@ class RiskSets(BaseFamily):
             )
 
         def times(change: Array) -> Array:
-            v = change[..., self.order, 0]
+            v = self._sorted(change)
             mean = self._later(own * v) / at_risk  # of v over each risk set
             if ties is None:
                 return self._unsorted(expected * v - own * self._earlier(mean / at_risk))

@@ -84,7 +84,7 @@ class _Concave(BasePenalty):
 class MCP(_Concave):
     """The minimax concave penalty: W sum_j p(b_j), where p has the slope (lam / W - |b| / gamma)+.
 
-    It is not convex. The answer is the stationary point that is reached along the path from lam_max.
+    It is not convex. The answer is the stationary point reached along the path from lam_max.
     """
 
     knee = 0

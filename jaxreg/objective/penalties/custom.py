@@ -130,8 +130,8 @@ class OwnFunction(GeneralPenalty):
 
 @documented(
     value="A convex JAX function from b, the slopes of one target or class, to a number.",
-    prox="`prox(b, step)`, the x that minimizes step * value(x) + norm2(x - b)^2 / 2, in JAX. It is "
-    "needed unless `value` is smooth.",
+    prox="`prox(b, step)`, the x that minimizes step * value(x) + norm2(x - b)^2 / 2, in JAX. It "
+    "is needed unless `value` is smooth.",
 )
 class Penalty(BasePenalty):
     """Your own penalty, lam * value(b). Both functions may close over traced values.

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.segments import ratio, scattered
-from jaxreg.objective.penalties.elastic import BoundPenalty, Lam
+from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
 
 STATIC = {"static": True}
 
@@ -50,6 +50,11 @@ class GeneralPenalty(BoundPenalty):
     def hessian_diagonal(self, theta: Array, lam: Lam) -> Array:
         """Or a guess at it that is not negative, to precondition with."""
         return 0 * theta
+
+    def preconditioner(self, theta: Array, lam: Lam, diagonal: Array) -> Operator:
+        """A cheap inverse of its Hessian plus a positive diagonal, exact or rough."""
+        inverse = 1 / (diagonal + self.hessian_diagonal(theta, lam))
+        return lambda v: inverse * v
 
     def change(self, theta: Array, step: Array, lam: Lam) -> Array:
         return self.value(theta + step, lam) - self.value(theta, lam)

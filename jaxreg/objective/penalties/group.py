@@ -81,6 +81,16 @@ class GroupNorms(GeneralPenalty):
         inverse = ratio(1.0, self._norms(u))
         return lam * self.weight * self.scale**2 * inverse * abs(1 - (u * inverse) ** 2)
 
+    def preconditioner(self, theta: Array, lam: Lam, diagonal: Array) -> Operator:
+        """Exact, by Sherman and Morrison. A small group is stiff in all directions but its own."""
+        u = self.scale * theta
+        norm = self._norms(u)
+        unit, stiffness = ratio(u, norm), ratio(lam * self.weight, norm)
+        inverse = 1 / (diagonal + stiffness * self.scale**2)
+        along = self.scale * unit * inverse
+        gain = along * ratio(stiffness, self._sums(unit**2 * diagonal * inverse))
+        return lambda v: inverse * v + gain * self._sums(along * v)
+
     def prox(self, theta: Array, lam: Lam) -> Array:
         """Each coefficient shrinks to norm / (norm + cut), where norm is its group's new one."""
         xp, theta = namespace(theta, lam), self.lasso.prox(theta, lam)
@@ -161,7 +171,7 @@ class GroupNorms(GeneralPenalty):
     joint="Whether a group also spans the classes or targets. Its size still counts columns.",
 )
 class GroupLasso(BasePenalty):
-    """sum_g factor_g ((1 - r) sqrt(size_g) norm2(b_g) + r norm1(b_g)): whole groups enter or leave."""
+    """sum_g factor_g ((1 - r) sqrt(size_g) norm2(b_g) + r norm1(b_g)): it selects groups."""
 
     static = ("groups", "joint")
 
@@ -198,8 +208,8 @@ class GroupLasso(BasePenalty):
             np.ndim(label) or label != label or label is None for label in labels
         ):
             raise ValueError(
-                f"groups must hold one label for each of X's {n} columns, such as [0, 0, 1], and no "
-                f"gaps; got shape {labels.shape}. It does not list each group's columns."
+                f"groups must hold one label for each of X's {n} columns, such as [0, 0, 1], and "
+                f"no gaps; got shape {labels.shape}. It does not list each group's columns."
             )
         try:
             names, index = np.unique(labels, return_inverse=True)

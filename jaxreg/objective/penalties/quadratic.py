@@ -82,7 +82,7 @@ def _check(matrix: np.ndarray | sparse.csr_array, eps: float) -> None:
     size, slack = abs(matrix).max(), eps**0.6
     if not np.isfinite(size) or abs(matrix - matrix.T).max() > slack * size:
         raise ValueError(
-            "Quadratic's matrix must be finite and symmetric. To penalize norm2(D b)^2, pass D.T @ D."
+            "Quadratic's matrix must be finite and symmetric. For norm2(D b)^2, pass D.T @ D."
         )
     if not _is_semidefinite(matrix, slack):
         raise ValueError(
@@ -113,8 +113,8 @@ class Quadratic(BasePenalty):
         )
         if matrix.shape != (n, n):
             raise ValueError(
-                f"Quadratic's matrix has shape {matrix.shape}, but X has {n} features. Give it a row "
-                "and a column for each, and none for the intercept."
+                f"Quadratic's matrix has shape {matrix.shape}, but X has {n} features. Give it a "
+                "row and a column for each, and none for the intercept."
             )
         if not traced:
             precision = np.finfo(matrix.dtype if matrix.dtype.kind == "f" else float)

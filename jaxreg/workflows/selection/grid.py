@@ -56,7 +56,7 @@ def _prox_range(problem: ScaledProblem, share: float) -> tuple[float, float]:
 
 
 def _general_spectrum(problem: ScaledProblem) -> tuple[float, float]:
-    """The range of the loss's curvature over that of a smooth penalty, in the directions it sees."""
+    """The range of the loss's curvature over a smooth penalty's, in the directions it sees."""
     at = problem.null + _TYPICAL_SLOPE * problem.unit * (problem.columns > 0)
     if problem.size > _MOST_DECOMPOSED:
         probe = np.sign(np.cos(np.arange(problem.size, dtype=float) ** 2))
