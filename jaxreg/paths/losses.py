@@ -180,9 +180,15 @@ class GramLoss:
     zz: np.ndarray
     zy: np.ndarray
     yy: float
+    rows: Callable[[], Loss]  # the same loss from the rows, which is made only if it is needed
 
     def restricted(self, entries: np.ndarray) -> "GramLoss":
-        return GramLoss(self.zz.take(entries, 0).take(entries, 1), self.zy[entries], self.yy)
+        return GramLoss(
+            zz=self.zz.take(entries, 0).take(entries, 1),
+            zy=self.zy[entries],
+            yy=self.yy,
+            rows=lambda: self.rows().restricted(entries),
+        )
 
     def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
         evaluations = []
@@ -194,7 +200,8 @@ class GramLoss:
         return evaluations
 
     def whitened_hessian(self, theta: np.ndarray, damping: float, basis: np.ndarray) -> np.ndarray:
-        return matmul(basis.T, matmul(self.zz, basis))
+        """Z'Z has lost the digits that tell a small eigenvalue from 0."""
+        return self.rows().whitened_hessian(theta, damping, basis)
 
     def linearized(
         self, theta: np.ndarray, damping: Damping

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -71,7 +71,8 @@ class Regression:
     def _loss(self, target: int, from_rows: bool) -> Loss:
         if self.plan.gram and not from_rows:
             zz, zy, yy = map(np.asarray, self.gram)
-            return GramLoss(zz=zz, zy=zy[target], yy=yy[target])
+            rows = partial(self._loss, target, from_rows=True)
+            return GramLoss(zz=zz, zy=zy[target], yy=yy[target], rows=rows)
         response = Response(self.family, target, float(self.scaling.y_spread[target]))
         return RowLoss.of(self.scaled_design, response, self.penalty.size)
 

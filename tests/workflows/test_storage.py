@@ -35,6 +35,13 @@ def test_a_version_1_file_opens_whole():
     assert model.cv.path.coef.tolist() == saved["path"]
 
 
+def test_a_version_2_file_opens_whole():
+    model, saved = jaxreg.load(DATA / "v2.jaxreg"), json.loads((DATA / "v2.json").read_text())
+    assert_allclose(model.predict(saved["rows"]), saved["predictions"], rtol=1e-13)
+    assert model.cv.blend == saved["blend"] and model.dispersion == saved["dispersion"]
+    assert model.cv.by_penalty.tolist() == saved["by_penalty"]
+
+
 def test_damage_is_reported(tmp_path):
     whole, path = (DATA / "v1.jaxreg").read_bytes(), tmp_path / "model"
     for damaged in (b"", b"a,b\n1,2", whole[:-30], whole[:200] + b"x" + whole[201:]):
