@@ -33,6 +33,7 @@ def separating_columns(regression: Regression, fits: Fits, lams: np.ndarray) -> 
         target
     ]
     free = (problem.inv_scale > 0) & ~(problem.penalty.penalized() & (lam > 0))
+    free |= (theta != 0) & (not problem.penalty.convex)
     suspect, used = free.copy(), np.flatnonzero(free | (theta != 0))
     if len(used) <= _MOST_COEFFICIENTS:
         suspect[used] &= _inflated(problem.restricted(used), theta[used])

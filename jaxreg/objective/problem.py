@@ -224,6 +224,8 @@ def make_problem(
     if family.n_outputs > 1:
         y = _one_hot(y, family.n_outputs)
     check_y_columns(family, y.shape)
+    if family.y_columns and not isinstance(labels, jax.Array) and not is_traced(labels):
+        y = as_array("y", family.before_rounding(np.asarray(labels, float)))
     columns = () if family.y_columns else y.shape[1:]
     note_shape((X.shape, columns))
     offset = None if offset is None else as_array("offset", offset, X.dtype)

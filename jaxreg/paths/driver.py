@@ -6,7 +6,7 @@ problems". Here a stretch of several lams shares one working set and one check.
 
 import numpy as np
 
-from jaxreg.objective.status import Status
+from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.paths.losses import Request
 from jaxreg.paths.newton import Newton, run_together
 from jaxreg.paths.plan import Pace
@@ -92,6 +92,7 @@ class PathDriver:
         last = critical[-1].copy()
         critical[:, entries] = 0
         missed = critical.max(1) > lams * (1 + slack.clip(*_TIE))
+        missed &= penalty.convex | (self.fits.code[start:end] != SEPARABLE)
         if not missed.any():
             return len(lams), last
         relative = critical[missed] * (lams[-1] / lams[missed])[:, None]
@@ -106,6 +107,9 @@ class PathDriver:
         upkeeps = [Upkeep(problem) for _ in range(together)]
         for at in range(0, len(planned), together):
             group = planned[at : at + together]
+            if self._has_run_away(first := group[0][0]):
+                self.fits.mend(np.arange(first, end), self.fits.select(slice(first - 1, first)))
+                return
             runs = [
                 Newton(self.lams[batch], self.starts(batch, entries), upkeep)
                 for batch, upkeep in zip(group, upkeeps, strict=False)
@@ -114,6 +118,10 @@ class PathDriver:
             for batch, run in zip(group, runs, strict=True):
                 listener.get()(_count(~self.attempted[batch]))
                 self.record(batch, entries, run.fits)
+
+    def _has_run_away(self, at: int) -> bool:
+        """A penalty that has let go of separating columns will not catch them at a smaller lam."""
+        return not self.problem.penalty.convex and at > 0 and self.fits.code[at - 1] == SEPARABLE
 
     def record(self, batch: np.ndarray, entries: np.ndarray, fits: Fits) -> None:
         self.fits.theta[batch[self.attempted[batch]]] = 0

@@ -199,7 +199,7 @@ class PreparedFit:
         if fits.code.any():
             columns = separating_columns(self.regression(unpenalized=not lams.all()), fits, lams)
             names = [self.encoding.names[j] for j in columns]
-            outcomes.report(fits, lams, self.encoding.dtype, where, separating=names)
+            outcomes.report(fits, lams, self.encoding.dtype, where, names, self.penalty.advice)
         return fits
 
     def solve(self, lams: np.ndarray, path: bool = False, where: str = "") -> Fits:

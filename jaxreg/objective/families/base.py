@@ -15,10 +15,12 @@ Parameter: TypeAlias = float | jax.Array
 _Structure: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 
-def as_parameter(name: str, value: Parameter) -> Parameter:
+def as_parameter(name: str, value: Parameter | Array) -> Parameter:
     if np.ndim(value):
         raise ValueError(f"{name} must be one number. Use jax.vmap or a loop to try several.")
-    return value if is_traced(value) else float(value)
+    if value is None or isinstance(value, str):
+        raise ValueError(f"{name} must be a number; got {value!r}.")
+    return jnp.asarray(value) if is_traced(value) else float(value)
 
 
 class BaseFamily:
@@ -63,6 +65,10 @@ class BaseFamily:
         all the rows at once, and its values times the weights add up to the loss and derivatives.
         """
         return self
+
+    def before_rounding(self, y: np.ndarray) -> np.ndarray:
+        """A y with the same loss, in a form that float32 spoils least."""
+        return y
 
     def fitted_part(self, y: Array) -> Array:
         """The columns of y that go with `for_rows`."""

@@ -39,6 +39,11 @@ class Cox(BaseFamily):
     def allows(self, y: Array) -> Array:
         return (y >= 0) & (y < np.inf) & ((y == 0) | (y == 1) | np.array([True, False]))
 
+    def before_rounding(self, y: np.ndarray) -> np.ndarray:
+        """Only the order of the times matters, and rounding would tie Unix times."""
+        ranks = np.unique(y[:, 0], return_inverse=True)[1]
+        return np.c_[np.where(self.allows(y)[:, 0], ranks, y[:, 0]), y[:, 1]]
+
     def fitted_part(self, y: Array) -> Array:
         return namespace(y).where(self.allows(y).all(1, keepdims=True), y[:, 1:], np.nan)
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, is_traced, namespace
+from jaxreg.objective.families.base import as_parameter
 from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
 from jaxreg.objective.penalties.named import BasePenalty
@@ -28,6 +29,10 @@ class FadingLasso(GeneralPenalty):
     knee: int = field(metadata=STATIC)
 
     convex = False
+    advice = (
+        "MCP and SCAD do not hold back large coefficients, so a small lam may have no answer. "
+        "Use larger lams, or the lasso."
+    )
 
     def describe(self) -> str:
         return "SCAD" if self.knee else "MCP"
@@ -71,8 +76,8 @@ class _Concave(BasePenalty):
     gamma: Array | float
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
-        ones, gamma = xp.ones(n, dtype), xp.asarray(self.gamma, dtype)
-        if gamma.ndim or not (is_traced(self.gamma) or self.knee + 1 < self.gamma < np.inf):
+        ones, gamma = xp.ones(n, dtype), xp.asarray(as_parameter("gamma", self.gamma), dtype)
+        if not (is_traced(self.gamma) or self.knee + 1 < self.gamma < np.inf):
             raise ValueError(
                 f"{type(self).__name__}'s gamma must be one finite number above {self.knee + 1}; "
                 f"got {self.gamma}. A large one comes near the lasso."

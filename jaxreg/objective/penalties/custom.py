@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,12 @@ from jaxreg.linalg.programs import kernel
 from jaxreg.linalg.segments import ratio
 from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
 from jaxreg.objective.penalties.general import GeneralPenalty
-from jaxreg.objective.penalties.named import BasePenalty
+from jaxreg.objective.penalties.named import BasePenalty, Columns
 from jaxreg.parameters import documented
 
 Function = Partial | OpenFunction  # a pytree
+
+_PROBES, _SLACK = 8, 1e-4  # the slack allows for a prox that is found by iteration
 
 
 def _value(function: Function, b: Array) -> Array:
@@ -73,6 +76,7 @@ class OwnFunction(GeneralPenalty):
 
     name = "custom"
     moves_constant_columns = True
+    advice = "A Penalty must be convex, and twice differentiable unless it has a prox."
 
     @property
     def known_by_prox(self) -> bool:
@@ -131,7 +135,7 @@ class OwnFunction(GeneralPenalty):
 @documented(
     value="A convex JAX function from b, the slopes of one target or class, to a number.",
     prox="`prox(b, step)`, the x that minimizes step * value(x) + norm2(x - b)^2 / 2, in JAX. It "
-    "is needed unless `value` is smooth.",
+    "is needed unless `value` is twice differentiable.",
 )
 class Penalty(BasePenalty):
     """Your own penalty, lam * value(b). Both functions may close over traced values.
@@ -151,12 +155,47 @@ class Penalty(BasePenalty):
     def selects(self) -> bool:
         return self.prox is not None
 
+    def for_columns(self, columns: Columns) -> Self:
+        """Unchanged, once a few probes have found none of the usual mistakes."""
+        own = self.bind(len(columns.owners), np.float64, np)
+        probes = np.random.default_rng(0).normal(size=(_PROBES, own.size))
+        (_check_smooth if self.prox is None else _check_prox)(own, probes)
+        return self
+
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
         b, step = jax.ShapeDtypeStruct((n,), dtype), jax.ShapeDtypeStruct((), dtype)
         return OwnFunction.on(
             xp.ones(n, dtype),
             function=_checked("value(b)", self.value, (), b),
             proximal=self.prox and _checked("prox(b, step)", self.prox, (n,), b, step),
+        )
+
+
+def _check_smooth(penalty: BoundPenalty, probes: np.ndarray) -> None:
+    def curvature(size: float) -> Array:
+        """The mean of it between -size * probe and size * probe."""
+        rise = penalty.gradient(size * probes, 1.0) - penalty.gradient(-size * probes, 1.0)
+        return (rise * probes).sum(1) / size
+
+    if (curvature(1) < -_SLACK * np.abs(penalty.value(probes, 1.0))).any():
+        raise ValueError("The penalty's value is not convex. Correct it, or use MCP or SCAD.")
+    near, nearer = curvature(1e-12), curvature(1e-24)
+    if ((nearer > 10 * near) & (near > 0)).any():
+        raise ValueError(
+            "The penalty's value has a kink or infinite curvature at b = 0, as abs(b) has. Give "
+            "its proximal map too, as in Penalty(value, prox), or smooth it."
+        )
+
+
+def _check_prox(penalty: BoundPenalty, probes: np.ndarray) -> None:
+    """With another step the prox gives another point, which must be no better."""
+    step = np.geomspace(1e-3, 10, len(probes))[:, None]
+    points = [penalty.prox(probes, share * step) for share in (1, 0.01, 0.7, 1.4)]
+    own, *others = (penalty.value(x, step) + ((x - probes) ** 2).sum(1) / 2 for x in points)
+    if (np.isfinite(own) & (np.min(others, 0) < own - _SLACK * (1 + np.abs(own)))).any():
+        raise ValueError(
+            "The penalty's prox does not match its value. prox(b, step) must return the x that "
+            "minimizes step * value(x) + norm2(x - b)^2 / 2."
         )
 
 

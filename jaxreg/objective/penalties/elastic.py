@@ -30,6 +30,7 @@ class BoundPenalty:
     # Whether it is this sum over coefficients. Any other is a `GeneralPenalty`.
     separable: ClassVar[bool] = True
     convex: ClassVar[bool] = True
+    advice: ClassVar[str] = ""  # the likeliest cure for a fit that does not converge
     moves_constant_columns: ClassVar[bool] = False  # whose coefficients are otherwise 0
 
     @property

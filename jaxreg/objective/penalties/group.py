@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxreg.linalg.arrays import Array, epsilon, namespace
+from jaxreg.linalg.arrays import Array, epsilon, is_traced, namespace
 from jaxreg.linalg.segments import ratio, totals
+from jaxreg.objective.families.base import as_parameter
 from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
 from jaxreg.objective.penalties.named import BasePenalty, Columns, PerColumn
@@ -231,12 +232,14 @@ class GroupLasso(BasePenalty):
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
         names, index = self._labelled(self.groups, n)
+        if not is_traced(share := as_parameter("l1_ratio", self.l1_ratio)) and not 0 <= share <= 1:
+            raise ValueError(f"GroupLasso's l1_ratio must be from 0 to 1; got {share}.")
         given = self._factors(names)
         factor = xp.asarray(1 if given is None else given, dtype)
-        if factor.shape not in ((), (len(names),)) or np.ndim(self.l1_ratio):
+        if factor.shape not in ((), (len(names),)):
             raise ValueError(
-                f"GroupLasso needs one factor, or one for each of its {len(names)} groups, and one "
-                f"l1_ratio; got the shapes {factor.shape} and {np.shape(self.l1_ratio)}."
+                f"GroupLasso needs one factor, or one for each of its {len(names)} groups; got "
+                f"shape {factor.shape}."
             )
         factor, share = xp.full(len(names), factor)[index], xp.asarray(self.l1_ratio, dtype)
         sparse = not isinstance(self.l1_ratio, int | float) or self.l1_ratio != 0

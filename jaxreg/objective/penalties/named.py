@@ -25,6 +25,10 @@ class Columns(Protocol):
     """How a table's columns became features."""
 
     @property
+    def names(self) -> list[str]:
+        """Those of the features."""
+
+    @property
     def owners(self) -> list[str]:
         """The name of each feature's column."""
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxreg.linalg.arrays import Array, is_traced, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
 from jaxreg.objective.penalties.general import GeneralPenalty
-from jaxreg.objective.penalties.named import BasePenalty
+from jaxreg.objective.penalties.named import BasePenalty, Columns
 from jaxreg.parameters import documented
 
 
@@ -106,6 +107,14 @@ class Quadratic(BasePenalty):
     def __repr__(self) -> str:
         return f"Quadratic(<matrix of shape {np.shape(self.matrix)}>)"
 
+    def for_columns(self, columns: Columns) -> Self:
+        """A pandas frame that is labelled with the features' names is put in their order."""
+        axes = [list(map(str, axis)) for axis in getattr(self.matrix, "axes", ())]
+        if [sorted(axis) for axis in axes] != [sorted(columns.names)] * 2:
+            return self
+        order = (np.argsort(axis)[np.argsort(columns.names).argsort()] for axis in axes)
+        return type(self)(np.asarray(self.matrix)[np.ix_(*order)])
+
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
         traced, is_sparse = is_traced(self.matrix), sparse.issparse(self.matrix)
         matrix = (sparse.csr_array if is_sparse else jnp.asarray if traced else np.asarray)(
@@ -114,7 +123,8 @@ class Quadratic(BasePenalty):
         if matrix.shape != (n, n):
             raise ValueError(
                 f"Quadratic's matrix has shape {matrix.shape}, but X has {n} features. Give it a "
-                "row and a column for each, and none for the intercept."
+                "row and a column for each, and none for the intercept. "
+                "For a diagonal, use L2's factor."
             )
         if not traced:
             precision = np.finfo(matrix.dtype if matrix.dtype.kind == "f" else float)

@@ -90,9 +90,13 @@ class TableColumns:
     n: int
 
     @property
+    def names(self) -> list[str]:
+        return feature_names(self.schema, self.n)
+
+    @property
     def owners(self) -> list[str]:
         if self.schema is None:
-            return feature_names(None, self.n)
+            return self.names
         return [column.name for column in self.schema.columns for _ in column.names]
 
     def widened(self, values: T) -> T | np.ndarray:

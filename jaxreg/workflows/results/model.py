@@ -24,10 +24,12 @@ from jaxreg.workflows.data.inputs import Features, PerRow
 from jaxreg.workflows.results import archive, summary
 from jaxreg.workflows.results.archive import Contents, Header
 from jaxreg.workflows.results.context import Context
+from jaxreg.workflows.results.outcomes import warn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_LARGEST_EXPONENT = 700  # that float64 can hold
 _NEW_ROWS = "The rows to predict. A frame's columns are matched by name."
 _NEW_OFFSET = "As in the fit. If the fit named a column, None takes it from X."
 _CV_ARRAYS = ("lams", "mean", "se", "lam_min", "lam_1se", "penalty", "by_penalty", "blend")
@@ -92,8 +94,15 @@ class Model:
     @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
     def predict(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
         """The mean of y: with two classes the chance of `classes[1]`, with more a column each."""
+        eta = self._predictor(X, offset)
+        if self.family.couples_rows and (abs(eta) > _LARGEST_EXPONENT).any():
+            warn(
+                "Some relative risks are too large or too small to hold, since they are relative "
+                "to a row of zeros. Subtract their means from columns such as years.",
+                UserWarning,
+            )
         with np.errstate(over="ignore"):
-            return np.ascontiguousarray(self._context.family.mean(self._predictor(X, offset)))
+            return np.ascontiguousarray(self.family.mean(eta))
 
     @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
     def classify(self, X: Features, *, offset: PerRow = None) -> np.ndarray:

@@ -24,8 +24,9 @@ def _place(lams: np.ndarray, where: np.ndarray) -> str:
 
 
 def report(
-    fits: Fits, lams: np.ndarray, dtype: np.dtype, context: str, separating: list[str]
+    fits: Fits, lams: np.ndarray, dtype: np.dtype, context: str, separating: list[str], advice: str
 ) -> None:
+    """`advice` is the penalty's own, if it has any."""
     if not fits.code.any():
         return
     if (where := fits.code == Status.DIVERGED).any():
@@ -34,10 +35,11 @@ def report(
             "Rescale y, the offset or the bounds; a family of your own must be finite at eta = 0."
         )
     if (where := fits.code == SEPARABLE).any():
+        cure = advice or "Raise lam above 0 and give them a positive penalty factor, or drop them."
         warn(
             f"{_place(lams, where)}{context} the data are separable: the unpenalized column(s) "
             f"{listing(separating, 8)} predict some rows perfectly, so their coefficients grow "
-            "without end. Raise lam above 0 and give them a positive penalty factor, or drop them."
+            f"without end. {cure}"
         )
     if (where := fits.code == Status.ILL_POSED).any():
         warn(
@@ -50,6 +52,6 @@ def report(
         cure = "Use float64" if dtype != np.float64 else "Raise lam or max_steps"
         warn(
             f"{_place(lams, where)}{context} the solver did not converge: it stopped with a "
-            f"relative error near {fits.residual[where].max():.1g}. "
-            f"{cure}, or drop nearly collinear columns."
+            f"relative error near {np.nan_to_num(fits.residual[where], nan=1).max():.1g}. "
+            f"{cure}, or drop nearly collinear columns. {advice}".strip()
         )

@@ -16,6 +16,8 @@ from jaxreg.workflows.data.targets import as_target, check_present
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.outcomes import warn
 
+_EVENTS_IN_FOLD = 3  # with fewer, a partial likelihood says next to nothing
+
 
 class Splitter(Protocol):
     """As in scikit-learn."""
@@ -205,6 +207,12 @@ def _check_sizes(job: PreparedFit, count: int) -> None:
     if sizes.sum() < count:
         raise ValueError(
             f"{count} folds need {count} rows; there are {sizes.sum()} sample(s). Lower cv."
+        )
+    if job.family.couples_rows and sizes[1] < _EVENTS_IN_FOLD * count:
+        warn(
+            f"There are only {sizes[1]} events for {count} folds, and a fold's rows are compared "
+            "with each other alone, so the scores are unreliable. Lower cv.",
+            UserWarning,
         )
     if classes is not None and job.targets == 1 and (batch.y % 1 == 0).all():
         rarest = sizes[: len(classes)].argmin()
