@@ -14,7 +14,7 @@ __all__ = [  # noqa: F405, RUF022
     "normal_equation", "solve", "sweep", "Descent", "Solution", "Status",
     "Family", "Huber", "Multinomial", "Tweedie", "NegativeBinomial", "Cox",
     "L1", "L2", "ElasticNet", "GroupLasso", "Quadratic", "MCP", "SCAD", "Penalty",
-    "check_gradient", "fit", "fit_path", "fit_cv", "load", "Model", "Path", "Stream",
+    "check_gradient", "fit", "fit_path", "fit_cv", "resample", "load", "Model", "Path", "Stream",
     "ConvergenceWarning",
 ]  # fmt: skip
 

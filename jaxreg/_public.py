@@ -13,5 +13,6 @@ from jaxreg.workflows.cv import fit_cv
 from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.fit import fit, fit_path
 from jaxreg.workflows.gradient_check import check_gradient
+from jaxreg.workflows.resampling.resample import resample
 from jaxreg.workflows.results.model import Model, Path, load
 from jaxreg.workflows.results.outcomes import ConvergenceWarning

@@ -46,6 +46,11 @@ SHARED = {
     "relax": "Blend each fit with the unpenalized fit on its support, and choose the blend too.",
     "scale_lam": "Give each fold the same lam over its total weight, as glmnet does, and not the "
     "same lam.",
+    "predictions": "Keep each row's held-out prediction at the chosen lam, as `cv.predictions`.",
+    "formula": "The model as text, such as 'y ~ bs(a, df=4) + b * c', for X a frame. Its left side "
+    "takes the place of y.",
+    "covariance": "'model' or 'sandwich' gives standard errors. `groups` clusters the sandwich.",
+    "level": "The share that an interval is to cover.",
     "seed": "Fixes the random choice of rows.",
     "factor": "What multiplies lam for each column, where 0 leaves it unpenalized: one number, "
     "one for each column, or in the fit calls a dict that names some. None is 1.",

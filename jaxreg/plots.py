@@ -1,4 +1,4 @@
-"""Pictures of paths and of cross-validation."""
+"""Pictures of paths, of cross-validation and of resamples."""
 
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,25 @@ if TYPE_CHECKING:
 _NAMED = 8
 _MOST_LINES = 500
 _COUNTS = 9  # along the top edge
+_WIDTH, _MARGINS, _ROW_HEIGHT = 7.0, 1.2, 0.24  # inches
+_LONGEST_NAME = 45
+
+
+def _given_or_new(ax: "Axes | None", rows: int | None = None) -> "Axes":
+    """A new figure is made tall enough for so many named rows."""
+    if ax is not None:
+        return ax
+    size = None if rows is None else (_WIDTH, _MARGINS + _ROW_HEIGHT * rows)
+    return require("matplotlib.pyplot", "plots").subplots(layout="constrained", figsize=size)[1]
+
+
+def _as_text(name: str) -> str:
+    """matplotlib would take it for a formula."""
+    return name.replace("$", r"\$")
 
 
 def _axes(ax: "Axes | None", lams: np.ndarray, label: str) -> "Axes":
-    if ax is None:
-        ax = require("matplotlib.pyplot", "plots").subplots(layout="constrained")[1]
+    ax = _given_or_new(ax)
     if lams.all():
         ax.set_xscale("log")
     else:
@@ -50,7 +64,7 @@ def coefficient_paths(
         if rank < _NAMED and sizes[:, j].any():
             for line in lines:
                 line.set(color=f"C{rank + (rank >= 7)}", lw=1.5, zorder=3)  # C7 is grey
-            lines[0].set_label(" " + names[j].replace("$", r"\$"))  # text, not a formula
+            lines[0].set_label(" " + _as_text(names[j]))
     if at is not None:
         ax.axvline(lams[at], color="0.2", ls="--", label=f"chosen lam = {lams[at]:.3g}")
     _count_along_top(ax, lams, np.count_nonzero(sizes, axis=1))
@@ -78,4 +92,42 @@ def error_curve(
             np.median(lam), color="0.2", ls=style, label=f"{middle}{name} = {np.median(lam):.3g}"
         )
     ax.legend(frameon=False)
+    return ax
+
+
+def _named_rows(names: list[str], label: str, ax: "Axes | None") -> "Axes":
+    ax = _given_or_new(ax, len(names))
+    short = (
+        name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…" for name in names
+    )
+    ax.set_yticks(range(len(names)), list(map(_as_text, short)))
+    ax.set(xlabel=label, ylim=(max(len(names), 1) - 0.4, -0.6))
+    ax.tick_params(axis="y", length=0)
+    ax.spines[["top", "right", "left"]].set_visible(False)
+    ax.set_axisbelow(True)
+    ax.grid(axis="x", color="0.9")
+    return ax
+
+
+def selection_shares(shares: dict[str, float], top: int | None, ax: "Axes | None") -> "Axes":
+    names = sorted(shares, key=lambda name: -shares[name])[:top]
+    ax = _named_rows(names, "share of subsamples in which it is selected", ax)
+    ax.barh(range(len(names)), [shares[name] for name in names], height=0.65)
+    ax.set_xlim(0, 1)
+    return ax
+
+
+def effect_intervals(
+    names: list[str], effects: np.ndarray, band: str, top: int | None, ax: "Axes | None"
+) -> "Axes":
+    """`effects` holds the lower ends, the estimates and the upper ends. All zeros are left out."""
+    ranked = np.lexsort((-abs(effects).max(0), -abs(effects[1])))
+    shown = ranked[effects[:, ranked].any(0)][:top]
+    ax = _named_rows([names[j] for j in shown], "standardized effect (coef x sd)", ax)
+    (lower, estimate, upper), rows = effects[:, shown], np.arange(len(shown))
+    ax.axvline(0, color="0.4", lw=0.8)
+    ax.locator_params(axis="x", nbins=5)
+    ax.hlines(rows, lower, upper, lw=4, alpha=0.4, label=band)
+    ax.plot(estimate, rows, "o", markersize=4, label="fit to all rows")
+    ax.legend(frameon=False, fontsize="small", ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     return ax

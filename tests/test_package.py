@@ -64,6 +64,7 @@ def test_the_core_loads_no_extra_and_sets_no_flag():
         "import jax, jaxreg; jaxreg.fit([[0], [1]], [0, 1]); assert not jax.config.jax_enable_x64"
     )
     extras = {"sklearn", "matplotlib", "narwhals", "duckdb", "typer", "rich", "pandas", "pyarrow"}
+    extras.add("formulaic")
     assert not loaded_by(code) & extras
 
 
@@ -96,12 +97,14 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_in_the_docs(page, tmp_path, monkeypatch):
+def test_examples_in_the_docs(page, tmp_path, monkeypatch, request):
     import jax
 
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "ames.csv" in code:
+        (tmp_path / "ames.csv").symlink_to(request.getfixturevalue("public") / "ames.csv")
     try:
         exec(compile(code, str(page), "exec"), {})
     finally:

@@ -47,7 +47,10 @@ def root(
 @app.command(epilog="Example: jaxreg fit homes.csv --target price --penalty lasso -o homes.jaxreg")
 def fit(
     file: File,
-    target: Annotated[str, _takes("COLUMN", "The column to predict.")],
+    target: Annotated[str | None, _takes("COLUMN", "The column to predict.")] = None,
+    formula: Annotated[
+        str | None, _takes("TEXT", "The model, as in 'price ~ bs(area, df=4) + town * type'.")
+    ] = None,
     output: Annotated[
         Path | None, _takes("MODEL", "Where to save the model.", "--output", "-o")
     ] = None,
@@ -85,6 +88,13 @@ def fit(
     lam: Annotated[
         float | None, _takes("NUMBER", "Fit at this lam, with no cross-validation.")
     ] = None,
+    errors: Annotated[
+        bool, Option("--errors", help="Give standard errors, p-values and intervals.")
+    ] = False,
+    covariance: Annotated[
+        str | None,
+        _takes("NAME", "That of the errors: model, or sandwich (the default with --groups)."),
+    ] = None,
     max_steps: Annotated[
         int | None, Option(min=1, metavar="N", help="The most Newton steps.")
     ] = None,
@@ -98,7 +108,9 @@ def fit(
         bool, Option("--scale-lam", help="Scale lam to each fold's size.")
     ] = False,
     seed: Annotated[int, Option(min=0, metavar="N", help="Shuffles the folds.")] = 0,
-    groups: Annotated[str | None, _takes("COLUMN", "Its groups stay within one fold.")] = None,
+    groups: Annotated[
+        str | None, _takes("COLUMN", "Its groups stay within one fold, and cluster the errors.")
+    ] = None,
     weights: Annotated[str | None, _takes("COLUMN", "The rows' weights.")] = None,
     exposure: Annotated[str | None, _takes("COLUMN", "Its log is the offset.")] = None,
     drop: Annotated[Columns, _takes("COLUMNS", "Columns to leave out: A,B or repeated.")] = None,

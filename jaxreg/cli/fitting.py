@@ -51,6 +51,12 @@ def _family(name: str, options: SimpleNamespace) -> str | BaseFamily:
     return type(family)(**given) if given else name
 
 
+def _covariance(options: SimpleNamespace) -> str | None:
+    if options.covariance is not None or not options.errors:
+        return options.covariance
+    return "sandwich" if options.groups else "model"
+
+
 def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
     penalties = _penalties(options)
     settings = {
@@ -58,6 +64,9 @@ def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
         "penalty": penalties if len(penalties) > 1 else penalties[0],
         "standardize": options.standardize,
         "max_steps": options.max_steps,
+        "formula": options.formula,
+        "covariance": _covariance(options),
+        "groups": table.group_labels(),
     }
     if options.stream:
         X, y = Stream(table.batches), None
@@ -71,25 +80,25 @@ def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
         raise ValueError(f"--folds must be a number or loo; got {folds!r}.")
     settings |= {"rule": options.rule, "metric": options.metric, "seed": options.seed}
     settings |= {"relax": options.relax, "scale_lam": options.scale_lam}
-    return fit_cv(
-        X, y, cv=folds if folds == "loo" else int(folds), groups=table.group_labels(), **settings
-    )
+    return fit_cv(X, y, cv=folds if folds == "loo" else int(folds), **settings)
 
 
 def run(options: SimpleNamespace) -> None:
     for_folds = (
         options.plot,
         options.folds,
-        options.groups,
+        options.groups and not _covariance(options),
         options.rule != "min",
         options.metric != "deviance",
         options.relax or options.scale_lam or "," in (options.penalty or ""),
     )
     if options.lam is not None and any(for_folds):
         raise ValueError(
-            "--plot, --folds, --groups, --rule, --metric, --relax, --scale-lam and a choice of "
-            "penalties need cross-validation. Leave out --lam."
+            "--plot, --folds, --rule, --metric, --relax, --scale-lam, a choice of penalties, and "
+            "--groups without --errors need cross-validation. Leave out --lam."
         )
+    if options.stream and options.formula is not None:
+        raise ValueError("--formula learns from all the rows at once, so leave out --stream.")
     check_outputs([options.file], [options.output, options.plot])
     with ExitStack() as stack:  # outputs take their places only if all goes well
         output, picture = (

@@ -50,7 +50,7 @@ def _opened(
     spelling = Spelling(
         [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
     )
-    file = opened(options, spelling, next(iter(kinds)))
+    file = opened(options, spelling, next(iter(kinds), ""))
     found = {name: file.find(name) for name in kinds}
     file.check_unrepeated(found.values(), known=found.values())
     spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
@@ -71,7 +71,7 @@ def _predictions(model: Model, options: SimpleNamespace) -> Iterator["Table"]:
         model, options, kinds | dict.fromkeys(filter(None, (exposure, shift)), "number")
     )
     # Columns that are not the model's get names that are longer than any of its own.
-    marker, rows, blanks = max(sql, key=len) + "?", 0, 0
+    marker, rows, blanks = max(sql, key=len, default="") + "?", 0, 0
     kept = named_columns(file, options.keep)
     others = {marker: file.blank} | {marker + name: quoted(name) for name in kept}
     for table in file.tables(sql | others, "true", BATCH_ROWS):

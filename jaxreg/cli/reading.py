@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxreg.cli.formulas import NamedColumns
 from jaxreg.objective.families import family_name
 from jaxreg.tables.cells import Spelling, as_code
 from jaxreg.tables.files import Layout, TableFile, as_category
@@ -47,9 +48,15 @@ def named_columns(file: TableFile, given: list[str] | None) -> list[str]:
 class TrainingTable:
     def __init__(self, options: SimpleNamespace) -> None:
         spelling = Spelling(options.na or [], options.decimal or ".", options.date_format)
-        self.file = opened(options, spelling, options.target)
+        self.formula = None if options.formula is None else NamedColumns.of(options.formula)
+        target, event = options.target, options.event
+        if self.formula is not None:
+            target, event = self.formula.roles(target, event)
+        elif target is None:
+            raise ValueError("Name the column to predict, by --target or in a --formula.")
+        self.file = opened(options, spelling, target)
         self._remarks: dict[str, list[str]] = {}
-        self._assign_roles(options)
+        self._assign_roles(options, target, event)
         lacking = self._choose_rows()
         self.family, reason = self._family(options.family)
         self._check_classes()
@@ -57,7 +64,7 @@ class TrainingTable:
             "Read as categories": [n for n in self.features if self.file.is_text(self.sql[n])],
             "Read as dates or times": [f"{n} as {form}" for n, form in spelling.dates.items()],
             "Renamed, since the header repeats their names": list(self.file.renamed),
-            "Offset by the log of": [self.exposure] * bool(self.exposure),
+            "Offset by the log of": [self.exposure] if self.exposure else [],
         }
         self.assumed = [
             f"Target {self.target!r}: family {self.family}, {reason}.",
@@ -65,13 +72,11 @@ class TrainingTable:
             *lacking,
         ]
 
-    def _assign_roles(self, options: SimpleNamespace) -> None:
-        file, given = (
-            self.file,
-            (options.target, options.weights, options.exposure, options.groups, options.event),
-        )
-        roles = [name and file.find(name) for name in given]
-        self.target, self.weights, self.exposure, self.groups, self.event = roles
+    def _assign_roles(self, options: SimpleNamespace, target: str, event: str | None) -> None:
+        file, given = self.file, (options.weights, options.exposure, options.groups, event)
+        self.target = file.find(target)
+        self.weights, self.exposure, self.groups, self.event = (n and file.find(n) for n in given)
+        roles = [self.target, *filter(None, (self.weights, self.exposure, self.groups, self.event))]
         if self.target in roles[1:]:
             raise ValueError(
                 f"The target {self.target!r} cannot also give weights, exposure, groups or events."
@@ -81,13 +86,23 @@ class TrainingTable:
         self.categories = {name: list[str]() for name in codes} | file.declared_levels()
         others = [name for name in file.types if name not in (*roles, *dropped)]
         index = [name for name in others if re.fullmatch(_ROW_LABELS, name) and name not in codes]
-        others = [name for name in others if name not in index]
+        others = self._in_formula([name for name in others if name not in index], dropped)
         numeric = [name for name in (self.weights, self.exposure, self.event) if name]
         self.sql = file.typed([self.target, *numeric, *others], codes, numeric)
         self.features = [name for name in others if name not in file.empty]
         self._worded = file.is_text(self.sql[self.target]) and self.target not in codes
         self._remarks["Ignored as empty"] = [name for name in others if name in file.empty]
         self._remarks["Ignored as row labels"] = index
+
+    def _in_formula(self, others: list[str], dropped: list[str]) -> list[str]:
+        """The columns to read beside the target. `_spelled` has the formula's names for them."""
+        formula, self._spelled = self.formula, {}
+        if formula is None:
+            return others
+        self._spelled = {self.file.find(n): n for n in (*formula.targets, *formula.features)}
+        self.file.check_unrepeated(self._spelled, known=dropped)
+        named = [name for name in self._spelled if name not in (self.target, self.event)]
+        return list(dict.fromkeys([*others * formula.has_dot, *named]))
 
     def _choose_rows(self) -> list[str]:
         """Those that have a target. What is returned tells of the others."""
@@ -99,7 +114,7 @@ class TrainingTable:
             f"count(*) FILTER ({self.where})",
             f"count(*) FILTER (NOT ({self.where} OR {file.blank}))",
         )
-        if not self.rows or not self.features:
+        if not self.rows or not (self.features or self.formula):
             lack = "no columns besides the target" if self.rows else f"no rows with a {target!r}"
             raise ValueError(f"{str(file.path)!r} has {lack}, so there is nothing to fit.")
         keep = f" If NA or null is a class, pass --categorical {target!r}." * self._worded
@@ -109,6 +124,8 @@ class TrainingTable:
         sql = self.sql[self.target]
         if given is not None and (family_name(given) == "cox") != bool(self.event):
             raise ValueError("--family cox and --event go together, with the time as --target.")
+        if given is None and self.event and self.formula and self.formula.targets:
+            raise ValueError("Two columns on the left of --formula need --family cox.")
         if self.event:
             return "cox", f"with the events in {self.event!r}"
         if given is not None:
@@ -119,6 +136,8 @@ class TrainingTable:
             return str(family_name(given)), "as given"
         if self.exposure:
             return "poisson", "since there is an exposure"
+        if self.formula and self.formula.transformed:
+            return "gaussian", "since the formula transforms it"
         few = self.file.aggregate(f"approx_count_distinct({sql})")[0] < 10
         if few and self.file.aggregate(f"count(DISTINCT {sql})")[0] == 2:
             return "binomial", "since it has two values"
@@ -152,15 +171,22 @@ class TrainingTable:
         labelled = self.family in ("binomial", "multinomial")
         if labelled and y.dtype.kind == "f" and (y % 1 == 0).all():
             y = y.astype(int)
-        weights, exposure = (
-            table[name].to_numpy() if name else None for name in (self.weights, self.exposure)
-        )
-        offset = None if exposure is None else log_exposure(self.exposure, exposure)
+        weights, name = table[self.weights].to_numpy() if self.weights else None, self.exposure
+        offset = log_exposure(name, table[name].to_numpy()) if name else None
         X = table.select(self.features)
         for at, name in enumerate(self.features):
             if name in self.categories and X[name].type in ("string", "large_string"):
                 X = X.set_column(at, name, as_category(X[name], self.categories[name]))
-        return X, y, weights, offset
+        if self.formula is None:
+            return X, y, weights, offset
+        if not self.formula.targets:
+            return self._as_in_formula(X), y, weights, offset
+        for name, values in zip((self.target, self.event), np.atleast_2d(y.T), strict=False):
+            X = X.append_column(name, [values])
+        return self._as_in_formula(X), None, weights, offset
+
+    def _as_in_formula(self, X: "Table") -> "Table":
+        return X.rename_columns([self._spelled.get(name, name) for name in X.column_names])
 
     def group_labels(self) -> np.ndarray | None:
         if self.groups is None:

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 from jaxreg.cli.wording import for_the_command_line
+from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable
 from jaxreg.workflows.results.model import Model
 from jaxreg.workflows.results.summary import STANDARDIZE, held_out
@@ -27,7 +28,7 @@ def check_outputs(inputs: list[pathlib.Path], outputs: list[pathlib.Path | None]
 
 
 def print_model(model: Model, as_json: bool, top: int) -> None:
-    context, cv = model._context, model.cv
+    context, schema, cv = model._context, model._context.schema, model.cv
     if not as_json:
         lines = [printable(line) for line in context.notes.get("assumed", [])]
         summary = model.summary(top).replace(STANDARDIZE, for_the_command_line(STANDARDIZE))
@@ -46,6 +47,10 @@ def print_model(model: Model, as_json: bool, top: int) -> None:
         "classes": model.classes,
         "intercept": model.intercept,
         "coef": dict(zip(model.feature_names, model.coef, strict=True)),
+        "formula": schema.formula.text if isinstance(schema, FormulaSchema) else None,
+        **{name: getattr(model, name) for name in ("deviance", "df", "aic", "bic")},
+        "errors": model._assessment.errors,
+        "table": None if model.covariance is None else model.table(),
         "cv": cv
         and {
             "method": cv.method,
@@ -56,4 +61,6 @@ def print_model(model: Model, as_json: bool, top: int) -> None:
         },
         "assumed": context.notes.get("assumed", []),
     }
-    print(json.dumps(document, indent=1, default=lambda value: np.asarray(value).tolist()))
+    text = json.dumps(document, default=lambda value: np.asarray(value).tolist())
+    # JSON has no NaN or infinity, so they become null.
+    print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1))

@@ -4,6 +4,11 @@ import re
 
 _REWORDED = {
     r"family='(\w+)'": r"--family \1",
+    r"covariance='(\w+)'": r"--covariance \1",
+    r"\bcovariance must be": "--covariance must be",
+    r"Use jaxreg.resample, or fit with the L2 penalty": "Pass --penalty l2, or use jaxreg.resample",
+    r"A model file holds no code": "A --formula runs no code",
+    r"Pass offset= beside the formula": "Pass --exposure",
     r"cv='loo'": "--folds loo",
     r"relax=True": "--relax",
     r"scale_lam=True": "--scale-lam",

@@ -49,6 +49,9 @@ class HostDesign:
     def reweighted(self, weights: np.ndarray) -> Self:
         return replace(self, weights=weights)
 
+    def for_lanes(self, factors: np.ndarray) -> Self:
+        return self.reweighted(np.multiply(factors, self.weights, dtype=self.y.dtype).T)
+
     def moments(self, with_gram: bool) -> Moments:
         view, total = self.views[0], None
         (m, n), x_pivot = view.shape, view.pivot(self.weights)

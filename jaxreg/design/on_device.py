@@ -46,6 +46,11 @@ class DeviceDesign:
     def take(self, columns: np.ndarray) -> Self:
         return type(self)(self.source.take(columns))
 
+    def for_lanes(self, factors: np.ndarray) -> Self:
+        rows = self.source.rows
+        weights = (rows.weights * self._in_dtype(factors)).T
+        return type(self)(self.source._replace(rows=rows._replace(weights=weights)))
+
     @property
     def block(self) -> Block:
         return self.source.as_block()

@@ -32,6 +32,9 @@ class Design(Protocol):
     def take(self, columns: np.ndarray) -> Self:
         """Some columns of a standardized design."""
 
+    def for_lanes(self, factors: np.ndarray) -> "Design":
+        """With a column of weights for each row of `factors`, which multiplies the rows' own."""
+
     def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
         """Each job's sum over all the blocks, from one pass."""
 

@@ -33,7 +33,8 @@ def _columns(x: Array, columns: Array) -> Array:
 @kernel()
 def _standardized(rows: DeviceRows, scaling: Standardization) -> DeviceRows:
     """Junk in rows of weight 0 becomes 0. Sane values stay, for derivatives in the weights."""
-    used, sane = (rows.weights != 0)[:, None], float(jnp.finfo(rows.y.dtype).max) ** (1 / 3)
+    used = (rows.weights != 0).reshape(len(rows.y), -1).any(1, keepdims=True)
+    sane = float(jnp.finfo(rows.y.dtype).max) ** (1 / 3)
 
     def cleaned(a: Array) -> Array:
         return jnp.where(used | (jnp.abs(a) < sane), a, 0)
@@ -107,7 +108,7 @@ def _every_row(function: Callable[[DeviceRows], T], rows: DeviceRows, most: int)
         start = jnp.minimum(i * size, m - size)
         part = rows.pick(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size))
         fresh = start + jnp.arange(size) >= i * size
-        return function(part._replace(weights=jnp.where(fresh, part.weights, 0)))
+        return function(part._replace(weights=jnp.where(fresh, part.weights.T, 0).T))
 
     zero = _zeros_like_result(one)
     return jax.lax.fori_loop(0, count, lambda i, s: jax.tree.map(jnp.add, s, one(i)), zero)

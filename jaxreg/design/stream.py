@@ -30,6 +30,9 @@ class StreamDesign:
     def take(self, columns: np.ndarray) -> "StreamDesign":
         return StreamDesign(lambda: (part.take(columns) for part in self.parts()), self.padding)
 
+    def for_lanes(self, factors: np.ndarray) -> Design:
+        raise NotImplementedError("A stream's rows are not at hand to be weighted.")
+
     def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
         totals: list[Sums | None] = [None] * len(jobs)
         for part in self.parts():

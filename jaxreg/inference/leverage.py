@@ -4,22 +4,17 @@ This is exact for ridge (Golub, Heath and Wahba, 1979), and else one Newton step
 (Rahnama Rad and Maleki, 2020).
 """
 
-from dataclasses import replace
-
 import jax
 import numpy as np
 
 from jaxreg.design.block import Block
+from jaxreg.inference.at_fit import CurvatureAtFit, active_entries
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, namespace
-from jaxreg.linalg.dense import eigh
 from jaxreg.linalg.pencil import Pencil, typical_lam
 from jaxreg.linalg.products import matmul, row_grams
-from jaxreg.linalg.segments import ratio
 from jaxreg.paths import block_sums
 from jaxreg.paths.block_sums import Response
 from jaxreg.paths.curvature import Anchor, whiten
-from jaxreg.paths.losses import Request
-from jaxreg.paths.problem import ScaledProblem
 from jaxreg.paths.regression import Regression
 
 
@@ -29,20 +24,6 @@ def _check_size(size: int) -> None:
             f"cv='loo' would need the leverages of {size:,} coefficients, and the limit is "
             f"{SQUARE_LIMIT:,}. Use a number of folds."
         )
-
-
-def _anchor(problem: ScaledProblem, theta: np.ndarray, lam: float) -> Anchor:
-    hessian = problem.loss.evaluate([Request(theta[None], anchor=0)])[0].hessian
-    assert hessian is not None
-    return Anchor(lam=lam, theta=theta, damping=0.0, hessian=hessian)
-
-
-def inverse_root(matrix: np.ndarray, eps: float) -> np.ndarray:
-    """B such that B B' inverts a positive semidefinite matrix, with 0 along its flat directions."""
-    scale = np.asarray(ratio(1.0, np.sqrt(matrix.diagonal().clip(0))))
-    values, vectors = eigh(matrix * scale * scale[:, None])
-    kept = values > len(matrix) * eps * values[-1]
-    return np.asarray(scale[:, None] * vectors * ratio(1.0, np.sqrt(np.abs(values)) * kept))
 
 
 class RidgeSmoother:
@@ -98,24 +79,8 @@ class OneStep:
             regression.family, target, float(regression.scaling.y_spread[target])
         )
         self.theta, lam = theta.reshape(1, classes, -1), lam / float(regression.moments.weight)
-        entries = np.flatnonzero(problem.penalty.active(theta, lam) & (problem.inv_scale > 0))
-        _check_size(len(entries))
-        basis = np.zeros((0, 0))
-        if len(entries):
-            # The Hessian is taken where the fit is, with coefficients at their bounds in place.
-            used = np.union1d(entries, np.flatnonzero(theta))
-            hessian = _anchor(problem.restricted(used), theta[used], lam).hessian
-            inner = used.searchsorted(entries)
-            active = problem.restricted(entries)
-            anchor = Anchor(lam, theta[entries], 0.0, hessian[np.ix_(inner, inner)])
-            smooth = replace(active, penalty=active.penalty.smooth_part())
-            if problem.penalty.separable:
-                basis = np.asarray(whiten(smooth, anchor).basis)
-            else:
-                bend = active.penalty.hessian(anchor.theta, lam)
-                basis = inverse_root(
-                    active.with_penalty(anchor.hessian + bend, 0.0, 1.0), problem.eps
-                )
+        _check_size(len(active_entries(problem, theta, lam)))
+        entries, _, _, basis = CurvatureAtFit.of(problem, theta, lam)
         # The basis for each class, on the columns in use, padded so that a device compiles little.
         own_class, columns = np.divmod(entries, self.theta.shape[-1])
         kept, bucket = np.union1d(0, columns), regression.design().bucket

@@ -69,9 +69,8 @@ def whiten(problem: ScaledProblem, anchor: Anchor) -> Whitening:
     if growth * problem.eps < pencil.SOUND:
         return Whitening(basis=basis, projector=np.zeros(0), singular=False)
     rough = np.asarray(pencil.rough_whitening(system, problem.eps))
-    added = problem.with_penalty(np.zeros(system.shape), anchor.lam, pin)
     whitened = problem.loss.whitened_hessian(anchor.theta, anchor.damping, rough)
-    whitened += matmul(rough.T, matmul(added, rough))
+    whitened += problem.penalty_in_basis(rough, anchor.lam, pin)
     ridge = problem.penalty.curvature(1.0)
     norm = np.where(ridge > 0, ridge, problem.inv_scale**2)
     return pencil.refined_whitening(rough, whitened, norm, problem.eps)

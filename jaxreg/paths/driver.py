@@ -4,6 +4,8 @@ The loop is that of Tibshirani et al. (2012), "Strong rules for discarding predi
 problems". Here a stretch of several lams shares one working set and one check.
 """
 
+from collections.abc import Callable, Generator, Sequence
+
 import numpy as np
 
 from jaxreg.objective.status import SEPARABLE, Status
@@ -32,21 +34,30 @@ class PathDriver:
         self.fits = Fits.blank(len(lams), problem.size)
         self.live = problem.inv_scale > 0
         self.attempted = np.zeros(len(lams), bool)  # whether it has an answer on some working set
+        self.last_pull = np.zeros(0)  # the lam at which each coefficient would enter, at the end
 
     def run(self) -> Fits:
+        def gradients(_: np.ndarray, theta: np.ndarray) -> np.ndarray:
+            return self.problem.loss.evaluate([Request(theta)])[0].gradient
+
+        run_in_step([self], gradients)
+        return self.fits
+
+    def stages(self) -> Generator[np.ndarray, np.ndarray, None]:
+        """It yields each theta at which it needs the gradient on all the columns."""
         problem, count = self.problem, len(self.lams)
         # At lam 0 no gradient is too small to move a coefficient, so nothing can be screened.
         if not (problem.plan.screen and problem.penalty.selects and self.lams.all()):
             self._fit(np.flatnonzero(self.live), 0, count)
-            return self.fits
+            return
         theta = problem.null if self.guide is None else self.guide[0]
-        pull = np.asarray(problem.penalty.critical_lams(theta, self._gradient(theta[None])[0]))
+        pull = np.asarray(problem.penalty.critical_lams(theta, (yield theta[None])[0]))
         kept, done, length = theta != 0, 0, _STRETCH // 2
         while done < count:
             end = min(done + length, count)
             entries = self._screen(kept, pull, self.lams[end - 1])
             self._fit(entries, done, end)
-            passed, pull = self._check(entries, done, end)
+            passed, pull = self._check(entries, done, end, (yield self.fits.theta[done:end]))
             if not passed and kept[entries].all():  # the set has stopped growing
                 self.fits.code[done], passed = Status.MAX_STEPS, 1
             # The next set holds the last answer's support, or those of the lams to do again.
@@ -58,7 +69,7 @@ class PathDriver:
             else:
                 length = max(length // 2, end - done - passed)
             done += passed
-        return self.fits
+        self.last_pull = pull
 
     def _screen(self, kept: np.ndarray, pull: np.ndarray, lam: float) -> np.ndarray:
         """The coefficients in use or unpenalized, and those with the largest pull to enter."""
@@ -72,10 +83,9 @@ class PathDriver:
         needed = self.problem.penalty.with_companions(needed)
         return np.flatnonzero(self.live & (needed | (spare >= len(pull))))
 
-    def _gradient(self, theta: np.ndarray) -> np.ndarray:
-        return self.problem.loss.evaluate([Request(theta)])[0].gradient
-
-    def _check(self, entries: np.ndarray, start: int, end: int) -> tuple[int, np.ndarray]:
+    def _check(
+        self, entries: np.ndarray, start: int, end: int, gradient: np.ndarray
+    ) -> tuple[int, np.ndarray]:
         """How many lams in a row are optimal on all columns, and each coefficient's pull next.
 
         A column outside the set may be as far from its condition as those inside are. Text has
@@ -83,7 +93,7 @@ class PathDriver:
         """
         lams, theta = self.lams[start:end], self.fits.theta[start:end]
         penalty = self.problem.penalty
-        gradient, own = self._gradient(theta), penalty.take(entries)
+        own = penalty.take(entries)
         breach = np.abs(own.violation(theta[:, entries], gradient[:, entries], lams[:, None]))
         kinked = own.l1_weights() > 0
         slack = 2 * (breach[:, kinked] / own.l1_weights()[kinked]).max(1, initial=0) / lams
@@ -133,7 +143,10 @@ class PathDriver:
         """A guess for each lam, from the answers at its neighbours."""
         problem, theta = self.problem, self.fits.theta
         if self.guide is not None:
-            return self.guide[batch[:, None], entries]
+            again = self.attempted[batch] & (self.fits.code[batch] == Status.CONVERGED)
+            return np.where(
+                again[:, None], *(a[batch[:, None], entries] for a in (theta, self.guide))
+            )
         if not problem.penalty.convex:
             return theta[batch[:, None] - 1, entries] if batch[0] else problem.null[None, entries]
         order = problem.plan.pace(len(entries)).order
@@ -155,6 +168,25 @@ class PathDriver:
             unpenalized = problem.penalty.l1_weights()[entries] == 0
             guess *= (guess * before > 0) | (guess * after > 0) | unpenalized
         return guess
+
+
+def run_in_step(
+    drivers: Sequence[PathDriver], gradients: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> None:
+    """Finish drivers that share each pass over all the columns.
+
+    `gradients(owner, theta)` is told the place of the driver that each row of theta comes from.
+    """
+    stages = [driver.stages() for driver in drivers]
+    asked = {at: theta for at, each in enumerate(stages) if (theta := next(each, None)) is not None}
+    while asked:
+        sizes = [len(theta) for theta in asked.values()]
+        found = gradients(np.repeat(list(asked), sizes), np.concatenate(list(asked.values())))
+        for at, gradient in zip(list(asked), np.split(found, np.cumsum(sizes)[:-1]), strict=True):
+            try:
+                asked[at] = stages[at].send(gradient)
+            except StopIteration:
+                del asked[at]
 
 
 def _count(chosen: np.ndarray) -> int:

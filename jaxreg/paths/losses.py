@@ -85,15 +85,7 @@ class RowLoss:
         for theta, anchor, damping, _ in requests:
             jobs.append(self._job(block_sums.loss_and_gradient, theta))
             if anchor is not None:
-                pairs = np.divmod(self._padded(self.entries), self.width)
-                jobs.append(
-                    self._job(
-                        block_sums.hessian,
-                        theta[anchor][None],
-                        self._lent(damping, [anchor]),
-                        *pairs,
-                    )
-                )
+                jobs.append(self._hessian_job(theta[anchor], self._lent(damping, [anchor])))
         sums, evaluations = iter(self.design.sums(jobs)), []
         for theta, anchor, *_ in requests:
             loss, gradient = next(sums)
@@ -103,13 +95,23 @@ class RowLoss:
             )
         return evaluations
 
+    def hessian(self, theta: np.ndarray) -> np.ndarray:
+        """At one point, with no loss or gradient."""
+        return self._among_entries(self.design.sums([self._hessian_job(theta, 0.0)])[0][0])
+
+    def _hessian_job(self, theta: np.ndarray, damping: Damping) -> BlockFunction:
+        pairs = np.divmod(self._padded(self.entries), self.width)
+        return self._job(block_sums.hessian, theta[None], damping, *pairs)
+
     def with_own_hessians(
         self, theta: np.ndarray, damping: Damping, fits: np.ndarray | None = None
     ) -> Evaluation:
         parts = np.array_split(np.arange(len(theta)), -(-len(theta) // _LANES_AT_ONCE))
         jobs = []
         for part in parts:
-            response = self.response._replace(fits=None if fits is None else fits[part])
+            response = self.response._replace(
+                fits=None if fits is None else self._padded(fits[part])
+            )
             args = response, self._scattered(theta[part]), self._lent(damping, part)
             jobs.append(BlockFunction(block_sums.with_own_hessians, args, outputs=1))
         found = [

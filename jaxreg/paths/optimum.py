@@ -60,7 +60,7 @@ def _mark_too_few_rows(regression: Regression, lams: np.ndarray, fits: Fits) -> 
 def _smooth(regression: Regression, lams: np.ndarray, guide: np.ndarray | None) -> Fits:
     scaling, plan = regression.scaling, regression.plan
     if plan.compress:
-        narrow, compression = regression.compressed()
+        narrow, compression = regression.compressed
         fits = _smooth(narrow, lams, None)
         return fits._replace(theta=compression.expand(fits.theta, scaling))
     if not plan.gram:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.linalg.products import crossproduct
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BoundPenalty
 from jaxreg.objective.status import Tolerances, error_scale
@@ -114,3 +115,13 @@ class ScaledProblem:
         if self.tied.size:
             system[..., self.tied[:, None], self.tied] += pin / len(self.tied)
         return system
+
+    def penalty_in_basis(self, basis: np.ndarray, lam: float, pin: float) -> np.ndarray:
+        """basis' P basis, for the P that `with_penalty` adds.
+
+        It is a sum of squares, since the long vectors of a null space would magnify P's rounding.
+        """
+        roots = [np.sqrt(self.penalty.curvature(lam))[:, None] * basis]
+        if self.tied.size:
+            roots.append(basis[self.tied].sum(0) * (pin / len(self.tied)) ** 0.5)
+        return np.asarray(crossproduct(np.vstack(roots)))

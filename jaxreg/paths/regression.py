@@ -125,6 +125,7 @@ class Regression:
         square = self.moments.variance[:n] + (self.moments.mean[:n] - scaling.centre) ** 2
         return ties.mirror_columns(self.squares, np.append(0, square**0.5) * scaling.inv_scale)
 
+    @cached_property
     def compressed(self) -> tuple["Regression", Compression]:
         """The same fitted values from few columns. Only rows with weight are kept."""
         scaling, ridge = self.scaling, np.asarray(self.scaled_penalty.curvature(1.0))

@@ -6,42 +6,23 @@ has its own scale for them, in which they all have the same penalty.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from jaxreg.design.host import HostDesign
 from jaxreg.paths.driver import PathDriver, batches
-from jaxreg.paths.losses import Evaluation, Request, RowLoss
+from jaxreg.paths.losses import RowLoss
 from jaxreg.paths.newton import Newton, run_together
 from jaxreg.paths.optimum import restored
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.progress import listener
 from jaxreg.paths.regression import Regression
+from jaxreg.paths.reweighted import ReweightedLoss
 from jaxreg.paths.upkeep import Upkeep
 
 # The Hessians of a batch should stay in the cache, but not at the price of tiny batches.
 _NUMBERS_AT_ONCE, _LEAST_LAMS = 2**17, 20
-
-
-@dataclass(frozen=True)
-class _ReweightedLoss(RowLoss):
-    """The design has a column of weights for each fit. The lanes are ordered by fit."""
-
-    scale: np.ndarray  # (fits, coefficients) turns a fit's coefficients into the shared ones
-    lanes: int  # of each fit
-
-    def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
-        [request] = requests
-        assert request.place is not None
-        fit = request.place // self.lanes
-        scale = self.scale[fit]
-        loss, gradient, hessians = self.with_own_hessians(
-            request.theta * scale, request.damping, fit
-        )
-        assert hessians is not None
-        hessians *= scale[:, :, None] @ scale[:, None]
-        return [Evaluation(loss=loss, gradient=gradient * scale, hessian=hessians)]
 
 
 def can_share(whole: Regression, lams: np.ndarray) -> bool:
@@ -86,7 +67,7 @@ def optima(
     for batch in (
         part for level in levels for part in np.array_split(level, -(-len(level) // most))
     ):
-        loss = _ReweightedLoss(design, rows.response, rows.width, rows.entries, scale, len(batch))
+        loss = ReweightedLoss.of_fits(rows, design, scale, lanes=len(batch))
         certified = np.repeat([fit.certified for fit in fits], len(batch))
         starts = [path.starts(batch, np.arange(problem.size)) for path in paths]
         run = Newton(

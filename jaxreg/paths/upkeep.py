@@ -1,5 +1,7 @@
 """Which curvature a batch of lanes uses, and when a new Hessian is worth its cost."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT
@@ -27,6 +29,14 @@ class Upkeep:
         self.fresh_at = -1  # the lane that still stands where the Hessian was built
         self._wasted = 0.0  # iterations that a newer Hessian would have saved
 
+    @classmethod
+    def borrowing(cls, problem: ScaledProblem, anchor: Anchor) -> "Upkeep":
+        """With one Hessian for good, from a fit with other row weights."""
+        upkeep = cls(replace(problem, shares_hessians=False))
+        upkeep.anchor, upkeep.curvature = anchor, _anchored(problem, anchor, rotate=False)
+        upkeep.curvature.exact = False
+        return upkeep
+
     def begin(self, lanes: Iterates) -> None:
         """Prepare for a new batch."""
         middle, self.fresh_at = len(lanes.index) // 2, -1
@@ -38,7 +48,7 @@ class Upkeep:
 
     def _worn(self, lanes: Iterates, middle: int) -> bool:
         assert self.anchor is not None and self.curvature is not None
-        if self.curvature.exact:
+        if self.curvature.exact or not self.problem.shares_hessians:
             return False
         drift = abs(lanes.theta[middle] - self.anchor.theta).max() / self.problem.unit
         drift *= not self.problem.family.quadratic
@@ -66,13 +76,7 @@ class Upkeep:
             damping=lanes.damping[row].item(),
             hessian=hessian,
         )
-        if not problem.penalty.separable:
-            self.curvature = GeneralCurvature(problem, self.anchor)
-        elif problem.penalty.smooth:
-            rotate = problem.plan.rotates(problem.size)
-            self.curvature = PencilCurvature(problem, self.anchor, rotate and bool(lanes.lam.all()))
-        else:
-            self.curvature = SupportCurvature(problem, self.anchor)
+        self.curvature = _anchored(problem, self.anchor, rotate=bool(lanes.lam.all()))
         lanes.length[row] = 1
         return True
 
@@ -97,6 +101,18 @@ class Upkeep:
 
     def _price(self, lanes: int) -> float:
         return self.problem.plan.hessian_price(self.problem.size, lanes)
+
+
+def _anchored(problem: ScaledProblem, anchor: Anchor, rotate: bool) -> Curvature:
+    if not problem.penalty.separable:
+        return GeneralCurvature(problem, anchor)
+    if problem.penalty.smooth:
+        return PencilCurvature(problem, anchor, rotate and problem.plan.rotates(problem.size))
+    return SupportCurvature(problem, anchor)
+
+
+def has_own_hessians(problem: ScaledProblem, lams: np.ndarray) -> bool:
+    return isinstance(_unanchored(problem, lams), OwnCurvature)
 
 
 def _unanchored(problem: ScaledProblem, lams: np.ndarray) -> Curvature | None:

@@ -49,13 +49,16 @@ def factorize(
 ) -> Factorization:
     """At a single lane's theta and lam: by Cholesky, or if that is unsound, from the rows again."""
     ridge, eps, size = problem.penalty.curvature(1.0), epsilon(lam), problem.penalty.size
-    added = jnp.diag(lam * ridge) + mean_curvature * problem.nullspace_matrix()
-    system = problem.hessian(theta, damping) + added
+    shifts = problem.nullspace_matrix()
+    system = problem.hessian(theta, damping) + jnp.diag(lam * ridge) + mean_curvature * shifts
 
     def from_rows() -> Whitening:
         rough = pencil.rough_whitening(system, eps)
         whitened = problem.hessian_in_basis(theta, damping, rough)
-        whitened += matmul(rough.T, matmul(added, rough))
+        # As squares, since the long vectors of a null space would magnify any rounding in a sum.
+        shifted = matmul(shifts, rough)
+        whitened += matmul(rough.T * lam * ridge, rough)
+        whitened += mean_curvature * matmul(shifted.T, shifted)
         units = jnp.tile(problem.standardization.inv_scale, problem.family.n_outputs) ** 2
         return pencil.refined_whitening(rough, whitened, jnp.where(ridge > 0, ridge, units), eps)
 

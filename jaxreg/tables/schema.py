@@ -84,8 +84,13 @@ class Schema:
     columns: list[Column]
 
     @cached_property
+    def terms(self) -> dict[str, list[str]]:
+        """The features that belong together: here, those of each column."""
+        return {column.name: column.names for column in self.columns}
+
+    @cached_property
     def names(self) -> list[str]:
-        return [name for column in self.columns for name in column.names]
+        return [name for names in self.terms.values() for name in names]
 
     @property
     def numeric(self) -> bool:
@@ -97,10 +102,15 @@ class Schema:
 
     @cached_property
     def features(self) -> dict[str, np.ndarray]:
-        """For each column of the table, the numbers of its features."""
-        ends = np.cumsum([len(column.names) for column in self.columns])
-        pairs = zip(self.columns, ends, strict=True)
-        return {column.name: np.arange(end - len(column.names), end) for column, end in pairs}
+        """For each term, the numbers of its features."""
+        ends = np.cumsum([len(names) for names in self.terms.values()], dtype=int)
+        pairs = zip(self.terms.items(), ends, strict=True)
+        return {term: np.arange(end - len(names), end) for (term, names), end in pairs}
+
+    @cached_property
+    def complete_categories(self) -> list[np.ndarray]:
+        """The features of each category that has an indicator for every level."""
+        return [self.features[c.name] for c in self.columns if c.levels and not c.reference]
 
     def encode(
         self, frame: Frame, used: np.ndarray | bool = True, unseen: Notify | None = None
@@ -111,7 +121,7 @@ class Schema:
         """
         series, m, start = series_of(frame), frame.shape[0], 0
         shape = m, len(self.names)
-        sparse = m * shape[1] > 2**24 and shape[1] > max(8 * len(self.columns), 256)
+        sparse = is_worth_sparse(*shape, len(self.columns))
         X, cells, gaps = np.zeros((0, 0) if sparse else shape, order="F"), [], []
         for column in self.columns:
             if column.name not in series:
@@ -138,6 +148,10 @@ class Schema:
 
         matrix = assembled(cells) if sparse else np.ascontiguousarray(X)
         return matrix, assembled(gaps) if self.has_gaps else None
+
+
+def is_worth_sparse(rows: int, features: int, columns: int) -> bool:
+    return rows * features > 2**24 and features > max(8 * columns, 256)
 
 
 def positional(frame: Frame) -> Schema:

@@ -7,12 +7,14 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.parameters import documented
+from jaxreg.paths.problem import Fits
 from jaxreg.workflows import dispersion
-from jaxreg.workflows.data import by_name, cluster
+from jaxreg.workflows.assessment.assess import assess
+from jaxreg.workflows.assessment.errors import Errors
+from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.fit import as_path
 from jaxreg.workflows.preparation import prepared, with_penalty
@@ -21,17 +23,18 @@ from jaxreg.workflows.results.model import CrossValidation, Model
 from jaxreg.workflows.selection import choice
 from jaxreg.workflows.selection.grid import POINTS
 from jaxreg.workflows.selection.metrics import MetricRule, as_metric
+from jaxreg.workflows.selection.out_of_fold import out_of_fold
 from jaxreg.workflows.selection.splits import SplitRule, make_splits
 from jaxreg.workflows.selection.trials import Trial, Validation
 
 _LONGEST_NOTE = 80
 
 
-def _chosen_model(trial: Trial, chosen: np.ndarray) -> Model:
+def _chosen_fit(trial: Trial, chosen: np.ndarray) -> Fits:
     """The fit at each target's chosen lam: from the path if it is there, or else afresh."""
     job, lams, fits = trial.job, trial.lams, trial.fits
     if fits is None or len(chosen) > 1:
-        return as_path(job, job.solve(lams[chosen][None]), lams[chosen[:1]])[0]
+        return job.solve(lams[chosen][None])
     found = fits.select(chosen)
     # One more step gives the digits that `fit` would have, where that costs no pass of a stream.
     rough = found.residual.max() > job.tolerances(path=False).inner_tol and trial.blend == 1
@@ -40,7 +43,7 @@ def _chosen_model(trial: Trial, chosen: np.ndarray) -> Model:
         if not polished.code.any():
             found = polished
             fits.theta[chosen], fits.residual[chosen] = found.theta, found.residual
-    return as_path(job, found, lams[chosen])[0]
+    return found
 
 
 def _best_trial(validation: Validation, job: PreparedFit, lams: np.ndarray | None) -> Trial:
@@ -63,17 +66,19 @@ def _contest(
     return trials
 
 
-def _result(validation: Validation, trials: list[Trial], rule: str, estimate: bool) -> Model:
-    """`estimate` says that the dispersion is to be found again at the chosen lam."""
+def _result(
+    validation: Validation, trials: list[Trial], rule: str, errors: Errors | None, predict: bool
+) -> Model:
     winner = int(np.argmin([trial.least for trial in trials]))
     trial, sign = trials[winner], -1 if validation.metric.larger_is_better else 1
     job, lams, loss = trial.job, trial.lams, trial.loss
     best, simple = choice.choices(lams, loss, trial.se.reshape(loss.shape))
     chosen = best if rule == "min" else simple
-    if estimate and trial.blend == 1:
-        model = as_path(*dispersion.estimated(job, lams[chosen[0]]), lams[chosen])[0]
+    if dispersion.was_estimated(job) and trial.blend == 1:
+        final, found = dispersion.estimated(job, lams[chosen[0]])
     else:
-        model = _chosen_model(trial, chosen)
+        final, found = job, _chosen_fit(trial, chosen)
+    model = as_path(final, found, lams[chosen[:1]])[0]
     lam_min, lam_1se = (
         lams[i] if validation.per_target else float(lams[i[0]]) for i in (best, simple)
     )
@@ -85,8 +90,10 @@ def _result(validation: Validation, trials: list[Trial], rule: str, estimate: bo
         lams=lams.copy(), mean=trial.mean, se=trial.se, lam_min=lam_min, lam_1se=lam_1se,
         metric=validation.metric.name, method=validation.method(job), path=path,
         penalty=winner, by_penalty=sign * np.array([each.least for each in trials]),
-        blend=trial.blend,
+        blend=trial.blend, scores=validation.fold_scores(trial),
+        predictions=out_of_fold(validation, trial, chosen) if predict else None,
     )  # fmt: skip
+    model._assessment = assess(final, model, found.code[0], errors)
     if len(trials) > 1:
         model._context.notes["chosen"] = repr(as_penalty(job.options.penalty))[:_LONGEST_NOTE]
     theta = model.theta.reshape(len(model.theta), -1).T
@@ -109,6 +116,9 @@ def fit_cv(
     seed: int = 0,
     relax: bool = False,
     scale_lam: bool = False,
+    predictions: bool = False,
+    formula: str | None = None,
+    covariance: str | None = None,
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
     penalty: str | BasePenalty | Sequence[str | BasePenalty] = "l2",
@@ -141,26 +151,27 @@ def fit_cv(
     options = Options(
         family=family, penalty=penalties[0], weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
+        formula=formula, groups=groups,
     )  # fmt: skip
-    check_aligned(X=X, y=y, weights=weights, offset=offset, groups=groups)
-    cv, (X, [groups]) = 5 if cv is None else cv, by_name.split_off(X, groups)
+    cv = 5 if cv is None else cv
     with prepared(X, y, lams, options, many=True) as (job, grid, bar):
         cluster.agree(job.mesh, "cv, rule, metric or seed", lambda: (
             cv if np.isscalar(cv) else None, groups is None, rule, callable(metric) or metric,
-            per_target, seed, relax, scale_lam, len(penalties),
+            per_target, seed, relax, scale_lam, len(penalties), predictions, covariance,
         ))  # fmt: skip
         jobs = [job, *(with_penalty(job, other) for other in penalties[1:])]
         validation = Validation(
             metric=as_metric(metric, job.encoding),
-            splits=None if loo else make_splits(job, cv, X, y, groups, seed),
+            splits=None if loo else make_splits(job, cv, seed),
             per_target=per_target,
             relax=relax,
             scale_lam=scale_lam,
         )
+        errors = None if covariance is None else Errors(covariance, job.groups)
         for each in jobs:
             validation.check(each)
+            if errors is not None:
+                errors.check(each, penalized=True)
         rounds = len(jobs) * (2 if validation.splits is None else validation.splits.folds + 1)
         bar.total = (POINTS if grid is None else len(grid)) * job.targets * rounds
-        return _result(
-            validation, _contest(validation, jobs, grid), rule, dispersion.is_unknown(job)
-        )
+        return _result(validation, _contest(validation, jobs, grid), rule, errors, predictions)

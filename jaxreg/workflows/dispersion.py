@@ -5,7 +5,7 @@ from scipy.optimize import brentq
 from scipy.special import digamma
 
 from jaxreg.design.predictor import predictor
-from jaxreg.objective.families import NegativeBinomial
+from jaxreg.objective.families import NegativeBinomial, as_family
 from jaxreg.objective.status import Status
 from jaxreg.paths.problem import Fits
 from jaxreg.workflows.data import cluster
@@ -13,11 +13,22 @@ from jaxreg.workflows.prepared import PreparedFit
 
 # Counts that vary no more than Poisson's get the first, over their mean if that is above 1.
 _LEAST, _MOST = 1e-6, 1e6
+_NEGLIGIBLE = 1e-4  # a share of the variance
 _MOST_TURNS = 100
 
 
 def is_unknown(fit: PreparedFit) -> bool:
     return isinstance(fit.family, NegativeBinomial) and fit.family.dispersion is None
+
+
+def was_estimated(fit: PreparedFit) -> bool:
+    return isinstance(fit.family, NegativeBinomial) and as_family(fit.options.family) != fit.family
+
+
+def is_at_limit(fit: PreparedFit) -> bool:
+    """Whether the counts are so nearly Poisson's that the likelihood says nothing of the rest."""
+    assert isinstance(fit.family, NegativeBinomial) and fit.family.dispersion is not None
+    return bool(fit.family.dispersion * max(fit.moments.mean[-1], 1) < _NEGLIGIBLE)
 
 
 def _most_likely(fit: PreparedFit, theta: np.ndarray) -> float:
@@ -45,6 +56,14 @@ def _most_likely(fit: PreparedFit, theta: np.ndarray) -> float:
 def estimated(
     fit: PreparedFit, lam: float, last: tuple[PreparedFit, Fits] | None = None
 ) -> tuple[PreparedFit, Fits]:
+    """`by_turns`, with its status reported."""
+    job, fits = by_turns(fit, lam, last)
+    return job, job.reported(fits, np.array([[lam]]))
+
+
+def by_turns(
+    fit: PreparedFit, lam: float, last: tuple[PreparedFit, Fits] | None = None
+) -> tuple[PreparedFit, Fits]:
     """The job with the best dispersion at this lam, and its fit. `last` is a nearby pair."""
     if fit.targets > 1:
         raise ValueError(
@@ -65,7 +84,7 @@ def estimated(
         job = fit.with_family(NegativeBinomial(after))
     else:
         fits.code[...] = Status.MAX_STEPS
-    return job, job.reported(fits, lams)
+    return job, fits
 
 
 def at_rest(fit: PreparedFit) -> PreparedFit:

@@ -9,7 +9,10 @@ from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.status import status_of
 from jaxreg.parameters import documented
 from jaxreg.paths.problem import Fits
+from jaxreg.paths.regression import Regression
 from jaxreg.workflows import dispersion
+from jaxreg.workflows.assessment.assess import assess
+from jaxreg.workflows.assessment.errors import Errors
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.preparation import prepared
 from jaxreg.workflows.prepared import Options, PreparedFit
@@ -58,12 +61,24 @@ def fitted_path(fit: PreparedFit, lams: np.ndarray) -> Path:
     return path
 
 
-@documented()
+def at_one_lam(job: PreparedFit, lam: np.ndarray) -> tuple[PreparedFit, Regression, Fits]:
+    """The job with any dispersion that it lacked, and its fit. `lam` has shape (1,)."""
+    if dispersion.is_unknown(job):
+        job, fits = dispersion.estimated(job, lam[0])
+        return job, job.regression(unpenalized=not lam.any()), fits
+    regression = job.regression(unpenalized=not lam.any())
+    return job, regression, job.reported(job.optima(lam[None], regression=regression), lam[None])
+
+
+@documented(groups="A label for each row, or a column's name, by which a sandwich is clustered.")
 def fit(
     X: Features,
     y: Targets = None,
     lam: float = 1.0,
     *,
+    formula: str | None = None,
+    covariance: str | None = None,
+    groups: PerRow = None,
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
     penalty: str | BasePenalty = "l2",
@@ -83,10 +98,19 @@ def fit(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
+        formula=formula, groups=groups,
     )  # fmt: skip
-    with prepared(X, y, lam, options, many=False) as (problem, grid, _):
+    if groups is not None and covariance is None:
+        raise ValueError("groups only clusters the errors of a fit. Pass covariance='sandwich'.")
+    with prepared(X, y, lam, options, many=False) as (job, grid, _):
         assert grid is not None
-        return fitted_path(problem, grid)[0]
+        errors = None if covariance is None else Errors(covariance, job.groups)
+        if errors is not None:
+            errors.check(job, penalized=bool(grid.any()))
+        job, regression, fits = at_one_lam(job, grid)
+        model = as_path(job, fits, grid)[0]
+        model._assessment = assess(job, model, fits.code[0], errors, regression)
+        return model
 
 
 @documented()
@@ -95,6 +119,7 @@ def fit_path(
     y: Targets = None,
     lams: ArrayLike | None = None,
     *,
+    formula: str | None = None,
     standardize: bool = False,
     family: str | BaseFamily = "gaussian",
     penalty: str | BasePenalty = "l2",
@@ -114,6 +139,7 @@ def fit_path(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
+        formula=formula,
     )  # fmt: skip
     with prepared(X, y, lams, options, many=True) as (problem, grid, bar):
         if grid is None:

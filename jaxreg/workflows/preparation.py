@@ -11,14 +11,15 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from jaxreg.linalg.programs import on_cpu
+from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.penalties import BasePenalty, BoundPenalty, as_penalty
 from jaxreg.paths.plan import Outline, Plan, make_plan
 from jaxreg.tables.schema import Schema
-from jaxreg.workflows.data import cluster, inputs, placement, sources
+from jaxreg.workflows.data import by_formula, by_name, cluster, inputs, placement, sources
 from jaxreg.workflows.data.by_name import TableColumns
 from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
-from jaxreg.workflows.data.sources import Encoding, Source, Stream
+from jaxreg.workflows.data.sources import Adapt, Encoding, Source, Stream
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.progress import Bar, progress
 from jaxreg.workflows.selection.grid import POINTS
@@ -94,6 +95,19 @@ def _on_host(X: Features, options: Options, family: BaseFamily) -> tuple[Feature
     return X, replace(options, intercept=True)
 
 
+def _read_formula(
+    X: Features, y: Targets, options: Options
+) -> tuple[by_formula.Resolved | None, Options]:
+    if options.formula is None:
+        return None, options
+    if cluster.spans_processes(placement.as_mesh(options.mesh, X)):
+        raise ValueError("A formula learns from the rows of one process. Across machines, omit it.")
+    given = by_formula.resolved(
+        options.formula, X, y, options.weights, options.offset, options.groups, options.intercept
+    )
+    return given, replace(options, intercept=given.formula.has_intercept)
+
+
 def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.ndarray | None:
     dtype, tol, max_steps = np.dtype(options.dtype), options.tol, options.max_steps
     if dtype not in (np.float32, np.float64):
@@ -123,6 +137,10 @@ def prepared(
         X, y, lams, options.weights, options.offset, options.family, options.penalty
     )
     _reuse_freed_memory()
+    check_aligned(X=X, y=y, weights=options.weights, offset=options.offset, groups=options.groups)
+    given, options = _read_formula(X, y, options)
+    rest, [groups] = by_name.split_off(X, options.groups)
+    X, options = rest, replace(options, groups=groups)
     if (family := as_family(options.family, classes=2)).couples_rows:
         X, options = _on_host(X, options, family)
     mesh, dtype = placement.as_mesh(options.mesh, X), np.dtype(options.dtype)
@@ -136,10 +154,11 @@ def prepared(
         X = placement.readable(X, mesh)
         grid = cluster.together(mesh, lambda: _checked_lams(lams, many, options))
         unpenalized = grid is not None and not grid.any()
-        adapt = partial(_without_base_levels, options) if unpenalized else lambda schema: schema
-        source, encoding = sources.read(
-            X, y, options.weights, options.offset, options.family, dtype, mesh, adapt
-        )
+        adapt: Adapt = partial(_without_base_levels, options) if unpenalized else lambda same: same
+        data = X, y, options.weights, options.offset
+        if given is not None:
+            data, adapt = (given.X, given.y, given.weights, given.offset), given.schema
+        source, encoding = sources.read(*data, options.family, dtype, mesh, adapt)
         penalty = cluster.together(mesh, lambda: _bound(as_penalty(options.penalty), encoding))
         cluster.agree(mesh, "columns, lams, offset or options", lambda: (
             encoding.features, encoding.columns, encoding.offset, encoding.family.name, dtype,
@@ -151,8 +170,9 @@ def prepared(
         plan = _plan(X, source, encoding, in_force, count, mesh)
         source = placement.sent(source) if plan.place == "device" else source
         fit = PreparedFit(
-            source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh, plan=plan
-        )
+            source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh,
+            plan=plan, given=data[:2],
+        )  # fmt: skip
         if encoding.targets == 1:  # many targets may yet be fitted a few at a time
             fit.check_room(count)
         yield fit, grid, bar

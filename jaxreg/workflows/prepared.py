@@ -20,9 +20,14 @@ from jaxreg.paths.problem import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.wide import ExplicitRows
 from jaxreg.workflows.data import cluster, inputs, placement
-from jaxreg.workflows.data.inputs import PerRow
-from jaxreg.workflows.data.sources import Encoding, Source
+from jaxreg.workflows.data.groups import Groups
+from jaxreg.workflows.data.inputs import Features, PerRow, Targets
+from jaxreg.workflows.data.sources import Encoding, Source, count_rows
 from jaxreg.workflows.results import outcomes
+
+
+class NoFiniteFit(ValueError):
+    """The rows lack a class, a count above 0 or an event."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,8 @@ class Options:
     mesh: Mesh | None
     tol: float | None
     max_steps: int | None
+    formula: str | None
+    groups: PerRow = None
 
 
 @dataclass(kw_only=True)
@@ -49,6 +56,7 @@ class PreparedFit:
     options: Options
     mesh: Mesh | None
     plan: Plan
+    given: tuple[Features, Targets]  # X and y before they became numbers
     certified: bool = True  # a fold is only scored, which needs fewer digits
     parent: "PreparedFit | None" = None  # the fit whose X this one shares
 
@@ -59,6 +67,11 @@ class PreparedFit:
     @property
     def targets(self) -> int:
         return self.encoding.targets
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether X holds filled numbers, which other rows would fill otherwise."""
+        return self.encoding.schema is not None and self.encoding.schema.has_gaps
 
     @property
     def eps(self) -> float:
@@ -99,18 +112,18 @@ class PreparedFit:
         """A mean of y at the edge of its range has no finite intercept."""
         classes = self.encoding.classes
         if self.family.couples_rows and (mean <= 0).any():
-            raise ValueError(
+            raise NoFiniteFit(
                 "There are no events to learn from: every time is censored. y's second column must "
                 "be 1 for an event, and each training fold needs some."
             )
         if classes is None and (mean <= 0).any() and self.options.intercept:
-            raise ValueError(
+            raise NoFiniteFit(
                 f"y is all zero, so the {self.family.name} family has no finite fit. "
                 "It needs at least one count above 0."
             )
         if classes is not None and ((mean <= 0) | (mean >= 1)).any():
             absent = classes[mean.argmin() if self.family.n_outputs > 1 else int(mean.min() <= 0)]
-            raise ValueError(
+            raise NoFiniteFit(
                 f"The class {absent.item()!r} has no rows to train on. Each target and each "
                 "training fold needs more than one class: "
                 "use other folds, or merge or drop the class."
@@ -127,6 +140,14 @@ class PreparedFit:
             fit.moments = fit.checked(moments)
         return fit
 
+    @cached_property
+    def groups(self) -> Groups | None:
+        if self.options.groups is None:
+            return None
+        if cluster.spans_processes(self.mesh):
+            raise ValueError("Only folds can group rows across machines. Leave out groups or mesh.")
+        return Groups.labelled(self.options.groups, count_rows(self.given[0]), self.source.resident)
+
     def with_family(self, family: BaseFamily) -> "PreparedFit":
         """One that differs only in a parameter, and so shares all that is known of the rows."""
         fit = replace(self, encoding=replace(self.encoding, family=family))
@@ -134,7 +155,7 @@ class PreparedFit:
         return fit
 
     @cached_property
-    def _family_on_rows(self) -> BaseFamily:
+    def family_on_rows(self) -> BaseFamily:
         batch = self.source.resident
         return self.family if batch is None else self.family.for_rows(batch.y, batch.weights)
 
@@ -151,12 +172,11 @@ class PreparedFit:
         A category's indicators add up to the intercept's column, so with no penalty one is spare.
         """
         schema, bases = self.encoding.schema, []
-        if schema is not None and not schema.numeric:
+        if schema is not None and schema.complete_categories:
             free = self.penalty.unbounded() & (unpenalized | ~self.penalty.penalized())
-            for column in schema.columns:
-                present = schema.features[column.name]
-                present = present[self.sd[present] > 0]
-                if column.levels and not column.reference and len(present) and free[present].all():
+            for indicators in schema.complete_categories:
+                present = indicators[self.sd[indicators] > 0]
+                if len(present) and free[present].all():
                     bases.append(present[0])
         return np.array(bases[not self.options.intercept :], int)
 
@@ -168,7 +188,7 @@ class PreparedFit:
             design=lambda: self.design,
             explicit=self._explicit,
             moments=self.moments,
-            family=self._family_on_rows,
+            family=self.family_on_rows,
             penalty=penalty,
             intercept=bool(self.options.intercept) and not self.family.couples_rows,
             held=self.base_levels(unpenalized),
@@ -182,10 +202,19 @@ class PreparedFit:
         shape = lams, self.targets * self.family.n_outputs, self.encoding.features
         inputs.check_room(shape, 8, 4, way_out="Use fewer lams, targets or classes.")
 
-    def optima(self, lams: np.ndarray, path: bool = False, guide: np.ndarray | None = None) -> Fits:
-        """Fits for lams of shape (count, 1 or targets), whose statuses have yet to be reported."""
+    def optima(
+        self,
+        lams: np.ndarray,
+        path: bool = False,
+        guide: np.ndarray | None = None,
+        regression: Regression | None = None,
+    ) -> Fits:
+        """Fits for lams of shape (count, 1 or targets), whose statuses have yet to be reported.
+
+        A caller that goes on to use the `regression` passes it, and keeps what is computed on it.
+        """
         self.check_room(len(lams))
-        regression = self.regression(path or len(lams) > 1)
+        regression = regression or self.regression(path or len(lams) > 1)
         if lams.all() or np.array_equal(regression.held, self.base_levels(unpenalized=True)):
             return optimum(regression, lams, guide)
         free = optimum(self.regression(unpenalized=True), 0 * lams[:1])

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
-from tests.reference import optimum, problem
+from tests.reference import optimum, problem, survival
 
 pytest.importorskip("duckdb")
 pd = pytest.importorskip("pandas")
@@ -269,3 +269,69 @@ def test_further_families_and_penalties(run, options, same):
     assert_allclose(
         pd.read_csv(io.StringIO(run("predict m t.csv"))).prediction, model.predict(frame)
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--errors", {"covariance": "model"}),
+        ("--covariance sandwich", {"covariance": "sandwich"}),
+        ("--errors --groups g", {"covariance": "sandwich", "groups": np.arange(500) % 25}),
+    ],
+)
+def test_errors(run, flags, options):
+    frame = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False)
+    table = frame.assign(g=options["groups"]) if "groups" in options else frame
+    printed = run(f"fit t.csv --target price --lam 0 {flags} -o m", table.to_csv(index=False))
+    assert "standard errors" in printed and "97.5%" in printed
+    shown, model = json.loads(run("show m --json")), jaxreg.fit(frame, "price", 0, **options)
+    assert_allclose(shown["table"]["se"], model.table()["se"])
+    assert_allclose(shown["aic"], model.aic)
+
+
+@pytest.mark.parametrize(
+    ("formula", "flags", "options"),
+    [
+        ("price ~ bs(size, df=4) + kind * age", [], {}),
+        ("exp(price) ~ . - age", [], {}),
+        ("I(price - age) ~ size", [], {}),
+        ("kind ~ price", [], {"family": "multinomial"}),
+        ("I(price > 0) ~ size", ["--family", "logistic"], {"family": "binomial"}),
+        ("poly(size, 2)", ["--target", "price"], {"y": "price"}),
+        ("price ~ 1", [], {}),
+    ],
+)
+def test_a_formula(run, formula, flags, options):
+    frame = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False)
+    text = CLEAN if "." in formula else CLEAN.replace("size", "SIZE").replace("price", "Price")
+    run(["fit", "t.csv", "--formula", formula, "--lam", 2, "-o", "m", *flags], text)
+    model = jaxreg.fit(frame, formula=formula, lam=2, standardize=True, **options)
+    assert_allclose(jaxreg.load("m").theta, model.theta, atol=1e-9)
+    predicted = pd.read_csv(io.StringIO(run("predict m t.csv"))).iloc[:, -1]
+    assert_allclose(predicted, model.predict(frame).reshape(500, -1)[:, -1], atol=1e-9)
+
+
+def test_survival_by_a_formula(run):
+    X, y = survival()
+    text = pd.DataFrame({"x": X[:, 0], "t": y[:, 0], "dead": y[:, 1]}).to_csv(index=False)
+    shown = run("fit t.csv --formula t+dead~x --family cox --lam 0 --errors --json", text)
+    expected = jaxreg.fit(X[:, :1], y, 0, family="cox", covariance="model").table()["se"][1]
+    assert json.loads(shown)["table"]["se"] == [None, pytest.approx(expected)]
+    run("fit t.csv --formula t+dead~x", fails="--family cox")
+
+
+@pytest.mark.parametrize(
+    ("options", "cure"),
+    [
+        ("", "--target"),
+        ("--formula size", "target once"),
+        ("--formula price~size --target price", "target once"),
+        ("--formula price~sise", "size"),
+        ("--formula price~print(size)", "runs no code"),
+        ("--formula price~size --stream", "leave out --stream"),
+        ("--target price --errors --penalty l1", "--penalty l2"),
+        ("--target price --covariance robust", "--covariance must"),
+    ],
+)
+def test_mistakes_with_formulas_and_errors(run, options, cure):
+    run(f"fit t.csv {options}", CLEAN, fails=cure)

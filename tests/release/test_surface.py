@@ -83,6 +83,7 @@ def test_commands(name):
     added = new["arguments"][count:] + new["options"]
     for option in old["options"]:
         (match,) = [o for o in new["options"] if set(option["flags"]) <= set(o["flags"])]
-        assert match | {"flags": option["flags"]} == option
+        assert match["required"] <= option["required"]
+        assert match | {key: option[key] for key in ("flags", "required")} == option
         added.remove(match)
     assert [param for param in added if param["required"]] == []

@@ -1,5 +1,7 @@
 """Frames as people really bring them."""
 
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -205,7 +207,8 @@ def test_the_path_is_drawn_by_standardized_effect():
     assert [t.get_text() for t in ax.child_axes[0].get_xticklabels()][::8] == ["2", "0"]
 
 
-@pytest.mark.filterwarnings("ignore:.*not unique")
 def test_a_bounded_category_keeps_its_first_level():
     y = 3.0 * (BAND == 0)
-    assert_allclose(fit(BANDS, y, 0, penalty=jaxreg.L2(lower=0)).predict(BANDS), y, atol=1e-7)
+    with warnings.catch_warnings(action="ignore", category=jaxreg.ConvergenceWarning):
+        model = fit(BANDS, y, 0, penalty=jaxreg.L2(lower=0))
+    assert_allclose(model.predict(BANDS), y, atol=1e-7)

@@ -205,3 +205,43 @@ def test_plots_show_the_results():
 def test_metrics_that_would_choose_wrongly(options, message):
     with pytest.raises(ValueError, match=message):
         jaxreg.fit_cv(*problem("binomial"), [1, 10], family="binomial", **options)
+
+
+@no_edge
+@pytest.mark.parametrize("name", ["gaussian", "binomial", "multinomial"])
+@pytest.mark.parametrize("penalty", ["l1", "l2"])
+def test_it_shows_its_work(name, penalty):
+    (X, y), lams = problem(name), [60, 20, 3]
+    options = {"family": name, "penalty": penalty}
+    model = fit_cv(X, y, lams, cv=FOLDS, predictions=True, **options)
+    assert_allclose(model.cv.scores.mean(0), model.cv.mean)
+    for (train, test), scores in zip(FOLDS, model.cv.scores, strict=True):
+        path = jaxreg.fit_path(X[train], y[train], lams, **options)
+        predicted = path.predict(X[test])
+        assert_allclose(predicted[1], path[1].predict(X[test]))
+        assert_allclose(model.cv.predictions[test], predicted[lams.index(model.lam)], atol=1e-5)
+        if name == "gaussian":
+            assert_allclose(scores, ((predicted - y[test]) ** 2).mean(1), rtol=1e-5)
+    used = [jaxreg.fit(X, y, lam, **options).coef.reshape(6, -1).any(1).sum() for lam in lams]
+    assert model.cv.nonzero.tolist() == used
+
+
+@no_edge
+@pytest.mark.parametrize(
+    "options",
+    [{"cv": "loo"}, {"cv": "loo", "per_target": True}, {"per_target": True}, {"scale_lam": True},
+     {"penalty": "l1", "relax": True}],
+)  # fmt: skip
+def test_held_out_predictions_give_the_score(options):
+    X, y = problem(m=60)
+    y = np.c_[y, y**2] if "per_target" in options else y
+    model = fit_cv(X, y, [100, 10, 1], predictions=True, **options)
+    assert_allclose(((model.cv.predictions - y) ** 2).mean(0), model.cv.mean.min(0), rtol=1e-5)
+
+
+@no_edge
+def test_a_row_that_is_never_held_out_has_no_prediction():
+    X, y = problem()
+    model = fit_cv(X, y, cv=[(np.arange(400), np.arange(400, 500))], predictions=True)
+    assert np.isnan(model.cv.predictions).tolist() == [True] * 400 + [False] * 100
+    assert fit_cv(X, y).cv.predictions is None

@@ -171,3 +171,15 @@ def test_the_grid_starts_at_the_true_lam_max(name):
     path = fit_path(X, y, **options)
     assert not path.coef[0, 1:].any() and path.coef[0, 0].any()
     assert fit(X, y, path.lams[0] * 0.9999, **options).coef[1:].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*not unique")
+def test_collinear_classes_are_found_in_any_order_of_the_rows(x64):
+    X, y = problem("multinomial")
+    X[:, 5] = X[:, 0]
+    for seed in range(10):
+        rows = np.random.default_rng(seed).permutation(500)
+        for call in (fit, jaxreg.solve):
+            assert (
+                call(X[rows], y[rows], 0, family=FAMILIES["multinomial"]).status == Status.ILL_POSED
+            )

@@ -35,6 +35,7 @@ class BaseFamily:
     needs_damping: ClassVar[bool] = False  # the curvature may be 0 where the gradient is not
     lipschitz: ClassVar[float | None] = None  # a bound on the curvature, if there is one
     couples_rows: ClassVar[bool] = False  # see `for_rows`
+    has_likelihood: ClassVar[bool] = True
     y_columns: ClassVar[tuple[str, ...]] = ()  # their names, if one target has several
 
     def __init_subclass__(cls) -> None:
@@ -155,3 +156,25 @@ class BaseFamily:
     def unit(self, sd: Array) -> Array:
         """A change in eta that counts as large, given the sd of y."""
         return namespace(sd).ones_like(sd)
+
+    # For standard errors and information criteria. These take NumPy arrays alone.
+
+    @property
+    def has_scale(self) -> bool:
+        """Whether the variance of y has a factor that must be estimated."""
+        return False
+
+    def deviance(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return 2 * np.asarray(self.loss(eta, y))
+
+    def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """Each row's weighted log-likelihood at a deviance of 0."""
+        return np.zeros(y.shape)
+
+    def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """A y at which the Hessian is Fisher's information. For a canonical link any is."""
+        return y
+
+    def row_scores(self, eta: np.ndarray, y: np.ndarray, change: np.ndarray) -> np.ndarray:
+        """How the loss's slope along a change in eta grows with each row's weight."""
+        return np.asarray(self.gradient(eta, y) * change).sum(-1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+from scipy.special import entr, gammaln
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.logarithm import log1p_of_fraction
@@ -58,6 +59,16 @@ class Binomial(BaseFamily):
     def link(self, mean: Array) -> Array:
         xp = namespace(mean)
         return xp.log(mean) - xp.log1p(-mean)
+
+    def deviance(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return 2 * (np.asarray(self.loss(eta, y)) - entr(y) - entr(1 - y))
+
+    def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """The weight of a proportion is its number of trials."""
+        if not (y * (1 - y)).any():
+            return np.zeros(y.shape)
+        ways = gammaln(weights + 1) - gammaln(weights * y + 1) - gammaln(weights * (1 - y) + 1)
+        return ways - weights * (entr(y) + entr(1 - y))
 
 
 def _softmax(eta: Array) -> tuple[Array, Array, Array]:

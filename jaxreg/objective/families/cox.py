@@ -157,6 +157,11 @@ class RiskSets(BaseFamily):
         hazard = ties.deaths / _above_zero(self._among_ties(ties, risks.own))
         return self.event * scattered(hazard, ties.rows, len(self.order))
 
+    def _tied_mean(self, ties: _Ties, risks: _Risks, v: Array) -> Array:
+        """That of v over the events that each is tied with, by their risks."""
+        total, risk = (self._among_ties(ties, risks.own * each) for each in (v, 1))
+        return scattered(total / _above_zero(risk), ties.rows, len(self.order))
+
     def _expected(self, risks: _Risks) -> Array:
         """The number of events that each row was expected to have."""
         if self.ties is None:
@@ -197,24 +202,30 @@ class RiskSets(BaseFamily):
         expected, (_, own, at_risk) = self._expected(risks), risks
         if ties is not None:
             slope, bend = (self._efron(ties, risks, f) for f in (efron.slope, efron.curvature))
-            hazard, tied_risk = (
-                self._tied_hazard(ties, risks),
-                _above_zero(self._among_ties(ties, own)),
-            )
+            hazard = self._tied_hazard(ties, risks)
 
         def times(change: Array) -> Array:
             v = self._sorted(change)
             mean = self._later(own * v) / at_risk  # of v over each risk set
             if ties is None:
                 return self._unsorted(expected * v - own * self._earlier(mean / at_risk))
-            tied_mean = scattered(
-                self._among_ties(ties, own * v) / tied_risk, ties.rows, v.shape[-1]
-            )
+            tied_mean = self._tied_mean(ties, risks, v)
             turn = bend * (mean - tied_mean)
             fall = self._earlier(((1 + slope) * mean - turn) / at_risk)
             return self._unsorted(expected * v - own * (fall + hazard * (turn - slope * tied_mean)))
 
         return times
+
+    def row_scores(self, eta: np.ndarray, y: np.ndarray, change: np.ndarray) -> np.ndarray:
+        """The score residuals of Lin and Wei (1989), with the sign of the loss."""
+        risks, v, ties = self._risks(eta), self._sorted(change), self.ties
+        mean = self._later(risks.own * v) / risks.at_risk
+        if ties is not None:
+            slope = self._efron(ties, risks, efron.slope)
+            mean += slope * (mean - self._tied_mean(ties, risks, v))
+        return np.asarray(self.hvp(eta, y, change) - self._unsorted(self.event * (v - mean)))[
+            ..., 0
+        ]
 
 
 def _above_zero(risk: Array) -> Array:

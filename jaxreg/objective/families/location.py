@@ -26,6 +26,10 @@ class Gaussian(BaseFamily):
     def unit(self, sd: Array) -> Array:
         return sd
 
+    @property
+    def has_scale(self) -> bool:
+        return True
+
 
 @documented(delta="The error beyond which the loss is linear.")
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Huber(BaseFamily):
 
     delta: Parameter = 1.0
     shift_invariant = needs_damping = True
+    has_likelihood = False
     lipschitz = 1.0
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ from typing import Self
 import jax
 import numpy as np
 from jax.typing import DTypeLike
+from scipy.special import betaln, digamma, polygamma, xlogy
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
@@ -76,3 +77,22 @@ class NegativeBinomial(BaseFamily):
 
     def link(self, mean: Array) -> Array:
         return namespace(mean).log(mean)
+
+    def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.exp(eta)
+
+    def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        k = 1 / float(self._alpha)
+        ways = -betaln(k, y + 1) - np.log(y + k)
+        return weights * (ways - k * np.log1p(y / k) + xlogy(y, y / (y + k)))
+
+    def in_size(self, eta: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The negative log-likelihood's derivatives in k = 1 / dispersion.
+
+        They are the first, the second, and the mixed one with eta.
+        """
+        k, mean = 1 / float(self._alpha), np.exp(eta)
+        miss = (y - mean) / (mean + k)
+        first = digamma(k) - digamma(y + k) + np.log1p(mean / k) + miss
+        second = polygamma(1, k) - polygamma(1, y + k) - (mean / k + miss) / (mean + k)
+        return first, second, -miss * mean / (mean + k)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import gammaln, log_wright_bessel, xlogy
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
@@ -102,3 +103,20 @@ class Tweedie(BaseFamily):
 
     def link(self, mean: Array) -> Array:
         return namespace(mean).log(mean)
+
+    @property
+    def has_scale(self) -> bool:
+        return self.name != "poisson"
+
+    def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.exp(eta)
+
+    def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        if self.name == "poisson":
+            return weights * (xlogy(y, y) - y - gammaln(y + 1))
+        if self.name == "gamma":
+            return weights * (-(np.log(scale) + 1) / scale - gammaln(1 / scale) - np.log(y))
+        # A Poisson number of gamma amounts (Dunn and Smyth, 2005).
+        a, b, positive = 2 - float(self.power), float(self.power) - 1, np.where(y > 0, y, 1)
+        series = log_wright_bessel(a / b, 0, (positive / (b * scale)) ** (a / b) / (a * scale))
+        return weights * (y > 0) * (series - np.log(positive) - positive**a / (a * b * scale))

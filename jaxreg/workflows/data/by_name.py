@@ -34,13 +34,16 @@ def _listed_names(X: Frame, y: object) -> list[str]:
     return list(map(spelled, y)) if all(spelled(name) in series_of(X) for name in y[:1]) else []
 
 
+def values_of(X: Frame, names: str | list[str]) -> np.ndarray:
+    if isinstance(names, str):
+        return column_values(X, names)
+    return np.column_stack([column_values(X, name) for name in names])
+
+
 def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
     """X without the columns that the arguments name, then each argument's values."""
     if is_frame(X) and (names := _listed_names(X, arguments[0])):
-        X, y = (
-            without_columns(X, names),
-            np.column_stack([column_values(X, name) for name in names]),
-        )
+        X, y = without_columns(X, names), values_of(X, names)
         X, others = split_off(X, None, *arguments[1:])
         return X, [y, *others[1:]]
     named = {at: spelled(value) for at, value in enumerate(arguments) if names_a_column(X, value)}
@@ -97,12 +100,12 @@ class TableColumns:
     def owners(self) -> list[str]:
         if self.schema is None:
             return self.names
-        return [column.name for column in self.schema.columns for _ in column.names]
+        return [term for term, names in self.schema.terms.items() for _ in names]
 
     def widened(self, values: T) -> T | np.ndarray:
-        if self.schema is None or np.asarray(values, object).shape != (len(self.schema.columns),):
+        if self.schema is None or np.asarray(values, object).shape != (len(self.schema.terms),):
             return values
-        return np.repeat(np.asarray(values), [len(column.names) for column in self.schema.columns])
+        return np.repeat(np.asarray(values), [len(names) for names in self.schema.terms.values()])
 
     def named(self, values: object) -> dict[str, object]:
         return dict(self._items(values, set(self.owners)))

@@ -52,6 +52,11 @@ class Stream:
         self.batches = batches
 
 
+def count_rows(X: Features) -> int | None:
+    """None for a stream."""
+    return None if isinstance(X, Stream) else X.shape[0] if hasattr(X, "shape") else len(X)  # type: ignore[arg-type]
+
+
 class Source(NamedTuple):
     batches: Callable[[], Iterable[Batch]]
     resident: Batch | None = None  # all the rows, if they are in memory

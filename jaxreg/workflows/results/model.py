@@ -3,36 +3,34 @@
 import io
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Self
 
-import jax
 import numpy as np
 
 from jaxreg import plots
-from jaxreg.design.predictor import predictor
-from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, Family, NegativeBinomial
-from jaxreg.objective.problem import as_offset
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
-from jaxreg.tables.frames import is_frame
+from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import replacing
-from jaxreg.workflows.data import by_name, inputs
 from jaxreg.workflows.data.inputs import Features, PerRow
 from jaxreg.workflows.results import archive, summary
 from jaxreg.workflows.results.archive import Contents, Header
+from jaxreg.workflows.results.assessment import Assessment, Table, named_rows, tail, wald_columns
 from jaxreg.workflows.results.context import Context
-from jaxreg.workflows.results.outcomes import warn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LARGEST_EXPONENT = 700  # that float64 can hold
 _NEW_ROWS = "The rows to predict. A frame's columns are matched by name."
 _NEW_OFFSET = "As in the fit. If the fit named a column, None takes it from X."
-_CV_ARRAYS = ("lams", "mean", "se", "lam_min", "lam_1se", "penalty", "by_penalty", "blend")
+_UNASSESSED = Assessment()
+_FIT_ARRAYS = ("deviance", "df", "aic", "bic", "covariance")
+_CV_ARRAYS = (
+    "lams", "mean", "se", "lam_min", "lam_1se", "penalty", "by_penalty", "blend", "scores",
+    "predictions",
+)  # fmt: skip
 _PATH_ARRAYS = ("theta", "lams", "status", "residual", "dispersion")
 
 
@@ -46,6 +44,7 @@ class Model:
     residual: float
     _context: Context
     cv: "CrossValidation | None" = None
+    _assessment: Assessment = _UNASSESSED
 
     @property
     def intercept(self) -> np.ndarray:
@@ -72,37 +71,47 @@ class Model:
         """That of a negative binomial, as given or as estimated."""
         return getattr(self.family, "dispersion", None)
 
+    @property
+    def df(self) -> np.ndarray | None:
+        """The effective degrees of freedom, with the intercept."""
+        return self._assessment.df
+
+    @property
+    def deviance(self) -> np.ndarray | None:
+        """That of the training rows, summed with their weights."""
+        return self._assessment.deviance
+
+    @property
+    def aic(self) -> np.ndarray | None:
+        return self._assessment.aic
+
+    @property
+    def bic(self) -> np.ndarray | None:
+        return self._assessment.bic
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """That of theta, in the order of `table`. Each of many targets has its own."""
+        return self._assessment.covariance
+
+    @documented()
+    def table(self, level: float = 0.95) -> Table:
+        """Columns for `pandas.DataFrame`: name and coef, with the intercept first.
+
+        With a covariance there are also se, z, p, and the interval from lower to upper.
+        """
+        table, _ = named_rows(self._context, self.theta), tail(level)
+        if self.covariance is None:
+            return table
+        return table | wald_columns(table["coef"], self.covariance, level)
+
     def _predictor(self, X: Features, offset: PerRow) -> np.ndarray:
-        check_aligned(X=X, offset=offset)
-        if offset is None and is_frame(X):
-            offset = self._context.notes.get("offset")
-        X, [offset] = by_name.split_off(X, offset)
-        if self._context.offset and offset is None:
-            raise ValueError(
-                "This model was fitted with an offset. Pass offset= for these rows too."
-            )
-        # JAX would round theta to float32. Leaving its flag alone otherwise saves time.
-        with jax.enable_x64(True) if isinstance(X, jax.Array) else nullcontext():
-            eta = np.asarray(predictor(self._context.matrix(X), self.theta.T))
-        if offset is None:
-            return eta
-        shift = as_offset(inputs.numbers("offset", offset), len(eta), self.theta.shape[1:])
-        assert shift is not None
-        inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
-        return eta + (shift if eta.ndim == 2 else shift[:, 0])
+        return self._context.predictors(self.theta[None], X, offset)[:, 0]
 
     @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
     def predict(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
         """The mean of y: with two classes the chance of `classes[1]`, with more a column each."""
-        eta = self._predictor(X, offset)
-        if self.family.couples_rows and (abs(eta) > _LARGEST_EXPONENT).any():
-            warn(
-                "Some relative risks are too large or too small to hold, since they are relative "
-                "to a row of zeros. Subtract their means from columns such as years.",
-                UserWarning,
-            )
-        with np.errstate(over="ignore"):
-            return np.ascontiguousarray(self.family.mean(eta))
+        return self._context.means(self._predictor(X, offset))
 
     @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
     def classify(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
@@ -124,6 +133,8 @@ class Model:
             raise ValueError(
                 "These class labels cannot be saved. Fit with text or numbers as labels."
             )
+        if isinstance(schema := self._context.schema, FormulaSchema):
+            schema.formula.check_listed()
         with replacing(path) as temporary, open(temporary, "wb") as stream:
             archive.write(stream, self._contents())
 
@@ -132,6 +143,8 @@ class Model:
         header["status"] = self.status.name
         header["cv"] = cv and {"metric": cv.metric, "method": cv.method}
         arrays |= {name: getattr(self, name) for name in ("theta", "lam", "residual")}
+        header["errors"] = self._assessment.errors
+        arrays |= {f"fit.{name}": getattr(self._assessment, name) for name in _FIT_ARRAYS}
         if cv is not None:
             arrays |= {f"cv.{name}": getattr(cv, name) for name in _CV_ARRAYS}
         if cv is not None and cv.path is not None:
@@ -139,8 +152,10 @@ class Model:
         return Contents(header=header, arrays={k: a for k, a in arrays.items() if a is not None})
 
     @classmethod
-    def _from_contents(cls, contents: Contents, family: Family | None) -> Self:
-        (header, arrays), context = contents, Context.from_contents(contents, family)
+    def _from_contents(
+        cls, contents: Contents, family: Family | None, formula: Header | None = None
+    ) -> Self:
+        (header, arrays), context = contents, Context.from_contents(contents, family, formula)
         if len(arrays["theta"]) != len(context.names) + 1:
             raise ValueError("its coefficients do not match its columns")
         cv = path = None
@@ -158,17 +173,21 @@ class Model:
             residual=float(arrays["residual"]),
             _context=context,
             cv=cv,
+            _assessment=Assessment(**_members(arrays, "fit"), errors=header.get("errors")),
         )
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...], dict[str, object]]:
         """A pickle holds the model file, and beside it only what such a file cannot hold."""
         family, contents, stream = self._context.family, self._contents(), io.BytesIO()
-        classes = contents.arrays.pop("classes", None)
+        classes, schema = contents.arrays.pop("classes", None), self._context.schema
+        beside: tuple[Header, ...] = ()
+        if isinstance(schema, FormulaSchema) and schema.formula.unlisted():
+            beside = (contents.header.pop("formula") | {"scope": schema.formula.scope},)
         archive.write(stream, contents)
         own = family if isinstance(family, Family) else None
         known = {field.name for field in fields(self)}
         added = {name: value for name, value in vars(self).items() if name not in known}
-        return _unpickled, (stream.getvalue(), classes, own), added
+        return _unpickled, (stream.getvalue(), classes, own, *beside), added
 
     def __repr__(self) -> str:
         return f"<Model: {summary.headline(self)}>"
@@ -197,6 +216,16 @@ class Path:
     @property
     def feature_names(self) -> list[str]:
         return self._context.names
+
+    @property
+    def nonzero(self) -> np.ndarray:
+        """How many features are in use at each lam."""
+        return self.coef.reshape(*self.coef.shape[:2], self.theta[0, 0].size).any(2).sum(1)
+
+    @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
+    def predict(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
+        """`Model.predict` at each lam, along the first axis."""
+        return self._context.means(self._context.predictors(self.theta, X, offset).swapaxes(0, 1))
 
     def __len__(self) -> int:
         return len(self.lams)
@@ -243,6 +272,13 @@ class CrossValidation:
     penalty: int = 0  # the place of the chosen one in a list of penalties
     by_penalty: np.ndarray | None = None  # the best mean of each
     blend: float = 1.0  # the penalized fit's share in a relaxed one
+    scores: np.ndarray | None = None  # `mean` for each fold, along a first axis
+    predictions: np.ndarray | None = None  # of each row, from the fold that held it out
+
+    @property
+    def nonzero(self) -> np.ndarray | None:
+        """How many features the fit to all the rows uses at each lam."""
+        return None if self.path is None else self.path.nonzero
 
     @documented()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -269,8 +305,10 @@ def _members(arrays: dict[str, np.ndarray], owner: str) -> Header:
     return {name.partition(".")[2]: a for name, a in arrays.items() if name.startswith(f"{owner}.")}
 
 
-def _unpickled(file: bytes, classes: np.ndarray | None, family: Family | None) -> Model:
+def _unpickled(
+    file: bytes, classes: np.ndarray | None, family: Family | None, formula: Header | None = None
+) -> Model:
     """Pickles name this function, so its name and arguments must stay."""
     with archive.reading(io.BytesIO(file), "This pickle") as contents:
         contents.arrays.update({} if classes is None else {"classes": classes})
-        return Model._from_contents(contents, family)
+        return Model._from_contents(contents, family, formula)

@@ -5,10 +5,13 @@ from typing import Protocol
 import numpy as np
 
 from jaxreg.objective.status import Status
+from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable
+from jaxreg.workflows.results.assessment import INTERCEPT, Assessment, Table
 from jaxreg.workflows.results.context import Context
 
 _MOST_COLUMNS = 12
+_DIGITS = {"coef": 6, "se": 4, "z": 3, "p": 2, "lower": 4, "upper": 4}
 STANDARDIZE = "Try standardize=True."
 _UNEVEN = 100  # columns whose scales differ so many times are penalized very unequally
 
@@ -41,13 +44,16 @@ class Fitted(Protocol):
     status: Status
     residual: float
     _context: Context
+    _assessment: Assessment
 
     @property
     def cv(self) -> Scores | None: ...
 
+    def table(self) -> Table: ...
 
-def span(lam: float | np.ndarray) -> str:
-    return " to ".join(f"{value:.4g}" for value in sorted({np.min(lam), np.max(lam)}))
+
+def span(lam: float | np.ndarray, digits: int = 4) -> str:
+    return " to ".join(f"{value:.{digits}g}" for value in sorted({np.min(lam), np.max(lam)}))
 
 
 def held_out(model: Fitted) -> tuple[float, float]:
@@ -70,6 +76,51 @@ def headline(model: Fitted) -> str:
     return ", ".join([*parts, model.status.name])
 
 
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+
+
+def _cell(column: str, value: object) -> str:
+    if column not in _DIGITS:
+        return printable(value)
+    return "" if value != value else f"{value:.{_DIGITS[column]}g}"
+
+
+def _table_with_errors(model: Fitted, top: int | None) -> list[str]:
+    """The intercepts and the largest effects, in the order of the columns."""
+    context, table = model._context, model.table()
+    effects = abs(model.theta.reshape(len(model.theta), -1)[1:]).max(1) * context.sd
+    shown = np.zeros(len(model.theta), bool)
+    shown[0], shown[np.argsort(-effects, kind="stable")[:top] + 1] = (
+        not context.family.couples_rows,
+        True,
+    )
+    places = np.flatnonzero(np.tile(shown, min(model.theta[0].size, _MOST_COLUMNS)))
+    heads = [{"name": "feature", "lower": "2.5%", "upper": "97.5%"}.get(key, key) for key in table]
+    lines = _aligned([heads, *([_cell(k, a[at]) for k, a in table.items()] for at in places)])
+    rest = len(table["name"]) - len(places) - context.family.couples_rows
+    return [*lines, f"Not shown: {rest:,} more rows."] if rest else lines
+
+
+def _trust(model: Fitted) -> list[str]:
+    found = model._assessment
+    figures = {"deviance": found.deviance, "df": found.df, "AIC": found.aic, "BIC": found.bic}
+    known = [f"{name} {span(value, 6)}" for name, value in figures.items() if value is not None]
+    lines = [", ".join(known)] * bool(known)
+    if found.errors is not None:
+        lines.append(f"standard errors: {printable(found.errors)}")
+    if found.errors is not None and np.any(model.lam):
+        lines.append(
+            "The penalty biases the estimate. These errors are its sampling spread (frequentist, "
+            "not Bayesian),\nso intervals cover its own mean and may miss the true coefficient."
+        )
+    return lines
+
+
 def _table(model: Fitted, top: int | None) -> list[str]:
     context, theta = model._context, model.theta.reshape(len(model.theta), -1)
     effects = abs(theta[1:]).max(1) * context.sd
@@ -80,14 +131,10 @@ def _table(model: Fitted, top: int | None) -> list[str]:
     names, shown = context.names, theta[:, :_MOST_COLUMNS]
     rows = [["feature", *map(printable, heads[:_MOST_COLUMNS]), "|coef| x sd"]]
     if not context.family.couples_rows:
-        rows.append(["(intercept)", *(f"{v:.6g}" for v in shown[0]), ""])
+        rows.append([INTERCEPT, *(f"{v:.6g}" for v in shown[0]), ""])
     for j in order[:top]:
         rows.append([printable(names[j]), *(f"{v:.6g}" for v in shown[j + 1]), f"{effects[j]:.3g}"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in rows
-    ]
+    lines = _aligned(rows)
     left_out = {
         "smaller effects": len(order) - len(order[:top]),
         "coefficients of 0": len(names) - len(order),
@@ -104,6 +151,8 @@ def describe(model: Fitted, top: int | None) -> str:
         f"{context.family.name} model, {context.penalty} penalty{scaled}, lam {span(model.lam)}",
         f"{context.rows:,} rows, status {model.status.name}, residual {model.residual:.1g}",
     ]
+    if isinstance(context.schema, FormulaSchema):
+        lines.append(f"formula {printable(context.schema.formula.text)}")
     if "plan" in context.notes:
         lines.append(f"fitted {printable(context.notes['plan'])}")
     if cv is not None:
@@ -131,4 +180,5 @@ def describe(model: Fitted, top: int | None) -> str:
             lines.append(f"{sum(c.missing for c in columns):,} {what} ({counts}{more})")
     if not context.standardize and np.any(model.lam) and (advice := scale_advice(context.sd)):
         lines.append(advice)
-    return "\n".join([*lines, "", *_table(model, top)])
+    table = _table if model._assessment.covariance is None else _table_with_errors
+    return "\n".join([*lines, *_trust(model), "", *table(model, top)])

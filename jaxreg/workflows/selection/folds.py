@@ -33,10 +33,6 @@ _FOLDS_TOGETHER = 10
 ALL_ROWS = -1
 
 
-def _has_gaps(job: PreparedFit) -> bool:
-    return job.encoding.schema is not None and job.encoding.schema.has_gaps
-
-
 def _moments_on_host(job: PreparedFit, splits: Partition) -> dict[int, Moments]:
     parts: dict[int, Moments] = {}
     for batch, folds in splits.labelled(job.source.batches()):
@@ -63,7 +59,7 @@ def _moments_on_device(job: PreparedFit, splits: Partition) -> dict[int, Moments
 def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Moments] | None:
     """Each fold's held-out moments where they can serve. Their sum becomes the job's."""
     room = splits.folds * job.encoding.features**2 <= 2**27
-    if not (isinstance(splits, Partition) and job.plan.gram and room) or _has_gaps(job):
+    if not (isinstance(splits, Partition) and job.plan.gram and room) or job.has_gaps:
         return None
     on_host = job.plan.place == "host" or job.plan.streamed
     parts = (_moments_on_host if on_host else _moments_on_device)(job, splits)
@@ -79,7 +75,7 @@ def _filled(X: Stored | jax.Array, gaps: sparse.csr_array, fills: np.ndarray) ->
     return (filled.tocsr() if is_sparse(filled) else np.asarray(filled)).astype(X.dtype)
 
 
-def _refilled(job: PreparedFit, train: Source, test: Source) -> tuple[Source, Source]:
+def refilled(job: PreparedFit, train: Source, test: Source) -> tuple[Source, Source]:
     """Both with missing numbers set to the mean of the training rows alone."""
     sums = np.zeros((2, job.encoding.features))
     for X, _, weights, _, _, gaps in train.batches():
@@ -95,7 +91,7 @@ def _refilled(job: PreparedFit, train: Source, test: Source) -> tuple[Source, So
     return train.map(refill), test.map(refill)
 
 
-def _sides(job: PreparedFit, splits: Partition | Pairs, fold: int) -> tuple[Source, Source]:
+def sides(job: PreparedFit, splits: Partition | Pairs, fold: int) -> tuple[Source, Source]:
     """The fold's training and held-out rows, both as weights on all the rows."""
 
     def side(train: bool) -> Source:
@@ -105,7 +101,7 @@ def _sides(job: PreparedFit, splits: Partition | Pairs, fold: int) -> tuple[Sour
 
         return Source(batches) if job.source.resident is None else Source.of(next(batches()))
 
-    return _refilled(job, side(True), side(False)) if _has_gaps(job) else (side(True), side(False))
+    return refilled(job, side(True), side(False)) if job.has_gaps else (side(True), side(False))
 
 
 def _on_rows(job: PreparedFit, theta: np.ndarray, test: Source, metric: Metric) -> Score:
@@ -141,12 +137,12 @@ class Folds:
         """On a small table: the fits that succeed side by side, by fold or as ALL_ROWS."""
         job = self.job
         found: dict[int, Fits] = {}
-        if self.relax or _has_gaps(job) or not together.can_share(job.regression(), self.lams):
+        if self.relax or job.has_gaps or not together.can_share(job.regression(), self.lams):
             return {}
         for first in range(0, self.splits.folds, _FOLDS_TOGETHER):
             fits = {ALL_ROWS: job}
             for fold in range(first, min(first + _FOLDS_TOGETHER, self.splits.folds)):
-                train = _sides(job, self.splits, fold)[0]
+                train = sides(job, self.splits, fold)[0]
                 if train.weights.any():
                     fits[fold] = job.reweighted(train)
             solved = together.optima(
@@ -171,7 +167,7 @@ class Folds:
         job, parts = self.job, self.parts
         if parts is not None and (fold not in parts or len(parts) < 2):
             return None
-        train, test = _sides(job, self.splits, fold)
+        train, test = sides(job, self.splits, fold)
         if test.resident is not None and train.resident is not None:
             if not cluster.total(job.mesh, train.resident.weights.sum()):
                 raise ValueError(

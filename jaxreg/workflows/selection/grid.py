@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.linalg
 
-from jaxreg.inference.leverage import inverse_root
+from jaxreg.inference.at_fit import inverse_root
 from jaxreg.paths.losses import Request
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.problem import ScaledProblem

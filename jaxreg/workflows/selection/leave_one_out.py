@@ -16,7 +16,6 @@ from jaxreg.workflows.data import placement
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.data.sources import Source
 from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection.metrics import Metric
 from jaxreg.workflows.selection.scores import Score, Scorer
 
 
@@ -36,9 +35,8 @@ def _ridge(regression: Regression, source: Source, lams: np.ndarray, scorer: Sco
     smoother = RidgeSmoother(regression, lams)
     numbers = max(2 * regression.penalty.size, len(lams) * regression.targets)
     for batch, rows in _blocks(regression, source, numbers):
-        scorer.add(
-            (batch.y.T - smoother.residuals(rows)).transpose(2, 0, 1), batch.y, batch.weights
-        )
+        eta = (batch.y.T - smoother.residuals(rows)).transpose(2, 0, 1)
+        scorer.add(eta, batch.y, batch.weights)
     return scorer.result()
 
 
@@ -63,7 +61,7 @@ def _one_step(
 
 
 def left_out_scores(
-    fit: PreparedFit, lams: np.ndarray, theta: np.ndarray | None, metric: Metric
+    fit: PreparedFit, lams: np.ndarray, theta: np.ndarray | None, scorer: Scorer
 ) -> tuple[Score, np.ndarray]:
     """The score, and each lam's largest leverage where the score is approximate.
 
@@ -72,9 +70,8 @@ def left_out_scores(
     if fit.moments.n_rows < 2:
         raise ValueError("cv='loo' needs 2 rows or more; there is 1 sample.")
     regression, source = fit.regression(path=True), fit.source
-    scorer = Scorer(metric, fit.family, fit.mesh)
     if source.resident is not None and fit.penalty.smooth and fit.plan.outline.wide:
-        regression, compression = regression.compressed()
+        regression, compression = regression.compressed
         source, theta = Source.of(source.resident._replace(X=compression.x, gaps=None)), None
     if is_exact(fit) and fit.penalty.smooth and regression.scaling.live.any():
         return _ridge(regression, source, lams, scorer), np.zeros(len(lams))

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from jaxreg.tables.labels import warn_of_lookalikes
 from jaxreg.workflows.data import by_name, cluster
+from jaxreg.workflows.data.groups import labels_in_use
 from jaxreg.workflows.data.inputs import Batch, Features, Targets
-from jaxreg.workflows.data.sources import Stream
-from jaxreg.workflows.data.targets import as_target, check_present
+from jaxreg.workflows.data.sources import count_rows
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.outcomes import warn
 
@@ -120,15 +120,8 @@ def _grouped(
     batch = job.source.resident
 
     def tally() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        labels = np.asarray(groups)
-        if labels.ndim != 1 or (rows is not None and len(labels) != rows):
-            raise ValueError(
-                f"groups must have one label for each row of X; got shape {labels.shape}. "
-                "A column's name needs X to be a data frame."
-            )
-        position = np.arange(len(labels)) if batch is None else batch.position
-        check_present(as_target(groups, len(labels))[position], position, "groups")
-        return position, labels[position], 0 * position if batch is None else _strata(job, batch)
+        position, labels = labels_in_use(groups, rows, batch)
+        return position, labels, 0 * position if batch is None else _strata(job, batch)
 
     position, labels, strata = cluster.together(job.mesh, tally)
     everyone = [
@@ -223,10 +216,9 @@ def _check_sizes(job: PreparedFit, count: int) -> None:
             warn(f"{text}, so some of the {count} folds hold out none of it.", UserWarning)
 
 
-def make_splits(
-    job: PreparedFit, cv: SplitRule, X: Features, y: Targets, groups: ArrayLike | None, seed: int
-) -> Partition | Pairs:
-    rows = None if isinstance(X, Stream) else X.shape[0] if hasattr(X, "shape") else len(X)  # type: ignore[arg-type]
+def make_splits(job: PreparedFit, cv: SplitRule, seed: int) -> Partition | Pairs:
+    (X, y), groups = job.given, job.options.groups
+    rows = count_rows(X)
     if not isinstance(cv, Integral):
         splits = cluster.together(job.mesh, lambda: _listed(cv, X, y, groups, rows))
         cluster.agree(job.mesh, "their folds", lambda: (type(splits), splits.folds))

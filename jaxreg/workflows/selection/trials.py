@@ -15,7 +15,7 @@ from jaxreg.workflows.selection import folds, leave_one_out, scores
 from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
 from jaxreg.workflows.selection.grid import automatic_lams
 from jaxreg.workflows.selection.metrics import Metric
-from jaxreg.workflows.selection.scores import Score
+from jaxreg.workflows.selection.scores import Score, Scorer
 from jaxreg.workflows.selection.splits import Pairs, Partition
 
 # With many targets, `cv.path` is kept only up to this many coefficients (128 MB).
@@ -48,7 +48,9 @@ def _left_out(
     leverage, chunks = np.zeros(len(lams)), []
     for part in _target_chunks(job, size):
         own = theta if part is job else None
-        score, top = leave_one_out.left_out_scores(part, lams, own, metric)
+        score, top = leave_one_out.left_out_scores(
+            part, lams, own, Scorer(metric, job.family, job.mesh)
+        )
         chunks.append(score)
         leverage = np.max([leverage, *cluster.gather(job.mesh, top)], axis=0)
     return [scores.joined(chunks, 1)], leverage
@@ -100,6 +102,10 @@ class Validation:
         if self.splits is not None:
             return f"{self.splits.folds}-fold"
         return "leave-one-out" if leave_one_out.is_exact(job) else "approximate leave-one-out"
+
+    def fold_scores(self, trial: Trial) -> np.ndarray | None:
+        means = np.array([fold.mean for fold in trial.by_fold])
+        return None if self.splits is None else means if self.per_target else means.mean(-1)
 
     def check(self, job: PreparedFit) -> None:
         """Refuse what has no meaning, or is not served."""

@@ -1,0 +1,59 @@
+"""Effective degrees of freedom: how closely the fitted values follow y (Efron, 1986).
+
+That is the trace of (H + P)^-1 H on the active set, where H and P are the Hessians of the loss and
+of the penalty. For the lasso it is the size of the support (Zou, Hastie and Tibshirani, 2007).
+"""
+
+import numpy as np
+
+from jaxreg.inference.at_fit import CurvatureAtFit, active_entries
+from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.paths.problem import ScaledProblem
+from jaxreg.paths.regression import Regression
+
+_CHEAP = 1024  # coefficients whose Hessian is factored even where the fit itself needed none
+
+
+def degrees_of_freedom(
+    regression: Regression, theta: np.ndarray, lams: np.ndarray, *, unique: bool, insist: bool
+) -> np.ndarray | None:
+    """For each target, given its lam. None if it would take far longer than the fit, unless told.
+
+    `unique` says that the columns are known not to be collinear.
+    """
+    if (
+        regression.plan.compress
+        and regression.penalty.smooth
+        and regression.penalty.penalized().any()
+    ):
+        narrow, compression = regression.compressed
+        regression, theta = narrow, compression.narrowed(theta, regression.scaling)
+    joined, found = regression.joined, []
+    scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(len(lams) // joined, -1)
+    same_hessian = regression.family.quadratic and regression.penalty.smooth
+    by_lam: dict[float, np.ndarray] = {}
+    for target, own in enumerate(scaled):
+        if (
+            lam := float(lams[target] / regression.moments.weight)
+        ) not in by_lam or not same_hessian:
+            problem = regression.scaled(target)
+            entries, shares = active_entries(problem, own, lam), np.zeros(problem.size)
+            if unique and _each_counts_one(problem, lam):
+                shares[entries] = 1
+            elif insist or _is_affordable(problem, len(entries), lam):
+                shares[entries] = CurvatureAtFit.of(problem, own, lam).degrees_of_freedom()
+            else:
+                return None
+            by_lam[lam] = shares.reshape(joined, -1).sum(1)
+        found.append(by_lam[lam])
+    return np.concatenate(found)
+
+
+def _each_counts_one(problem: ScaledProblem, lam: float) -> bool:
+    straight = not lam or (problem.penalty.separable and not problem.penalty.curvature(lam).any())
+    return straight and problem.family.n_outputs == 1
+
+
+def _is_affordable(problem: ScaledProblem, size: int, lam: float) -> bool:
+    small = size <= _CHEAP or (size <= SQUARE_LIMIT and problem.plan.factors(size))
+    return small and not (lam and problem.penalty.known_by_prox)

@@ -1,0 +1,68 @@
+"""What all the draws from one fit have in common."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from jaxreg.design.block import Block
+from jaxreg.design.protocol import BlockFunction, Design
+from jaxreg.linalg.arrays import Array
+from jaxreg.paths.optimum import restored
+from jaxreg.paths.problem import Fits, ScaledProblem
+from jaxreg.paths.regression import Regression
+
+
+class Route(Protocol):
+    def fits(self, counts: np.ndarray) -> Fits:
+        """For each row of `counts`, which says how often a draw holds each row of X."""
+
+
+def _column_sums(block: Block) -> tuple[Array, Array]:
+    return block.X.rmatvec(block.weights), block.X.gram_diagonal(block.weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullFit:
+    """The fit to all the rows. Every draw starts from it, and works in its coordinates."""
+
+    regression: Regression
+    theta: np.ndarray  # (classes, n + 1), in the units of X
+    lam: float
+    standardize: bool
+
+    @cached_property
+    def problem(self) -> ScaledProblem:
+        regression = self.regression
+        problem = regression.scaled(from_rows=True)
+        if regression.penalty.selects:
+            problem.inv_scale.reshape(len(self.theta), -1)[:, regression.mirrors] = 0
+        return problem
+
+    @cached_property
+    def start(self) -> np.ndarray:
+        return np.asarray(self.regression.scaling.to_scaled(self.theta)).ravel()
+
+    @property
+    def scaled_lam(self) -> float:
+        return self.lam / float(self.regression.moments.weight)
+
+    def spreads(self, design: Design, draws: int) -> np.ndarray:
+        """What multiplies each coefficient in each draw's penalty, beside the full fit's.
+
+        Under `standardize` that is the column's sd in the draw over its sd in all the rows.
+        """
+        ratio, regression = np.ones((draws, self.theta.shape[1])), self.regression
+        if self.standardize and self.lam:
+            [(first, second)] = design.sums([BlockFunction(_column_sums, (), draws)])
+            mean, square = first[:, 1:] / first[:, :1], second[:, 1:] / first[:, :1]
+            variance = regression.moments.variance[: regression.penalty.size]
+            whole = variance * regression.scaling.inv_scale[1:] ** 2
+            varies = square - mean**2 > regression.eps**0.5 * square
+            ratio[:, 1:] = np.where(varies & (whole > 0), (square - mean**2) / whole, 1) ** 0.5
+        return np.tile(ratio, len(self.theta))
+
+    def in_units_of_x(self, fits: Fits) -> Fits:
+        theta = restored(self.regression, fits.theta.reshape(-1, *self.theta.shape))
+        return Fits(theta=theta, residual=fits.residual[:, None], code=fits.code[:, None])

@@ -1,0 +1,1 @@
+"""Models written as formulas, which formulaic parses and evaluates."""

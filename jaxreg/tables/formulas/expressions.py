@@ -1,0 +1,126 @@
+"""The Python expressions in a formula: what they name, and whether they are safe to evaluate.
+
+Nothing here evaluates one. What is checked and what is later run come from the same `_tree`.
+"""
+
+import ast
+import re
+from collections.abc import Collection
+
+from jaxreg.tables.formulas.transforms import CONTRASTS, FUNCTIONS
+
+_ALIAS = r"_0x([0-9a-f]*)_"
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow)
+_LOGIC = (ast.BitAnd, ast.BitOr)
+_PLAIN_TEXT = r"[^\"'`\\]*"  # formulaic pastes a call's text into code, inside quotes
+
+
+def alias(name: str) -> str:
+    """An identifier for any column. formulaic's own may differ from one call to the next."""
+    return f"_0x{name.encode().hex()}_"
+
+
+def _tree(expression: str) -> ast.expr:
+    unquoted = re.sub(r"`([^`]*)`", lambda found: alias(found[1]), expression)
+    return ast.parse(unquoted, mode="eval").body
+
+
+def as_code(expression: str, columns: Collection[str]) -> str:
+    """With an alias for each column, so that one named `exp` or `C` hides no function."""
+    tree = _tree(expression)
+    for node in _values(tree):
+        node.id = alias(_name(node)) if _name(node) in columns else node.id
+    return ast.unparse(tree)
+
+
+def as_written(code: str) -> str:
+    def name(found: re.Match[str]) -> str:
+        text = bytes.fromhex(found[1]).decode()
+        return text if text.isidentifier() else f"`{text}`"
+
+    return re.sub(_ALIAS, name, code)
+
+
+def _name(node: ast.Name) -> str:
+    return as_written(node.id).strip("`")
+
+
+def _values(tree: ast.expr) -> list[ast.Name]:
+    nodes = list(ast.walk(tree))
+    called = [node.func for node in nodes if isinstance(node, ast.Call)]
+    modules = [
+        node.value
+        for node in nodes
+        if isinstance(node, ast.Attribute) and ast.unparse(node) in FUNCTIONS | CONTRASTS
+    ]
+    return [node for node in nodes if isinstance(node, ast.Name) and node not in called + modules]
+
+
+def values_named(expression: str) -> list[str]:
+    """The names in it that are not called: columns, and the user's own values."""
+    return list(map(_name, _values(_tree(expression))))
+
+
+def all_named(expression: str) -> list[str]:
+    return [_name(node) for node in ast.walk(_tree(expression)) if isinstance(node, ast.Name)]
+
+
+def coded_columns(expression: str) -> list[str]:
+    """The column whose values are taken for levels, as in C(code)."""
+    match _tree(expression):
+        case ast.Call(func=ast.Name(id="C"), args=[ast.Name() as column, *_]):
+            return [_name(column)]
+    return []
+
+
+def is_listed(expression: str, columns: Collection[str]) -> bool:
+    """Whether it is made of columns, numbers, operators and the listed transforms alone."""
+    try:
+        return _is_value(_tree(expression), columns)
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+
+
+def _is_value(node: ast.expr, columns: Collection[str]) -> bool:
+    match node:
+        case ast.Name():
+            return _name(node) in columns
+        case ast.Constant(value=int() | float()):
+            return True
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() | ast.Invert(), operand=operand):
+            return _is_value(operand, columns)
+        case ast.BinOp(op=ast.Pow()) if not _has_column(node, columns):
+            return False  # a power of whole numbers can take for ever
+        case ast.BinOp(left=left, op=op, right=right) if isinstance(op, _ARITHMETIC + _LOGIC):
+            return _is_value(left, columns) and _is_value(right, columns)
+        case ast.Compare(left=left, comparators=[right]):
+            return _is_argument(left, columns) and _is_argument(right, columns)
+        case ast.Call():
+            return _is_call(node, FUNCTIONS, columns)
+    return False
+
+
+def _has_column(node: ast.expr, columns: Collection[str]) -> bool:
+    return any(isinstance(part, ast.Name) and _name(part) in columns for part in ast.walk(node))
+
+
+def _is_call(call: ast.Call, functions: Collection[str], columns: Collection[str]) -> bool:
+    keywords = all(each.arg and not each.arg.startswith("_") for each in call.keywords)
+    arguments = [*call.args, *(each.value for each in call.keywords)]
+    known = ast.unparse(call.func) in functions
+    return known and keywords and all(_is_argument(each, columns) for each in arguments)
+
+
+def _is_argument(node: ast.expr, columns: Collection[str]) -> bool:
+    match node:
+        case ast.Constant(value=str() as text):
+            return bool(re.fullmatch(_PLAIN_TEXT, text)) and text.isprintable()
+        case ast.Constant(value=None):
+            return True
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return all(_is_argument(item, columns) for item in items)
+        case ast.Attribute():
+            return ast.unparse(node) in CONTRASTS
+        case ast.Call() if _is_call(node, CONTRASTS, columns):
+            return True
+    return _is_value(node, columns)

@@ -1,0 +1,1 @@
+"""How far a fit can be trusted: its likelihood, and the covariance of its coefficients."""

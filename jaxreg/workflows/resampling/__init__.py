@@ -1,0 +1,1 @@
+"""Many refits of one model: the bootstrap, stability selection and permutation tests."""

@@ -1,0 +1,153 @@
+"""`resample`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from numbers import Integral
+
+import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import DTypeLike
+
+from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.penalties import BasePenalty
+from jaxreg.objective.status import SEPARABLE, Status
+from jaxreg.parameters import documented
+from jaxreg.paths.draws.shared import FullFit
+from jaxreg.paths.problem import Fits
+from jaxreg.paths.progress import uncounted
+from jaxreg.workflows.assessment.assess import assess
+from jaxreg.workflows.data import cluster, inputs, placement
+from jaxreg.workflows.data.inputs import Features, PerRow, Targets
+from jaxreg.workflows.data.sources import Stream
+from jaxreg.workflows.fit import as_path, at_one_lam
+from jaxreg.workflows.preparation import prepared
+from jaxreg.workflows.prepared import Options, PreparedFit
+from jaxreg.workflows.resampling import permuting, reweighting
+from jaxreg.workflows.resampling.alone import Alone
+from jaxreg.workflows.resampling.result import Resamples
+from jaxreg.workflows.resampling.scheme import METHODS, Scheme
+from jaxreg.workflows.results.outcomes import warn
+
+_CAUSES = {
+    SEPARABLE: "separable",
+    Status.ILL_POSED: "with collinear columns",
+    Status.MAX_STEPS: "not converged",
+    Status.DIVERGED: "not finite",
+    Status.INVALID_INPUT: "with no fit",
+}
+
+
+def _check(X: Features, method: str, draws: int, seed: int, mesh: Mesh | None) -> None:
+    if method not in METHODS:
+        raise ValueError(f"method must be 'bootstrap', 'subsample' or 'permute'; got {method!r}.")
+    for name, value, least in (("draws", draws, 1), ("seed", seed, 0)):
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+    if isinstance(X, Stream) or cluster.spans_processes(placement.as_mesh(mesh, X)):
+        raise ValueError(
+            "resample needs all the rows in one process, so it takes no Stream and no mesh across "
+            "machines. Pass an array, a frame or a sparse matrix."
+        )
+
+
+def _scheme(job: PreparedFit, method: str, seed: int) -> Scheme:
+    batch = job.source.resident
+    assert batch is not None
+    if len(batch.y) < 2:
+        raise ValueError("resample needs 2 rows or more; there is 1 sample.")
+    group = None if job.groups is None else job.groups.of(batch)
+    if method == "permute" and job.groups is not None and job.groups.size == len(batch.y):
+        raise ValueError("y is shuffled within groups, and each has one row. Leave out groups.")
+    return Scheme(method=method, seed=int(seed), position=batch.position, group=group)
+
+
+def _report(code: np.ndarray, causes: list[str]) -> None:
+    if code.any():
+        counts = ", ".join(
+            f"{n:,} {_CAUSES[c]}" for c, n in Counter(code[code > 0].tolist()).items()
+        )
+        warn(
+            f"{np.count_nonzero(code):,} of {len(code):,} draws failed ({counts}). They are left "
+            "out of the summaries, which may then be too narrow; .status says which. "
+            + "".join(f"In one: {cause}. " for cause in causes[:1])
+            + "Raise lam, or merge rare classes and categories."
+        )
+
+
+def _units(job: PreparedFit) -> dict[str, np.ndarray]:
+    """Each feature by itself, but for the terms of a table that a penalty takes whole."""
+    schema, names, units = job.encoding.schema, job.encoding.names, {}
+    terms = {} if schema is None or job.penalty.separable else schema.features
+    left = np.ones(len(names), bool)
+    for term, features in terms.items():
+        first = np.isin(np.arange(len(names)), features[:1])
+        if len(features) > 1 and job.penalty.with_companions(first)[features].all():
+            units[term], left[features] = features, False
+    return units | {names[j]: np.array([j]) for j in np.flatnonzero(left)}
+
+
+@documented(
+    method="'bootstrap' draws as many rows with replacement, 'subsample' half of them without, and "
+    "'permute' shuffles y.",
+    draws="How many refits.",
+    groups="A label for each row, or a column's name. Groups are drawn whole, and y is shuffled "
+    "within each.",
+)
+def resample(
+    X: Features,
+    y: Targets = None,
+    lam: float = 1.0,
+    *,
+    method: str = "bootstrap",
+    draws: int = 200,
+    groups: PerRow = None,
+    seed: int = 0,
+    formula: str | None = None,
+    standardize: bool = False,
+    family: str | BaseFamily = "gaussian",
+    penalty: str | BasePenalty = "l2",
+    weights: PerRow = None,
+    offset: PerRow = None,
+    intercept: bool = True,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+) -> Resamples:
+    """Many refits at one lam, each equal to `fit` on its rows.
+
+    >>> X = np.random.default_rng(0).normal(size=(50, 2))
+    >>> resample(X, 3 * X[:, 0], lam=10, penalty="l1").selected.tolist()
+    [1.0, 0.0]
+    """
+    _check(X, method, draws, seed, mesh)
+    options = Options(
+        family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
+        standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
+        formula=formula, groups=groups,
+    )  # fmt: skip
+    X = np.asarray(X) if isinstance(X, np.memmap) else X
+    with prepared(X, y, lam, options, many=False) as (job, grid, bar), uncounted() as count:
+        assert grid is not None
+        shape, bar.total = (job.targets * job.family.n_outputs, job.encoding.features + 1), draws
+        inputs.check_room((draws, *shape), 8, 3, way_out="Use fewer draws.")
+        scheme, (job, regression, fits) = _scheme(job, method, seed), at_one_lam(job, grid)
+        model, alone = as_path(job, fits, grid)[0], Alone(job=job, lam=grid[0], full=fits)
+        model._assessment = assess(job, model, fits.code[0], None, regression)
+        full = FullFit(
+            regression=regression, theta=fits.theta[0], lam=grid[0], standardize=bool(standardize)
+        )
+        parts: Iterator[Fits] = (
+            permuting.refits(job, alone, scheme, draws)
+            if method == "permute"
+            else reweighting.refits(job, full, alone, scheme, draws)
+        )
+        found, done = alone.failed(draws), 0
+        for part in parts:
+            found.mend(np.arange(done, done := done + len(part.code)), part)
+            count(len(part.code))
+        _report(found.code.max(1), alone.causes)
+        path = as_path(job, found, grid.repeat(draws))
+        return Resamples(
+            theta=path.theta, status=path.status, model=model, _scheme=scheme, _units=_units(job)
+        )

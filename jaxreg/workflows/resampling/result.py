@@ -1,0 +1,138 @@
+"""What `resample` returns."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxreg import plots
+from jaxreg.objective.status import Status
+from jaxreg.parameters import documented
+from jaxreg.workflows.resampling.scheme import Scheme
+from jaxreg.workflows.results.assessment import Table, named_rows, tail
+from jaxreg.workflows.results.model import Model
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_TIE = 1e-6  # a permuted coefficient within this share of the observed one is as large
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Resamples:
+    """Refits along the first axis. Only those that converged count in what is made of them."""
+
+    theta: np.ndarray
+    status: np.ndarray
+    model: Model  # the fit to all the rows
+    _scheme: Scheme
+    _units: dict[str, np.ndarray]  # the features that are selected together, by name
+
+    @property
+    def method(self) -> str:
+        return self._scheme.method
+
+    @property
+    def intercept(self) -> np.ndarray:
+        return self.theta[:, 0]
+
+    @property
+    def coef(self) -> np.ndarray:
+        return self.theta[:, 1:]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.model.feature_names
+
+    @property
+    def failed(self) -> int:
+        return int(np.count_nonzero(self.status))
+
+    @property
+    def _sound(self) -> np.ndarray:
+        if self.failed == len(self):
+            raise ValueError("No draw has converged, so there is nothing to sum up. See .status.")
+        return self.theta[self.status == Status.CONVERGED]
+
+    @property
+    def selected(self) -> np.ndarray:
+        """The share of the draws in which each feature is in use, for any class or target."""
+        sound = self._sound
+        return sound.reshape(*sound.shape[:2], -1)[:, 1:].any(2).mean(0)
+
+    @property
+    def p(self) -> np.ndarray | None:
+        """For a permutation test: the chance of a coefficient as large, were y unrelated to X."""
+        if self.method != "permute":
+            return None
+        null = abs(self._sound[:, 1:])
+        return (1 + (null >= abs(self.model.coef) * (1 - _TIE)).sum(0)) / (1 + len(null))
+
+    def _percentiles(self, level: float) -> np.ndarray:
+        return np.quantile(self._sound, [tail(level), 1 - tail(level)], axis=0, method="weibull")
+
+    @documented()
+    def interval(self, level: float = 0.95) -> np.ndarray:
+        """The lower and the upper percentile of each coefficient, along the first axis.
+
+        After a permutation they bound what chance alone gives.
+        """
+        return self._percentiles(level)[:, 1:]
+
+    @documented(draw="The draw's place in `coef`.")
+    def rows(self, draw: int) -> np.ndarray:
+        """The numbers of a draw's rows, with repeats. After a permutation, the order of y."""
+        return self._scheme.rows(range(len(self))[draw])
+
+    @documented()
+    def table(self, level: float = 0.95) -> Table:
+        """Columns for `pandas.DataFrame`, with the intercept first.
+
+        They are name, the full fit's coef, and selected; then p for a permutation test, and else
+        se, lower and upper.
+        """
+        sound, (lower, upper), p = self._sound, self._percentiles(level), self.p
+        columns = {"selected": (sound != 0).mean(0)}
+        if p is None:
+            se = sound.std(0, ddof=1) if len(sound) > 1 else lower * np.nan
+            columns |= {"se": se, "lower": lower, "upper": upper}
+        else:
+            columns["p"] = np.insert(p, 0, np.nan, axis=0)
+        table = named_rows(self.model._context, self.model.theta)
+        return table | {name: values.T.flatten() for name, values in columns.items()}
+
+    @documented(top="How many features to show. None shows them all.")
+    def plot(
+        self, ax: "Axes | None" = None, *, level: float = 0.95, top: int | None = 20
+    ) -> "Axes":
+        """Draw the leading features, and return the axes.
+
+        Subsamples show how often each is selected. The others show its standardized effect,
+        coef x sd, with its interval.
+        """
+        context, theta = self.model._context, self.model.theta
+        if self.method == "subsample":
+            return plots.selection_shares(self._shares_to_draw(), top, ax)
+        table, (lower, upper) = named_rows(context, theta), self._percentiles(level)
+        names = [
+            name
+            + "".join(f" ({key} {table[key][at]})" for key in ("class", "target") if key in table)
+            for at, name in enumerate(table["name"])
+        ]
+        sd = np.tile(np.append(0, context.sd), theta[0].size)  # 0 leaves out the intercept
+        effects = np.array([a.T.flatten() * sd for a in (lower, theta, upper)])
+        band = f"{level:.0%} " + ("of permutations" if self.method == "permute" else "interval")
+        return plots.effect_intervals(names, effects, band, top, ax)
+
+    def _shares_to_draw(self) -> dict[str, float]:
+        sound = self._sound[:, 1:]
+        return {
+            name: float(sound[:, features].reshape(len(sound), -1).any(1).mean())
+            for name, features in self._units.items()
+        }
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    def __repr__(self) -> str:
+        return f"<Resamples: {self.method}, {len(self):,} draws, {self.failed:,} failed>"

@@ -1,0 +1,89 @@
+"""Bootstrap samples and subsamples, as weights on one X."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from jaxreg.design.host_matrix import densified
+from jaxreg.design.predictor import predictor
+from jaxreg.objective.status import Status
+from jaxreg.paths.draws import row_span, screened, side_by_side
+from jaxreg.paths.draws.shared import FullFit, Route
+from jaxreg.paths.draws.side_by_side import Sample
+from jaxreg.paths.problem import Fits
+from jaxreg.workflows import dispersion
+from jaxreg.workflows.data import placement
+from jaxreg.workflows.data.inputs import Batch
+from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.resampling.alone import Alone
+from jaxreg.workflows.resampling.scheme import Scheme
+from jaxreg.workflows.selection.folds import refilled
+
+# Draws go so many at a time: as many as hold this many numbers, within these limits.
+_NUMBERS_AT_ONCE, _LEAST_AT_ONCE, _MOST_AT_ONCE = 2**22, 4, 256
+_TRIAL = 16  # the first draws, which show whether a route suits the data
+_PROBES = 8
+
+
+def _sample(job: PreparedFit, full: FullFit, size: int) -> Sample:
+    """Rows are taken in proportion to their squared length, so that rare categories are seen."""
+    batch, scaling, random = job.source.resident, full.regression.scaling, np.random.default_rng(0)
+    assert batch is not None
+    chance = np.ones(len(batch.y))
+    if size < len(chance):
+        probes = random.normal(size=(_PROBES, len(scaling.inv_scale)))
+        probes = np.asarray(scaling._replace(y_centre=np.zeros(1)).to_original(probes))
+        lengths = batch.weights * (
+            np.asarray(predictor(batch.X, probes.astype(batch.X.dtype))) ** 2
+        ).sum(1)
+        chance = np.minimum(size * lengths / lengths.sum(), 1)
+    rows = np.flatnonzero(random.random(len(chance)) < chance)
+    part = batch.pick(rows)
+    part = part._replace(X=np.asarray(densified(part.X)), weights=part.weights / chance[rows])
+    return Sample(rows, placement.on_host(part, job.family).standardized(scaling))
+
+
+def _route(job: PreparedFit, full: FullFit) -> Route | None:
+    """None where a draw differs from the full fit in more than its weights and its columns' sds."""
+    penalty, family = job.penalty, job.family
+    same_rows = not (job.has_gaps or family.couples_rows or dispersion.was_estimated(job))
+    plain = penalty.convex and not (
+        penalty.bounded or penalty.known_by_prox or family.needs_damping
+    )
+    centred = full.regression.intercept or not full.standardize
+    if not (same_rows and plain and centred) or job.targets > 1 or job.mesh is not None:
+        return None
+    if row_span.suits(full):
+        return row_span.RowSpan(full)
+    if full.problem.inv_scale.any() and side_by_side.suits(full):
+        return side_by_side.SideBySide(full, partial(_sample, job, full))
+    return screened.Screened(full) if screened.suits(full) else None
+
+
+def _on_its_rows(job: PreparedFit, counts: np.ndarray) -> PreparedFit:
+    def weighted(batch: Batch) -> Batch:
+        return batch._replace(weights=(batch.weights * counts).astype(batch.weights.dtype))
+
+    source = job.source.map(weighted)
+    return job.reweighted(refilled(job, source, source)[0] if job.has_gaps else source)
+
+
+def refits(
+    job: PreparedFit, full: FullFit, alone: Alone, scheme: Scheme, draws: int
+) -> Iterator[Fits]:
+    """A few draws at a time, in order. Only a full fit that converged lends them its curvature."""
+    route = None if alone.full.code.any() else _route(job, full)
+    numbers = max(len(scheme.position) * job.family.n_outputs, 4 * full.theta.size)
+    most, done = int(np.clip(_NUMBERS_AT_ONCE // numbers, _LEAST_AT_ONCE, _MOST_AT_ONCE)), 0
+    while done < draws:
+        size = 1 if route is None else min(most if done else min(most, _TRIAL), draws - done)
+        counts = np.array([scheme.counts(draw) for draw in range(done, done + size)], float)
+        fits = alone.failed(1) if route is None else route.fits(counts)
+        left = np.flatnonzero(fits.code.any(1))
+        for at in left:
+            tied = fits.code[at].max() == Status.ILL_POSED  # then the start decides the answer
+            own = alone.fit(partial(_on_its_rows, job, counts[at]), warm=not tied)
+            fits.mend(np.array([at]), own)
+        route, done = None if 2 * len(left) > size else route, done + size
+        yield fits

@@ -1,0 +1,76 @@
+"""Each row's prediction at the chosen lam, from a fit that did not see it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxreg.design.predictor import predictor
+from jaxreg.linalg.arrays import Array
+from jaxreg.paths import relaxed
+from jaxreg.workflows.data import placement
+from jaxreg.workflows.data.sources import count_rows
+from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.selection import folds, leave_one_out
+from jaxreg.workflows.selection.metrics import DEVIANCE
+from jaxreg.workflows.selection.scores import Scorer
+from jaxreg.workflows.selection.trials import Trial, Validation
+
+_Piece = tuple[np.ndarray, np.ndarray]  # some rows' numbers, and their eta
+
+
+def _by_folds(validation: Validation, trial: Trial, lams: np.ndarray) -> Iterator[_Piece]:
+    job, splits = trial.job, validation.splits
+    assert splits is not None
+    for fold in range(splits.folds):
+        train, test = folds.sides(job, splits, fold)
+        trained = job.reweighted(train)
+        share = trained.moments.weight / job.moments.weight if validation.scale_lam else 1
+        theta = trained.optima(lams[None] * share).theta  # its status was reported with its score
+        if trial.blend < 1:
+            refit = relaxed.refits(trained.regression(), theta)
+            theta = trial.blend * theta + (1 - trial.blend) * refit
+        for batch in placement.blocks(test, placement.block_rows(job.encoding.features, test)):
+            eta = np.asarray(predictor(batch.X, theta[0]))
+            yield batch.position, eta if batch.offset is None else eta + batch.offset
+
+
+class _Recorder(Scorer):
+    """Keeps the predictors that it is given to score at one lam, target by target."""
+
+    def __init__(self, job: PreparedFit, found: list[list[np.ndarray]]) -> None:
+        super().__init__(DEVIANCE, job.family, job.mesh)
+        self.job, self.found, self.own = job, found, list[np.ndarray]()
+
+    def blank(self) -> Scorer:
+        return _Recorder(self.job, self.found)
+
+    def add(self, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
+        super().add(eta, y, weights)
+        if not self.own:
+            self.found.append(self.own)
+        self.own.append(np.array(eta[:, 0]))
+
+
+def _left_out(job: PreparedFit, lams: np.ndarray) -> _Piece:
+    by_lam = {}
+    for lam in np.unique(lams):
+        found: list[list[np.ndarray]] = []
+        leave_one_out.left_out_scores(job, np.array([lam]), None, _Recorder(job, found))
+        eta = np.hstack([np.concatenate(blocks) for blocks in found])
+        by_lam[lam] = eta * (lams == lam)
+    position = np.concatenate([batch.position for batch in job.source.batches()])
+    return position, np.sum(list(by_lam.values()), 0)
+
+
+def out_of_fold(validation: Validation, trial: Trial, chosen: np.ndarray) -> np.ndarray:
+    """NaN for a row that is never held out, and the mean for one that is held out often."""
+    job, lams = trial.job, trial.lams[chosen]
+    loo = validation.splits is None
+    pieces = [_left_out(job, lams)] if loo else list(_by_folds(validation, trial, lams))
+    position, eta = map(np.concatenate, zip(*pieces, strict=True))
+    rows = count_rows(job.given[0]) or position.max() + 1
+    sums = np.zeros((rows, eta.shape[1]))
+    np.add.at(sums, position, job.family.mean(eta))
+    return (sums / np.bincount(position, minlength=rows)[:, None]).reshape(
+        rows, *job.encoding.columns
+    )
