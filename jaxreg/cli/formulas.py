@@ -3,9 +3,16 @@
 from dataclasses import dataclass
 from typing import Self
 
-from jaxreg.tables.formulas.formula import parsed, sides, values_named
+from jaxreg.tables.formulas.formula import bare_names, label, parsed, sides, values_named
 
 _DOT = "every other column"
+
+
+def transformed_target(text: str) -> str | None:
+    """The left side, if it is more than its columns."""
+    left = sides(text, [_DOT])[0]
+    plain = all(len(term) == 1 and term[0].kind == "lookup" for term in left)
+    return None if plain else " + ".join(map(label, left))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +29,14 @@ class NamedColumns:
         """A formula that was typed is held to the listed transforms, so it runs no code."""
         left, right = sides(text, [_DOT])
         targets, features = values_named(left), values_named(right)
+        features += [name for name in bare_names(text) if name not in (*targets, *features)]
         for side in filter(None, parsed(text, [*targets, *features], [_DOT])):
             side.check_listed()
         if len(left) > 2:
             raise ValueError("--formula takes one target on its left, or 'time + event' for cox.")
         return cls(
             targets=targets,
-            transformed=any(len(term) > 1 or term[0].kind != "lookup" for term in left),
+            transformed=transformed_target(text) is not None,
             features=[name for name in features if name != _DOT],
             has_dot=_DOT in features,
         )
@@ -42,4 +50,5 @@ class NamedColumns:
             )
         if target:
             return target, event
-        return self.targets[0], None if self.transformed else [*self.targets, None][1]
+        has_event = len(self.targets) == 2 and not self.transformed
+        return self.targets[0], self.targets[1] if has_event else None

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxreg.cli.formulas import transformed_target
 from jaxreg.cli.reading import BATCH_ROWS, log_exposure, named_columns, opened
 from jaxreg.cli.report import check_outputs, note
 from jaxreg.extras import require
 from jaxreg.tables.cells import Spelling, quoted
 from jaxreg.tables.files import PARQUET, TableFile
+from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.results.model import Model, load
 
@@ -87,6 +89,9 @@ def _predictions(model: Model, options: SimpleNamespace) -> Iterator["Table"]:
         raise ValueError(f"{str(options.file)!r} has a header but no rows.")
     if blanks:
         note(f"{blanks:,} empty row(s) have empty predictions.")
+    schema = context.schema
+    if isinstance(schema, FormulaSchema) and (target := transformed_target(schema.formula.text)):
+        note(f"The predictions are of {target}, as in the formula.")
 
 
 def _cell(value: object) -> object:

@@ -89,9 +89,10 @@ class TrainingTable:
         others = self._in_formula([name for name in others if name not in index], dropped)
         numeric = [name for name in (self.weights, self.exposure, self.event) if name]
         self.sql = file.typed([self.target, *numeric, *others], codes, numeric)
-        self.features = [name for name in others if name not in file.empty]
+        empty = [name for name in others if name in file.empty and name not in self._spelled]
+        self.features = [name for name in others if name not in empty]
         self._worded = file.is_text(self.sql[self.target]) and self.target not in codes
-        self._remarks["Ignored as empty"] = [name for name in others if name in file.empty]
+        self._remarks["Ignored as empty"] = empty
         self._remarks["Ignored as row labels"] = index
 
     def _in_formula(self, others: list[str], dropped: list[str]) -> list[str]:
@@ -100,6 +101,8 @@ class TrainingTable:
         if formula is None:
             return others
         self._spelled = {self.file.find(n): n for n in (*formula.targets, *formula.features)}
+        for name in self._spelled.keys() & dropped:
+            raise ValueError(f"{name!r} is both in --formula and in --drop. Take it out of one.")
         self.file.check_unrepeated(self._spelled, known=dropped)
         named = [name for name in self._spelled if name not in (self.target, self.event)]
         return list(dict.fromkeys([*others * formula.has_dot, *named]))

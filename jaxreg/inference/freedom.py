@@ -33,9 +33,8 @@ def degrees_of_freedom(
     same_hessian = regression.family.quadratic and regression.penalty.smooth
     by_lam: dict[float, np.ndarray] = {}
     for target, own in enumerate(scaled):
-        if (
-            lam := float(lams[target] / regression.moments.weight)
-        ) not in by_lam or not same_hessian:
+        lam = float(lams[target] / regression.moments.weight)
+        if lam not in by_lam or not same_hessian:
             problem = regression.scaled(target)
             entries, shares = active_entries(problem, own, lam), np.zeros(problem.size)
             if unique and _each_counts_one(problem, lam):

@@ -27,6 +27,7 @@ def no_such_column(name: str, names: Iterable[object]) -> ValueError:
         if close
         else f"There are {listing(known.values(), 8)}."
     )
+    hint = "If that is a formula, pass it as formula=." if "~" in name else hint
     return ValueError(f"The column {name!r} is missing. {hint}")
 
 

@@ -311,6 +311,11 @@ def test_a_formula(run, formula, flags, options):
     assert_allclose(predicted, model.predict(frame).reshape(500, -1)[:, -1], atol=1e-9)
 
 
+def test_a_removed_column_is_found_in_any_letter_case(run):
+    shown = run("fit t.csv --formula price~.-AGE-kind --lam 1 --json", CLEAN)
+    assert list(json.loads(shown)["coef"]) == ["size"]
+
+
 def test_survival_by_a_formula(run):
     X, y = survival()
     text = pd.DataFrame({"x": X[:, 0], "t": y[:, 0], "dead": y[:, 1]}).to_csv(index=False)
@@ -327,6 +332,8 @@ def test_survival_by_a_formula(run):
         ("--formula size", "target once"),
         ("--formula price~size --target price", "target once"),
         ("--formula price~sise", "size"),
+        ("--formula price~.-sise", "size"),
+        ("--formula price~size --drop size", "Take it out of one"),
         ("--formula price~print(size)", "runs no code"),
         ("--formula price~size --stream", "leave out --stream"),
         ("--target price --errors --penalty l1", "--penalty l2"),

@@ -132,6 +132,7 @@ def test_proportions_with_their_trials(kind):
     peer = sm.GLM(np.c_[wins, trials - wins], sm.add_constant(X), PEERS["binomial"]).fit(**theirs)
     assert_allclose(model.table()["se"], peer.bse, rtol=1e-5)
     assert_allclose((model.deviance, model.aic), (peer.deviance, peer.aic))
+    assert ("each proportion as one" in model.summary()) == (kind == "sandwich")
 
 
 @pytest.mark.parametrize(("m", "n"), [(500, 6), (30, 100)])

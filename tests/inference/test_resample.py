@@ -186,3 +186,10 @@ def test_memory_does_not_grow_with_the_draws():
 def test_bad_arguments(options, text):
     with pytest.raises(ValueError, match=text):
         resample(*problem(), **options)
+
+
+def test_few_groups_bring_a_warning():
+    with pytest.warns(UserWarning, match="only 5 groups"):
+        result = resample(*problem(), groups=np.arange(500) % 5, draws=3)
+    with pytest.raises(IndexError, match="from 0 to 2"):
+        result.rows(3)

@@ -152,6 +152,49 @@ def test_an_unseen_level_is_named(term, column, value):
         assert_allclose(model.predict(NEW.assign(**{column: value})), model.intercept)
 
 
+@pytest.mark.parametrize(
+    "term", ["I(band == 2)", "I(2.0 == band)", "I(band == '2')", "C(band, contr.treatment(2))"]
+)
+def test_a_category_of_numbers_is_named_by_them(term):
+    model = fit(DATA.astype({"band": "category"}), formula=f"claims ~ {term}")
+    columns = np.c_[DATA.band == 2] if "I" in term else np.c_[DATA.band == 1, DATA.band == 3]
+    assert_allclose(model.theta, fit(columns, DATA.claims).theta)
+
+
+@pytest.mark.parametrize(
+    ("term", "text"),
+    [("I(area == 'b')", "same in every row"), ("I(age - age.mean())", "other rows")],
+)
+def test_terms_that_cannot_be_meant(term, text):
+    with pytest.warns(UserWarning, match=text):
+        fit(DATA, formula=f"claims ~ value + {term}")
+
+
+def test_codes_are_still_numbers_to_other_terms():
+    frame = DATA.assign(band=DATA.band * 10**7)
+    model = fit(frame, formula="claims ~ C(band) + I(band**3)", standardize=True)
+    columns = np.c_[DATA.band == 2, DATA.band == 3, (1.0 * frame.band) ** 3]
+    assert_allclose(model.theta, fit(columns, DATA.claims, standardize=True).theta)
+    with pytest.warns(UserWarning, match="unseen"):
+        predicted = model.predict(frame.assign(band=4e7))
+    assert_allclose(predicted, model.intercept + model.coef[2] * 4e7**3)
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])
+def test_the_intercept_alone_reads_no_column(kind):
+    frame = pd.DataFrame({"id": [f"row {i}" for i in range(300)], "y": DATA.claims})
+    assert_allclose(fit(kind(frame), formula="y ~ 1").theta, [DATA.claims.mean()])
+
+
+def test_a_left_side_may_compare_text_but_have_no_gaps():
+    model = fit(DATA, formula="I(area == 'B') ~ claims", family="binomial")
+    assert_allclose(model.theta, fit(DATA[["claims"]], DATA.area == "B", family="binomial").theta)
+    with pytest.raises(ValueError, match=r"claims.*drop the row"):
+        fit(DATA.assign(claims=DATA.claims.mask(DATA.band == 1)), formula="log(claims) ~ age")
+    with pytest.raises(ValueError, match="formula="):
+        fit(DATA, "claims ~ age")
+
+
 def cube(x):
     return x**3
 
@@ -195,6 +238,8 @@ def test_a_file_with_any_other_expression_is_refused(text, tmp_path, monkeypatch
         ("claims ~ log(area)", "fails"),
         ("claims ~ log(claims)", "both sides"),
         ("claims ~ value | area", "has parts"),
+        ("claims + age ~ value + age", "both sides"),
+        ("claims ~ . - agee", "Did you mean 'age'"),
         ("claims ~ 0", "no terms"),
         ("value + age", "target once"),
     ],

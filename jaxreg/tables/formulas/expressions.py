@@ -8,16 +8,20 @@ import re
 from collections.abc import Collection
 
 from jaxreg.tables.formulas.transforms import CONTRASTS, FUNCTIONS
+from jaxreg.tables.labels import label_of
 
-_ALIAS = r"_0x([0-9a-f]*)_"
+_ALIAS = r"_[01]x([0-9a-f]*)_"
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow)
 _LOGIC = (ast.BitAnd, ast.BitOr)
 _PLAIN_TEXT = r"[^\"'`\\]*"  # formulaic pastes a call's text into code, inside quotes
 
 
-def alias(name: str) -> str:
-    """An identifier for any column. formulaic's own may differ from one call to the next."""
-    return f"_0x{name.encode().hex()}_"
+def alias(name: str, coded: bool = False) -> str:
+    """An identifier for any column. formulaic's own may differ from one call to the next.
+
+    A column has a second one for its values as the codes of C(), which other terms must not see.
+    """
+    return f"_{coded:d}x{name.encode().hex()}_"
 
 
 def _tree(expression: str) -> ast.expr:
@@ -25,12 +29,44 @@ def _tree(expression: str) -> ast.expr:
     return ast.parse(unquoted, mode="eval").body
 
 
-def as_code(expression: str, columns: Collection[str]) -> str:
-    """With an alias for each column, so that one named `exp` or `C` hides no function."""
+def as_code(expression: str, columns: Collection[str], labelled: Collection[str]) -> str:
+    """With an alias for each column, so that one named `exp` or `C` hides no function.
+
+    The levels of the `labelled` columns are text, so a number that stands for one is made so too.
+    """
     tree = _tree(expression)
+    for node in ast.walk(tree):
+        _quote_levels(node, labelled)
+    coded = _coded(tree)
     for node in _values(tree):
-        node.id = alias(_name(node)) if _name(node) in columns else node.id
+        name = _name(node)
+        node.id = (
+            alias(name, node in coded and name not in labelled) if name in columns else node.id
+        )
     return ast.unparse(tree)
+
+
+def _quote_levels(node: ast.AST, labelled: Collection[str]) -> None:
+    match node:
+        case ast.Compare(left=ast.Name() as column) if _name(column) in labelled:
+            node.comparators = list(map(_as_label, node.comparators))
+        case ast.Compare(comparators=[ast.Name() as column]) if _name(column) in labelled:
+            node.left = _as_label(node.left)
+        case ast.Call(args=[ast.Name() as column, ast.Call() as contrast]) if (
+            _name(column) in labelled and ast.unparse(contrast.func) == "contr.treatment"
+        ):
+            contrast.args = list(map(_as_label, contrast.args))
+            for keyword in contrast.keywords:
+                keyword.value = _as_label(keyword.value)
+
+
+def _as_label(node: ast.expr) -> ast.expr:
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return ast.Constant(label_of(number))
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return ast.Constant(label_of(-number))
+    return node
 
 
 def as_written(code: str) -> str:
@@ -65,12 +101,16 @@ def all_named(expression: str) -> list[str]:
     return [_name(node) for node in ast.walk(_tree(expression)) if isinstance(node, ast.Name)]
 
 
+def _coded(tree: ast.expr) -> list[ast.Name]:
+    match tree:
+        case ast.Call(func=ast.Name(id="C"), args=[ast.Name() as column, *_]):
+            return [column]
+    return []
+
+
 def coded_columns(expression: str) -> list[str]:
     """The column whose values are taken for levels, as in C(code)."""
-    match _tree(expression):
-        case ast.Call(func=ast.Name(id="C"), args=[ast.Name() as column, *_]):
-            return [_name(column)]
-    return []
+    return list(map(_name, _coded(_tree(expression))))
 
 
 def is_listed(expression: str, columns: Collection[str]) -> bool:

@@ -55,9 +55,9 @@ class Formula:
         called = (f for term in self.terms for f in term if f.kind == "python")
         return {name: self._code(f) for f in called for name in expressions.coded_columns(f.text)}
 
-    def _code(self, factor: Factor) -> str:
+    def _code(self, factor: Factor, labelled: Collection[str] = ()) -> str:
         if factor.kind == "python":
-            return expressions.as_code(factor.text, self.columns)
+            return expressions.as_code(factor.text, self.columns, labelled)
         return expressions.alias(factor.text) if factor.kind == "lookup" else factor.text
 
     def unlisted(self) -> list[str]:
@@ -80,10 +80,11 @@ class Formula:
                 "; or add the result to the table as a column."
             )
 
-    def for_formulaic(self) -> "SimpleFormula":
+    def for_formulaic(self, labelled: Collection[str]) -> "SimpleFormula":
+        """`labelled` are the columns that hold categories."""
         types = require("formulaic.parser.types", "formulas")
         terms = [
-            types.Term([types.Factor(self._code(each), eval_method=each.kind) for each in term])
+            types.Term([types.Factor(self._code(f, labelled), eval_method=f.kind) for f in term])
             for term in self.terms
         ]
         return require("formulaic", "formulas").SimpleFormula(terms, _ordering="none")
@@ -117,8 +118,17 @@ def values_named(terms: list[Term]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def bare_names(text: str) -> list[str]:
+    """The names outside any call, among them those that a minus takes out of the terms."""
+    tokens = require("formulaic.parser.algos", "formulas").tokenize(text)
+    return [token.token for token in tokens if token.kind.name == "NAME"]
+
+
 def parsed(text: str, columns: Collection[str], spare: list[str]) -> tuple[Formula | None, Formula]:
     left, right = sides(text, spare)
+    for name in bare_names(text):
+        if name not in columns:
+            raise no_such_column(name, columns)
     return _side(text, left, columns) if left else None, _side(text, right, columns)
 
 
@@ -127,8 +137,6 @@ def _side(text: str, terms: list[Term], columns: Collection[str]) -> Formula:
     frame, used, scope = users_frame()[0], [], {}
     users = {**frame.f_builtins, **frame.f_globals, **frame.f_locals}
     for expression, kind in (factor for term in terms for factor in term):
-        if kind == "lookup" and expression not in columns:
-            raise no_such_column(expression, columns)
         if kind != "python":
             used += [expression] * (kind == "lookup")
             continue

@@ -131,14 +131,14 @@ class FormulaSchema(Schema):
             if column.levels is None:
                 values = column.numbers(series[column.name], rows)[rows]
                 values[np.isnan(values)] = np.nan if column.fill is None else column.fill
-                coded = column.name in self.formula.coded_columns
-                clean[column.name] = self._as_codes(column, values, unseen) if coded else values
+                clean[alias(column.name)] = values
+                if column.name in self.formula.coded_columns:
+                    clean[alias(column.name, coded=True)] = self._as_codes(column, values, unseen)
             else:
                 codes = column.indicators(series[column.name], unseen)[rows] + column.reference
                 levels = ["(missing)" if level is None else level for level in column.levels]
-                clean[column.name] = pandas.Categorical.from_codes(codes.clip(0), levels)
-        aliased = {alias(name): values for name, values in clean.items()}
-        return pandas.DataFrame(aliased, index=range(rows.sum()), copy=False)
+                clean[alias(column.name)] = pandas.Categorical.from_codes(codes.clip(0), levels)
+        return pandas.DataFrame(clean, index=range(rows.sum()), copy=False)
 
     def _as_codes(self, column: Column, values: np.ndarray, unseen: Notify | None) -> np.ndarray:
         """Numbers for C(). One that is no level counts as the first, as unseen text does."""
@@ -150,7 +150,7 @@ class FormulaSchema(Schema):
                     f"The column {column.name!r} has values unseen in training: {shown}. "
                     f"They count as {levels[0]}."
                 )
-            values[new] = levels[0]
+            values = np.where(new, levels[0], values)
         return values.astype(int) if (values % 1 == 0).all() else values
 
     @property
@@ -162,9 +162,10 @@ class FormulaSchema(Schema):
     def _evaluated(self, frame: Frame, rows: np.ndarray, unseen: Notify | None) -> "ModelMatrix":
         formulaic, data = require("formulaic", "formulas"), self._cleaned(frame, rows, unseen)
         kind, levels = formulaic.parser.types.Factor.Kind.CATEGORICAL, self._known_levels
-        width = sum(len(column.levels or "x") for column in self.columns)
+        labelled = [column.name for column in self.columns if column.levels is not None]
+        width = len(Schema(self.columns).names)
         spec = formulaic.ModelSpec(
-            formula=self.formula.for_formulaic(),
+            formula=self.formula.for_formulaic(labelled),
             na_action="ignore",
             output="sparse" if is_worth_sparse(len(data), width, len(self.columns)) else "numpy",
             transform_state=unpacked(self.transforms),
@@ -176,10 +177,3 @@ class FormulaSchema(Schema):
         except (formulaic.errors.FormulaicError, TypeError) as error:
             cause = printable(as_written(str(error)))
             raise ValueError(f"The formula {self.formula.text!r} fails. {cause}") from error
-
-
-def evaluated(formula: Formula, frame: Frame, used: np.ndarray) -> np.ndarray:
-    """A left side, whose columns must be numbers. Their gaps are not filled."""
-    columns = [Column(name, "number", missing=0) for name in formula.columns]
-    y = FormulaSchema.learned(formula, Schema(columns), frame, used).encode(frame, used)[0]
-    return np.asarray(y[:, 0] if y.shape[1] == 1 else y)

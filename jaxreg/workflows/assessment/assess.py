@@ -45,7 +45,7 @@ def assess(
     one = not job.encoding.columns or job.family.n_outputs > 1
     return Assessment(
         **{name: a[0] if one else a for name, a in figures.items() if a is not None},
-        errors=None if errors is None else str(errors),
+        errors=None if errors is None else errors.description(job),
     )
 
 

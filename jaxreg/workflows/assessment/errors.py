@@ -13,10 +13,8 @@ from jaxreg.workflows import dispersion
 from jaxreg.workflows.data import cluster, inputs, placement
 from jaxreg.workflows.data.groups import Groups
 from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.results.outcomes import warn
 
 KINDS = ("model", "sandwich")
-_FEW_GROUPS = 20
 
 
 class Errors(NamedTuple):
@@ -25,10 +23,14 @@ class Errors(NamedTuple):
     kind: str
     groups: Groups | None
 
-    def __str__(self) -> str:
-        if self.groups is None:
-            return "model-based" if self.kind == "model" else "sandwich (HC0)"
-        return f"sandwich, clustered in {self.groups.size:,} groups"
+    def description(self, job: PreparedFit) -> str:
+        if self.kind == "model":
+            return "model-based"
+        if self.groups is not None:
+            return f"sandwich, clustered in {self.groups.size:,} groups"
+        if any(_are_proportions(job, target) for target in range(job.targets)):
+            return "sandwich (HC0), with each proportion as one observation, whatever its weight"
+        return "sandwich (HC0)"
 
     def check(self, job: PreparedFit, penalized: bool) -> None:
         """Refuse what would mislead, before any time is spent on the fit."""
@@ -59,12 +61,8 @@ class Errors(NamedTuple):
         self, job: PreparedFit, regression: Regression, theta: np.ndarray, lams: np.ndarray
     ) -> np.ndarray:
         """For each target, at a scale of 1."""
-        if self.groups is not None and self.groups.size < _FEW_GROUPS:
-            warn(
-                f"There are only {self.groups.size} groups, so clustered errors tend to be too "
-                "small. Treat them as rough.",
-                UserWarning,
-            )
+        if self.groups is not None:
+            self.groups.warn_if_few()
         scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(job.targets, -1)
         free, found = dispersion.was_estimated(job) and not dispersion.is_at_limit(job), []
         for target, (own, lam) in enumerate(zip(scaled, lams, strict=True)):

@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.tables.formulas.formula import Formula, parsed
-from jaxreg.tables.formulas.schema import FormulaSchema, evaluated
+from jaxreg.extras import require
+from jaxreg.tables.formulas.formula import Formula, parsed, values_named
+from jaxreg.tables.formulas.pitfalls import warn_of_pitfalls
+from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import Frame, is_frame, series_of, without_columns
 from jaxreg.tables.schema import Schema
-from jaxreg.workflows.data import by_name, inputs
+from jaxreg.tables.survey import Survey
+from jaxreg.workflows.data import by_name, inputs, targets
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 
 
@@ -21,7 +24,9 @@ class Resolved(NamedTuple):
     used: np.ndarray  # the rows that have weight
 
     def schema(self, plain: Schema) -> FormulaSchema:
-        return FormulaSchema.learned(self.formula, plain, self.X, self.used)
+        schema = FormulaSchema.learned(self.formula, plain, self.X, self.used)
+        warn_of_pitfalls(schema, self.X, self.used)
+        return schema
 
 
 def resolved(
@@ -38,8 +43,7 @@ def resolved(
         raise ValueError("A formula needs X to be a data frame in memory, whose columns it names.")
     spare, (y, weights, offset, _) = by_name.split_off(X, y, weights, offset, groups)
     assert is_frame(spare)
-    columns = list(series_of(X))
-    left, right = parsed(text, columns, list(series_of(spare)))
+    left, right = parsed(text, list(series_of(X)), list(series_of(spare)))
     used = inputs.as_weights(weights, X.shape[0]) > 0
     if (left is None) == (y is None):
         raise ValueError(
@@ -48,22 +52,41 @@ def resolved(
         )
     if left is not None:
         _check_target(left, right)
-        names = left.columns if len(left.columns) > 1 else left.columns[0]
-        y = by_name.values_of(X, names) if left.plain else evaluated(left, X, used)
+        y = _target(left, X, used)
     right = right if intercept else right.without_intercept()
     if not right.terms:
         raise ValueError(f"The formula {text!r} has no terms and no intercept. Add some.")
-    unused = [name for name in columns if name not in right.columns]
-    # A frame with no columns may forget its rows, so 'y ~ 1' keeps one that it does not read.
-    X = without_columns(X, unused if right.columns else unused[1:])
+    X = _only(X, right.columns)
     return Resolved(X=X, y=y, weights=weights, offset=offset, formula=right, used=used)
+
+
+def _only(X: Frame, columns: list[str]) -> Frame:
+    """With no columns, as for 'y ~ 1', only a pandas frame is sure to remember its rows."""
+    kept = without_columns(X, [name for name in series_of(X) if name not in columns])
+    if kept.shape[0] == X.shape[0]:
+        return kept
+    return require("pandas", "formulas").DataFrame(index=range(X.shape[0]))
+
+
+def _target(left: Formula, X: Frame, used: np.ndarray) -> np.ndarray:
+    """The left side's values. Its gaps are refused, where those of a feature are filled."""
+    if left.plain:
+        return by_name.values_of(X, left.columns if len(left.columns) > 1 else left.columns[0])
+    for name in left.columns:
+        targets.check_present(by_name.values_of(X, name)[used], np.flatnonzero(used), name)
+    X, survey = _only(X, left.columns), Survey()
+    survey.add(X, 1.0 * used)
+    y = FormulaSchema.learned(left, survey.schema(), X, used).encode(X, used)[0]
+    return np.asarray(y[:, 0] if y.shape[1] == 1 else y)
 
 
 def _check_target(left: Formula, right: Formula) -> None:
     if not left.columns:
         raise ValueError(f"The left of the formula {left.text!r} names no column. Name the target.")
-    if len(left.columns) == 1 and left.columns[0] in right.columns:
+    # A difference, such as I(after - before), may well be predicted from one of its parts.
+    alone = [term for term in left.terms if len(values_named([term])) == 1]
+    for name in set(values_named(alone)) & set(right.columns):
         raise ValueError(
-            f"The target {left.columns[0]!r} is on both sides of the formula, and would predict "
+            f"The target {name!r} is on both sides of the formula, and would predict "
             "itself. Take it out of the right."
         )

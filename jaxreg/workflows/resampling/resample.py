@@ -58,6 +58,8 @@ def _scheme(job: PreparedFit, method: str, seed: int) -> Scheme:
     group = None if job.groups is None else job.groups.of(batch)
     if method == "permute" and job.groups is not None and job.groups.size == len(batch.y):
         raise ValueError("y is shuffled within groups, and each has one row. Leave out groups.")
+    if method != "permute" and job.groups is not None:
+        job.groups.warn_if_few()
     return Scheme(method=method, seed=int(seed), position=batch.position, group=group)
 
 
@@ -81,7 +83,7 @@ def _units(job: PreparedFit) -> dict[str, np.ndarray]:
     left = np.ones(len(names), bool)
     for term, features in terms.items():
         first = np.isin(np.arange(len(names)), features[:1])
-        if len(features) > 1 and job.penalty.with_companions(first)[features].all():
+        if len(features) and job.penalty.with_companions(first)[features].all():
             units[term], left[features] = features, False
     return units | {names[j]: np.array([j]) for j in np.flatnonzero(left)}
 
@@ -144,7 +146,8 @@ def resample(
         )
         found, done = alone.failed(draws), 0
         for part in parts:
-            found.mend(np.arange(done, done := done + len(part.code)), part)
+            found.mend(done + np.arange(len(part.code)), part)
+            done += len(part.code)
             count(len(part.code))
         _report(found.code.max(1), alone.causes)
         path = as_path(job, found, grid.repeat(draws))

@@ -81,8 +81,13 @@ class Resamples:
 
     @documented(draw="The draw's place in `coef`.")
     def rows(self, draw: int) -> np.ndarray:
-        """The numbers of a draw's rows, with repeats. After a permutation, the order of y."""
-        return self._scheme.rows(range(len(self))[draw])
+        """The numbers of a draw's rows, with repeats. After a permutation, the order of y.
+
+        Rows of weight 0 are in no draw.
+        """
+        if not -len(self) <= draw < len(self):
+            raise IndexError(f"There is no draw {draw}; they go from 0 to {len(self) - 1}.")
+        return self._scheme.rows(draw % len(self))
 
     @documented()
     def table(self, level: float = 0.95) -> Table:
