@@ -68,11 +68,17 @@ def scikit_learn(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.
     return _rows(model.alpha_, model.intercept_, model.coef_)
 
 
-def adelie(work: Any, X: Any, y: Any, lams: np.ndarray, tol: float) -> np.ndarray:
+def adelie(
+    work: Any, X: Any, y: Any, lams: np.ndarray, tol: float, weights: np.ndarray | None = None
+) -> np.ndarray:
     import adelie as ad
 
     cox, size = work.family == "cox", GROUP_SIZE if work.penalty == "group" else 1
-    glm = ad.glm.cox(0 * y[:, 0], *y.T.copy()) if cox else getattr(ad.glm, work.family)(y)
+    glm = (
+        ad.glm.cox(0 * y[:, 0], *y.T.copy())
+        if cox
+        else getattr(ad.glm, work.family)(y, weights=weights)
+    )
     state = ad.grpnet(
         X, glm, lmda_path=lams / len(y), groups=np.arange(0, work.n, size), intercept=not cox,
         alpha=float(work.penalty != "l2"), tol=tol * 1e-4, irls_tol=tol * 1e-4, early_exit=False,

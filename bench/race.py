@@ -12,7 +12,7 @@ import jaxreg
 from bench.contenders import jaxreg_options
 from bench.processes import PATIENCE, fastest, r_command, started, write_arrays
 from bench.results import Peers, Result, Timing
-from bench.workloads import GAMMA, GROUP_SIZE, Workload
+from bench.workloads import DRAWS, GAMMA, GROUP_SIZE, Workload
 
 ACCURACY = 1e-7
 _TOLERANCES = [10.0**-digits for digits in range(1, 11)]
@@ -63,6 +63,26 @@ class Judge:
         return float((costs / best - 1).max())
 
 
+class DrawJudge(Judge):
+    """The same for each bootstrap sample, at one lam."""
+
+    def __init__(self, work: Workload, X: Any, y: np.ndarray, lams: np.ndarray) -> None:
+        self.work, self.X, self.y, self.lams = work, X, y[:, None], lams.repeat(DRAWS)
+        self.counts = work.counts().T
+        tight = jaxreg.resample(X, y, lams[0], draws=DRAWS, tol=1e-9, **jaxreg_options(work))
+        self.least = self._costs(self.lams, tight.theta)
+
+    def _losses(self, eta: np.ndarray) -> np.ndarray:
+        return super()._losses(eta) * self.counts
+
+    def gap(self, rows: np.ndarray) -> float:
+        if len(rows) != DRAWS:
+            return np.inf
+        costs = self._costs(self.lams, rows[:, 1:])
+        self.least = np.fmin(self.least, costs)
+        return float((costs / self.least - 1).max())
+
+
 def _command(name: str, work: Workload, folder: str) -> list[str]:
     """Empty if the contender is not installed."""
     if name == "glmnet":
@@ -94,9 +114,10 @@ def _peer(name: str, work: Workload, folder: str, judge: Judge, limit: float) ->
 
 def race(work: Workload, peers: bool, limit: float) -> Result:
     X, y, lams = work.data()
-    judge = Judge(work, X, y, lams)
+    drawn = {"counts": work.counts()} if work.task == "bootstrap" else {}
+    judge = (DrawJudge if drawn else Judge)(work, X, y, lams)
     with tempfile.TemporaryDirectory() as folder:
-        write_arrays(folder, X, y=y, lams=lams)
+        write_arrays(folder, X, y=y, lams=lams, **drawn)
         try:
             with started(_command("jaxreg", work, folder)) as run:
                 (first, peak), rows = run(0, PATIENCE), _answer(work, folder)

@@ -101,7 +101,7 @@ def workload_row(work: Workload, result: Result) -> list[str]:
         missed = isinstance(result.jaxreg, Timing) and result.jaxreg.first >= work.first_within
         cells["Goal"] = f"under {1000 * work.first_within:g} ms" + " (missed)" * missed
     elif work.goal:
-        cells["Goal"] = goal_text(1, first)
+        cells["Goal"] = goal_text(work.first_goal, first)
     return [cells.get(head, "") for head in WORKLOAD_HEAD]
 
 

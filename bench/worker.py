@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from bench import contenders
+from bench import contenders, draws
 from bench.processes import peak_bytes
 from bench.workloads import STANDARD, STRESSED
 
@@ -28,7 +28,7 @@ def main(name: str, workload: str, folder: str) -> None:
         X = sparse.csc_matrix(parts, (work.m, work.n))
     else:
         X = np.asarray(np.fromfile("X").reshape(work.m, work.n), order=order)
-    contender = getattr(contenders, name.replace("-", "_"))
+    contender = getattr(draws if work.task == "bootstrap" else contenders, name.replace("-", "_"))
     if name == "jaxreg":  # imports are not counted, and touching a call makes the package's
         importlib.import_module("jax")
         _ = importlib.import_module("jaxreg").fit_cv

@@ -9,6 +9,7 @@ from scipy.signal import lfilter
 from scipy.special import expit
 
 GROUP_SIZE, GAMMA = 5, 3  # of the group lasso, and of MCP
+DRAWS = 200
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Workload:
     n: int
     goal: float  # the fastest peer's time over jaxreg's warm time; 0 sets no goals
     peers: tuple[str, ...]  # the likeliest to win first, which cuts the others short
-    task: str = "path"  # or "one", "loo", "5fold"
+    task: str = "path"  # or "one", "loo", "5fold", "bootstrap"
     family: str = "gaussian"
     penalty: str = "l2"
     grid: tuple[float, float, int] = (1, 1, 1)  # for L1, as shares of lam_max
@@ -26,6 +27,7 @@ class Workload:
     targets: int = 1
     stored: int = 0  # a sparse matrix's non-zeros in each row
     unscaled: bool = False
+    first_goal: float = 1  # the same ratio for the first call
     first_within: float = 0  # seconds allowed for the first call, in place of the peer's time
 
     def data(self) -> tuple[Any, np.ndarray, np.ndarray]:
@@ -69,6 +71,11 @@ class Workload:
     def groups(self) -> np.ndarray:
         return np.arange(self.n) // GROUP_SIZE
 
+    def counts(self) -> np.ndarray:
+        """How often each bootstrap sample holds each row. They are those of `jaxreg.resample`."""
+        drawn = (np.random.default_rng([0, k]).integers(self.m, size=self.m) for k in range(DRAWS))
+        return np.array([np.bincount(rows, minlength=self.m) for rows in drawn], float)
+
     def _survival(
         self, X: np.ndarray, signal: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -85,6 +92,12 @@ _LOGISTIC = {"family": "binomial"}
 _RIDGE = (1e5, 1e-2, 100)
 _SKLEARN_FIRST = ("scikit-learn", "adelie", "glmnet", "glum", "skglm")
 _ADELIE_FIRST = ("adelie", "glmnet", "scikit-learn", "glum", "skglm")
+_LOOPS, _L1_LOOPS = (
+    ("scikit-learn", "glmnet", "adelie"),
+    ("adelie", "scikit-learn", "skglm", "glmnet"),
+)
+_L2_DRAWS = {"task": "bootstrap", "first_goal": 5}
+_L1_DRAWS = {"task": "bootstrap", "first_goal": 2, "penalty": "l1"}
 
 STANDARD = [
     Workload("logistic-l2-path", 50_000, 200, 10, _SKLEARN_FIRST,
@@ -111,6 +124,13 @@ STANDARD = [
     Workload("mcp-tall-path", 20_000, 500, 1, ("skglm",), penalty="mcp", grid=(1, 1e-3, 100)),
     Workload("mcp-wide-path", 500, 20_000, 1, ("skglm",), penalty="mcp", grid=(1, 0.1, 100)),
     Workload("cox-l1-path", 5000, 200, 1, ("adelie", "glmnet", "skglm"), family="cox", **_L1),
+    Workload("bootstrap-ridge", 20_000, 200, 5, _LOOPS, **_L2_DRAWS),
+    Workload("bootstrap-ridge-wide", 500, 5000, 5, _LOOPS, **_L2_DRAWS, grid=(1e3, 1e3, 1)),
+    Workload("bootstrap-logistic", 20_000, 100, 5, _LOOPS, rho=0.8, **_L2_DRAWS, **_LOGISTIC),
+    Workload("bootstrap-lasso-tall", 20_000, 500, 2, _L1_LOOPS, **_L1_DRAWS, grid=(0.01, 0.01, 1)),
+    Workload("bootstrap-lasso-wide", 500, 20_000, 2, _L1_LOOPS, **_L1_DRAWS, grid=(0.1, 0.1, 1)),
+    Workload("bootstrap-logistic-l1", 10_000, 500, 2, _L1_LOOPS, **_L1_DRAWS, **_LOGISTIC,
+             grid=(0.05, 0.05, 1)),
 ]  # fmt: skip
 
 STRESSED = [
