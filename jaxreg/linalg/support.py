@@ -15,6 +15,8 @@ from jaxreg.linalg.products import crossproduct, matmul
 _AT_RISK = 10
 # It takes so many more shared entries to repay a new factorization.
 _WORTH_SHARING = 24
+# Supports that differ in more entries than this are solved one by one, each on its own entries.
+_MOST_STACKED = 96
 
 
 class SupportSolver:
@@ -40,17 +42,31 @@ class SupportSolver:
         if len(self._shared):
             half = lapack.dtrtrs(self._root, half.T, trans=1)[0].T
         if len(tail):
-            x[:, tail], pivots = stack.solve_stack(
-                self._complement.take(used, 0).take(used, 1),
+            x[:, tail], pivots = self._solve_rest(
+                used,
                 supports[:, tail],
                 rhs[:, tail] - matmul(half, coupling),
                 noise * self._scale[tail],
-                self._jitter,
             )
         if len(self._shared):
             half -= matmul(x[:, tail], coupling.T)
             x[:, self._shared] = lapack.dtrtrs(self._root, half.T)[0].T
         return x * self._scale, np.minimum(pivots, self._shared_pivot)
+
+    def _solve_rest(
+        self, used: np.ndarray, supports: np.ndarray, rhs: np.ndarray, noise: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """With the Schur complement, among those of its entries that are used."""
+        if len(used) <= _MOST_STACKED or len(rhs) == 1:
+            matrix = self._complement.take(used, 0).take(used, 1)
+            return stack.solve_stack(matrix, supports, rhs, noise, self._jitter)
+        x, pivots = np.zeros(rhs.shape), np.ones(len(rhs))
+        for row in np.flatnonzero(supports.any(1)).tolist():
+            own = np.flatnonzero(supports[row])
+            x[row, own], [pivots[row]] = self._solve_rest(
+                used[own], *(a[row : row + 1, own] for a in (supports, rhs, noise))
+            )
+        return x, pivots
 
     def _share(self, common: np.ndarray, theta: np.ndarray) -> None:
         """Factor the shared entries anew if one has left, or if many more could be shared."""

@@ -52,6 +52,18 @@ def test_draws_that_share_their_passes(m, n, penalty, lam, name, standardize, qu
     assert_draws_are_fits(X * np.linspace(1, 2, n) + 1, y, lam, draws=3, **options)
 
 
+def test_draws_whose_supports_differ_widely(quick):
+    result = assert_draws_are_fits(*problem(m=3000, n=300), 70, penalty="l1", draws=8)
+    assert ((result.selected > 0) & (result.selected < 1)).sum() > 100
+
+
+def test_a_rare_category_that_is_not_selected_costs_nothing(quick):
+    X, y = problem(m=2500, n=66)
+    X[:, 4] = np.arange(2500) == 0
+    result = assert_draws_are_fits(X, y, 50, penalty="l1", draws=8)
+    assert any(0 not in result.rows(draw) for draw in range(8)) and not result.selected[4]
+
+
 @pytest.mark.parametrize("name", ["gaussian", "binomial"])
 def test_wide_ridge_draws(name, quick):
     assert_draws_are_fits(*problem(name, 40, 200), 3, family=name, **extras(40))

@@ -6,13 +6,12 @@ import numpy as np
 
 from jaxreg.linalg import stack
 from jaxreg.objective.status import Status
-from jaxreg.paths.draws.shared import FullFit
+from jaxreg.paths.draws.shared import TIED, FullFit
 from jaxreg.paths.driver import PathDriver, run_in_step
 from jaxreg.paths.losses import Request, RowLoss
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.reweighted import ReweightedLoss
 
-_TIED = 1e-5  # a coefficient whose pull is within this share of lam could as well be in use
 _FLAT = 1e-9  # as a share of the diagonal
 
 
@@ -54,7 +53,7 @@ def _is_unique(driver: PathDriver) -> bool:
     """If not, a single fit decides between the tied columns as it always does."""
     problem, theta, lam = driver.problem, driver.fits.theta[0], driver.lams[0]
     used = driver.live & np.asarray(problem.penalty.active(theta, lam))
-    if (~used & (driver.last_pull > lam * (1 - _TIED))).any():
+    if (~used & (driver.last_pull > lam * (1 - TIED))).any():
         return False
     part = problem.restricted(np.flatnonzero(used))
     assert isinstance(part.loss, RowLoss)

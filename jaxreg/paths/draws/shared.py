@@ -13,6 +13,8 @@ from jaxreg.paths.optimum import restored
 from jaxreg.paths.problem import Fits, ScaledProblem
 from jaxreg.paths.regression import Regression
 
+TIED = 1e-5  # a coefficient whose pull is within this share of lam could as well be in use
+
 
 class Route(Protocol):
     def fits(self, counts: np.ndarray) -> Fits:

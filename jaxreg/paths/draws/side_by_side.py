@@ -1,21 +1,18 @@
 """Draws from tall data as the lanes of one Newton's method, which reads X once for them all.
 
 A draw's Hessian is near the full fit's, which serves every lane; on a small table each has its own.
-A borrowed Hessian would hide an error in a direction that a draw has lost, as when it lacks a rare
-category. So each answer counts only if a sample of its rows shows that it has kept its curvature.
+Each answer counts only if the draw has kept its curvature.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
-from jaxreg.design.host import HostDesign
 from jaxreg.objective.status import Status, Tolerances
 from jaxreg.paths.curvature import Anchor
-from jaxreg.paths.draws.shared import FullFit
+from jaxreg.paths.draws.curvature_check import CurvatureCheck, Sample
+from jaxreg.paths.draws.shared import TIED, FullFit
 from jaxreg.paths.losses import Request, RowLoss
 from jaxreg.paths.newton import Newton, run_together
 from jaxreg.paths.problem import Fits, ScaledProblem
@@ -25,16 +22,10 @@ from jaxreg.paths.upkeep import Upkeep, has_own_hessians
 # A draw must keep this share of the curvature in every direction. A step from a borrowed Hessian
 # is then at least that share of the error. Its own Hessian need only be far from singular.
 _KEPT, _KEPT_WITH_OWN = 0.05, 1e-4
-_SAMPLED = 12  # rows for each coefficient
 _FLAT = 1e-10  # as a share of the mean curvature
-_MOST_STEPS = 60  # a draw that needs more is quicker on its own
+_MOST_STEPS = 30  # a draw that needs more is quicker on its own
 _LEAST_ROWS = 4  # for each coefficient, or a draw's Hessian is too unlike the full fit's
-_MOST_COEFFICIENTS, _MOST_UNSCREENED = 2048, 256
-
-
-class Sample(NamedTuple):
-    rows: np.ndarray
-    design: HostDesign  # standardized, and weighted to stand for all the rows
+_MOST_COEFFICIENTS, _MOST_UNSCREENED, _MOST_SPARSE = 2048, 1024, 256
 
 
 def suits(full: FullFit) -> bool:
@@ -42,13 +33,12 @@ def suits(full: FullFit) -> bool:
     most = _MOST_UNSCREENED if problem.penalty.selects and full.lam else _MOST_COEFFICIENTS
     tall = problem.rows * problem.family.n_outputs >= _LEAST_ROWS * problem.size
     stored = problem.plan.outline.stored is not None
-    small = problem.size <= (_MOST_UNSCREENED if stored else most)
+    small = problem.size <= (_MOST_SPARSE if stored else most)
     return small and (tall or has_own_hessians(problem, np.array([full.lam])))
 
 
 class SideBySide:
     def __init__(self, full: FullFit, sample: Callable[[int], Sample]) -> None:
-        """`sample(size)` gives about so many rows, or all if there are no more."""
         self.full, self.entries = full, np.flatnonzero(full.problem.inv_scale)
         problem, self.start = full.problem.restricted(self.entries), full.start[self.entries]
         self.own = has_own_hessians(problem, np.array([full.lam]))
@@ -58,7 +48,7 @@ class SideBySide:
         hessian = problem.loss.evaluate([Request(self.start[None], anchor=0)])[0].hessian
         assert hessian is not None
         self.anchor = Anchor(lam=full.scaled_lam, theta=self.start, damping=0.0, hessian=hessian)
-        self.sample = sample(problem.rows if self.own else _SAMPLED * problem.size)
+        self.check = CurvatureCheck(full, sample, all_rows=self.own)
 
     def fits(self, counts: np.ndarray) -> Fits:
         full, rows, share = self.full, self.problem.loss, counts.mean()
@@ -78,9 +68,11 @@ class SideBySide:
         run_together([run])
         fits = Fits.blank(len(counts), full.problem.size)._replace(residual=run.fits.residual)
         fits.theta[:, self.entries], fits.code[:] = run.fits.theta * scale, run.fits.code
-        floor = self._least_hessian(lam)
-        for draw in np.flatnonzero(fits.code == Status.CONVERGED):
-            if lapack.dpotrf(self._hessian(factors[draw], fits.theta[draw]) - floor)[1]:
+        floor, in_play = self._least_hessian(lam), _in_play(problem, run.fits.theta, lam)
+        for draw in np.flatnonzero((fits.code == Status.CONVERGED) & in_play.any(1)):
+            at = np.flatnonzero(problem.penalty.with_companions(in_play[draw]))
+            least = floor.take(at, 0).take(at, 1)
+            if not self.check.passes(factors[draw], fits.theta[draw], self.entries[at], least):
                 fits.code[draw] = Status.MAX_STEPS
         return full.in_units_of_x(fits)
 
@@ -98,9 +90,11 @@ class SideBySide:
         margin = -_FLAT if problem.penalty.selects and lam else _FLAT
         return kept * (hessian + added) - added + margin * level * np.eye(problem.size)
 
-    def _hessian(self, factors: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """A draw's at its answer, from those of its rows that are in the sample."""
-        whole, (rows, design) = self.full.problem.loss, self.sample
-        assert isinstance(whole, RowLoss)
-        loss = replace(whole, design=design.reweighted(design.weights * factors[rows]))
-        return loss.hessian(theta).take(self.entries, 0).take(self.entries, 1)
+
+def _in_play(problem: ScaledProblem, theta: np.ndarray, lam: float) -> np.ndarray:
+    """The coefficients in use, or nearly so. A kink holds the rest at 0 at any curvature."""
+    if not (problem.penalty.selects and lam):
+        return np.ones(theta.shape, bool)
+    gradient = problem.loss.evaluate([Request(theta, place=np.arange(len(theta)))])[0].gradient
+    pull = np.asarray(problem.penalty.critical_lams(theta, gradient))
+    return (theta != 0) | (pull > lam * (1 - TIED)) | (problem.penalty.l1_weights() == 0)

@@ -9,8 +9,8 @@ from jaxreg.design.host_matrix import densified
 from jaxreg.design.predictor import predictor
 from jaxreg.objective.status import Status
 from jaxreg.paths.draws import row_span, screened, side_by_side
+from jaxreg.paths.draws.curvature_check import Sample
 from jaxreg.paths.draws.shared import FullFit, Route
-from jaxreg.paths.draws.side_by_side import Sample
 from jaxreg.paths.problem import Fits
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.data import placement
@@ -44,8 +44,8 @@ def _sample(job: PreparedFit, full: FullFit, size: int) -> Sample:
     return Sample(rows, placement.on_host(part, job.family).standardized(scaling))
 
 
-def _route(job: PreparedFit, full: FullFit) -> Route | None:
-    """None where a draw differs from the full fit in more than its weights and its columns' sds."""
+def _routes(job: PreparedFit, full: FullFit) -> list[Route]:
+    """The quickest first. None serves a draw that differs in more than weights and columns' sds."""
     penalty, family = job.penalty, job.family
     same_rows = not (job.has_gaps or family.couples_rows or dispersion.was_estimated(job))
     plain = penalty.convex and not (
@@ -53,12 +53,26 @@ def _route(job: PreparedFit, full: FullFit) -> Route | None:
     )
     centred = full.regression.intercept or not full.standardize
     if not (same_rows and plain and centred) or job.targets > 1 or job.mesh is not None:
-        return None
+        return []
     if row_span.suits(full):
-        return row_span.RowSpan(full)
+        return [row_span.RowSpan(full)]
+    routes: list[Route] = []
     if full.problem.inv_scale.any() and side_by_side.suits(full):
-        return side_by_side.SideBySide(full, partial(_sample, job, full))
-    return screened.Screened(full) if screened.suits(full) else None
+        routes.append(side_by_side.SideBySide(full, partial(_sample, job, full)))
+    if screened.suits(full):
+        routes.append(screened.Screened(full))
+    return routes
+
+
+def _follow(routes: list[Route], counts: np.ndarray, fits: Fits) -> list[Route]:
+    """Each route mends the fits that those before it left. Those that mostly succeed are kept."""
+    kept = []
+    for route in routes:
+        if len(left := np.flatnonzero(fits.code.any(1))):
+            fits.mend(left, route.fits(counts[left]))
+        if 2 * np.count_nonzero(fits.code.any(1)) <= len(left):
+            kept.append(route)
+    return kept
 
 
 def _on_its_rows(job: PreparedFit, counts: np.ndarray) -> PreparedFit:
@@ -73,17 +87,17 @@ def refits(
     job: PreparedFit, full: FullFit, alone: Alone, scheme: Scheme, draws: int
 ) -> Iterator[Fits]:
     """A few draws at a time, in order. Only a full fit that converged lends them its curvature."""
-    route = None if alone.full.code.any() else _route(job, full)
+    routes = [] if alone.full.code.any() else _routes(job, full)
     numbers = max(len(scheme.position) * job.family.n_outputs, 4 * full.theta.size)
     most, done = int(np.clip(_NUMBERS_AT_ONCE // numbers, _LEAST_AT_ONCE, _MOST_AT_ONCE)), 0
     while done < draws:
-        size = 1 if route is None else min(most if done else min(most, _TRIAL), draws - done)
+        size = min(most if done else min(most, _TRIAL), draws - done) if routes else 1
         counts = np.array([scheme.counts(draw) for draw in range(done, done + size)], float)
-        fits = alone.failed(1) if route is None else route.fits(counts)
-        left = np.flatnonzero(fits.code.any(1))
-        for at in left:
+        fits = alone.failed(size)
+        routes = _follow(routes, counts, fits)
+        for at in np.flatnonzero(fits.code.any(1)):
             tied = fits.code[at].max() == Status.ILL_POSED  # then the start decides the answer
             own = alone.fit(partial(_on_its_rows, job, counts[at]), warm=not tied)
             fits.mend(np.array([at]), own)
-        route, done = None if 2 * len(left) > size else route, done + size
+        done += size
         yield fits
