@@ -12,6 +12,7 @@ from scipy import sparse
 
 import jaxreg
 from jaxreg import ConvergenceWarning, Status, fit, resample
+from jaxreg.paths.draws.row_span import RowSpan
 from jaxreg.workflows.resampling.alone import Alone
 from tests.reference import FAMILIES, extras, overdispersed, problem, survival
 
@@ -65,8 +66,19 @@ def test_a_rare_category_that_is_not_selected_costs_nothing(quick):
 
 
 @pytest.mark.parametrize("name", ["gaussian", "binomial"])
-def test_wide_ridge_draws(name, quick):
+def test_wide_ridge_draws(name, quick, monkeypatch):
+    if name == "gaussian":  # the kernel must serve every draw
+        monkeypatch.setattr(RowSpan, "fits", None)
     assert_draws_are_fits(*problem(name, 40, 200), 3, family=name, **extras(40))
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize(("lam", "decades"), [(3, 0), (3, 5), (1e-9, 0), (1e9, 2)])
+def test_wide_least_squares_draws_at_any_scale(lam, decades, intercept, quick):
+    X, y = problem(m=40, n=200)
+    X, weights = X * np.logspace(0, decades, 200) + 3, extras(40)["weights"] * (np.arange(40) > 2)
+    X[:, 7], X[5] = 2, X[4]
+    assert_draws_are_fits(X, y + 1e4, lam, intercept=intercept, weights=weights)
 
 
 @pytest.mark.parametrize("kind", [sparse.csr_array, jnp.asarray])

@@ -16,9 +16,8 @@ _FLAT = 1e-9  # as a share of the diagonal
 
 
 def suits(full: FullFit) -> bool:
-    regression = full.regression
-    exact = regression.eps == np.finfo(float).eps  # float32 needs the checks of a single fit
-    return regression.plan.screen and regression.penalty.selects and full.lam > 0 and exact
+    selects = full.regression.penalty.selects and full.lam > 0
+    return full.regression.plan.screen and selects and full.in_float64
 
 
 class Screened:

@@ -50,6 +50,11 @@ class FullFit:
     def scaled_lam(self) -> float:
         return self.lam / float(self.regression.moments.weight)
 
+    @property
+    def in_float64(self) -> bool:
+        """A route that cannot see float32's rounding leaves it to the checks of a single fit."""
+        return bool(self.regression.eps == np.finfo(float).eps)
+
     def spreads(self, design: Design, draws: int) -> np.ndarray:
         """What multiplies each coefficient in each draw's penalty, beside the full fit's.
 

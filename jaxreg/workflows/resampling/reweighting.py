@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.design.host_matrix import densified
 from jaxreg.design.predictor import predictor
 from jaxreg.objective.status import Status
-from jaxreg.paths.draws import row_span, screened, side_by_side
+from jaxreg.paths.draws import dual, row_span, screened, side_by_side
 from jaxreg.paths.draws.curvature_check import Sample
 from jaxreg.paths.draws.shared import FullFit, Route
 from jaxreg.paths.problem import Fits
@@ -54,9 +54,9 @@ def _routes(job: PreparedFit, full: FullFit) -> list[Route]:
     centred = full.regression.intercept or not full.standardize
     if not (same_rows and plain and centred) or job.targets > 1 or job.mesh is not None:
         return []
+    routes: list[Route] = [dual.Dual(full)] if dual.suits(full) else []
     if row_span.suits(full):
-        return [row_span.RowSpan(full)]
-    routes: list[Route] = []
+        return [*routes, row_span.RowSpan(full)]
     if full.problem.inv_scale.any() and side_by_side.suits(full):
         routes.append(side_by_side.SideBySide(full, partial(_sample, job, full)))
     if screened.suits(full):
