@@ -5,6 +5,7 @@ import zipfile
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
@@ -40,6 +41,14 @@ def test_a_version_2_file_opens_whole():
     assert_allclose(model.predict(saved["rows"]), saved["predictions"], rtol=1e-13)
     assert model.cv.blend == saved["blend"] and model.dispersion == saved["dispersion"]
     assert model.cv.by_penalty.tolist() == saved["by_penalty"]
+
+
+def test_a_version_2_file_keeps_its_formula_and_errors():
+    model = jaxreg.load(DATA / "v2-formula.jaxreg")
+    saved = json.loads((DATA / "v2-formula.json").read_text())
+    assert_allclose(model.predict(pd.DataFrame(saved["rows"])), saved["predictions"], rtol=1e-12)
+    assert_allclose(model.table()["se"], saved["se"], rtol=1e-13)
+    assert model.aic == saved["aic"]
 
 
 def test_damage_is_reported(tmp_path):
