@@ -1,7 +1,7 @@
 """Contenders for the bootstrap: jaxreg's one call, and each peer in a loop.
 
 A peer gets only the rows that a draw holds, with their counts as weights, and starts from the last
-draw's answer if it can. adelie takes the whole X, which is quicker for it than a copy.
+draw's answer if it can. adelie takes the whole X: where it leads, a copy gains it nothing.
 """
 
 from collections.abc import Iterator

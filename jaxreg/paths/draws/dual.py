@@ -6,13 +6,8 @@ from scipy.linalg import lapack
 from jaxreg.design.host import HostDesign
 from jaxreg.linalg.products import crossproduct, matmul
 from jaxreg.objective.status import Status
-from jaxreg.paths.draws import row_span
 from jaxreg.paths.draws.shared import FullFit
 from jaxreg.paths.problem import Fits
-
-
-def suits(full: FullFit) -> bool:
-    return full.regression.family.quadratic and full.in_float64 and row_span.suits(full)
 
 
 class Dual:

@@ -97,4 +97,4 @@ def _in_play(problem: ScaledProblem, theta: np.ndarray, lam: float) -> np.ndarra
         return np.ones(theta.shape, bool)
     gradient = problem.loss.evaluate([Request(theta, place=np.arange(len(theta)))])[0].gradient
     pull = np.asarray(problem.penalty.critical_lams(theta, gradient))
-    return (theta != 0) | (pull > lam * (1 - TIED)) | (problem.penalty.l1_weights() == 0)
+    return np.asarray(problem.penalty.active(theta, lam)) | (pull > lam * (1 - TIED))

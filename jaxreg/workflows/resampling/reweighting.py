@@ -54,8 +54,10 @@ def _routes(job: PreparedFit, full: FullFit) -> list[Route]:
     centred = full.regression.intercept or not full.standardize
     if not (same_rows and plain and centred) or job.targets > 1 or job.mesh is not None:
         return []
-    routes: list[Route] = [dual.Dual(full)] if dual.suits(full) else []
+    routes: list[Route] = []
     if row_span.suits(full):
+        if family.quadratic and full.in_float64:
+            routes.append(dual.Dual(full))
         return [*routes, row_span.RowSpan(full)]
     if full.problem.inv_scale.any() and side_by_side.suits(full):
         routes.append(side_by_side.SideBySide(full, partial(_sample, job, full)))
