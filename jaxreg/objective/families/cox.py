@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, epsilon, namespace
+from jaxreg.linalg.running import levels, running_sum
 from jaxreg.linalg.segments import scattered, totals
 from jaxreg.objective.families import efron
 from jaxreg.objective.families.base import BaseFamily
 from jaxreg.parameters import documented
 
-_LARGEST_EXPONENT = 30  # for a row of weight 0, over the largest eta among the others
+_LARGEST_EXPONENT = 30  # for a row of weight 0, over the largest eta in its risk set
 
 
 @documented(ties="'efron' or 'breslow': how events at the same time share their risk set.")
@@ -89,8 +89,9 @@ class _Ties(NamedTuple):
 
 
 class _Risks(NamedTuple):
-    """For each sorted row. eta has been lowered so that no exponential overflows."""
+    """For each sorted row. eta is lowered by `level`, so no risk set overflows or vanishes."""
 
+    level: Array
     eta: Array
     own: Array  # exp(eta)
     at_risk: Array  # the weighted sum of that over the rows that last as long
@@ -124,25 +125,26 @@ class RiskSets(BaseFamily):
     def allows(self, y: Array) -> Array:
         return namespace(y).isfinite(y) & ((self.weights * self.event).sum() > 0)
 
-    def _later(self, values: Array) -> Array:
+    def _later(self, level: Array, values: Array) -> Array:
         """The weighted sum over each row's risk set."""
-        return (
-            (self.weights * values)[..., ::-1].cumsum(-1).take(len(self.first) - 1 - self.first, -1)
-        )
+        sums = running_sum((self.weights * values)[..., ::-1], level[..., ::-1])
+        return sums.take(len(self.first) - 1 - self.first, -1)
 
-    def _earlier(self, values: Array) -> Array:
-        """The weighted sum over the events whose risk sets hold each row."""
-        return (self.weights * self.event * values).cumsum(-1).take(self.last, -1)
+    def _earlier(self, level: Array, values: Array) -> Array:
+        """The weighted sum over the events whose risk sets hold each row. Its unit is 1 / risk."""
+        return running_sum(self.weights * self.event * values, -level).take(self.last, -1)
 
     def _among_ties(self, ties: _Ties, values: Array) -> Array:
         return totals((self.weights * self.event * values).take(ties.rows, -1), ties.label)
 
     def _risks(self, eta: Array) -> _Risks:
         xp, eta = namespace(eta), self._sorted(eta)
-        top = xp.where(self.weights > 0, eta, -np.inf).max(-1, keepdims=True)
-        eta = xp.minimum(eta - (top if xp is np else jax.lax.stop_gradient(top)), _LARGEST_EXPONENT)
+        level = levels(eta[..., ::-1], self.weights[::-1] > 0)[..., ::-1]
+        if level.shape[-1] > 1:  # rows with the same time have one risk set
+            level = level.take(self.first, -1)
+        eta = xp.minimum(eta - level, _LARGEST_EXPONENT)
         own = xp.exp(eta)
-        return _Risks(eta=eta, own=own, at_risk=_above_zero(self._later(own)))
+        return _Risks(level=level, eta=eta, own=own, at_risk=_above_zero(self._later(level, own)))
 
     def _efron(self, ties: _Ties, risks: _Risks, formula: Callable[[Array, Array], Array]) -> Array:
         """One of `efron`'s formulas, for each sorted row."""
@@ -165,9 +167,9 @@ class RiskSets(BaseFamily):
     def _expected(self, risks: _Risks) -> Array:
         """The number of events that each row was expected to have."""
         if self.ties is None:
-            return risks.own * self._earlier(1 / risks.at_risk)
+            return risks.own * self._earlier(risks.level, 1 / risks.at_risk)
         slope = self._efron(self.ties, risks, efron.slope)
-        hazard = self._earlier((1 + slope) / risks.at_risk)
+        hazard = self._earlier(risks.level, (1 + slope) / risks.at_risk)
         return risks.own * (hazard - slope * self._tied_hazard(self.ties, risks))
 
     def _loss(self, risks: _Risks) -> Array:
@@ -199,19 +201,19 @@ class RiskSets(BaseFamily):
 
     def hessian_operator(self, eta: Array, y: Array) -> Callable[[Array], Array]:
         risks, ties = self._risks(eta), self.ties
-        expected, (_, own, at_risk) = self._expected(risks), risks
+        expected, (level, _, own, at_risk) = self._expected(risks), risks
         if ties is not None:
             slope, bend = (self._efron(ties, risks, f) for f in (efron.slope, efron.curvature))
             hazard = self._tied_hazard(ties, risks)
 
         def times(change: Array) -> Array:
             v = self._sorted(change)
-            mean = self._later(own * v) / at_risk  # of v over each risk set
+            mean = self._later(level, own * v) / at_risk  # of v over each risk set
             if ties is None:
-                return self._unsorted(expected * v - own * self._earlier(mean / at_risk))
+                return self._unsorted(expected * v - own * self._earlier(level, mean / at_risk))
             tied_mean = self._tied_mean(ties, risks, v)
             turn = bend * (mean - tied_mean)
-            fall = self._earlier(((1 + slope) * mean - turn) / at_risk)
+            fall = self._earlier(level, ((1 + slope) * mean - turn) / at_risk)
             return self._unsorted(expected * v - own * (fall + hazard * (turn - slope * tied_mean)))
 
         return times
@@ -219,7 +221,7 @@ class RiskSets(BaseFamily):
     def row_scores(self, eta: np.ndarray, y: np.ndarray, change: np.ndarray) -> np.ndarray:
         """The score residuals of Lin and Wei (1989), with the sign of the loss."""
         risks, v, ties = self._risks(eta), self._sorted(change), self.ties
-        mean = self._later(risks.own * v) / risks.at_risk
+        mean = self._later(risks.level, risks.own * v) / risks.at_risk
         if ties is not None:
             slope = self._efron(ties, risks, efron.slope)
             mean += slope * (mean - self._tied_mean(ties, risks, v))
