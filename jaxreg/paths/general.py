@@ -21,6 +21,7 @@ _ROUGH_REDUCTION, _REDUCTION = 0.05, 1e-3
 _FAR = 10  # times the error that is allowed
 _FEW_STEPS, _MANY_STEPS = 40, 1000  # few where a factorization could take over
 _UNFACTORED_DOUBT = 10.0  # what is allowed for directions that they have not found
+_AFTER_REJECTION = 0.01  # a rejected step raises the damping above this
 _MOST_JOINED = 256  # the Hessian of joined targets is nearly all zeros
 
 
@@ -39,8 +40,7 @@ def needs_hessian(problem: ScaledProblem) -> bool:
 
 class GeneralCurvature:
     def __init__(self, problem: ScaledProblem, anchor: Anchor | None) -> None:
-        assert isinstance(problem.penalty, GeneralPenalty)
-        self.problem, self.penalty, self.anchor = problem, problem.penalty, anchor
+        self.problem, self.anchor = problem, anchor
         self.exact, self.hessian = anchor is None or problem.family.quadratic, None
         if anchor is not None:
             pin = anchor.hessian.trace() / problem.size
@@ -48,6 +48,9 @@ class GeneralCurvature:
 
     def step(self, lanes: Lanes, damping: np.ndarray) -> Step:
         problem, hessian, self._singular = self.problem, self.hessian, False
+        assert isinstance(problem.penalty, GeneralPenalty)
+        rejected = damping.max() >= _AFTER_REJECTION
+        self.penalty, slope = problem.penalty.for_step(lanes.theta, lanes.lam, rejected)
         if hessian is None:
             diagonal, self._times = problem.loss.linearized(lanes.theta, damping)
         else:
@@ -56,7 +59,7 @@ class GeneralCurvature:
         self._diagonal = np.maximum(diagonal, problem.eps * level)
         self._lam, self._noise = lanes.lam, lanes.noise * level**0.5
         model = LocalModel(
-            start=Point(x=lanes.theta, gradient=lanes.gradient),
+            start=Point(x=lanes.theta, gradient=lanes.gradient + slope),
             times=lambda v: self._times(np.asarray(v)),
             diagonal=self._diagonal,
             solve=self._solve,

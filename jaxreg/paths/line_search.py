@@ -99,6 +99,8 @@ class Iterates:
             self.theta, self.step, self.lam
         )
         short, rounding = self.length * self.residual < _SHORT, 10 * problem.eps * abs(self.cost)
+        if not problem.penalty.convex:  # a part of the step may then cost more than its share
+            short &= self.length == 1
         level = (self.decrease <= rounding) & (cost <= self.cost + rounding)
         return level | (short & (slope <= _OVERSHOOT * self.decrease))
 

@@ -100,6 +100,7 @@ class OwnHessian(NamedTuple):
     def step(self, problem: ScaledProblem, request: StepRequest) -> Step:
         penalty, theta, curvature = problem.penalty, request.theta, request.loss.mean_curvature
         assert isinstance(penalty, GeneralPenalty)
+        penalty, slope = penalty.for_step(theta, request.lam, request.length.min() < 1)
         diagonal = problem.hessian_diagonal(theta, request.damping) + curvature * ~problem.live
         diagonal, singular = jnp.maximum(diagonal, epsilon(theta) * curvature), jnp.array(False)
         solver: _Factored | _MatrixFree = _MatrixFree(penalty, problem, request, diagonal)
@@ -112,7 +113,7 @@ class OwnHessian(NamedTuple):
             if not penalty.has_kinks:
                 singular = jnp.any(solver.system(theta[0], problem.live).dependent)
         model = LocalModel(
-            start=Point(x=theta, gradient=request.loss.gradient),
+            start=Point(x=theta, gradient=request.loss.gradient + slope),
             times=solver.times,
             diagonal=diagonal,
             solve=solver,

@@ -78,7 +78,10 @@ def _line_search(problem: ScaledProblem, lam: Array, state: _State) -> tuple[_St
     bend = loss.gradient - state.loss.gradient + problem.penalty.curvature(lam) * length * direction
     slope, rounding = dot(bend, direction) - decrease, 10 * epsilon(cost) * jnp.abs(fits.cost)
     good = cost <= fits.cost - _ARMIJO * length * decrease
-    good |= (length * fits.residual < _SHORT_STEP) & (slope <= _OVERSHOOT * decrease)
+    short = length * fits.residual < _SHORT_STEP
+    if not problem.penalty.convex:  # a part of the step may then cost more than its share
+        short &= length == 1
+    good |= short & (slope <= _OVERSHOOT * decrease)
     good |= (decrease <= rounding) & (cost <= fits.cost + rounding)
     finite = jnp.isfinite(cost + dot(loss.gradient, 0 * theta))
     moved = running & finite & (good | first)

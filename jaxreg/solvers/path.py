@@ -1,12 +1,14 @@
 """Many lams in batches of bounded width: a few knots first, then all that lie between them."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.programs import on_cpu
-from jaxreg.objective.status import Tolerances
+from jaxreg.objective.status import SEPARABLE, Tolerances
 from jaxreg.solvers.curvature import Hessian, blank_hessian
 from jaxreg.solvers.newton import newton
 from jaxreg.solvers.results import Fits
@@ -17,6 +19,11 @@ _WILD = 20
 # So many lams share each product with X. It takes more of them to fill an accelerator.
 _CPU_LANES, _CARD_LANES = 16, 128
 _RUNGS = 64  # lams on the way down from lam_max
+
+
+class _Reached(NamedTuple):
+    theta: Array
+    ended: Array  # whether the path has, so that smaller lams only price this theta
 
 
 def _schedule(count: int, width: int, order: int) -> tuple[np.ndarray, np.ndarray]:
@@ -102,14 +109,18 @@ def _in_sequence(
     elif guess is not None:
         start = _better_start(problem, lams[0], guess)
 
-    def solve(theta: Array, lam: Array) -> tuple[Array, Fits]:
-        fits = newton(problem, lam[None, None], theta[None], limits, blank_hessian(problem), True)[
-            0
-        ]
-        return fits.theta[0], jax.tree.map(lambda a: a[0], fits)
+    def solve(last: _Reached, lam: Array) -> tuple[_Reached, Fits]:
+        theta, ended = last
+        own = limits._replace(max_steps=jnp.where(ended, 1, limits.max_steps))  # type: ignore[arg-type]
+        fits = newton(problem, lam[None, None], theta[None], own, blank_hessian(problem), True)[0]
+        fits = jax.tree.map(lambda a: a[0], fits)
+        fits = fits._replace(code=jnp.where(ended, SEPARABLE, fits.code))
+        # A penalty that has let go of separating columns will not catch them at a smaller lam.
+        ended = (fits.code[0] == SEPARABLE) & (not problem.penalty.convex)
+        return _Reached(theta=fits.theta, ended=ended), fits
 
     falling = jnp.argsort(-lams)
-    fits = jax.lax.scan(solve, start, lams[falling])[1]
+    fits = jax.lax.scan(solve, _Reached(theta=start, ended=jnp.array(False)), lams[falling])[1]
     return jax.tree.map(lambda a: a[jnp.argsort(falling)[:count]], fits)
 
 

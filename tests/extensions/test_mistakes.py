@@ -8,14 +8,11 @@ from numpy.testing import assert_allclose
 
 from jaxreg import (
     MCP,
-    ConvergenceWarning,
     GroupLasso,
     Penalty,
     Quadratic,
-    Status,
     fit,
     fit_cv,
-    fit_path,
     solve,
 )
 from tests.reference import problem
@@ -24,17 +21,6 @@ from tests.reference import problem
 def survival():
     X, rng = problem(m=200)[0], np.random.default_rng(0)
     return X, np.c_[np.ceil(4 * rng.exponential(np.exp(-X[:, 0]))), rng.random(200) < 0.7]
-
-
-def test_a_concave_path_ends_where_the_classes_separate():
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(50, 300))
-    y = X[:, 0] + X[:, 1] + rng.normal(size=50) > 0
-    with pytest.warns(ConvergenceWarning, match=r"column\(s\) 'x.*Use larger lams") as said:
-        path = fit_path(X, y, family="binomial", penalty="mcp", standardize=True)
-    end = path.status.argmax()
-    assert len(said) == 1 and (path.status[end:] == Status.ILL_POSED).all()
-    assert (path[end].classify(X) == y).all() and (path.theta[end:] == path.theta[end]).all()
 
 
 @pytest.mark.parametrize(

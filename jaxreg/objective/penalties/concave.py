@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxreg.linalg.arrays import Array, is_traced, namespace
+from jaxreg.linalg.arrays import Array, epsilon, is_traced, namespace
 from jaxreg.objective.families.base import as_parameter
 from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
@@ -47,10 +47,22 @@ class FadingLasso(GeneralPenalty):
         past, width = xp.where(past > 0, past, 0), (self.gamma - self.knee) * lam
         return past, xp.where(past < width, past, width)
 
+    def _terms(self, theta: Array, lam: Lam) -> Array:
+        """Each coefficient's penalty, which is the same to the last digit beyond gamma * lam.
+
+        Rounding there would pass for resistance, and hide that the classes are separable.
+        """
+        xp = namespace(theta, lam)
+        size, flat_from = self.scale * theta * xp.sign(theta), self.gamma * lam
+        bend = self._past_knee(theta, lam)[1] ** 2 / (2 * (self.gamma - self.knee))
+        whole = lam * xp.where(size < flat_from, size, flat_from) - bend
+        return whole - lam * size if self.l1 is None else whole  # the smooth part has no L1 term
+
     def value(self, theta: Array, lam: Lam) -> Array:
-        past, falling = self._past_knee(theta, lam)
-        rebate = falling * (past - falling / 2) / (self.gamma - self.knee)
-        return self.lasso.value(theta, lam) - rebate.sum(-1)
+        return self._terms(theta, lam).sum(-1)
+
+    def change(self, theta: Array, step: Array, lam: Lam) -> Array:
+        return (self._terms(theta + step, lam) - self._terms(theta, lam)).sum(-1)
 
     def gradient(self, theta: Array, lam: Lam) -> Array:
         fall = self._past_knee(theta, lam)[1] / (self.gamma - self.knee)
@@ -60,6 +72,15 @@ class FadingLasso(GeneralPenalty):
         past, falling = self._past_knee(theta, lam)
         curvature = -((past > 0) & (past == falling)).astype(theta.dtype) * self.scale**2
         return lambda v: curvature / (self.gamma - self.knee) * v
+
+    def for_step(self, theta: Array, lam: Lam, rejected: Array) -> tuple[Self, Array]:
+        """After a rejected step, the rebate gives way to its tangent (Zou and Li, 2008).
+
+        The model's minimum may lie beyond a hill, and then no shorter step towards it goes down.
+        Under the tangent the model is convex. The lasso is the limit of a large gamma.
+        """
+        gamma = namespace(theta, rejected).where(rejected, epsilon(theta) ** -2, self.gamma)
+        return replace(self, gamma=gamma), rejected * self.smooth_part().gradient(theta, lam)
 
     def smooth_part(self) -> BoundPenalty:
         return replace(self, l1=None)

@@ -62,6 +62,10 @@ class GeneralPenalty(BoundPenalty):
     def resistance(self, theta: Array, step: Array, lam: Lam) -> Array:
         return namespace(theta).abs(self.change(theta, step, lam))
 
+    def for_step(self, theta: Array, lam: Lam, rejected: Array) -> tuple[Self, Array | float]:
+        """The penalty that a Newton step should use, and a slope to add to the loss's gradient."""
+        return self, 0.0
+
     def prox_metric(self, diagonal: Array) -> Array:
         """The nearest diagonal above this one whose inverse `prox` can take as step lengths."""
         return diagonal
