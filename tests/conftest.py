@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 from importlib.metadata import version
@@ -7,13 +8,17 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if version("jaxlib").startswith("0.10."):  # halves compile time; jaxlib 0.12 rejects the flag
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 
 import jax
 import pytest
 
 # The problems are tiny, so compiling is nearly all of the time.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)  # tracing makes many small objects
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -92,11 +92,13 @@ def test_docstring_examples():
 
 
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "house-prices.md"))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_examples_in_the_docs(page, tmp_path, monkeypatch, request):
     import jax
 

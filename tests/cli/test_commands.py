@@ -183,6 +183,7 @@ def test_claims_with_exposure_equal_statsmodels(run, public):
         ("raw/AirQualityUCI.csv", "--target C6H6(GT) --decimal , --na -200", 9471, 1.5),
     ],
 )
+@pytest.mark.slow
 def test_real_files(run, public, name, options, rows, worst):
     model = json.loads(run(["fit", public / name, "-o", "m", "--json", *options.split()]))
     assert model["status"] == "CONVERGED" and model["cv"]["mean"] < worst

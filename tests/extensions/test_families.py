@@ -59,7 +59,7 @@ def test_cox_equals_phreg_on_repeated_rows(ties, kind):
     assert_allclose(model.predict(X, offset=OFFSET), np.exp(X @ peer.params + OFFSET), rtol=1e-7)
 
 
-@pytest.mark.parametrize("ties", ["efron", "breslow"])
+@pytest.mark.parametrize("ties", ["efron", pytest.param("breslow", marks=pytest.mark.slow)])
 def test_cox_in_the_pure_functions(ties):
     (X, y), b, options = survival(), np.linspace(-1, 1, 6), {"family": Cox(ties)}
     peer, at = peer_cox(X, y, ties), (np.r_[0, b], X, y, 0)
@@ -71,7 +71,15 @@ def test_cox_in_the_pure_functions(ties):
     )
 
 
-@pytest.mark.parametrize("penalty", ["l2", "l1", jaxreg.GroupLasso([0, 0, 1, 1, 2, 2])], ids=str)
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        pytest.param("l2", marks=pytest.mark.slow),
+        "l1",
+        pytest.param(jaxreg.GroupLasso([0, 0, 1, 1, 2, 2]), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_cox_solve_and_its_derivative(penalty):
     (X, y), w = survival(), 1 + extras()["weights"]
 

@@ -175,9 +175,12 @@ CASES = {
         "binomial",
     ),
 }
+CASE_NAMES = [
+    pytest.param(name, marks=pytest.mark.slow) if name == "joint" else name for name in CASES
+]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASE_NAMES)
 def test_the_pure_functions_agree_with_the_fit(case):
     make, name = CASES[case]
     (X, y), w = problem(name), extras()["weights"]
@@ -193,7 +196,7 @@ def test_the_pure_functions_agree_with_the_fit(case):
     )
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASE_NAMES)
 def test_solve_and_its_derivative(case):
     make, name = CASES[case]
     (X, y), w = problem(name), extras()["weights"]

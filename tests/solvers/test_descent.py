@@ -136,7 +136,7 @@ def _with_adam(rate, lam=1.0, **options):
 @pytest.mark.parametrize(
     "run",
     [
-        _with_adam,
+        pytest.param(_with_adam, marks=pytest.mark.slow),
         lambda lam: _with_adam(0.1, lam, intercept=False),
         lambda lam: jaxreg.gradient_descent(*problem(), 500 * lam, steps=3),
     ],

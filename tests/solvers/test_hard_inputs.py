@@ -107,9 +107,10 @@ def test_l1_at_a_traced_lam_of_zero_has_least_norm():
 
 @pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
 @pytest.mark.parametrize(("dtype", "allowed"), [("float32", 3e-3), ("float64", 3e-6)])
-def test_a_saturated_lasso_is_right_or_says_so(dtype, allowed, x64):
+@pytest.mark.parametrize("seeds", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_saturated_lasso_is_right_or_says_so(dtype, allowed, seeds, x64):
     lams, certified = np.array([1, 0.1, 0.01, 0.001]), 0
-    for seed, shared in np.ndindex(4, 2):
+    for seed, shared in np.ndindex(seeds, 2):
         rng = np.random.default_rng(seed)
         X = (rng.normal(size=(25, 300)) + 30 * shared * rng.normal(size=(25, 1))).astype("float32")
         X, y = X.astype(dtype), rng.normal(size=25).astype("float32").astype(dtype)
@@ -121,4 +122,4 @@ def test_a_saturated_lasso_is_right_or_says_so(dtype, allowed, x64):
             error = abs(fits.theta[:, 1:] - truth).max(1) / abs(truth).max(1)
             assert (error[fits.status == 0] < allowed).all()
             certified += (fits.status == 0).sum()
-    assert certified >= (64 if dtype == "float64" else 16)
+    assert certified >= seeds * (16 if dtype == "float64" else 4)

@@ -38,6 +38,7 @@ def test_sparse_cross_validation():
     )
 
 
+@pytest.mark.slow
 def test_spam(public):
     X, y = pytest.importorskip("sklearn.datasets").load_svmlight_file(
         public / "sms_counts.svmlight"
