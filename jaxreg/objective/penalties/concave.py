@@ -73,12 +73,14 @@ class FadingLasso(GeneralPenalty):
         curvature = -((past > 0) & (past == falling)).astype(theta.dtype) * self.scale**2
         return lambda v: curvature / (self.gamma - self.knee) * v
 
-    def for_step(self, theta: Array, lam: Lam, rejected: Array) -> tuple[Self, Array]:
+    def for_step(self, theta: Array, lam: Lam, rejected: Array) -> tuple[Self, Array | float]:
         """After a rejected step, the rebate gives way to its tangent (Zou and Li, 2008).
 
         The model's minimum may lie beyond a hill, and then no shorter step towards it goes down.
         Under the tangent the model is convex. The lasso is the limit of a large gamma.
         """
+        if not (is_traced(rejected) or rejected):
+            return self, 0.0
         gamma = namespace(theta, rejected).where(rejected, epsilon(theta) ** -2, self.gamma)
         return replace(self, gamma=gamma), rejected * self.smooth_part().gradient(theta, lam)
 
