@@ -217,3 +217,20 @@ def test_few_groups_bring_a_warning():
         result = resample(*problem(), groups=np.arange(500) % 5, draws=3)
     with pytest.raises(IndexError, match="from 0 to 2"):
         result.rows(3)
+
+
+@pytest.mark.parametrize(("lam", "factor"), [(0, 1), (3, 0)])
+def test_a_draw_without_a_category_gives_no_estimate_of_it(lam, factor):
+    rng, rare = np.random.default_rng(0), np.arange(100) < 2
+    X = np.c_[rng.normal(size=100), rare]
+    y = X @ [1, 10] + rng.normal(size=100)
+    with pytest.warns(ConvergenceWarning, match="'x1' are constant"):
+        result = resample(X, y, lam, penalty=jaxreg.L2(factor=[1, factor]))
+    seen = np.array([rare[result.rows(draw)].any() for draw in range(200)])
+    assert not result.failed and not seen.all() and not result.coef[~seen, 1].any()
+    expected = np.quantile(result.coef[seen, 1], [0.025, 0.975], method="weibull")
+    assert_allclose(result.interval()[:, 1], expected)
+    assert_allclose(
+        result.table()["se"][1:], [result.coef[:, 0].std(ddof=1), result.coef[seen, 1].std(ddof=1)]
+    )
+    assert result.plot() is not None

@@ -15,6 +15,7 @@ from jaxreg.parameters import documented
 from jaxreg.paths.draws.shared import FullFit
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.progress import uncounted
+from jaxreg.tables.text import listing
 from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.data import cluster, inputs, placement
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
@@ -73,6 +74,16 @@ def _report(code: np.ndarray, causes: list[str]) -> None:
             "out of the summaries, which may then be too narrow; .status says which. "
             + "".join(f"In one: {cause}. " for cause in causes[:1])
             + "Raise lam, or merge rare classes and categories."
+        )
+
+
+def _report_unidentified(where: np.ndarray, names: list[str]) -> None:
+    if where.any():
+        columns = listing([names[j] for j in np.flatnonzero(where.any(0))], 8)
+        warn(
+            f"In {np.count_nonzero(where.any(1)):,} of {len(where):,} draws, some of the "
+            f"unpenalized column(s) {columns} are constant, and so have no estimate. Their "
+            "summaries use the other draws. Penalize them, or merge rare categories."
         )
 
 
@@ -150,7 +161,16 @@ def resample(
             done += len(part.code)
             count(len(part.code))
         _report(found.code.max(1), alone.causes)
+        unidentified = np.zeros((draws, job.encoding.features), bool)
+        if method != "permute":
+            unidentified = reweighting.unidentified(job, full, scheme, found)
+        _report_unidentified(unidentified, job.encoding.names)
         path = as_path(job, found, grid.repeat(draws))
         return Resamples(
-            theta=path.theta, status=path.status, model=model, _scheme=scheme, _units=_units(job)
+            theta=path.theta,
+            status=path.status,
+            model=model,
+            _scheme=scheme,
+            _units=_units(job),
+            _unidentified=unidentified,
         )

@@ -27,6 +27,7 @@ class Resamples:
     model: Model  # the fit to all the rows
     _scheme: Scheme
     _units: dict[str, np.ndarray]  # the features that are selected together, by name
+    _unidentified: np.ndarray  # for each draw and feature, whether its 0 is no estimate
 
     @property
     def method(self) -> str:
@@ -50,9 +51,13 @@ class Resamples:
 
     @property
     def _sound(self) -> np.ndarray:
+        """The draws that converged, with NaN for a coefficient that one could not estimate."""
         if self.failed == len(self):
             raise ValueError("No draw has converged, so there is nothing to sum up. See .status.")
-        return self.theta[self.status == Status.CONVERGED]
+        converged = self.status == Status.CONVERGED
+        sound = self.theta[converged]
+        sound[:, 1:][self._unidentified[converged]] = np.nan
+        return sound
 
     @property
     def selected(self) -> np.ndarray:
@@ -69,7 +74,8 @@ class Resamples:
         return (1 + (null >= abs(self.model.coef) * (1 - _TIE)).sum(0)) / (1 + len(null))
 
     def _percentiles(self, level: float) -> np.ndarray:
-        return np.quantile(self._sound, [tail(level), 1 - tail(level)], axis=0, method="weibull")
+        quantile = np.nanquantile if self._unidentified.any() else np.quantile  # which is quicker
+        return quantile(self._sound, [tail(level), 1 - tail(level)], axis=0, method="weibull")
 
     @documented()
     def interval(self, level: float = 0.95) -> np.ndarray:
@@ -99,7 +105,7 @@ class Resamples:
         sound, (lower, upper), p = self._sound, self._percentiles(level), self.p
         columns = {"selected": (sound != 0).mean(0)}
         if p is None:
-            se = sound.std(0, ddof=1) if len(sound) > 1 else lower * np.nan
+            se = np.nanstd(sound, 0, ddof=1) if len(sound) > 1 else lower * np.nan
             columns |= {"se": se, "lower": lower, "upper": upper}
         else:
             columns["p"] = np.insert(p, 0, np.nan, axis=0)

@@ -85,6 +85,19 @@ def _on_its_rows(job: PreparedFit, counts: np.ndarray) -> PreparedFit:
     return job.reweighted(refilled(job, source, source)[0] if job.has_gaps else source)
 
 
+def unidentified(job: PreparedFit, full: FullFit, scheme: Scheme, fits: Fits) -> np.ndarray:
+    """For each draw and feature: whether it is unpenalized, and its column is constant there alone.
+
+    The draw's fit holds such a coefficient at 0, which is no estimate of it.
+    """
+    free = ~(np.asarray(job.penalty.penalized()) & (full.lam > 0))
+    found = (fits.theta[..., 1:] == 0).all(1) & free & (full.regression.scaling.inv_scale[1:] > 0)
+    for draw in np.flatnonzero(found.any(1)).tolist():
+        own = _on_its_rows(job, scheme.counts(draw)).regression()
+        found[draw] &= own.scaling.inv_scale[1:] == 0
+    return found
+
+
 def refits(
     job: PreparedFit, full: FullFit, alone: Alone, scheme: Scheme, draws: int
 ) -> Iterator[Fits]:
