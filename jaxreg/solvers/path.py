@@ -18,7 +18,8 @@ from jaxreg.solvers.scaled import ScaledProblem
 _WILD = 20
 # So many lams share each product with X. It takes more of them to fill an accelerator.
 _CPU_LANES, _CARD_LANES = 16, 128
-_RUNGS = 64  # lams on the way down from lam_max
+# The way down from lam_max, in the fit calls' steps, to a ten-thousandth of it.
+_RUNGS, _RUNG_RATIO = 88, 0.9
 
 
 class _Reached(NamedTuple):
@@ -95,6 +96,14 @@ def _in_batches(problem: ScaledProblem, lams: Array, limits: Tolerances, width: 
     return jax.lax.scan(solve_batch, start, plan)[0][0]
 
 
+def _rungs(problem: ScaledProblem, lams: Array) -> Array:
+    """Lams that fall from lam_max in steps of a fixed ratio, as far as the least of `lams`."""
+    start = problem.null_model()
+    pulls = problem.penalty.critical_lams(start, problem.loss(start[None]).gradient[0])
+    top = jnp.where(problem.penalty.l1_weights() > 0, pulls, 0).max()
+    return jnp.maximum(top * _RUNG_RATIO ** jnp.arange(_RUNGS, dtype=lams.dtype), lams.min())
+
+
 def _in_sequence(
     problem: ScaledProblem, lams: Array, limits: Tolerances, guess: Array | None
 ) -> Fits:
@@ -102,10 +111,7 @@ def _in_sequence(
     from lam_max, which defines its answer, and so takes no guess."""
     count, start = len(lams), problem.null_model()
     if not problem.penalty.convex:
-        pulls = problem.penalty.critical_lams(start, problem.loss(start[None]).gradient[0])
-        top = jnp.where(problem.penalty.l1_weights() > 0, pulls, 0).max().clip(lams.min())
-        rungs = top * (lams.min() / top) ** jnp.linspace(0, 1, _RUNGS, False, dtype=lams.dtype)
-        lams = jnp.append(lams, jnp.where(rungs > 0, rungs, lams.min()))
+        lams = jnp.append(lams, _rungs(problem, lams))
     elif guess is not None:
         start = _better_start(problem, lams[0], guess)
 

@@ -97,3 +97,14 @@ def test_cox_names_a_column_that_orders_the_events():
     X[:, 0] = -np.log(y[:, 0])
     with pytest.warns(ConvergenceWarning, match="separable.*'x0'"):
         assert fit(X, y, 0, family="cox").status == Status.ILL_POSED
+
+
+def test_a_concave_sweep_is_not_changed_by_its_smaller_lams(x64):
+    rng = np.random.default_rng(6)
+    X = rng.normal(size=(ROWS, 21))[:, :20]
+    y = 1.0 * (X[:, :3] @ [1.5, -1, 0.7] + rng.logistic(size=ROWS) > 0)
+    first, *others = (
+        jaxreg.sweep(X, y, np.array([8, 4, last]), family="binomial", penalty="mcp").theta[:2]
+        for last in (0.5, 1e-8, 0)
+    )
+    assert_allclose(others, [first, first], atol=1e-10)
