@@ -10,6 +10,7 @@ from jaxreg.linalg.products import matmul
 from jaxreg.objective.local_model import LocalModel, Point, minimize
 from jaxreg.objective.penalties import GeneralPenalty
 from jaxreg.paths.curvature import Anchor, Step, damping_doubt
+from jaxreg.paths.line_search import LEAST_DAMPING
 from jaxreg.paths.problem import ScaledProblem
 from jaxreg.paths.subproblem import Lanes
 
@@ -21,7 +22,7 @@ _ROUGH_REDUCTION, _REDUCTION = 0.05, 1e-3
 _FAR = 10  # times the error that is allowed
 _FEW_STEPS, _MANY_STEPS = 40, 1000  # few where a factorization could take over
 _UNFACTORED_DOUBT = 10.0  # what is allowed for directions that they have not found
-_AFTER_REJECTION = 0.01  # a rejected step raises the damping above this
+_AFTER_REJECTION = LEAST_DAMPING / 2  # a rejected step raises the damping above this
 _MOST_JOINED = 256  # the Hessian of joined targets is nearly all zeros
 
 

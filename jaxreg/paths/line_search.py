@@ -19,7 +19,7 @@ _ABSURD = 10  # where curvature has faded, a step is cut to this many times the 
 _STILL_FALLING = 0.25
 _LONG = 0.05
 _MOST_STRETCH = 2.0
-_LEAST_DAMPING = 0.02  # after a rejected step
+LEAST_DAMPING = 0.02  # after a rejected step
 
 
 @dataclass(slots=True)
@@ -84,11 +84,11 @@ class Iterates:
         """As Levenberg and Marquardt do: up after a rejected step, and down after a good one."""
         if moved.all() and not self.damping.any():
             return
-        less, more = self.damping / 4, (8 * self.damping).clip(_LEAST_DAMPING, 1)
+        less, more = self.damping / 4, (8 * self.damping).clip(LEAST_DAMPING, 1)
         if problem.family.needs_damping:
             less = np.maximum(less, problem.eps**0.75)
         else:
-            less *= (self.damping >= _LEAST_DAMPING) & (self.residual > _SHORT)
+            less *= (self.damping >= LEAST_DAMPING) & (self.residual > _SHORT)
         self.damping = np.where(moved, less, more)
 
     def _gains_unseen(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxreg.objective.penalties.concave import LAM_STEP
 from jaxreg.objective.status import Status
 from jaxreg.paths import homotopy, ties
 from jaxreg.paths.driver import PathDriver
@@ -12,8 +13,6 @@ from jaxreg.paths.problem import Fits, ScaledProblem
 from jaxreg.paths.progress import listener
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.ridge import closed_form
-
-_SMALL_STEP = 0.9  # the least ratio of one lam to the last, under a penalty that is not convex
 
 
 def optimum(regression: Regression, lams: np.ndarray, guide: np.ndarray | None = None) -> Fits:
@@ -148,7 +147,7 @@ def _mark_lost_in_rounding(problem: ScaledProblem, lams: np.ndarray, fits: Fits)
 def _from_lam_max(problem: ScaledProblem, lams: np.ndarray) -> Fits:
     """The stationary points that small steps in lam lead to, with lams added in any wide gap."""
     edges = np.append(max(problem.lam_max(problem.null), lams[0]), lams)
-    counts = np.ceil(np.log(edges[1:] / edges[:-1]) / np.log(_SMALL_STEP)).clip(1).astype(int)
+    counts = np.ceil(np.log(edges[1:] / edges[:-1]) / np.log(LAM_STEP)).clip(1).astype(int)
     rungs = [np.geomspace(edges[at], lam, counts[at] + 1)[1:] for at, lam in enumerate(lams)]
     return PathDriver(problem, np.concatenate(rungs), None).run().select(counts.cumsum() - 1)
 

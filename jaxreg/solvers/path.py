@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.programs import on_cpu
+from jaxreg.objective.penalties.concave import LAM_STEP
 from jaxreg.objective.status import SEPARABLE, Tolerances
 from jaxreg.solvers.curvature import Hessian, blank_hessian
 from jaxreg.solvers.newton import newton
@@ -18,8 +19,7 @@ from jaxreg.solvers.scaled import ScaledProblem
 _WILD = 20
 # So many lams share each product with X. It takes more of them to fill an accelerator.
 _CPU_LANES, _CARD_LANES = 16, 128
-# The way down from lam_max, in the fit calls' steps, to a ten-thousandth of it.
-_RUNGS, _RUNG_RATIO = 88, 0.9
+_RUNGS = 88  # so many steps lead from lam_max to a ten-thousandth of it
 
 
 class _Reached(NamedTuple):
@@ -101,7 +101,7 @@ def _rungs(problem: ScaledProblem, lams: Array) -> Array:
     start = problem.null_model()
     pulls = problem.penalty.critical_lams(start, problem.loss(start[None]).gradient[0])
     top = jnp.where(problem.penalty.l1_weights() > 0, pulls, 0).max()
-    return jnp.maximum(top * _RUNG_RATIO ** jnp.arange(_RUNGS, dtype=lams.dtype), lams.min())
+    return jnp.maximum(top * LAM_STEP ** jnp.arange(_RUNGS, dtype=lams.dtype), lams.min())
 
 
 def _in_sequence(

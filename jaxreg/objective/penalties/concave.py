@@ -16,6 +16,8 @@ from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
 from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.parameters import documented
 
+LAM_STEP = 0.9  # the least ratio of one lam to the last, on the path that defines the answer
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
