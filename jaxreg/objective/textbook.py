@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.lapack import solve  # `jnp.linalg.solve`, which cannot hang under `vmap`
 from jaxreg.linalg.products import matmul  # `@`, at full precision on a GPU too
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BoundPenalty
@@ -62,4 +63,4 @@ def normal_equation(gram: Array, moment: Array, lam: Array, mask: Array) -> Arra
 
     X1 is [1, X], and L = diag(mask) with mask = [0, 1, ..., 1].
     """
-    return jnp.linalg.solve(gram + lam * jnp.diag(mask), moment)
+    return solve(gram + lam * jnp.diag(mask), moment)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.products import matmul
@@ -25,7 +26,7 @@ def is_factored(problem: ScaledProblem) -> bool:
     if penalty.known_by_prox and penalty.size > SQUARE_LIMIT:
         raise ValueError(
             f"A Penalty with a prox serves up to {SQUARE_LIMIT:,} coefficients; this model has "
-            f"{penalty.size:,}. Use a built-in penalty, or gradient_descent."
+            f"{penalty.size:,}. Use a built-in penalty, or fewer columns."
         )
     return penalty.size <= (_MOST_FACTORED if penalty.selects else SQUARE_LIMIT)
 
@@ -62,7 +63,7 @@ class _Factored(NamedTuple):
             matrix = self.penalty.condition_jacobian(
                 x, gradient, with_jitter(self.hessian), self.lam
             )
-            return jnp.linalg.solve(matrix, rhs[0])[None], zero
+            return lapack.solve(matrix, rhs[0])[None], zero
         system = self.system(x, active[0] & self.live)
         return jnp.nan_to_num(system.solve(rhs[0], self.noise))[None], zero + system.error()
 

@@ -5,6 +5,7 @@ coefficients stay at 0, or move with the bound that holds them (Bertrand and oth
 differentiation for fast hyperparameter selection in non-smooth convex learning", 2022).
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jaxreg.design.block import Block
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Standardization
+from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.lanes import map_lanes
@@ -71,14 +73,23 @@ def _by_cholesky(
     if problem.penalty.known_by_prox:
         gradient = problem.loss(theta[None]).gradient[0]
         hessian = with_jitter(hessian + jnp.diag(~problem.live))
-        return jnp.linalg.solve(
-            problem.penalty.condition_jacobian(theta, gradient, hessian, lam), b
+        jacobian = problem.penalty.condition_jacobian(theta, gradient, hessian, lam)
+        return jax.lax.custom_linear_solve(
+            partial(matmul, jacobian),
+            b,
+            solve=lambda _, b: lapack.solve(jacobian, b),
+            transpose_solve=lambda _, b: lapack.solve(jacobian.T, b),
         )
     hessian += problem.penalty.hessian(theta, lam)
-    # The jitter picks one solution among dependent columns. A second solve removes its bias.
-    system = ActiveSystem.of(hessian, diagonal_of(hessian), active, jitter=epsilon(b) ** 0.75)
-    first = system.solve(b)
-    return first + system.solve(b - matmul(hessian, first))
+    fixed = jax.lax.stop_gradient(hessian)
+    system = ActiveSystem.of(fixed, diagonal_of(fixed), active, jitter=epsilon(b) ** 0.75)
+
+    def by_factor(product: Callable[[Array], Array], b: Array) -> Array:
+        """The jitter picks one solution among dependent columns. Solving again removes its bias."""
+        first = system.solve(b)
+        return first + system.solve(b - product(first))
+
+    return jax.lax.custom_linear_solve(partial(matmul, hessian), b, by_factor, symmetric=True)
 
 
 def _by_products(

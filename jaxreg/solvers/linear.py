@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 
+from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.solvers.scaled import dot, largest
@@ -30,16 +30,16 @@ class ActiveSystem(NamedTuple):
         scale = active * jax.lax.rsqrt(jnp.where(active, diagonal, 1))
         eye = jnp.eye(len(matrix), dtype=bool)
         scaled = jnp.where(eye, 1 + jitter, matrix * scale * scale[:, None])
-        root = jnp.linalg.cholesky(scaled, symmetrize_input=False)
+        root = lapack.cholesky(scaled)
         pivots = diagonal_of(root)
         return cls(root=root, scale=scale, pivots=pivots, dependent=pivots**2 < _DEPENDENT * jitter)
 
     def solve(self, b: Array, noise: Array | None = None) -> Array:
         """A part of b below `noise` is rounding, and moves no dependent column."""
-        half = solve_triangular(self.root, b * self.scale, lower=True)
+        half = lapack.solve_forward(self.root, b * self.scale)
         if noise is not None:
             half = jnp.where(self.dependent & (abs(half) * self.pivots < noise), 0, half)
-        return self.scale * solve_triangular(self.root, half, lower=True, trans=1)
+        return self.scale * lapack.solve_backward(self.root, half)
 
     def error(self) -> Array:
         """The relative error that rounding leaves in a solve."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxreg.design.standardization import Standardization
+from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.penalties import BoundPenalty
@@ -55,7 +56,7 @@ def compress(problem: Problem, scaling: Standardization) -> tuple[Problem, Compr
     # More than m free columns have no unique fit; the kept ones will be found singular.
     prior = jnp.where(ridge > 0, ridge, epsilon(z) * inv_scale**2)[rest]
     root = jnp.where(prior > 0, prior**-0.5, 0)
-    q, r = jnp.linalg.qr((z[:, rest] * root).T)
+    q, r = lapack.qr((z[:, rest] * root).T)
     size = jnp.abs(r).max(1, keepdims=True)
     r = jnp.where(size > 10 * m * epsilon(z) * size.max(), r, 0)
 
