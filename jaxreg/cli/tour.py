@@ -14,13 +14,13 @@ def _descend(X: np.ndarray, y: np.ndarray, lam: float, family: str) -> None:
     """Descent under jit at the chosen lam, and under vmap around it, against exact fits."""
     lams = lam * np.geomspace(1, 100, 16)
     exact = jaxreg.fit_path(X, y, lams, family=family).theta
-    descend = partial(jaxreg.gradient_descent, family=family, steps=10_000, history=False)
+    descend = partial(jaxreg.gradient_descent, family=family, history=False)
     with jax.enable_x64(True):
         linear = family == "gaussian"
         one = jaxreg.normal_equation(X, y, lam) if linear else exact[0]
         gap = abs(jax.jit(descend)(X, y, lam).theta - one).max()
         reference = "the closed form" if linear else "Newton's method"
-        print(f"  jit of descent    within {gap:.0e} of {reference} after 10,000 steps")
+        print(f"  jit of descent    within {gap:.0e} of {reference}")
         gap = abs(jax.vmap(descend, (None, None, 0))(X, y, lams).theta - exact).max()
         print(
             f"  vmap of descent   {len(lams)} lambdas at once, within {gap:.0e} of the exact path"

@@ -1,1 +1,1 @@
-"""Gradient descent, in the coordinates that the user gave."""
+"""Gradient descent."""

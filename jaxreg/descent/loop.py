@@ -1,4 +1,4 @@
-"""Gradient descent in one compiled loop."""
+"""`gradient_descent`, and its loop for a learning rate, an optimizer or minibatches."""
 
 import operator
 import sys
@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxreg.descent import preconditioned
 from jaxreg.descent.least_squares import from_gram
 from jaxreg.descent.minibatches import Minibatches
 from jaxreg.descent.optimizers import check_optimizer, holds_tracers, optimizer_step
-from jaxreg.descent.rate import safe_rate
+from jaxreg.descent.rate import Scales, safe_rate
 from jaxreg.descent.residual import Endpoint, status_at
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
@@ -74,6 +75,7 @@ def _run(
     batches: Minibatches | None,
     start: _State,
     method: _Method,
+    scales: Scales | None,
     slack: Array | None,
 ) -> tuple[_State, Array | None]:
     """The last state, and J before each step. With `slack`, a step may raise J by no more."""
@@ -82,7 +84,9 @@ def _run(
         (theta, rate, least, memory, order), seen = state, cost
         if batches is not None and order is not None:
             seen, order = batches.cost_at(number, order)
-        if method.optimizer is None:
+        if scales is not None:
+            new, value = scales.step(seen, theta, rate)
+        elif method.optimizer is None:
             new, value = seen.step(theta, rate)
         else:
             new, value, memory = optimizer_step(seen, theta, method.optimizer, memory)
@@ -135,9 +139,10 @@ def _descend(call: _Call, method: _Method) -> Descent:
 
     # With no bound on the curvature, an automatic rate is halved when a step raises the cost.
     bounded = problem.family.lipschitz is not None and problem.penalty.smooth_part().smooth
-    backtracks = rate is None and plain and not bounded
-    if rate is None and plain:
-        rate = safe_rate(problem, lam, theta, size)
+    scales, slack = None, None
+    if rate is None and plain and size is not None:
+        scales, slack = Scales.of(problem, lam), None if bounded else rounding
+        rate = safe_rate(problem, lam, theta, scales, size)
     start = _State(
         theta=theta,
         rate=jnp.ones_like(first) if rate is None else rate,
@@ -146,7 +151,7 @@ def _descend(call: _Call, method: _Method) -> Descent:
         order=None if size is None else jnp.arange(problem.rows.shape[0]),
     )
     batches = None if size is None or key is None else Minibatches(problem, lam, weight, key, size)
-    end, before = _run(cost, batches, start, method, rounding if backtracks else None)
+    end, before = _run(cost, batches, start, method, scales, slack)
     last, gradient = jax.value_and_grad(cost.smooth)(end.theta)
     last += cost.rest(end.theta)
 
@@ -170,8 +175,9 @@ def _descend(call: _Call, method: _Method) -> Descent:
 
 
 @documented(
-    learning_rate="The length of a step. None picks a safe one from the data.",
-    steps="How many steps to take.",
+    learning_rate="The length of a step, as a multiple of the gradient. None scales the gradient "
+    "by the curvature of J, so that raw columns converge too.",
+    steps="How many steps to take. With no rate, optimizer or minibatches, the most.",
     theta="Where to start. None is zeros.",
     optimizer="An optax optimizer, to replace the plain step.",
     batch_size="The rows in a minibatch. None is all of them.",
@@ -196,7 +202,10 @@ def gradient_descent(
     offset: ArrayLike | None = None,
     intercept: bool = True,
 ) -> Descent:
-    """Take `steps` of `gradient_step` from `theta`, or from zeros, and record J after each.
+    """Descend from `theta`, or from zeros, and record J after each step.
+
+    With a `learning_rate`, each step is `gradient_step`. With none, `jax.grad` is preconditioned,
+    descent ends once it has converged, and derivatives are those of the optimum.
 
     >>> run = gradient_descent(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), 2.0)
     >>> run.theta.round(3).tolist(), Status(int(run.status)).name
@@ -217,6 +226,10 @@ def gradient_descent(
         raise ValueError("Give learning_rate to the optimizer itself, as in optax.adam(0.1).")
     if batch_size is not None and (key is None or operator.index(batch_size) < 1):
         raise ValueError("Minibatches need a batch_size of 1 or more and key=jax.random.key(seed).")
+    if learning_rate is None and optimizer is None and batch_size is None and steps:
+        return preconditioned.descend(
+            problem, problem.as_lam(lam), theta, int(steps), bool(history)
+        )
     m, dtype = problem.rows.shape[0], problem.dtype
     rate = None if learning_rate is None else as_scalar("learning_rate", learning_rate, dtype)
     size = None if batch_size is None else min(operator.index(batch_size), m)

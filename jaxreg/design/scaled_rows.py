@@ -12,15 +12,13 @@ from jaxreg.design.device import DeviceRows, on_each_device
 from jaxreg.design.device_matrix import DeviceMatrix
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.programs import card_memory, kernel, on_cpu, room_for
+from jaxreg.linalg.programs import has_room, kernel, on_cpu, room_for
 
 T = TypeVar("T")
 
 # A pass holds about so many arrays of a block's size, such as eta, the loss and its slope.
 _TEMPORARIES = 4
 _LEAST_ROWS = 32
-# An X above this share of a card leaves no room for a copy beside the working sets.
-_HELD_SHARE = 0.25
 # On a CPU a block is quickest with so many numbers, but a product needs so many rows.
 _IN_CACHE, _FULL_SPEED_ROWS = 2**16, 2048
 
@@ -39,7 +37,8 @@ def _standardized(rows: DeviceRows, scaling: Standardization) -> DeviceRows:
     def cleaned(a: Array) -> Array:
         return jnp.where(used | (jnp.abs(a) < sane), a, 0)
 
-    z = jnp.pad(cleaned(rows.x) - scaling.centre, ((0, 0), (1, 0)), constant_values=1)
+    x = cleaned(rows.x.astype(rows.y.dtype))
+    z = jnp.pad(x - scaling.centre, ((0, 0), (1, 0)), constant_values=1)
     return rows._replace(
         x=z * scaling.inv_scale,
         y=cleaned(rows.y) - scaling.y_centre,
@@ -49,44 +48,56 @@ def _standardized(rows: DeviceRows, scaling: Standardization) -> DeviceRows:
 
 
 class ScaledRows(NamedTuple):
-    """Each block is standardized when it is read, or all are once, by `held`."""
+    """Each block is cast to y's dtype and standardized when it is read, or all are by `held`."""
 
     rows: DeviceRows
     scaling: Standardization | None  # None once rows.x is Z, with its column of ones
+    columns: Array | None = None  # those of rows.x in use, where there is no room to copy them
 
     @property
     def shape(self) -> tuple[int, int]:
         """That of X."""
-        m, columns = self.rows.shape
-        return m, columns - (self.scaling is None)
+        m, n = self.rows.shape
+        return m, n - (self.scaling is None) if self.columns is None else len(self.columns)
+
+    def _can_copy(self, columns: int) -> bool:
+        x, y = self.rows.x, self.rows.y
+        size = x.size * x.dtype.itemsize + len(x) * columns * y.dtype.itemsize
+        return has_room(size / self.rows.layout.devices)
 
     def held(self) -> "ScaledRows":
         """Z as one array, which repays its memory when there are many passes, if there is room."""
-        x = self.rows.x
-        share = x.size * x.dtype.itemsize / self.rows.layout.devices
-        if self.scaling is None or (not on_cpu() and share > _HELD_SHARE * card_memory()):
+        if self.scaling is None or not self._can_copy(self.shape[1]):
             return self
-        return ScaledRows(_standardized(self.rows, self.scaling), scaling=None)
+        return ScaledRows(self._standardized_rows(), scaling=None)
 
     def take(self, columns: np.ndarray) -> "ScaledRows":
         """The intercept's column, and these columns of X."""
-        (rows, scaling), kept = self, np.append(0, columns + 1)
+        (rows, scaling, in_use), kept = self, np.append(0, columns + 1)
         if scaling is None:
             return ScaledRows(rows._replace(x=_columns(rows.x, kept)), scaling=None)
         scaling = scaling._replace(
             centre=scaling.centre[columns], inv_scale=scaling.inv_scale[kept]
         )
-        return ScaledRows(rows._replace(x=_columns(rows.x, columns)), scaling)
+        chosen = columns if in_use is None else in_use[columns]
+        if not self._can_copy(len(chosen)):
+            return ScaledRows(rows, scaling, columns=chosen)
+        return ScaledRows(rows._replace(x=_columns(rows.x, chosen)), scaling)
+
+    def _standardized_rows(self) -> DeviceRows:
+        rows, scaling, columns = self
+        rows = rows if columns is None else rows._replace(x=_columns(rows.x, columns))
+        return rows if scaling is None else _standardized(rows, scaling)
 
     def as_block(self) -> Block:
-        rows = self.rows if self.scaling is None else _standardized(self.rows, self.scaling)
+        rows = self._standardized_rows()
         return Block(X=DeviceMatrix(rows.x), y=rows.y, weights=rows.weights, offset=rows.offset)
 
     def block_size(self, outputs: int) -> int:
         """How many rows to read at once, for work that holds so many numbers for each."""
         if self.rows.layout.whole:
             return self.shape[0]
-        outputs = max(outputs, 0 if self.scaling is None else self.shape[1])
+        outputs = max(outputs, 0 if self.scaling is None else self.rows.shape[1])
         most = max(room_for(_TEMPORARIES * outputs, self.rows.y.dtype), _LEAST_ROWS)
         return min(most, max(_IN_CACHE // outputs, _FULL_SPEED_ROWS)) if on_cpu() else most
 
@@ -137,11 +148,13 @@ def sum_blocks(
     It holds `outputs` numbers for each row. If `few` rows have weight, only those are read.
     """
 
-    def local(rows: DeviceRows, scaling: Standardization | None, *args: object) -> T:
+    def local(
+        rows: DeviceRows, scaling: Standardization | None, columns: Array | None, *args: object
+    ) -> T:
         def on_block(part: DeviceRows) -> T:
-            return function(ScaledRows(part, scaling).as_block(), *args)
+            return function(ScaledRows(part, scaling, columns).as_block(), *args)
 
         read = _rows_with_weight if few else _every_row
         return read(on_block, rows, source.block_size(outputs))
 
-    return on_each_device(local, source.rows, jax.lax.psum, source.scaling, *args)
+    return on_each_device(local, source.rows, jax.lax.psum, source.scaling, source.columns, *args)

@@ -10,6 +10,7 @@ from jaxreg.design.block import Block, silenced, weighted
 from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.families.guarded import Guarded
 
 T = TypeVar("T")
 
@@ -56,6 +57,19 @@ def loss(
         block.X.rmatvec(weighted(w, family.gradient(eta, block.y))),
         matmul(silenced(w, _curvature(block, family, damping, eta)).T, w),
     )
+
+
+def loss_by_autodiff(
+    block: Block, family: BaseFamily, damping: Damping | None, theta: Array
+) -> tuple[Array, Array, Array]:
+    """The same, with the gradient from `jax.grad`."""
+    guarded = Guarded(family, block.weights)
+
+    def total(theta: Array) -> Array:
+        return matmul(guarded.loss(block.predictor(theta), block.y).T, block.weights).sum()
+
+    value, _, curvature = loss(block, family, damping, theta)
+    return value, jax.grad(total)(theta), curvature
 
 
 def saturated_weight(block: Block, family: BaseFamily, damping: None, theta: Array) -> Array:

@@ -4,6 +4,8 @@ Each iteration makes one pass over the rows. It accepts or shortens the steps on
 the shared Hessian if that serves badly, finds the next steps, and stops the lanes that are done.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -33,6 +35,9 @@ _FEW_PASSES, _MOST_PASSES = 3, 20
 # An idle step of this size may be a ray, which only a lane's own Hessian can confirm.
 _RAY_SIZE = 1e-4
 
+# From theta and the damping to the loss, with its gradient.
+Evaluate = Callable[[Array, Array | None], Loss]
+
 
 class _Trial(NamedTuple):
     direction: Array
@@ -49,7 +54,7 @@ class _Sharing(NamedTuple):
     damping: Array | None  # for a family that needs it
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     fits: Fits
     loss: Loss  # at fits.theta
     first_cost: Array
@@ -59,20 +64,15 @@ class _State(NamedTuple):
     hessian: Hessian
 
 
-def _evaluate(problem: ScaledProblem, theta: Array, damping: Array | None) -> Loss:
-    # In float32, X'X is good enough for a Hessian, but the gradient must come from the rows.
-    if problem.gram is not None and theta.dtype == np.float64:
-        return gram_loss(problem.gram, theta)
-    loss = problem.loss(theta, damping)
-    return loss._replace(mean_curvature=jnp.where(loss.mean_curvature > 0, loss.mean_curvature, 1))
-
-
-def _line_search(problem: ScaledProblem, lam: Array, state: _State) -> tuple[_State, Array, Secant]:
+def _line_search(
+    problem: ScaledProblem, lam: Array, evaluate: Evaluate, state: State
+) -> tuple[State, Array, Secant]:
     """Evaluate the steps on trial, and accept or shorten each. Also says which moved, and how."""
     fits, (direction, decrease, length) = state.fits, state.trial
     running, first = fits.code == RUNNING, fits.steps == 0
     theta = problem.penalty.clip(fits.theta + length * direction)
-    loss = _evaluate(problem, theta, state.sharing.damping)
+    loss = evaluate(theta, state.sharing.damping)
+    loss = loss._replace(mean_curvature=jnp.where(loss.mean_curvature > 0, loss.mean_curvature, 1))
     cost = loss.value + problem.penalty.value(theta, lam)[:, None]
 
     bend = loss.gradient - state.loss.gradient + problem.penalty.curvature(lam) * length * direction
@@ -103,7 +103,7 @@ def _line_search(problem: ScaledProblem, lam: Array, state: _State) -> tuple[_St
     return state, moved, Secant(step=length * direction, change=bend)
 
 
-def _hand_over(problem: ScaledProblem, state: _State) -> _State:
+def _hand_over(problem: ScaledProblem, state: State) -> State:
     """Give the next Hessian to the anchor, whose line search then starts afresh."""
     (anchor, stale, own, _), running = state.sharing, state.fits.code == RUNNING
     # A lane keeps its own Hessian until it has moved: two that took turns might never do so.
@@ -115,7 +115,7 @@ def _hand_over(problem: ScaledProblem, state: _State) -> _State:
     )
 
 
-def _predicted_decrease(problem: ScaledProblem, lam: Array, state: _State, step: Array) -> Array:
+def _predicted_decrease(problem: ScaledProblem, lam: Array, state: State, step: Array) -> Array:
     second_order = problem.penalty.curvature(lam) * step / 2
     penalty_change = problem.penalty.change(state.fits.theta, step, lam)[:, None]
     return dot(second_order - state.loss.gradient, step) - penalty_change
@@ -161,8 +161,8 @@ def _next_sharing(sharing: _Sharing, wanted: Array, moved: Array) -> _Sharing:
 
 
 def _advance(
-    problem: ScaledProblem, lam: Array, limits: Tolerances, state: _State, step: Step, moved: Array
-) -> _State:
+    problem: ScaledProblem, lam: Array, limits: Tolerances, state: State, step: Step, moved: Array
+) -> State:
     """Stop the lanes that are done, and put the others' steps on trial."""
     fits, length, running = state.fits, state.trial.length, state.fits.code == RUNNING
     direction = step.direction - problem.common_class_shift(fits.theta + step.direction)
@@ -197,39 +197,13 @@ def _advance(
     )
 
 
-def newton(
-    problem: ScaledProblem,
-    lam: Array,
-    theta: Array,
-    limits: Tolerances,
-    hessian: Hessian,
-    blank: Array | bool,
-) -> tuple[Fits, Hessian]:
-    """Solve each lane from its theta. The Hessian comes back, for the next batch to start with."""
-
-    def iterate(state: _State) -> _State:
-        state, moved, secant = _line_search(problem, lam, state)
-        state = _hand_over(problem, state)
-        borrowed = moved & ~state.sharing.own
-        request = StepRequest(
-            theta=state.fits.theta,
-            loss=state.loss,
-            lam=lam,
-            running=state.fits.code == RUNNING,
-            length=state.trial.length,
-            damping=state.sharing.damping,
-            secant=choose(borrowed, secant, Secant(still, still)) if price else None,
-            tol=limits.inner_tol,
-        )
-        old, anchor = state.hessian, state.sharing.anchor
-        hessian = lazy_cond(state.sharing.stale, lambda: old.rebuilt(problem, request, anchor), old)
-        step = hessian.step(problem, request)
-        return _advance(problem, lam, limits, state._replace(hessian=hessian), step, moved)
-
-    price = _hessian_price(problem, len(lam))
+def first_state(
+    problem: ScaledProblem, lam: Array, theta: Array, hessian: Hessian, blank: Array | bool
+) -> State:
+    """Lanes that have yet to evaluate theta. A `blank` Hessian is built there."""
     zero, still = jnp.zeros_like(lam), jnp.zeros_like(theta)
     one, unknown, count = zero + 1, zero + jnp.inf, jnp.zeros(lam.shape, jnp.int32)
-    start = _State(
+    return State(
         fits=Fits.running(theta),
         loss=Loss(value=zero, gradient=still, mean_curvature=one),
         first_cost=zero,
@@ -243,5 +217,51 @@ def newton(
         ),
         hessian=hessian,
     )
-    end = jax.lax.while_loop(lambda state: (state.fits.code == RUNNING).any(), iterate, start)
+
+
+def is_running(state: State) -> Array:
+    return (state.fits.code == RUNNING).any()
+
+
+def iterate(
+    problem: ScaledProblem, lam: Array, limits: Tolerances, evaluate: Evaluate, state: State
+) -> State:
+    """One iteration, which calls `evaluate` once."""
+    state, moved, secant = _line_search(problem, lam, evaluate, state)
+    state = _hand_over(problem, state)
+    secant = choose(moved & ~state.sharing.own, secant, jax.tree.map(jnp.zeros_like, secant))
+    request = StepRequest(
+        theta=state.fits.theta,
+        loss=state.loss,
+        lam=lam,
+        running=state.fits.code == RUNNING,
+        length=state.trial.length,
+        damping=state.sharing.damping,
+        secant=secant if _hessian_price(problem, len(lam)) else None,
+        tol=limits.inner_tol,
+    )
+    old, anchor = state.hessian, state.sharing.anchor
+    hessian = lazy_cond(state.sharing.stale, lambda: old.rebuilt(problem, request, anchor), old)
+    step = hessian.step(problem, request)
+    return _advance(problem, lam, limits, state._replace(hessian=hessian), step, moved)
+
+
+def newton(
+    problem: ScaledProblem,
+    lam: Array,
+    theta: Array,
+    limits: Tolerances,
+    hessian: Hessian,
+    blank: Array | bool,
+) -> tuple[Fits, Hessian]:
+    """Solve each lane from its theta. The Hessian comes back, for the next batch to start with."""
+
+    def evaluate(theta: Array, damping: Array | None) -> Loss:
+        # In float32, X'X is good enough for a Hessian, but the gradient must come from the rows.
+        if problem.gram is not None and theta.dtype == np.float64:
+            return gram_loss(problem.gram, theta)
+        return problem.loss(theta, damping)
+
+    start = first_state(problem, lam, theta, hessian, blank)
+    end = jax.lax.while_loop(is_running, partial(iterate, problem, lam, limits, evaluate), start)
     return end.fits, end.hessian

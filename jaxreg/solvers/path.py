@@ -54,7 +54,7 @@ def _interpolated(logs: Array, nodes: Array, values: Array) -> Array:
     return (weights[..., None] * values).sum(1)
 
 
-def _better_start(problem: ScaledProblem, lam: Array, guess: Array) -> Array:
+def better_start(problem: ScaledProblem, lam: Array, guess: Array) -> Array:
     """The guess, unless the null model costs less, or the guess may lie far out on a ray.
 
     There the curvature is lost to rounding, and separable classes could no longer be told.
@@ -73,7 +73,7 @@ def _better_start(problem: ScaledProblem, lam: Array, guess: Array) -> Array:
 def _one_batch(
     problem: ScaledProblem, lams: Array, limits: Tolerances, guess: Array | None
 ) -> Fits:
-    start = problem.null_model() if guess is None else _better_start(problem, lams[0], guess)
+    start = problem.null_model() if guess is None else better_start(problem, lams[0], guess)
     start = jnp.tile(start, (len(lams), 1))
     return newton(problem, lams[:, None], start, limits, blank_hessian(problem), True)[0]
 
@@ -113,7 +113,7 @@ def _in_sequence(
     if not problem.penalty.convex:
         lams = jnp.append(lams, _rungs(problem, lams))
     elif guess is not None:
-        start = _better_start(problem, lams[0], guess)
+        start = better_start(problem, lams[0], guess)
 
     def solve(last: _Reached, lam: Array) -> tuple[_Reached, Fits]:
         theta, ended = last

@@ -33,7 +33,7 @@ def _centre_classes(problem: Problem, theta: Array) -> Array:
     return theta - jnp.concatenate([theta[..., :1].mean(1), shift], axis=-1)[:, None]
 
 
-def _restored(problem: Problem, scaled: ScaledProblem, fits: Fits, lam: Array) -> Fits:
+def restored(problem: Problem, scaled: ScaledProblem, fits: Fits, lam: Array) -> Fits:
     scaling, penalty, cost = scaled.standardization, problem.penalty, fits.cost
     theta = scaling.to_original(fits.theta.reshape(len(lam), problem.rows.y.shape[1], -1))
     if penalty.bounded:
@@ -65,7 +65,7 @@ def _solve_as_is(
     else:
         guess = None if guess is None else scaling.to_scaled(guess).reshape(scaled.n_targets, -1)
         fits = solve_path(scaled, lam, limits, guess)
-    return _restored(problem, scaled, fits, lam)
+    return restored(problem, scaled, fits, lam)
 
 
 def _solve_smooth(

@@ -120,7 +120,7 @@ class ScaledProblem(NamedTuple):
         def pick(a: Array, axis: int = -1) -> Array:
             return jax.lax.dynamic_slice_in_dim(a, index % a.shape[axis], 1, axis % a.ndim)
 
-        (rows, pending), scaling, gram = self.source, self.standardization, self.gram
+        (rows, pending, _), scaling, gram = self.source, self.standardization, self.gram
         rows = rows._replace(y=pick(rows.y), offset=jax.tree.map(pick, rows.offset))
         scaling = scaling._replace(y_centre=pick(scaling.y_centre), y_spread=pick(scaling.y_spread))
         return self._replace(
@@ -200,9 +200,10 @@ class ScaledProblem(NamedTuple):
         lanes = len(shaped[0])
         return self._sum(blockwise.each_lane, damping, Partial(function), *shaped, outputs=lanes)
 
-    def loss(self, theta: Array, damping: Array | None = None) -> Loss:
+    def loss(self, theta: Array, damping: Array | None = None, autodiff: bool = False) -> Loss:
         """From the rows."""
-        value, gradient, curvature = self._by_lane(blockwise.loss, damping, theta)
+        formula = blockwise.loss_by_autodiff if autodiff else blockwise.loss
+        value, gradient, curvature = self._by_lane(formula, damping, theta)
         return Loss(
             value=value.reshape(*theta.shape[:-1], -1).sum(-1, keepdims=True),
             gradient=gradient.reshape(theta.shape),

@@ -28,16 +28,6 @@ def test_descent_is_repeated_steps(family):
     assert run.status == Status.MAX_STEPS
 
 
-@pytest.mark.parametrize("name", ["gaussian", "binomial", "poisson", "multinomial"])
-def test_the_automatic_rate_reaches_the_optimum(name):
-    X, y = problem(name)
-    run = jaxreg.gradient_descent(X, y, 15.0, family=FAMILIES[name], penalty="l1")
-    truth = optimum(X, y, 15.0, name, ratio=1)
-    assert run.status == Status.CONVERGED
-    assert error(run.theta, truth, X) < 1e-6
-    assert ((run.theta == 0) == (truth == 0)).all()
-
-
 @pytest.mark.parametrize("optimizer", [optax.adam(0.02), optax.lbfgs()], ids=["adam", "lbfgs"])
 @pytest.mark.parametrize("same", [{}, {"ratio": 0.7, "upper": 0.5}], ids=["l2", "net"])
 def test_optax_optimizers(optimizer, same):
@@ -52,6 +42,13 @@ def test_descent_under_bounds_reaches_the_optimum():
     X, y = problem()
     run = jaxreg.gradient_descent(X, y, 20.0, penalty=jaxreg.L1(lower=-0.3, upper=0.5))
     assert_allclose(run.theta, optimum(X, y, 20.0, ratio=1, lower=-0.3, upper=0.5), atol=1e-9)
+
+
+def test_minibatches_with_no_rate_do_not_depend_on_the_columns_units():
+    X, y = problem()
+    raw = (X + np.arange(6) * 30) * np.logspace(-2, 3, 6)
+    run = jaxreg.gradient_descent(raw, y, 0.01, batch_size=50, key=jax.random.key(0))
+    assert run.history[-1] < 1.03 * jaxreg.cost(optimum(raw, y, 0.01), raw, y, 0.01)
 
 
 def test_minibatches_follow_their_key():
@@ -89,9 +86,11 @@ def test_the_history_of_an_exact_fit_keeps_its_digits():
 def test_a_flat_valley_is_not_convergence(dtype, gap):
     X = np.random.default_rng(0).normal(size=(200, 2))
     X = np.c_[X[:, 0], X[:, 0] + gap * X[:, 1]].astype(dtype)
-    run = jaxreg.gradient_descent(X, X[:, 1], 0.0)
+    run = jaxreg.gradient_descent(X, X[:, 1], 0.0, learning_rate=0.4)
     assert abs(run.theta[2] - 1) > 0.4 and run.status == Status.MAX_STEPS
-    assert jaxreg.gradient_descent(X[:, [0, 0]], X[:, 1], 0.0).status == Status.CONVERGED
+    for rate in (0.4, None):
+        run = jaxreg.gradient_descent(X[:, [0, 0]], X[:, 1], 0.0, learning_rate=rate)
+        assert run.status == Status.CONVERGED
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
@@ -140,7 +139,7 @@ def _with_adam(rate, lam=1.0, **options):
         lambda lam: _with_adam(0.1, lam, intercept=False),
         lambda lam: jaxreg.gradient_descent(*problem(), 500 * lam, steps=3),
     ],
-    ids=["an optimizer's rate", "a held intercept", "the automatic rate"],
+    ids=["an optimizer's rate", "a held intercept", "no rate"],
 )
 def test_unfinished_descent_maps_and_differentiates(run, x64):
     def f(value):

@@ -58,11 +58,14 @@ class NegativeBinomial(BaseFamily):
 
     def loss(self, eta: Array, y: Array) -> Array:
         xp, alpha = namespace(eta, y), self._alpha
-        # The slope of y log y at 0 is -inf. As for Poisson, the lowest number stands in.
-        lowest = np.finfo(eta.dtype).min if isinstance(eta, jax.Array) else 0
-        log_y = xp.where(y > 0, xp.log(xp.where(y > 0, y, 1)), lowest)
         spread = xp.log1p(alpha * xp.exp(eta)) - xp.log1p(alpha * y)
-        return y * (log_y - eta) + (y + 1 / alpha) * spread
+        positive = xp.where(y > 0, y, 1)
+        if xp is np:
+            return y * (np.log(positive) - eta) + (y + 1 / alpha) * spread
+        # The same, in a form whose derivative by autodiff keeps its digits when y is large. The
+        # slope of y log y at 0 is -inf. As for Poisson, the lowest number stands in.
+        at_y = xp.where(y > 0, xp.log1p(1 / (alpha * positive)), np.finfo(eta.dtype).max)
+        return y * (jax.nn.softplus(-eta - xp.log(alpha)) - at_y) + spread / alpha
 
     def gradient(self, eta: Array, y: Array) -> Array:
         mean = self.mean(eta)
