@@ -31,6 +31,8 @@ SHARED = {
     "standardize": "Penalize the coefficients of columns scaled to unit sd. They are still "
     "reported in the units of X.",
     "dtype": "'float32' for quicker and rougher products with X. None is float64.",
+    "device": "Where the products with X run: 'host' for NumPy, or a `jax.Device`. None lets the "
+    "size of the work decide.",
     "mesh": "A `jax.sharding.Mesh` with one axis, over whose devices the rows are spread.",
     "tol": "The relative error in the coefficients that earns CONVERGED. None is 1e-6 in float64 "
     "and 1e-3 in float32.",

@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_expit, log_softmax
 
 from jaxreg.extras import require
 from jaxreg.inference.concordance import concordance
+from jaxreg.linalg.arrays import refuse_jax_sparse
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, family_name
 from jaxreg.objective.penalties import BasePenalty, as_penalty, penalty_name
@@ -18,7 +21,9 @@ from jaxreg.parameters import documented
 from jaxreg.tables.frames import is_frame
 from jaxreg.tables.text import listing
 from jaxreg.workflows.cv import fit_cv
+from jaxreg.workflows.data import devices
 from jaxreg.workflows.data.by_name import check_target_is_no_feature, split_off
+from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, as_weights
 from jaxreg.workflows.fit import fit
 from jaxreg.workflows.results.model import Model
@@ -51,6 +56,23 @@ class _GLM(BaseEstimator):
     tol: float | None = None
     max_steps: int | None = None
     offset: str | None = None
+    device: DeviceChoice = None
+
+    def __sklearn_clone__(self) -> Self:
+        """A `jax.Device` cannot be copied, so clones share it."""
+        without = copy(self).set_params(device=None)
+        return BaseEstimator.__sklearn_clone__(without).set_params(device=self.device)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Nor can it be pickled, so its platform and number are."""
+        device = self.device
+        stored = (device.platform, device.id) if isinstance(device, jax.Device) else device
+        return super().__getstate__() | {"device": stored}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        device = state.get("device")
+        found = devices.find(*device) if isinstance(device, tuple) else device
+        super().__setstate__(state | {"device": found})
 
     def __setattr__(self, name: str, value: object) -> None:
         """SelectFromModel knows a lasso only as "l1"."""
@@ -89,6 +111,7 @@ class _GLM(BaseEstimator):
         self.__dict__["coef_"] = value
 
     def _training(self, X: Features, y: ArrayLike, **checks: bool) -> tuple[Features, np.ndarray]:
+        refuse_jax_sparse("X", X)
         if not is_frame(X):
             return validate_data(self, X, y, accept_sparse="csr", **checks)
         # A frame keeps its text columns and gaps, which the model encodes itself.
@@ -97,6 +120,7 @@ class _GLM(BaseEstimator):
 
     def _rows(self, X: Features) -> Features:
         check_is_fitted(self)
+        refuse_jax_sparse("X", X)
         return validate_data(
             self, X, accept_sparse="csr", reset=False, skip_check_array=is_frame(X)
         )
@@ -143,7 +167,7 @@ class _Regressor(RegressorMixin, _GLM):
 
     def predict(self, X: Features, offset: PerRow = None) -> np.ndarray:
         X = self._rows(X)
-        return self.model_.predict(X, offset=offset)
+        return np.asarray(self.model_.predict(X, offset=offset))
 
     def score(self, X: Features, y: ArrayLike, sample_weight: PerRow = None) -> float:
         """R^2, or for Cox the concordance."""
@@ -152,7 +176,7 @@ class _Regressor(RegressorMixin, _GLM):
         if not self.model_.family.couples_rows:
             return super().score(X, y, sample_weight)
         eta, times = self.model_._predictor(self._rows(X), None), np.asarray(y, float)
-        return concordance(eta, times, as_weights(sample_weight, len(eta)))
+        return concordance(np.asarray(eta), times, as_weights(sample_weight, len(eta)))
 
 
 def _weighted_by_class(
@@ -199,7 +223,7 @@ class _Classifier(ClassifierMixin, _GLM):
 
     def decision_function(self, X: Features, offset: PerRow = None) -> np.ndarray:
         X = self._rows(X)
-        return self.model_._predictor(X, offset)
+        return np.asarray(self.model_._predictor(X, offset))
 
     def predict_log_proba(self, X: Features, offset: PerRow = None) -> np.ndarray:
         eta = self.decision_function(X, offset)
@@ -207,12 +231,12 @@ class _Classifier(ClassifierMixin, _GLM):
 
     def predict_proba(self, X: Features, offset: PerRow = None) -> np.ndarray:
         X = self._rows(X)
-        p = self.model_.predict(X, offset=offset)
+        p = np.asarray(self.model_.predict(X, offset=offset))
         return p if p.ndim == 2 else np.column_stack([1 - p, p])
 
     def predict(self, X: Features, offset: PerRow = None) -> np.ndarray:
         X = self._rows(X)
-        return self.model_.classify(X, offset=offset).astype(self.classes_.dtype)
+        return np.asarray(self.model_.classify(X, offset=offset), self.classes_.dtype)
 
     def score(self, X: Features, y: ArrayLike, sample_weight: PerRow = None) -> float:
         check_aligned(X=X, y=y, sample_weight=sample_weight)

@@ -15,6 +15,8 @@ if version("jaxlib").startswith("0.10."):  # halves compile time; jaxlib 0.12 re
 import jax
 import pytest
 
+from tests import forced_device
+
 # The problems are tiny, so compiling is nearly all of the time.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -30,14 +32,40 @@ def _share_programs(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["all", "sample"],
+        help="run the tests of answers, or a sample, with every fit forced onto a JAX device",
+    )
+
+
 def pytest_configure(config):
-    if config.option.markexpr == "gpu" and jax.default_backend() != "gpu":
-        raise pytest.UsageError("-m gpu asks for the GPU tests, but JAX sees no GPU.")
+    # In pyproject.toml this would import JAX before the device count above is set.
+    config.addinivalue_line("filterwarnings", "error::jaxreg.ConvergenceWarning")
+    if config.option.markexpr == "gpu":
+        if jax.default_backend() != "gpu":
+            raise pytest.UsageError(
+                "-m gpu asks for a GPU, but JAX sees none. --device=all runs the same on a CPU."
+            )
+        config.option.device = config.option.device or "all"
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("needs a GPU")
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.option.device:
+        items[:] = forced_device.chosen(items, sample=config.option.device == "sample")
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                item.add_marker("gpu")
+    else:
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(autouse=True)
+def _force_device(request, monkeypatch):
+    if request.config.option.device:
+        forced_device.force(monkeypatch)
 
 
 @pytest.fixture(autouse=True, scope="module")

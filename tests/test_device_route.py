@@ -1,6 +1,8 @@
 """What a GPU would meet, counted on the CPU with the plan of an accelerator."""
 
+import pickle
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +11,15 @@ import pandas as pd
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
 
 import jaxreg
 from jaxreg.design.device_matrix import DeviceMatrix
 from jaxreg.linalg import programs
 from jaxreg.paths import plan
+from jaxreg.sklearn import GLMClassifierCV, GLMRegressor
 from tests.reference import error, optimum, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
@@ -141,3 +146,164 @@ def test_float32_programs_hold_no_64_bit_float():
     with jax.enable_x64(True):
         program = jax.jit(lambda X, y: jaxreg.solve(X, y, 1, family="binomial")).lower(X, y)
     assert not re.search(r"f64\[|bitcast-convert", program.compile().as_text())
+
+
+@pytest.fixture
+def programs_seen(monkeypatch):
+    """The text of each program that is compiled, and the devices that it is for."""
+    from jax._src import compiler
+
+    seen, original = [], compiler.compile_or_get_cached
+
+    def spy(backend, module, devices, *args, **options):
+        seen.append((str(module), set(devices.flat)))
+        return original(backend, module, devices, *args, **options)
+
+    jax.clear_caches()
+    monkeypatch.setattr(compiler, "compile_or_get_cached", spy)
+    return seen
+
+
+def test_rejected_steps_and_collinear_columns():
+    X, y = load_breast_cancer(return_X_y=True)
+    models = [jaxreg.fit_cv(X, y, family="binomial", device=d) for d in (jax.devices()[0], "host")]
+    assert_allclose(*(model.cv.mean for model in models), rtol=1e-4)
+    X, y = problem()
+    with pytest.warns(jaxreg.ConvergenceWarning, match="collinear"):
+        model = jaxreg.fit(jnp.asarray(X[:, [0, 0]]), y, 0)
+    assert_allclose(model.coef, optimum(X[:, :1], y, 0)[1] / 2, rtol=1e-5)
+    model.predict(jnp.asarray(X[:, :2]))[0] = model.theta[0] = 0  # results can be written to
+
+
+def _as_stream(X, y):
+    return jaxreg.Stream(lambda: [(X[:200], y[:200]), (X[200:], y[200:])]), None
+
+
+KINDS = {
+    "NumPy": lambda X, y: (X, y),
+    "sparse": lambda X, y: (sparse.csr_array(X), y),
+    "on another device": lambda X, y: (jnp.asarray(X), y),
+    "stream": _as_stream,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_named_device_does_the_work(kind, programs_seen):
+    (X, y), device = problem(), jax.devices("cpu")[2]
+    X = X.astype(np.float32).astype(float)
+    given = KINDS[kind](X, y)
+    programs_seen.clear()
+    model = jaxreg.fit_cv(*given, lams=[30, 3], penalty="l1", device=device)
+    assert "on the device" in model.summary()
+    assert programs_seen and all(devices == {device} for _, devices in programs_seen)
+    assert error(model.theta, optimum(X, y, model.lam, ratio=1), X) < 1e-6
+
+
+def test_the_host_compiles_nothing_whatever_the_size(programs_seen, monkeypatch):
+    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    X, y = problem("binomial")
+    for given in (X, jax.device_put(X)):
+        draws = jaxreg.resample(given, y, family="binomial", draws=3, device="host")
+        assert "on the host" in draws.model.summary() and not programs_seen
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "gpu"}, r"jax\.devices\('gpu'\)"),
+        ({"device": 0}, r"jax\.Device"),
+        ({"mesh": jax.make_mesh((1,), ("rows",))}, "Leave one out"),
+        ({"family": "cox"}, "cox family on the host"),
+    ],
+)
+def test_what_cannot_run_on_a_device_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxreg.fit(*problem(), **{"device": jax.devices()[0]} | options)
+
+
+def test_estimators_keep_their_device_when_cloned_and_pickled():
+    (X, y), device = problem("binomial"), jax.devices("cpu")[1]
+    fitted = clone(GLMClassifierCV([30, 3], device=device)).fit(X, y)
+    assert "on the device" in fitted.model_.summary()
+    again = pickle.loads(pickle.dumps(fitted))
+    assert again.device == device and (again.predict(X) == fitted.predict(X)).all()
+    elsewhere = GLMRegressor()
+    elsewhere.__setstate__(GLMRegressor().__getstate__() | {"device": ("tpu", 0)})
+    assert elsewhere.device is None
+
+
+@pytest.mark.parametrize("name", ["gaussian", "binomial"])
+def test_data_too_large_for_the_card(name, monkeypatch):
+    X, y = problem(name, 3000, 20)
+    monkeypatch.setattr(programs, "_ASSUMED_CARD", X.nbytes)
+    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    fit = partial(jaxreg.fit_cv, X, y, [30, 3], family=name)
+    chosen, named = fit(), fit(device=jax.devices()[0])
+    assert "on the host" in chosen.summary() and "sent in blocks" in named.summary()
+    assert_allclose(named.cv.mean, chosen.cv.mean, rtol=1e-5)
+    assert error(named.theta, optimum(X, y, named.lam, name), X) < 1e-6
+    with pytest.raises(ValueError, match=r"no room.*Leave out device"):
+        jaxreg.fit(np.ones((20, 5000)), y[:20], device=jax.devices()[0])
+
+
+def _largest_array(programs_seen):
+    """In bytes, of those that the programs make. Their arguments were there already."""
+    results = (re.findall(r"(?:->|= stablehlo.*:) tensor<([\dx]+)x[fi](\d+)>\n", text)
+               for text, _ in programs_seen)  # fmt: skip
+    sizes = [
+        np.prod(list(map(int, s.split("x")))) * int(bits) / 8 for r in results for s, bits in r
+    ]
+    return max(sizes)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("gaussian", (6000, 40), {"covariance": "sandwich"}),
+        ("binomial", (2000, 300), {"penalty": "l1", "lam": 30}),
+        ("binomial", (6000, 40), {"weights": np.arange(6000) % 9 > 0}),
+        ("gaussian", (400, 3000), {}),
+    ],
+    ids=["tall", "working sets", "rows of weight 0", "wide"],
+)
+def test_no_copy_of_x_is_made_on_a_full_card(name, shape, options, programs_seen, monkeypatch):
+    X, y = (a.astype(np.float32) for a in problem(name, *shape))
+    monkeypatch.setattr(programs, "_ASSUMED_CARD", int(X.nbytes / 0.7))
+    placed, on_host = jnp.asarray(X), jaxreg.fit(X, y, family=name, **options)
+    programs_seen.clear()
+    model = jaxreg.fit(placed, y, family=name, **options)
+    assert_allclose(model.predict(placed), on_host.predict(X), atol=1e-6)
+    assert _largest_array(programs_seen) < 0.3 * X.nbytes
+
+
+@pytest.mark.parametrize("platform", ["tpu", "METAL"])
+def test_nothing_moves_by_itself_to_a_device_without_float64(platform, monkeypatch):
+    monkeypatch.setattr(programs, "_platform", lambda: platform)
+    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    X, y = problem()
+    for given, dtype in ((X, None), (X, "float32"), (jnp.asarray(X), None)):
+        assert "on the host" in jaxreg.fit(given, y, dtype=dtype).summary()
+    assert "on the device" in jaxreg.fit(jnp.asarray(X), y, dtype="float32").summary()
+    with pytest.raises(ValueError, match="dtype='float32'"):
+        jaxreg.fit(X, y, device=jax.devices()[0])
+
+
+def test_ones_own_functions_stay_on_the_cpu_of_a_host_fit(programs_seen):
+    """The second CPU device stands in for a card that is the default."""
+    own = {
+        "family": jaxreg.Family(lambda eta, y: jnp.logaddexp(0, eta) - y * eta),
+        "penalty": jaxreg.Penalty(lambda b: (b**2).sum() / 2),
+    }
+    X, y = problem("binomial")
+    with jax.default_device(jax.devices("cpu")[1]):
+        model = jaxreg.fit(X, y, **own)
+    assert error(model.theta, optimum(X, y, 1, "binomial"), X) < 1e-6
+    assert programs_seen and all(on == {jax.devices("cpu")[0]} for _, on in programs_seen)
+
+
+def test_every_product_of_a_fit_asks_for_full_precision(programs_seen):
+    X, y = problem("multinomial")
+    options = {"family": "multinomial", "dtype": "float32", "cv": "loo", "covariance": "model"}
+    jaxreg.fit_cv(jnp.asarray(X), y, [30, 3], **options).predict(jnp.asarray(X))
+    products = [line for text, _ in programs_seen for line in re.findall(r"dot_general.*", text)]
+    assert products and all("HIGHEST, HIGHEST" in line for line in products)

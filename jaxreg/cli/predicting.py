@@ -31,7 +31,7 @@ _SIGNED = re.compile(r" *[-+]\d+[.,]?\d*([eE][-+]?\d+)? *")  # a number, which i
 
 
 def _columns(model: Model, X: "Table", offset: np.ndarray | None) -> dict[str, np.ndarray]:
-    mean = model.predict(X, offset=offset)
+    mean = np.asarray(model.predict(X, offset=offset))
     if model._context.family.n_outputs > 1 and model.classes is not None:
         probabilities = {
             f"probability_{label}": p for label, p in zip(model.classes, mean.T, strict=True)

@@ -36,7 +36,7 @@ class Layout:
 
 
 class DeviceRows(NamedTuple):
-    x: Array  # (m, n)
+    x: Array  # (m, n), of any dtype. Work is done in that of y.
     y: Array  # (m, targets or classes)
     weights: Array  # (m,)
     offset: Array | None  # (m, 1), or the shape of y

@@ -30,7 +30,8 @@ class Summary(NamedTuple):
 
 def _heaviest_row(rows: DeviceRows) -> tuple[Array, ...]:
     at = rows.weights.argmax()
-    return tuple(jnp.where(rows.weights[at] > 0, a[at], -jnp.inf) for a in (rows.x, rows.y))
+    heaviest = rows.x[at].astype(rows.y.dtype), rows.y[at]
+    return tuple(jnp.where(rows.weights[at] > 0, row, -jnp.inf) for row in heaviest)
 
 
 def _powers(block: Block) -> tuple[Array, ...]:

@@ -37,13 +37,13 @@ class HostDesign:
     @classmethod
     def of(
         cls,
-        X: Stored,
+        X: Stored | MatrixView,
         y: np.ndarray,
         weights: np.ndarray,
         offset: np.ndarray | None,
         whole: bool = False,
     ) -> Self:
-        view = MatrixView.of(X)
+        view = X if isinstance(X, MatrixView) else MatrixView.of(X)
         return cls(X=view, y=y, weights=weights, offset=offset, views=[view], whole=whole)
 
     def reweighted(self, weights: np.ndarray) -> Self:

@@ -15,7 +15,7 @@ from jaxreg.design.moments import Moments
 from jaxreg.design.protocol import BlockFunction, Sums, added
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Standardization
-from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.arrays import Array, fetched
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class DeviceDesign:
 
     def moments(self, with_gram: bool, few: bool = False) -> Moments:
         """If `few` rows have weight, only those are read."""
-        moments = jax.device_get(device_moments(self.source.rows, with_gram, few))
+        moments = fetched(device_moments(self.source.rows, with_gram, few))
         return jax.tree.map(lambda a: np.asarray(a, np.float64)[()], moments)
 
     def standardized(self, scaling: Standardization) -> Self:
@@ -60,7 +60,7 @@ class DeviceDesign:
             sum_blocks(function, self.source, *self._in_dtype(args), outputs=outputs)
             for function, args, outputs in jobs
         ]
-        return [added(None, result) for result in jax.device_get(results)]
+        return [added(None, result) for result in fetched(results)]
 
     def operator(
         self, prepare: BlockFunction, apply: Callable[..., tuple[Array, ...]]

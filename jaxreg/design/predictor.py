@@ -1,16 +1,44 @@
 """eta for rows as the user gave them, computed where they are."""
 
+import math
+
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jaxreg.design.host_matrix import Stored
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
+from jaxreg.linalg.programs import kernel, on_cpu, room_for
 
 
-def predictor(X: Stored | jax.Array, theta: np.ndarray) -> Array:
+@kernel()
+def _on_device(slopes: Array, X: Array) -> Array:
+    """slopes X', in the dtype of the slopes. A card casts X to that a block at a time.
+
+    A block is some of the columns, so that rows which are spread over devices stay there.
+    """
+    (m, n), dtype = X.shape, slopes.dtype
+    whole = X.dtype == dtype or on_cpu() or jax.export.is_symbolic_dim(m * n)
+    if whole or n <= (width := room_for(max(m, 1), dtype)):
+        return matmul(slopes, X.astype(dtype).T)
+
+    def add_block(i: Array, total: Array) -> Array:
+        # The last block steps back to keep its size, and counts no column twice.
+        start = jnp.minimum(i * width, n - width)
+        own, block = (jax.lax.dynamic_slice_in_dim(a, start, width, 1) for a in (slopes, X))
+        fresh = start + jnp.arange(width) >= i * width
+        return total + matmul(own * fresh, block.astype(dtype).T)
+
+    first = matmul(slopes[:, :width], X[:, :width].astype(dtype).T)
+    return jax.lax.fori_loop(1, math.ceil(n / width), add_block, first)
+
+
+def predictor(X: Stored | jax.Array, theta: Array) -> Array:
     """theta_0 + X theta_1..n, for theta of shape (..., n + 1). Rows come first in the result."""
     slopes = theta[..., 1:].reshape(theta[..., 0].size, X.shape[1])
-    eta = matmul(slopes, X.T) if isinstance(X, Array) else (X @ slopes.T).T
+    if isinstance(X, jax.Array):
+        eta = _on_device(slopes, X)
+    else:
+        eta = matmul(slopes, X.T) if isinstance(X, Array) else (X @ slopes.T).T
     eta += theta[..., 0].reshape(-1, 1)
     return namespace(eta).moveaxis(eta.reshape(*theta.shape[:-1], X.shape[0]), -1, 0)

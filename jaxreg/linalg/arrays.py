@@ -1,13 +1,14 @@
 """The two kinds of array. A formula that asks its arguments for their namespace runs on both."""
 
 from types import ModuleType
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Array: TypeAlias = jax.Array | np.ndarray
+T = TypeVar("T")
 
 # The most coefficients for which a square matrix is ever built (128 MB in float64).
 SQUARE_LIMIT = 4096
@@ -27,3 +28,17 @@ def epsilon(a: Array) -> float:
 
 def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def fetched(tree: T) -> T:
+    """Device arrays as NumPy's, in one wait. They are copies, since JAX's own are read-only."""
+    return jax.tree.map(np.array, jax.device_get(tree))
+
+
+def refuse_jax_sparse(name: str, value: object) -> None:
+    """NumPy and JAX would take such a matrix for a list, and read it one entry at a time."""
+    if type(value).__module__.startswith("jax.experimental.sparse"):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, and jaxreg takes no jax.experimental.sparse "
+            f"array. Pass {name}.todense(), or give the fit calls a SciPy sparse matrix."
+        )

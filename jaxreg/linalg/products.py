@@ -36,6 +36,13 @@ def row_grams(a: Array) -> Array:
     return np.einsum("iak,ibk->iab", a, a) if isinstance(a, np.ndarray) else matmul(a, a.mT)
 
 
+def weighted_totals(values: Array, weights: Array) -> Array:
+    """The sum of each matrix of a stack, with a weight for each of its rows."""
+    if isinstance(values, np.ndarray):
+        return np.einsum("...ik,...i->...", values, weights)
+    return jnp.einsum("...ik,...i->...", values, weights, precision=jax.lax.Precision.HIGHEST)
+
+
 def _host_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.size * b.size <= _SINGLE_THREADED * len(b):
         return a @ b

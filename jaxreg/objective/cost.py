@@ -1,5 +1,6 @@
 """`cost`, its two gradients and `predict`: the textbook's formulas, on checked arguments."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreg.design.device import DeviceRows, on_each_device
+from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
@@ -17,11 +19,12 @@ from jaxreg.objective.penalties import BasePenalty, BoundPenalty
 from jaxreg.objective.problem import (
     Problem,
     as_array,
-    as_matrix,
     as_offset,
     as_theta,
+    leading_axes,
     make_problem,
     warn_if_offset_cancels,
+    working_dtype,
 )
 from jaxreg.parameters import documented
 
@@ -145,7 +148,23 @@ def hand_gradient(
     return _hand_gradient(theta, problem, problem.as_lam(lam))
 
 
-@documented()
+def linear_predictor(
+    theta: ArrayLike, X: ArrayLike, family: BaseFamily, offset: ArrayLike | None
+) -> jax.Array:
+    """eta, with X's leading axes, and then theta's last if it has two."""
+    theta, X = as_array("theta", theta), as_array("X", X)
+    columns = (family.n_outputs,) if family.n_outputs > 1 else theta.shape[1:2]
+    n = len(theta) - 1 if theta.ndim else 0
+    rows, dtype = leading_axes(X.shape, n), working_dtype(X, theta)
+    theta = as_theta(theta.astype(dtype), n, columns)
+    eta = predictor(X.reshape(math.prod(rows), n), theta)
+    shift = as_offset(None if offset is None else as_array("offset", offset, dtype), rows, columns)
+    if shift is not None and shift.shape[1] == 1:
+        warn_if_offset_cancels(family, shift[:, 0])
+    return jnp.reshape(eta if shift is None else eta + shift, (*rows, *columns))
+
+
+@documented(X="One row of n features, or many along any leading axes.")
 def predict(
     theta: ArrayLike,
     X: ArrayLike,
@@ -160,11 +179,5 @@ def predict(
     """
     check_aligned(X=X, offset=offset)
     theta = as_array("theta", theta)
-    X = as_matrix(X, theta)
     family = as_family(family, theta.shape[-1] if theta.ndim else None)
-    columns = (family.n_outputs,) if family.n_outputs > 1 else theta.shape[1:2]
-    theta = as_theta(theta.astype(X.dtype), X.shape[1], columns)
-    offset = None if offset is None else as_array("offset", offset, X.dtype)
-    warn_if_offset_cancels(family, offset)
-    eta = textbook.predictor(theta, X, as_offset(offset, len(X), columns))
-    return jnp.asarray(family.mean(eta if columns else eta[:, 0]))
+    return jnp.asarray(family.mean(linear_predictor(theta, X, family, offset)))

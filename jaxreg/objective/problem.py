@@ -1,5 +1,6 @@
 """The arguments that all pure functions share, with their shapes checked."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreg.design.device import DeviceRows, Layout
-from jaxreg.linalg.arrays import Array, is_traced, namespace
+from jaxreg.linalg.arrays import Array, is_traced, namespace, refuse_jax_sparse
 from jaxreg.linalg.programs import note_shape
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
@@ -104,6 +105,7 @@ class Problem:
 
 
 def as_array(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
+    refuse_jax_sparse(name, value)
     if isinstance(value, np.ndarray):
         # JAX remembers an array that a float32 program has captured, and returns it rounded.
         value = value.view()
@@ -119,16 +121,20 @@ def as_array(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> jax
     return array if dtype is None else array.astype(dtype)
 
 
+def working_dtype(*arrays: Array) -> np.dtype:
+    """The widest float type among the arrays, and float32 at least."""
+    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
+
+
 def as_matrix(X: ArrayLike, *others: Array) -> jax.Array:
-    """X in the widest float type among the arrays, and float32 at least."""
     X = as_array("X", X)
     if X.ndim != 2 or not len(X):
         raise ValueError(
             f"X must have shape (rows, columns) and at least one row; got {X.shape}. "
             "For a single feature pass X[:, None]."
         )
-    floats = [a.dtype for a in (X, *others) if jnp.issubdtype(a.dtype, jnp.floating)]
-    return X.astype(jnp.result_type(jnp.float32, *floats) if floats else float)
+    return X.astype(working_dtype(X, *others))
 
 
 def as_scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
@@ -140,12 +146,26 @@ def as_scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
     return value
 
 
-def as_offset(offset: A | None, m: int, columns: tuple[int, ...]) -> A | None:
-    """(m, 1) for an offset that all targets share, or (m, targets)."""
-    if offset is not None and offset.shape not in ((m,), (m, *columns)):
-        wanted = f"{(m,)} or {(m, *columns)}" if columns else (m,)
+def as_offset(offset: A | None, rows: tuple[int, ...], columns: tuple[int, ...]) -> A | None:
+    """(m, 1) for an offset that all targets share, or (m, targets). `rows` are X's leading axes."""
+    if offset is None:
+        return None
+    if offset.shape not in (rows, (*rows, *columns)):
+        wanted = f"{rows} or {(*rows, *columns)}" if columns else rows
         raise ValueError(f"offset must have shape {wanted}; got {offset.shape}.")
-    return None if offset is None else namespace(offset).reshape(offset, (m, -1 if m else 1))
+    shape = math.prod(rows), math.prod(offset.shape[len(rows) :])
+    return namespace(offset).reshape(offset, shape)
+
+
+def leading_axes(shape: tuple[int, ...], n: int) -> tuple[int, ...]:
+    """Those of rows to predict, which lie on the last axis and have n numbers each."""
+    if shape[-1:] != (n,):
+        cure = " For a single feature pass X[:, None]." if n == 1 else ""
+        raise ValueError(
+            f"X has {shape[-1] if shape else 'no'} columns, but the model was fitted to {n}. "
+            f"theta holds the intercept too, so X must not hold a column of ones.{cure}"
+        )
+    return shape[:-1]
 
 
 def check_y_columns(family: BaseFamily, shape: tuple[int, ...]) -> None:
@@ -237,7 +257,7 @@ def make_problem(
         x=X - jax.lax.stop_gradient(X[w.argmax()]) if family.couples_rows else X,
         y=family.fitted_part(y),
         weights=w,
-        offset=as_offset(offset, m, columns),
+        offset=as_offset(offset, (m,), columns),
         layout=Layout(whole=True) if family.couples_rows else Layout.of(X),
     )
     penalty = as_penalty(penalty)

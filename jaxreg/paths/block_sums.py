@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.linalg.products import matmul
+from jaxreg.linalg.products import matmul, weighted_totals
 from jaxreg.objective.families import BaseFamily
 
 _IN_CACHE, _MOST_HELD = 2**15, 2**24  # numbers
@@ -57,8 +57,7 @@ def _loss_and_gradient(block: Block, response: Response, eta: Array) -> tuple[Ar
     loss, gradient = response.family.loss_and_gradient(eta, response.column(block.y))
     w = response.weights(block)
     gradient *= w
-    losses = namespace(w).einsum("...ik,...i->...", loss, w[..., 0])
-    return losses, block.X.rmatvec(_as_columns(gradient))
+    return weighted_totals(loss, w[..., 0]), block.X.rmatvec(_as_columns(gradient))
 
 
 def loss_and_gradient(block: Block, response: Response, theta: Array) -> tuple[Array, Array]:

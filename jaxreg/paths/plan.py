@@ -40,10 +40,11 @@ class Outline:
     general: bool = False  # the penalty is no elastic net
     convex: bool = True
     coupled: bool = False  # the loss is no sum over rows
-    given_on_device: bool = False
+    given_on_device: bool = False  # X lies there, or the caller has named a device
+    in_blocks: bool = False  # X goes to that device a block at a time, for each pass
     promoted: bool = False  # from float32 to float64
     mesh: bool = False
-    accelerator: bool = False
+    accelerator: bool = False  # one with fast float64 and room for X is there to be chosen
 
     def under(self, penalty: BoundPenalty) -> "Outline":
         pure = penalty.separable and not (penalty.bounded or penalty.curvature(1.0).any())
@@ -70,7 +71,7 @@ class Outline:
     def wide(self) -> bool:
         """Whether the span of the rows is far smaller than the columns, and small enough to use."""
         m, n = self.rows, self.columns
-        if m is None or self.mesh:
+        if m is None or self.mesh or self.in_blocks:
             return False
         return n > 2 * m and m * self.classes < SQUARE_LIMIT // 2 and m * n <= self._most_cells
 
@@ -108,8 +109,9 @@ class Plan:
             method = "Newton's method" if outline.smooth else "proximal Newton"
             method += " on working sets" * self.screen
         method += " from X'X" * self.gram + " in the span of the rows" * self.compress
+        method += "; X is sent in blocks" * outline.in_blocks
         if outline.promoted and self.place != "host":
-            method += "; X was raised to float64, and dtype='float32' is quicker on most cards"
+            method += "; it works in float64, and dtype='float32' is quicker on most cards"
         return f"on the {self.place}: {kind} data, {method}"
 
     # The rest is decided as the path goes, from the size of the working set.
@@ -194,7 +196,7 @@ def _uses_gram(outline: Outline) -> bool:
     if not outline.quadratic or m is None:
         return outline.quadratic
     if outline.stored is not None:
-        return outline.mesh or n < min(2 * m, 512)
+        return outline.mesh or outline.in_blocks or n < min(2 * m, 512)
     if outline.smooth:
         return n <= 2 * m and n < SQUARE_LIMIT
     return n <= max(min(m, 1024), _FEW_COEFFICIENTS)
@@ -203,15 +205,22 @@ def _uses_gram(outline: Outline) -> bool:
 def _place(outline: Outline) -> Literal["host", "device", "mesh"]:
     if outline.mesh:
         return "mesh"
+    if outline.given_on_device:
+        return "device"
     if outline.rows is None or outline.stored is not None or outline.coupled:
         return "host"
-    large = outline.accelerator and outline.heavy
-    return "device" if outline.given_on_device or large else "host"
+    return "device" if outline.accelerator and outline.heavy else "host"
 
 
 def make_plan(outline: Outline) -> Plan:
     m, n, gram = outline.rows, outline.columns, _uses_gram(outline)
-    streamed = m is None or (outline.mesh and outline.stored is not None)
+    streamed = m is None or outline.in_blocks or (outline.mesh and outline.stored is not None)
+    if m is not None and outline.in_blocks and outline.coefficients > SQUARE_LIMIT:
+        raise ValueError(
+            f"The device has no room for X, of {m:,} x {n:,}, and in blocks it takes up to "
+            f"{SQUARE_LIMIT:,} coefficients; this model has {outline.coefficients:,}. "
+            "Leave out device, to fit on the host."
+        )
     if streamed and outline.coefficients > SQUARE_LIMIT:
         raise ValueError(
             f"Streams, and sparse matrices with mesh=, take up to {SQUARE_LIMIT:,} "

@@ -15,6 +15,7 @@ from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.assessment.errors import Errors
 from jaxreg.workflows.data import cluster
+from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.fit import as_path
 from jaxreg.workflows.preparation import prepared, with_penalty
@@ -126,6 +127,7 @@ def fit_cv(
     offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
+    device: DeviceChoice = None,
     mesh: Mesh | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
@@ -151,7 +153,7 @@ def fit_cv(
     options = Options(
         family=family, penalty=penalties[0], weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        formula=formula, groups=groups,
+        device=device, formula=formula, groups=groups,
     )  # fmt: skip
     cv = 5 if cv is None else cv
     with prepared(X, y, lams, options, many=True) as (job, grid, bar):

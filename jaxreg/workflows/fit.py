@@ -13,6 +13,7 @@ from jaxreg.paths.regression import Regression
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.assessment.errors import Errors
+from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.preparation import prepared
 from jaxreg.workflows.prepared import Options, PreparedFit
@@ -86,6 +87,7 @@ def fit(
     offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
+    device: DeviceChoice = None,
     mesh: Mesh | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
@@ -98,7 +100,7 @@ def fit(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        formula=formula, groups=groups,
+        device=device, formula=formula, groups=groups,
     )  # fmt: skip
     if groups is not None and covariance is None:
         raise ValueError("groups only clusters the errors of a fit. Pass covariance='sandwich'.")
@@ -127,6 +129,7 @@ def fit_path(
     offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
+    device: DeviceChoice = None,
     mesh: Mesh | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
@@ -139,7 +142,7 @@ def fit_path(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        formula=formula,
+        device=device, formula=formula,
     )  # fmt: skip
     with prepared(X, y, lams, options, many=True) as (problem, grid, bar):
         if grid is None:

@@ -7,16 +7,15 @@ from functools import cache, partial
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from jaxreg.linalg.programs import on_cpu
+from jaxreg.linalg.programs import has_fast_float64, on_cpu
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.penalties import BasePenalty, BoundPenalty, as_penalty
 from jaxreg.paths.plan import Outline, Plan, make_plan
 from jaxreg.tables.schema import Schema
-from jaxreg.workflows.data import by_formula, by_name, cluster, inputs, placement, sources
+from jaxreg.workflows.data import by_formula, by_name, cluster, devices, inputs, placement, sources
 from jaxreg.workflows.data.by_name import TableColumns
 from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
 from jaxreg.workflows.data.sources import Adapt, Encoding, Source, Stream
@@ -49,33 +48,35 @@ def _bound(penalty: BasePenalty, encoding: Encoding) -> BoundPenalty:
     return bound.simplified()
 
 
-def _plan(
-    X: Features,
-    source: Source,
-    encoding: Encoding,
-    penalty: BoundPenalty,
-    fits: int,
-    mesh: Mesh | None,
-) -> Plan:
-    batch = source.resident
-    stored = batch.X.size if batch is not None and is_sparse(batch.X) else None
+def _planned(
+    source: Source, encoding: Encoding, penalty: BoundPenalty, fits: int, options: Options
+) -> tuple[Source, Plan]:
+    """The plan, and the rows where it wants them."""
+    named, mesh = isinstance(options.device, jax.Device), options.mesh
+    in_blocks = named and not placement.can_be_sent(source)
+    source = placement.sent(source) if named and not in_blocks else source
+    X = None if source.resident is None else source.resident.X
+    stored = X.size if is_sparse(X) else None
     if stored is not None and cluster.spans_processes(mesh):
         raise ValueError("A sparse matrix is read by one process. Across machines, pass arrays.")
     outline = Outline(
-        rows=None if batch is None else cluster.total(mesh, len(batch.y)),
+        rows=None if X is None else cluster.total(mesh, X.shape[0]),
         columns=encoding.features,
         stored=stored,
         classes=encoding.family.n_outputs,
         fits=fits * encoding.targets,
         quadratic=encoding.family.quadratic,
         coupled=encoding.family.couples_rows,
-        given_on_device=isinstance(X, jax.Array),
-        promoted=getattr(X, "dtype", None) == np.float32 and encoding.dtype == np.float64,
+        given_on_device=named or isinstance(X, jax.Array),
+        in_blocks=in_blocks,
+        promoted=X is not None and X.dtype == np.float32 and encoding.dtype == np.float64,
         mesh=mesh is not None,
-    )
-    outline = outline.under(penalty)
+    ).under(penalty)
     # Asking for the platform starts JAX's backend, which small work should not wait for.
-    return make_plan(replace(outline, accelerator=not on_cpu()) if outline.heavy else outline)
+    if options.device is None and outline.heavy and not on_cpu():
+        outline = replace(outline, accelerator=has_fast_float64() and placement.can_be_sent(source))
+    plan = make_plan(outline)
+    return placement.sent(source) if plan.place == "device" and not in_blocks else source, plan
 
 
 def with_penalty(fit: PreparedFit, penalty: str | BasePenalty) -> PreparedFit:
@@ -141,13 +142,18 @@ def prepared(
     given, options = _read_formula(X, y, options)
     rest, [groups] = by_name.split_off(X, options.groups)
     X, options = rest, replace(options, groups=groups)
-    if (family := as_family(options.family, classes=2)).couples_rows:
+    family, dtype = as_family(options.family, classes=2), np.dtype(options.dtype)
+    options = replace(options, device=devices.checked(options.device, options.mesh, family, dtype))
+    if family.couples_rows:
         X, options = _on_host(X, options, family)
-    mesh, dtype = placement.as_mesh(options.mesh, X), np.dtype(options.dtype)
+    X = devices.fetched_if_misplaced(X, options.device, options.mesh, dtype)
+    options = replace(options, mesh=(mesh := placement.as_mesh(options.mesh, X)))
     # Under a caller's jit, work on concrete device arrays would otherwise be traced.
     with (
         jax.enable_x64(True),
         jax.core.eval_context(),
+        jax.default_matmul_precision("highest"),  # in the user's own loss or penalty too
+        devices.as_default(options.device, X, mesh),
         np.errstate(all="ignore"),
         progress() as bar,
     ):
@@ -167,8 +173,7 @@ def prepared(
         ))  # fmt: skip
         in_force = penalty.least_norm() if unpenalized and not penalty.bounded else penalty
         count = POINTS if grid is None else len(grid)
-        plan = _plan(X, source, encoding, in_force, count, mesh)
-        source = placement.sent(source) if plan.place == "device" else source
+        source, plan = _planned(source, encoding, in_force, count, options)
         fit = PreparedFit(
             source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh,
             plan=plan, given=data[:2],

@@ -20,6 +20,7 @@ from jaxreg.paths.problem import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.wide import ExplicitRows
 from jaxreg.workflows.data import cluster, inputs, placement
+from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.groups import Groups
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.data.sources import Encoding, Source, count_rows
@@ -41,6 +42,7 @@ class Options:
     intercept: bool
     standardize: bool
     dtype: DTypeLike | None
+    device: DeviceChoice
     mesh: Mesh | None
     tol: float | None
     max_steps: int | None

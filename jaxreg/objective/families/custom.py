@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.closures import OpenFunction, opened
-from jaxreg.linalg.programs import kernel
+from jaxreg.linalg.programs import kernel, on_the_host
 from jaxreg.objective.families.base import BaseFamily
 from jaxreg.parameters import documented
 
@@ -34,7 +34,7 @@ def _elementwise(function: Callable[..., Array], order: int, *arrays: Array) -> 
     wide = np.broadcast_arrays(*arrays)
     size = wide[0].size
     pieces = (np.resize(a, (-(-size // _PIECE), _PIECE)) for a in wide)
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+    with on_the_host(), jax.enable_x64(True), jax.ensure_compile_time_eval():
         values = [_compiled_derivative(function, order, *at) for at in zip(*pieces, strict=True)]
         return np.array(values).ravel()[:size].reshape(wide[0].shape)
 

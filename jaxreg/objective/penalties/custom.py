@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.closures import OpenFunction, opened
 from jaxreg.linalg.products import matmul
-from jaxreg.linalg.programs import kernel
+from jaxreg.linalg.programs import kernel, on_the_host
 from jaxreg.linalg.segments import ratio
 from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
 from jaxreg.objective.penalties.general import GeneralPenalty
@@ -62,7 +62,7 @@ def _mapped(rule: Callable[..., Array], function: Function, *arrays: Array) -> A
         return _by_row(rule, function, *rows).reshape(*shape, -1)
     count = len(rows[0])
     padded = np.arange(max(1 << (count - 1).bit_length(), 8)) % count  # few shapes, few programs
-    with jax.enable_x64(True):
+    with on_the_host(), jax.enable_x64(True):
         return np.array(_by_row(rule, function, *(a[padded] for a in rows)))[:count].reshape(
             *shape, -1
         )

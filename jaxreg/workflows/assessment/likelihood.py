@@ -33,7 +33,7 @@ def misfit(job: PreparedFit, theta: np.ndarray) -> Misfit:
             return Misfit(deviance=squares, pearson=squares, saturated=0 * squares)
     family, sums = job.family_on_rows, np.zeros((3, len(theta)))
     for X, given, weights, offset, *_ in job.source.batches():
-        eta = np.asarray(predictor(X, theta.astype(X.dtype)), float)
+        eta = np.asarray(predictor(X, theta.astype(given.dtype)), float)
         eta = eta if offset is None else eta + offset
         y, w = np.asarray(job.family.fitted_part(given), float), weights[:, None].astype(float)
         sums[0] += (w * family.deviance(eta, y)).sum(0)

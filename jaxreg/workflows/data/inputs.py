@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from scipy.sparse import csr_array
 
-from jaxreg.linalg.arrays import is_traced, namespace
+from jaxreg.linalg.arrays import is_traced, refuse_jax_sparse
 
 # An array, a frame of any library, a SciPy sparse matrix or a Stream. It is told apart when read.
 Features: TypeAlias = object
@@ -49,11 +49,14 @@ def _is_dict(value: object) -> bool:
     return isinstance(value, dict)
 
 
+def holds_tracers(*values: object) -> bool:
+    """A list is judged by its first entry, since it may be long."""
+    given = [value[:1] if isinstance(value, list | tuple) else value for value in values]
+    return is_traced(jax.tree.map(lambda a: None if _is_dict(a) else a, given, is_leaf=_is_dict))
+
+
 def refuse_tracers(*values: object) -> None:
-    given = [value for value in values if not isinstance(value, list | tuple)]
-    if is_traced(
-        jax.tree.map(lambda a: None if isinstance(a, dict) else a, given, is_leaf=_is_dict)
-    ):
+    if holds_tracers(*values):
         raise TypeError(
             "fit, fit_path, fit_cv and check_gradient need concrete values. "
             "Under jit, vmap or grad, use jaxreg.solve or jaxreg.sweep."
@@ -62,6 +65,7 @@ def refuse_tracers(*values: object) -> None:
 
 def numbers(name: str, value: object, dtype: DTypeLike = np.float64) -> np.ndarray:
     """`value` as floats, copied only if it must be."""
+    refuse_jax_sparse(name, value)
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(dtype), np.nan)
     try:
@@ -106,8 +110,10 @@ def complain(
 
 def check_finite(X: Matrix, position: Positions = None) -> None:
     rule = "Values must be finite: fill or drop it. Gaps in a data frame are filled for you."
+    if isinstance(X, jax.Array):  # a sum makes no array of X's size on the card
+        return None if np.isfinite(X.sum()) else check_finite(np.asarray(X), position)
     if not is_sparse(X):
-        return complain("X", X, ~namespace(X).isfinite(X), rule, position)
+        return complain("X", X, ~np.isfinite(X), rule, position)
     for at in np.flatnonzero(~np.isfinite(X.data))[:1]:
         row = np.searchsorted(X.indptr, at, "right") - 1
         row, value = row if position is None else position[row], X.data[at]
@@ -115,9 +121,13 @@ def check_finite(X: Matrix, position: Positions = None) -> None:
         raise ValueError(f"X holds {value} at row {row}, column {X.indices[at]}. {rule}")
 
 
-def as_matrix(X: Features) -> Matrix:
+def as_features(X: Features) -> Matrix:
     """In float64, but a device array is left as it is."""
-    X = X if isinstance(X, jax.Array) and not np.iscomplexobj(X) else numbers("X", X)
+    return X if isinstance(X, jax.Array) and not np.iscomplexobj(X) else numbers("X", X)
+
+
+def as_matrix(X: Features) -> Matrix:
+    X = as_features(X)
     if X.ndim != 2:
         raise ValueError(
             f"X must have shape (rows, columns); got {X.shape}. "
@@ -159,14 +169,10 @@ def host_memory() -> float:
 
 
 def check_room(
-    shape: tuple[int, ...],
-    itemsize: int,
-    copies: int = 2,
-    room: float | None = None,
-    way_out: str = _WAY_OUT,
+    shape: tuple[int, ...], itemsize: int, copies: int = 2, way_out: str = _WAY_OUT
 ) -> None:
     size = itemsize * math.prod(shape)
-    if size > 2**27 and copies * size > (free := room or host_memory()):
+    if size > 2**27 and copies * size > (free := host_memory()):
         sides = " x ".join(f"{side:,}" for side in shape)
         raise ValueError(
             f"A dense {sides} array takes {size / 1e9:,.1f} GB, and this job needs "

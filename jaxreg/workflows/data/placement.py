@@ -9,25 +9,30 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxreg.design.block import Block
 from jaxreg.design.device import DeviceRows, Layout
+from jaxreg.design.device_sparse import DeviceSparseMatrix
 from jaxreg.design.host import HostDesign
 from jaxreg.design.host_matrix import densified
+from jaxreg.design.moments import Moments
 from jaxreg.design.on_device import DeviceDesign, power_of_two
 from jaxreg.design.protocol import Design
 from jaxreg.design.standardization import Standardization
 from jaxreg.design.stream import StreamDesign
 from jaxreg.design.views import MatrixView
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.programs import card_memory, note_shape, on_cpu, room_for
+from jaxreg.linalg.programs import can_receive, has_room, note_shape, room_for
 from jaxreg.objective.families import BaseFamily
 from jaxreg.paths.plan import Plan
 from jaxreg.paths.progress import listener
 from jaxreg.paths.wide import ExplicitRows
 from jaxreg.workflows.data import cluster
-from jaxreg.workflows.data.inputs import Batch, Features, check_room
+from jaxreg.workflows.data.inputs import Batch, Features, is_sparse
 from jaxreg.workflows.data.sources import Source
 
 # The numbers in a dense block of rows that is made for one use (16 MB).
 _BLOCK = 2**21
+# Arrays of X's size that are held at once: while a fold fills its gaps, and to find the rows' span.
+_COPIES_WITH_GAPS, _COPIES_FOR_SPAN = 4, 5
+_BYTES_AN_ENTRY = 64  # of a sparse X: its value and place, padded, in X and in a working set
 
 
 def as_mesh(mesh: Mesh | None, X: Features) -> Mesh | None:
@@ -55,19 +60,27 @@ def readable(X: Features, mesh: Mesh | None) -> Features:
 
 
 def sent(source: Source) -> Source:
-    """With X on the device, where the fits, the folds and their scores all find it."""
+    """With a dense X on the device, where the fits, the folds and their scores all find it."""
     batch = source.resident
-    if batch is None or isinstance(batch.X, jax.Array):
+    if batch is None or not isinstance(batch.X, np.ndarray):
         return source
-    if not on_cpu():
-        check_room(batch.X.shape, batch.X.itemsize, 1, card_memory())
     return Source.of(batch._replace(X=_put(batch.X, None, len(batch.y))))
+
+
+def can_be_sent(source: Source) -> bool:
+    """Whether the default device has room for all of X."""
+    if (batch := source.resident) is None:
+        return False
+    if is_sparse(batch.X):
+        return can_receive(_BYTES_AN_ENTRY * batch.X.size)
+    copies = _COPIES_WITH_GAPS if batch.gaps is not None and batch.gaps.nnz else 1
+    return isinstance(batch.X, jax.Array) or can_receive(copies * batch.X.nbytes)
 
 
 def block_rows(numbers: int, source: Source) -> int:
     """How many rows, each with so many numbers, make a block."""
-    if source.resident is not None and isinstance(source.resident.X, jax.Array):
-        return max(room_for(4 * numbers, source.resident.X.dtype), 64)
+    if (batch := source.resident) is not None and isinstance(batch.X, jax.Array):
+        return max(room_for(max(4 * numbers, batch.X.shape[1]), batch.y.dtype), 64)
     return max(_BLOCK // max(numbers, 64), 64)
 
 
@@ -89,10 +102,13 @@ def _response(batch: Batch, family: BaseFamily) -> tuple[np.ndarray, np.ndarray 
 
 
 def explicit_rows(batch: Batch, family: BaseFamily, scaling: Standardization) -> ExplicitRows:
+    """They stay on a device that has room to factor them."""
+    if isinstance(X := batch.X, jax.Array) and not has_room(_COPIES_FOR_SPAN * 8 * X.size):
+        batch = batch._replace(X=np.asarray(X, batch.y.dtype))
     batch = batch if batch.weights.all() else batch.pick(np.flatnonzero(batch.weights))
     z: Array
     if isinstance(batch.X, jax.Array):
-        z = (batch.X - scaling.centre) * scaling.inv_scale[1:]
+        z = (batch.X.astype(batch.y.dtype) - scaling.centre) * scaling.inv_scale[1:]
     else:
         z = MatrixView.of(batch.X).scaled(scaling.centre, scaling.inv_scale).explicit()[:, 1:]
     y, offset = _response(batch, family)
@@ -149,11 +165,24 @@ def standardized_block(batch: Batch, family: BaseFamily, scaling: Standardizatio
     return on_host(batch, family).standardized(scaling).block
 
 
+def gram_moments(batch: Batch, family: BaseFamily, plan: Plan, most: int) -> Moments:
+    """Those of a block of at most so many rows that is on the host, with X'X."""
+    if plan.place != "device":
+        return on_host(batch, family).moments(with_gram=True)
+    rows = min(power_of_two(len(batch.y)), most)
+    return _on_device(batch, family, None, rows).moments(with_gram=True)
+
+
 def place(source: Source, family: BaseFamily, plan: Plan, mesh: Mesh | None) -> Design:
     batch, size = source.resident, block_rows(plan.outline.columns, source)
     if batch is not None and not plan.streamed:
-        host = plan.place == "host"
-        return on_host(batch, family) if host else _on_device(batch, family, mesh, len(batch.y))
+        if plan.place == "host":
+            return on_host(batch, family)
+        if is_sparse(batch.X):
+            y, offset = _response(batch, family)
+            X = DeviceSparseMatrix.without_large_means(batch.X)
+            return HostDesign.of(X, y, batch.weights, offset)
+        return _on_device(batch, family, mesh, len(batch.y))
     if plan.place == "host":
         return StreamDesign(lambda: (on_host(b, family) for b in blocks(source, size)), int)
     size = min(size, plan.outline.rows or size)  # blocks of one size share their programs

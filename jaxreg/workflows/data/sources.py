@@ -13,6 +13,8 @@ from jax.sharding import Mesh
 from scipy.sparse import csr_array, vstack
 
 from jaxreg.design.host_matrix import densified
+from jaxreg.linalg.arrays import refuse_jax_sparse
+from jaxreg.linalg.programs import has_room
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
 from jaxreg.objective.problem import as_offset, check_y_columns, warn_if_offset_cancels
@@ -96,6 +98,7 @@ class _Raw(NamedTuple):
             if not start:
                 by_name.check_target_is_no_feature(X, y)
         else:
+            refuse_jax_sparse("X", X)
             if hasattr(X, "shape") and not (inputs.is_sparse(X) or isinstance(X, jax.Array)):
                 inputs.check_room(X.shape, 8)
             X = inputs.as_matrix(X)
@@ -146,7 +149,9 @@ class Encoding:
                 f"The batch at row {raw.position[0]} has (columns, targets, offset) = {found}, but "
                 f"the first had {self.features, self.columns, self.offset}. All must be alike."
             )
-        offset = as_offset(raw.offset, len(raw.y), self.columns)
+        offset = as_offset(raw.offset, (len(raw.y),), self.columns)
+        if isinstance(X, jax.Array) and not raw.weights.all() and not _can_copy(X):
+            X = np.asarray(X, self.dtype)
         X, offset, gaps = raw.used(X), raw.used(offset), raw.used(gaps)
         y, weights, position = raw.used(raw.y), raw.used(raw.weights), raw.used(raw.position)
         y = targets.encode(y, self.family, self.classes, position)
@@ -156,21 +161,25 @@ class Encoding:
             )
         if self.dtype != np.float64:
             X, y, offset = _single("X", X), _single("y", y), _single("offset", offset)
-        X = X.astype(self.dtype) if isinstance(X, jax.Array) else X
         return Batch(X, y, weights.astype(self.dtype, copy=False), offset, position, gaps)
 
 
+def _can_copy(X: jax.Array) -> bool:
+    return has_room(2 * X.nbytes / len(X.devices()))
+
+
 def _single(name: str, values: T) -> T:
+    """In float32. A device array is only checked here, and is cast as its blocks are read."""
     if values is None or not values.shape[0] or values.dtype == np.float32:
         return values
-    sample = densified(values[:: max(values.shape[0] // 64, 1)])
+    sample = np.asarray(densified(values[:: max(values.shape[0] // 64, 1)]), float)
     lost = abs(sample - sample.astype(np.float32)).max(0) > 1e-3 * sample.std(0)
     for column in np.flatnonzero(lost & (sample.max(0) > sample.min(0))):
         raise ValueError(
             f"float32 cannot hold column {column} of {name}: its spread is lost beside its size. "
             "Subtract its mean, or leave dtype at float64."
         )
-    return cast(T, values.astype(np.float32))
+    return values if isinstance(values, jax.Array) else cast(T, values.astype(np.float32))
 
 
 def _look_for_totals(survey: Survey, raw: _Raw) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxreg.linalg.arrays import refuse_jax_sparse
 from jaxreg.objective.families import BaseFamily, Binomial, Multinomial
 from jaxreg.tables.frames import is_gap
 from jaxreg.tables.labels import warn_of_lookalikes
@@ -15,6 +16,7 @@ def has_classes(family: str | BaseFamily) -> bool:
 
 
 def as_target(y: object, m: int) -> np.ndarray:
+    refuse_jax_sparse("y", y)
     if y is None:
         raise ValueError("y is missing. Pass the target, or a Stream that yields it with X.")
     if isinstance(y, str):

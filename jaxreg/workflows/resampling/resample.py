@@ -18,6 +18,7 @@ from jaxreg.paths.progress import uncounted
 from jaxreg.tables.text import listing
 from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.data import cluster, inputs, placement
+from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.fit import as_path, at_one_lam
@@ -123,6 +124,7 @@ def resample(
     offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
+    device: DeviceChoice = None,
     mesh: Mesh | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
@@ -137,7 +139,7 @@ def resample(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        formula=formula, groups=groups,
+        device=device, formula=formula, groups=groups,
     )  # fmt: skip
     X = np.asarray(X) if isinstance(X, np.memmap) else X
     with prepared(X, y, lam, options, many=False) as (job, grid, bar), uncounted() as count:

@@ -35,12 +35,13 @@ def _sample(job: PreparedFit, full: FullFit, size: int) -> Sample:
         probes = random.normal(size=(_PROBES, len(scaling.inv_scale)))
         probes = np.asarray(scaling._replace(y_centre=np.zeros(1)).to_original(probes))
         lengths = batch.weights * (
-            np.asarray(predictor(batch.X, probes.astype(batch.X.dtype))) ** 2
+            np.asarray(predictor(batch.X, probes.astype(batch.y.dtype))) ** 2
         ).sum(1)
         chance = np.minimum(size * lengths / lengths.sum(), 1)
     rows = np.flatnonzero(random.random(len(chance)) < chance)
     part = batch.pick(rows)
-    part = part._replace(X=np.asarray(densified(part.X)), weights=part.weights / chance[rows])
+    X = np.asarray(densified(part.X), part.y.dtype)
+    part = part._replace(X=X, weights=part.weights / chance[rows])
     return Sample(rows, placement.on_host(part, job.family).standardized(scaling))
 
 

@@ -1,8 +1,10 @@
 """What all the fits to one data set share."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Self
 
 import jax
@@ -10,8 +12,10 @@ import numpy as np
 
 from jaxreg.design.host_matrix import Stored
 from jaxreg.design.predictor import predictor
-from jaxreg.linalg.programs import on_cpu
+from jaxreg.linalg.arrays import Array, fetched
+from jaxreg.linalg.programs import beside, has_fast_float64, on_cpu
 from jaxreg.objective.alignment import check_aligned
+from jaxreg.objective.cost import linear_predictor
 from jaxreg.objective.families import (
     BaseFamily,
     Cox,
@@ -22,7 +26,7 @@ from jaxreg.objective.families import (
     Tweedie,
     as_family,
 )
-from jaxreg.objective.problem import as_offset
+from jaxreg.objective.problem import as_array, as_offset, leading_axes
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import is_frame
 from jaxreg.tables.schema import Column, Schema, feature_names, positional
@@ -42,6 +46,16 @@ _WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
 }
 
 
+@contextmanager
+def _in_float64_beside(X: Features) -> Iterator[None]:
+    """For a device array, to which JAX would give theta in float32, or trace under a `jit`."""
+    if not isinstance(X, jax.Array):  # leaving JAX's flags alone saves time
+        yield
+        return
+    with jax.enable_x64(True), jax.core.eval_context(), beside(X):
+        yield
+
+
 @dataclass(frozen=True, eq=False)
 class Context:
     family: BaseFamily
@@ -58,26 +72,27 @@ class Context:
     def names(self) -> list[str]:
         return feature_names(self.schema, len(self.sd))
 
-    def matrix(self, X: Features) -> Stored | jax.Array:
-        """New rows as the numbers that the coefficients apply to."""
+    def _matrix(self, X: Features) -> tuple[Stored | jax.Array, tuple[int, ...]]:
+        """New rows as the numbers that the coefficients apply to, and the axes that they lay on."""
         schema = self.schema
         if is_frame(X):
             schema = schema or positional(X)
             X = schema.encode(X, unseen=lambda message: warn(message, UserWarning))[0]
         elif schema is not None and not schema.numeric:
             raise ValueError("This model was fitted with text, dates or a formula. Pass a frame.")
-        elif isinstance(X, jax.Array) and on_cpu():
-            X = np.asarray(X)  # the same memory, and nothing to compile
-        matrix = inputs.as_matrix(X)
-        if matrix.shape[1] != len(self.sd):
-            raise ValueError(
-                f"X has {matrix.shape[1]} columns, but the model was fitted to {len(self.sd)}."
-            )
+        elif isinstance(X, jax.Array) and (on_cpu() or not has_fast_float64()):
+            X = np.asarray(X)  # on a CPU this is the same memory, and nothing is compiled
+        array = inputs.as_features(X)
+        rows = leading_axes(array.shape, len(self.sd))
+        matrix = array if len(rows) == 1 else array.reshape(math.prod(rows), len(self.sd))
         inputs.check_finite(matrix)
-        return matrix
+        return matrix, rows
 
-    def predictors(self, theta: np.ndarray, X: Features, offset: PerRow) -> np.ndarray:
-        """eta for new rows, of shape (rows, fits, ...) where theta has (fits, n + 1, ...)."""
+    def predictors(self, theta: np.ndarray, X: Features, offset: PerRow) -> Array:
+        """eta for new rows, with the axes (fits, X's leading ones, any targets or classes).
+
+        theta has the axes (fits, n + 1, any targets or classes).
+        """
         check_aligned(X=X, offset=offset)
         if offset is None and is_frame(X):
             offset = self.notes.get("offset")
@@ -87,17 +102,32 @@ class Context:
             raise ValueError(
                 "This model was fitted with an offset. Pass offset= for these rows too."
             )
-        # JAX would round theta to float32. Leaving its flag alone otherwise saves time.
-        with jax.enable_x64(True) if isinstance(X, jax.Array) else nullcontext():
-            eta = np.asarray(predictor(self.matrix(X), np.moveaxis(theta, 1, -1)))
-        if offset is None:
-            return eta
-        shift = as_offset(inputs.numbers("offset", offset), len(eta), theta.shape[2:])
-        assert shift is not None
-        inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
-        return eta + (shift[:, None] if eta.ndim == 3 else shift)
+        if inputs.holds_tracers(X, offset):
+            return self._traced_predictors(theta, X, offset)
+        with _in_float64_beside(X):
+            matrix, rows = self._matrix(X)
+            eta = predictor(matrix, np.moveaxis(theta, 1, -1))
+        eta = (fetched(eta) if isinstance(eta, jax.Array) else eta).swapaxes(0, 1)
+        if offset is not None:
+            shift = as_offset(inputs.numbers("offset", offset), rows, theta.shape[2:])
+            assert shift is not None
+            inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
+            eta = eta + (shift if eta.ndim == 3 else shift[:, 0])
+        return eta.reshape(len(theta), *rows, *theta.shape[2:])
 
-    def means(self, eta: np.ndarray) -> np.ndarray:
+    def _traced_predictors(self, theta: np.ndarray, X: Features, offset: PerRow) -> jax.Array:
+        if self.schema is not None or is_frame(X):
+            raise TypeError(
+                "A model of a frame finds its columns by name, which jit, vmap and grad cannot "
+                "follow. Fit it on arrays, or call jaxreg.predict(model.theta, X, "
+                "family=model.family) on an array with the columns of model.feature_names."
+            )
+        each = partial(linear_predictor, X=X, family=self.family, offset=offset)  # type: ignore[arg-type]
+        return jax.vmap(each)(as_array("theta", theta))
+
+    def means(self, eta: Array) -> Array:
+        if isinstance(eta, jax.Array):
+            return self.family.mean(eta)
         if self.family.couples_rows and (abs(eta) > _LARGEST_EXPONENT).any():
             warn(
                 "Some relative risks are too large or too small to hold, since they are relative "
@@ -105,7 +135,7 @@ class Context:
                 UserWarning,
             )
         with np.errstate(over="ignore"):
-            return np.ascontiguousarray(self.family.mean(eta))
+            return np.asarray(self.family.mean(eta), order="C")[()]
 
     def contents(self) -> Contents:
         """Its part of a model file."""

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Self
 
+import jax
 import numpy as np
 
 from jaxreg import plots
+from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families import BaseFamily, Family, NegativeBinomial
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
@@ -23,7 +25,10 @@ from jaxreg.workflows.results.context import Context
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NEW_ROWS = "The rows to predict. A frame's columns are matched by name."
+_NEW_ROWS = (
+    "The rows to predict: a frame, whose columns are matched by name, or an array of one row or of "
+    "many along any leading axes."
+)
 _NEW_OFFSET = "As in the fit. If the fit named a column, None takes it from X."
 _UNASSESSED = Assessment()
 _FIT_ARRAYS = ("deviance", "df", "aic", "bic", "covariance")
@@ -105,21 +110,30 @@ class Model:
             return table
         return table | wald_columns(table["coef"], self.covariance, level)
 
-    def _predictor(self, X: Features, offset: PerRow) -> np.ndarray:
-        return self._context.predictors(self.theta[None], X, offset)[:, 0]
+    def _predictor(self, X: Features, offset: PerRow) -> Array:
+        return self._context.predictors(self.theta[None], X, offset)[0, ...]
 
     @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
-    def predict(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
-        """The mean of y: with two classes the chance of `classes[1]`, with more a column each."""
+    def predict(self, X: Features, *, offset: PerRow = None) -> Array:
+        """The mean of y: with two classes the chance of `classes[1]`, with more a column each.
+
+        A model that was fitted on arrays also predicts under `jit`, `vmap` and `grad`.
+        """
         return self._context.means(self._predictor(X, offset))
 
     @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
-    def classify(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
+    def classify(self, X: Features, *, offset: PerRow = None) -> Array:
         """The most probable label for each row."""
         if self.classes is None:
             raise ValueError(f"A {self._context.family.name} model has no classes. Use predict.")
         eta = self._predictor(X, offset)
-        return self.classes[eta.argmax(1) if self._context.family.n_outputs > 1 else 1 * (eta > 0)]
+        if isinstance(eta, jax.Array) and self.classes.dtype.kind not in "biuf":
+            raise TypeError(
+                "JAX cannot hold these class labels. Under jit, vmap or grad, use predict, and "
+                "look its result up in model.classes afterwards."
+            )
+        place = eta.argmax(-1) if self.family.n_outputs > 1 else 1 * (eta > 0)
+        return namespace(eta).asarray(self.classes)[place]
 
     @documented(top="How many of the largest effects to list. None lists them all.")
     def summary(self, top: int | None = 30) -> str:
@@ -223,9 +237,9 @@ class Path:
         return self.coef.reshape(*self.coef.shape[:2], self.theta[0, 0].size).any(2).sum(1)
 
     @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
-    def predict(self, X: Features, *, offset: PerRow = None) -> np.ndarray:
+    def predict(self, X: Features, *, offset: PerRow = None) -> Array:
         """`Model.predict` at each lam, along the first axis."""
-        return self._context.means(self._context.predictors(self.theta, X, offset).swapaxes(0, 1))
+        return self._context.means(self._context.predictors(self.theta, X, offset))
 
     def __len__(self) -> int:
         return len(self.lams)

@@ -33,7 +33,7 @@ _FOLDS_TOGETHER = 10
 ALL_ROWS = -1
 
 
-def _moments_on_host(job: PreparedFit, splits: Partition) -> dict[int, Moments]:
+def _moments_by_blocks(job: PreparedFit, splits: Partition) -> dict[int, Moments]:
     parts: dict[int, Moments] = {}
     for batch, folds in splits.labelled(job.source.batches()):
         order, ends = folds.argsort(kind="stable"), np.bincount(folds).cumsum()
@@ -41,7 +41,7 @@ def _moments_on_host(job: PreparedFit, splits: Partition) -> dict[int, Moments]:
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 listener.get()(0)
                 piece = batch.pick(rows[start : start + _ROWS_AT_ONCE])
-                new = placement.on_host(piece, job.family).moments(with_gram=True)
+                new = placement.gram_moments(piece, job.family, job.plan, _ROWS_AT_ONCE)
                 parts[fold] = merge([parts[fold], new]) if fold in parts else new
     return parts
 
@@ -61,8 +61,8 @@ def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Momen
     room = splits.folds * job.encoding.features**2 <= 2**27
     if not (isinstance(splits, Partition) and job.plan.gram and room) or job.has_gaps:
         return None
-    on_host = job.plan.place == "host" or job.plan.streamed
-    parts = (_moments_on_host if on_host else _moments_on_device)(job, splits)
+    in_blocks = job.plan.place == "host" or job.plan.streamed or job.plan.outline.stored is not None
+    parts = (_moments_by_blocks if in_blocks else _moments_on_device)(job, splits)
     job.moments = job.checked(merge(list(parts.values())))
     return parts
 
