@@ -47,6 +47,11 @@ _estimator = documented(
 _fitting = documented(sample_weight="A weight for each row, as `weights` is in `jaxreg.fit`.")
 
 
+def _goes_as_it_is(X: Features) -> bool:
+    """A frame keeps its text and gaps, which the model encodes. A JAX array stays where it is."""
+    return is_frame(X) or (isinstance(X, jax.Array) and X.ndim == 2)
+
+
 # The estimators are dataclasses, so a parameter that an older pickle lacks has its default.
 @dataclass(repr=False, eq=False, kw_only=True)
 class _GLM(BaseEstimator):
@@ -112,9 +117,8 @@ class _GLM(BaseEstimator):
 
     def _training(self, X: Features, y: ArrayLike, **checks: bool) -> tuple[Features, np.ndarray]:
         refuse_jax_sparse("X", X)
-        if not is_frame(X):
+        if not _goes_as_it_is(X):
             return validate_data(self, X, y, accept_sparse="csr", **checks)
-        # A frame keeps its text columns and gaps, which the model encodes itself.
         validate_data(self, X, y, skip_check_array=True)
         return X, y if checks else column_or_1d(y, warn=True)  # type: ignore[return-value]
 
@@ -122,7 +126,7 @@ class _GLM(BaseEstimator):
         check_is_fitted(self)
         refuse_jax_sparse("X", X)
         return validate_data(
-            self, X, accept_sparse="csr", reset=False, skip_check_array=is_frame(X)
+            self, X, accept_sparse="csr", reset=False, skip_check_array=_goes_as_it_is(X)
         )
 
     def _model(self, X: Features, y: ArrayLike, offset: PerRow, **given: object) -> Model:

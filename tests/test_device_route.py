@@ -227,6 +227,7 @@ def test_estimators_keep_their_device_when_cloned_and_pickled():
     assert "on the device" in fitted.model_.summary()
     again = pickle.loads(pickle.dumps(fitted))
     assert again.device == device and (again.predict(X) == fitted.predict(X)).all()
+    assert "on the device" in GLMRegressor().fit(jnp.asarray(X), y).model_.summary()
     elsewhere = GLMRegressor()
     elsewhere.__setstate__(GLMRegressor().__getstate__() | {"device": ("tpu", 0)})
     assert elsewhere.device is None
@@ -242,6 +243,10 @@ def test_data_too_large_for_the_card(name, monkeypatch):
     assert "on the host" in chosen.summary() and "sent in blocks" in named.summary()
     assert_allclose(named.cv.mean, chosen.cv.mean, rtol=1e-5)
     assert error(named.theta, optimum(X, y, named.lam, name), X) < 1e-6
+    draws = [
+        jaxreg.resample(X, y, family=name, draws=2, device=d) for d in (None, jax.devices()[0])
+    ]
+    assert_allclose(draws[0].theta, draws[1].theta, atol=1e-6)
     with pytest.raises(ValueError, match=r"no room.*Leave out device"):
         jaxreg.fit(np.ones((20, 5000)), y[:20], device=jax.devices()[0])
 

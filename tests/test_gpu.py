@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
+from bench import tables
 from tests.forced_device import device
 from tests.reference import FAMILIES, error, extras, optimum, problem
 
@@ -48,7 +49,7 @@ PURE = {
     "gradient": (lambda *a: jaxreg.gradient(THETA, *a, **LOGISTIC), _slope),
     "hand_gradient": (lambda *a: jaxreg.hand_gradient(THETA, *a, **LOGISTIC), _slope),
     "predict": (
-        lambda X, y, lam: jaxreg.predict(lam * THETA, X),
+        lambda X, y, lam: jaxreg.predict(lam * THETA.copy(), X),
         lambda X, y, lam: lam * (THETA[0] + X @ THETA[1:]),
     ),
     "gradient_step": (
@@ -103,3 +104,17 @@ def test_a_model_predicts_on_the_device():
     assert traced.devices() == {device()}
     assert_allclose(traced, model.predict(X), atol=1e-6)
     assert_allclose(model.predict(placed), model.predict(np.asarray(placed)), atol=1e-14)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*edge of the grid")
+@pytest.mark.parametrize("penalty", ["l1", "l2"])
+@pytest.mark.parametrize("name", tables.MAIN | tables.OTHERS)
+def test_real_tables_agree_with_the_host(name, penalty, public, monkeypatch):
+    monkeypatch.setenv("JAXREG_DATA", str(public))
+    X, y, family = tables.load(name)
+    options = {"family": family, "penalty": penalty, "standardize": True}
+    model, on_host = (jaxreg.fit_cv(X, y, device=d, **options) for d in (device(), "host"))
+    assert "on the device" in model.summary() and model.lam == pytest.approx(on_host.lam)
+    assert_allclose(model.cv.mean, on_host.cv.mean, rtol=1e-4)
+    assert_allclose(model.predict(X), on_host.predict(X), rtol=1e-5, atol=1e-6)

@@ -19,7 +19,7 @@ def _on_device(slopes: Array, X: Array) -> Array:
     """
     (m, n), dtype = X.shape, slopes.dtype
     whole = X.dtype == dtype or on_cpu() or jax.export.is_symbolic_dim(m * n)
-    if whole or n <= (width := room_for(max(m, 1), dtype)):
+    if whole or n <= (width := room_for(m, dtype)):
         return matmul(slopes, X.astype(dtype).T)
 
     def add_block(i: Array, total: Array) -> Array:

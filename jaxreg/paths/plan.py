@@ -73,6 +73,8 @@ class Outline:
         m, n = self.rows, self.columns
         if m is None or self.mesh or self.in_blocks:
             return False
+        if self.stored is not None and self.given_on_device:  # the span is found on the host
+            return False
         return n > 2 * m and m * self.classes < SQUARE_LIMIT // 2 and m * n <= self._most_cells
 
     @property

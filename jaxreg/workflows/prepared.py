@@ -137,7 +137,9 @@ class PreparedFit:
         if new is not None and self.family.couples_rows:  # its risk sets hold only the rows in use
             source = Source.of(new := new.pick(np.flatnonzero(new.weights)))
         shared = old is not None and new is not None and new.X is old.X and not self.plan.streamed
-        fit = replace(self, source=source, certified=False, parent=self if shared else None)
+        # A device takes more lams at a time, whose shared Hessian foretells a last step less well.
+        certified = self.plan.place == "device"
+        fit = replace(self, source=source, certified=certified, parent=self if shared else None)
         if moments is not None:
             fit.moments = fit.checked(moments)
         return fit

@@ -28,6 +28,7 @@ def programs(caplog):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.host
 def test_nothing_is_compiled(name, programs, tmp_path):
     X, y = problem(name, 120)
     for penalty in ("l2", "l1", jaxreg.ElasticNet(lower=-1)):
@@ -42,6 +43,7 @@ def test_nothing_is_compiled(name, programs, tmp_path):
     assert programs() > 0
 
 
+@pytest.mark.host
 def test_the_command_line_compiles_nothing(tmp_path):
     pytest.importorskip("duckdb")
     X, y = problem("binomial")
@@ -79,6 +81,7 @@ def test_fit_works_on_concrete_data_under_jit(family, kind):
     assert_allclose(scaled(2.0), 2 * optimum(X, y, 1.0, "binomial"), atol=1e-6)
 
 
+@pytest.mark.host
 def test_a_thousand_classes_fit_in_little_memory():
     rng = np.random.default_rng(0)
     y = np.arange(4000) % 1000

@@ -113,7 +113,7 @@ def test_a_jax_array_runs_the_same_driver_on_the_device(name, penalty, n):
     X, y = problem(name, n=n)
     X, options = np.float32(X).astype(float), {"family": FAMILIES[name], "penalty": penalty}
     model = jaxreg.fit_cv(jnp.asarray(X), y, [20, 10], cv=2, **options, **extras(family=name))
-    on_host = jaxreg.fit_cv(X, y, [20, 10], cv=2, **options, **extras(family=name))
+    on_host = jaxreg.fit_cv(X, y, [20, 10], cv=2, device="host", **options, **extras(family=name))
     assert "fitted on the device" in model.summary() and "on the host" in on_host.summary()
     assert (
         error(

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import Status
-from tests.reference import FAMILIES, error, extras, optimum, problem
+from tests.reference import error, extras, optimum, problem
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -66,9 +66,10 @@ def test_paths_classes_and_constant_rows_under_jit():
     assert_allclose(jax.jit(path.predict)(X), path.predict(X), atol=1e-6)
     assert (jax.jit(path[1].classify)(X) == path[1].predict(X).argmax(1)).all()
     assert_allclose(jax.jit(lambda: path[1].predict(placed))(), path[1].predict(X), atol=1e-6)
-    worded = jaxreg.fit(X, np.where(y > 0, "yes", "no"), family="binomial")
-    with pytest.raises(TypeError, match="use predict"):
-        jax.jit(worded.classify)(X)
+    for labels in (("yes", "no"), (2**40, 5)):
+        model = jaxreg.fit(X, np.where(y > 0, *labels), family="binomial")
+        with pytest.raises(TypeError, match="use predict"):
+            jax.jit(model.classify)(X)
 
 
 def test_the_model_of_a_frame_names_the_cure():
@@ -76,6 +77,8 @@ def test_the_model_of_a_frame_names_the_cure():
     model = jaxreg.fit(pd.DataFrame(X).add_prefix("x"), y)
     with pytest.raises(TypeError, match=r"jaxreg\.predict\(model\.theta"):
         jax.jit(model.predict)(X)
+    with pytest.raises(ValueError, match=r"iloc\[\[i\]\]"):
+        model.predict(pd.DataFrame(X).add_prefix("x").iloc[0])
     assert_allclose(
         jaxreg.predict(model.theta, X, family=model.family), model.predict(X), atol=1e-5
     )

@@ -23,6 +23,7 @@ PerRow: TypeAlias = ArrayLike | str | None
 Matrix: TypeAlias = np.ndarray | csr_array | jax.Array
 Positions: TypeAlias = np.ndarray | range | None  # each row's number in the input
 
+_GLANCE = 1024
 _WAY_OUT = "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spread it with mesh=."
 
 
@@ -50,8 +51,8 @@ def _is_dict(value: object) -> bool:
 
 
 def holds_tracers(*values: object) -> bool:
-    """A list is judged by its first entry, since it may be long."""
-    given = [value[:1] if isinstance(value, list | tuple) else value for value in values]
+    """A list is judged by its first entries, since it may be very long."""
+    given = [value[:_GLANCE] if isinstance(value, list | tuple) else value for value in values]
     return is_traced(jax.tree.map(lambda a: None if _is_dict(a) else a, given, is_leaf=_is_dict))
 
 

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from jaxreg.design.host_matrix import densified
 from jaxreg.design.predictor import predictor
 from jaxreg.objective.status import Status
 from jaxreg.paths.draws import dual, row_span, screened, side_by_side
@@ -39,9 +38,8 @@ def _sample(job: PreparedFit, full: FullFit, size: int) -> Sample:
         ).sum(1)
         chance = np.minimum(size * lengths / lengths.sum(), 1)
     rows = np.flatnonzero(random.random(len(chance)) < chance)
-    part = batch.pick(rows)
-    X = np.asarray(densified(part.X), part.y.dtype)
-    part = part._replace(X=X, weights=part.weights / chance[rows])
+    part = placement.dense_on_host(batch, rows)
+    part = part._replace(weights=part.weights / chance[rows])
     return Sample(rows, placement.on_host(part, job.family).standardized(scaling))
 
 
@@ -53,7 +51,8 @@ def _routes(job: PreparedFit, full: FullFit) -> list[Route]:
         penalty.bounded or penalty.known_by_prox or family.needs_damping
     )
     centred = full.regression.intercept or not full.standardize
-    if not (same_rows and plain and centred) or job.targets > 1 or job.mesh is not None:
+    at_hand = job.mesh is None and not job.plan.streamed
+    if not (same_rows and plain and centred and at_hand) or job.targets > 1:
         return []
     routes: list[Route] = []
     if row_span.suits(full):

@@ -80,6 +80,11 @@ class Context:
             X = schema.encode(X, unseen=lambda message: warn(message, UserWarning))[0]
         elif schema is not None and not schema.numeric:
             raise ValueError("This model was fitted with text, dates or a formula. Pass a frame.")
+        elif schema is not None and getattr(X, "ndim", 0) == 1 and hasattr(X, "keys"):
+            raise ValueError(
+                "X is a Series, and a frame's model matches columns by name. Pass a frame of one "
+                "row, as in frame.iloc[[i]]."
+            )
         elif isinstance(X, jax.Array) and (on_cpu() or not has_fast_float64()):
             X = np.asarray(X)  # on a CPU this is the same memory, and nothing is compiled
         array = inputs.as_features(X)

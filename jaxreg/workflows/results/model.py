@@ -127,7 +127,7 @@ class Model:
         if self.classes is None:
             raise ValueError(f"A {self._context.family.name} model has no classes. Use predict.")
         eta = self._predictor(X, offset)
-        if isinstance(eta, jax.Array) and self.classes.dtype.kind not in "biuf":
+        if isinstance(eta, jax.Array) and not _jax_can_hold(self.classes):
             raise TypeError(
                 "JAX cannot hold these class labels. Under jit, vmap or grad, use predict, and "
                 "look its result up in model.classes afterwards."
@@ -312,6 +312,13 @@ def load(path: str | os.PathLike, *, family: Family | None = None) -> Model:
     """Read a file written by `Model.save`. A family of your own must be passed again."""
     with open(path, "rb") as stream, archive.reading(stream, repr(os.fspath(path))) as contents:
         return Model._from_contents(contents, family)
+
+
+def _jax_can_hold(labels: np.ndarray) -> bool:
+    """It has no text, and by default only 32 bits for a number."""
+    if labels.dtype.kind not in "biuf":
+        return False
+    return np.array_equal(labels.astype(jax.dtypes.canonicalize_dtype(labels.dtype)), labels)
 
 
 def _members(arrays: dict[str, np.ndarray], owner: str) -> Header:
