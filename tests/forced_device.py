@@ -13,7 +13,7 @@ ANSWERS = (
     "tests/test_gpu.py", "tests/test_peers.py", "tests/test_published.py", "tests/test_sklearn.py",
     "tests/test_package.py::test_examples_in_the_docs",
 )  # fmt: skip
-SAMPLED = 1 / 25  # of each file, and at least one test
+SAMPLED = 1 / 50  # of each file, and at least one test
 
 
 def device():

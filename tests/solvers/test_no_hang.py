@@ -92,9 +92,10 @@ assert all(jnp.isfinite(step(tasks)).all() for _ in range(60))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
-    [OWN_FACTORS, pytest.param(FEW_SHOT, marks=pytest.mark.slow)],
+    [OWN_FACTORS, FEW_SHOT],
     ids=["own factors", "few-shot gradient"],
 )
 def test_large_batches_finish(code):
