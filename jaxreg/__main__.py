@@ -4,9 +4,9 @@ import io
 import sys
 import warnings
 
-from jaxreg.cli.wording import for_the_command_line
 from jaxreg.extras import require
 from jaxreg.tables.text import printable
+from jaxreg.wording import for_the_command_line
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
     said: set[str] = set()
 
     def say(message: object, *_: object, kind: str = "warning", **__: object) -> None:
-        line = f"{kind}: {printable(for_the_command_line(' '.join(str(message).splitlines())))}"
+        line = f"{kind}: {printable(' '.join(str(message).splitlines()))}"
         if line not in said:
             said.add(line)
             print(line, file=sys.stderr)
@@ -26,7 +26,7 @@ def main() -> None:
         sys.exit(f"error: {error}")
     from jaxreg.cli.app import app
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), for_the_command_line():
         warnings.showwarning = say
         try:
             sys.exit(app(prog_name="jaxreg", standalone_mode=False))

@@ -29,7 +29,10 @@ SHARED = {
     "a frame, the fit calls also take a column's name.",
     "intercept": "If False, theta_0 is held at 0.",
     "standardize": "Penalize the coefficients of columns scaled to unit sd. They are still "
-    "reported in the units of X.",
+    "reported in the units of X. None scales a frame's numbers and leaves its indicators alone; "
+    "for arrays, and under `Quadratic` or `Penalty`, it is False.",
+    "weight_kind": "What the weights stand for, in errors, criteria and resampling: 'frequency', "
+    "'sampling' or 'precision'. None counts each row once if they are fractional.",
     "dtype": "'float32' for quicker and rougher products with X. None is float64.",
     "device": "Where the products with X run: 'host' for NumPy, or a `jax.Device`. None lets the "
     "size of the work decide.",
@@ -44,18 +47,20 @@ SHARED = {
     "rule": "'min' for the best lam, or '1se' for the largest within one standard error of it.",
     "metric": "'deviance', 'mae', 'error_rate', 'auc', a loss `metric(y, prediction)`, or a "
     "scikit-learn scorer or its name. For Cox, 'deviance' or 'concordance'.",
-    "per_target": "Choose a lam for each column of y.",
+    "per_target": "Choose a lam, and one of a list of penalties, for each column of y.",
     "relax": "Blend each fit with the unpenalized fit on its support, and choose the blend too.",
     "scale_lam": "Give each fold the same lam over its total weight, as glmnet does, and not the "
     "same lam.",
     "predictions": "Keep each row's held-out prediction at the chosen lam, as `cv.predictions`.",
     "formula": "The model as text, such as 'y ~ bs(a, df=4) + b * c', for X a frame. Its left side "
     "takes the place of y.",
-    "covariance": "'model' or 'sandwich' gives standard errors. `groups` clusters the sandwich.",
+    "covariance": "'model', 'sandwich' (HC3) or 'hc0' gives standard errors. `groups` clusters "
+    "the last two.",
     "level": "The share that an interval is to cover.",
     "seed": "Fixes the random choice of rows.",
     "factor": "What multiplies lam for each column, where 0 leaves it unpenalized: one number, "
-    "one for each column, or in the fit calls a dict that names some. None is 1.",
+    "or one for each column. The fit calls also take a dict that names some, and infinity, which "
+    "holds a coefficient at 0. None is 1.",
     "lower": "The least value of each coefficient, given as `factor` is. None is no bound.",
     "upper": "The greatest value of each coefficient, given as `factor` is. None is no bound.",
     "ax": "The matplotlib axes to draw on. None makes a new figure.",

@@ -73,6 +73,15 @@ def coefficient_paths(
     return ax
 
 
+def _mean_curve(lams: np.ndarray, curves: np.ndarray) -> np.ndarray:
+    """Over the targets, each of which may have been scored on a grid of its own."""
+    if curves.shape[1] == 1 or not np.isnan(curves).any():
+        return curves.mean(1)
+    known = ~np.isnan(curves.T)
+    filled = [np.interp(lams, lams[k], curve[k]) for curve, k in zip(curves.T, known, strict=True)]
+    return np.mean(filled, 0)
+
+
 def error_curve(
     lams: np.ndarray,
     mean: np.ndarray,
@@ -84,7 +93,7 @@ def error_curve(
 ) -> "Axes":
     ax, order = _axes(ax, lams, label), np.argsort(lams)
     middle = "median " if mean.ndim > 1 else ""
-    mean, se = (a.reshape(len(lams), -1).mean(1)[order] for a in (mean, se))
+    mean, se = (_mean_curve(lams[order], a.reshape(len(lams), -1)[order]) for a in (mean, se))
     ax.fill_between(lams[order], mean - se, mean + se, alpha=0.25, lw=0, label="one standard error")
     ax.plot(lams[order], mean, marker=".", markersize=4)
     for name, lam, style in (("lam_min", lam_min, "--"), ("lam_1se", lam_1se, ":")):

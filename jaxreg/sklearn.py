@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeGuard
 
 import jax
 import numpy as np
@@ -21,10 +21,11 @@ from jaxreg.parameters import documented
 from jaxreg.tables.frames import is_frame
 from jaxreg.tables.text import listing
 from jaxreg.workflows.cv import fit_cv
-from jaxreg.workflows.data import devices
+from jaxreg.workflows.data import devices, survival
 from jaxreg.workflows.data.by_name import check_target_is_no_feature, split_off
 from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, as_weights
+from jaxreg.workflows.data.targets import as_target
 from jaxreg.workflows.fit import fit
 from jaxreg.workflows.results.model import Model
 from jaxreg.workflows.selection.metrics import MetricRule
@@ -33,6 +34,7 @@ from jaxreg.workflows.selection.splits import SplitRule
 require("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.metrics import accuracy_score, r2_score  # noqa: E402
 from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data  # noqa: E402
 
@@ -45,6 +47,21 @@ _estimator = documented(
     offset="The name of the column of X that holds the offset. Values go to `fit` and `predict`."
 )
 _fitting = documented(sample_weight="A weight for each row, as `weights` is in `jaxreg.fit`.")
+
+
+_ARRAYS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
+
+
+def _has_gaps(X: Features) -> TypeGuard[np.ndarray]:
+    """Selectors turn a frame into an array, and its gaps into NaN."""
+    return isinstance(X, np.ndarray) and X.dtype.kind == "f" and bool(np.isnan(X.sum()))
+
+
+def _filled(X: np.ndarray, weights: PerRow) -> np.ndarray:
+    """With each column's mean in its gaps, as a frame's are."""
+    known = np.ma.masked_array(X, np.isnan(X))
+    means = np.ma.average(known, 0, as_weights(weights, len(known)))
+    return np.where(known.mask, np.ma.filled(means, 0), known.data)
 
 
 def _goes_as_it_is(X: Features) -> bool:
@@ -91,7 +108,7 @@ class _GLM(BaseEstimator):
 
     def __sklearn_tags__(self) -> "Tags":
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
 
     @property
@@ -118,16 +135,18 @@ class _GLM(BaseEstimator):
     def _training(self, X: Features, y: ArrayLike, **checks: bool) -> tuple[Features, np.ndarray]:
         refuse_jax_sparse("X", X)
         if not _goes_as_it_is(X):
-            return validate_data(self, X, y, accept_sparse="csr", **checks)
+            return validate_data(self, X, y, **_ARRAYS, **checks)
         validate_data(self, X, y, skip_check_array=True)
         return X, y if checks else column_or_1d(y, warn=True)  # type: ignore[return-value]
 
     def _rows(self, X: Features) -> Features:
         check_is_fitted(self)
         refuse_jax_sparse("X", X)
-        return validate_data(
-            self, X, accept_sparse="csr", reset=False, skip_check_array=_goes_as_it_is(X)
-        )
+        X = validate_data(self, X, **_ARRAYS, reset=False, skip_check_array=_goes_as_it_is(X))
+        means = self.model_._context.mean
+        if means is not None and _has_gaps(X) and X.shape[1:] == means.shape:
+            return np.where(np.isnan(X), means, X)
+        return X
 
     def _model(self, X: Features, y: ArrayLike, offset: PerRow, **given: object) -> Model:
         if offset is not None and self.offset is not None:
@@ -135,6 +154,7 @@ class _GLM(BaseEstimator):
         options = self.get_params(deep=False) | given
         options |= {} if offset is None else {"offset": offset}
         options.pop("class_weight", None)
+        X = _filled(X, options["weights"]) if _has_gaps(X) else X
         model = (fit if "lam" in options else fit_cv)(X, y, **options)
         self.model_, self.lam_ = model, model.lam
         return model
@@ -173,14 +193,17 @@ class _Regressor(RegressorMixin, _GLM):
         X = self._rows(X)
         return np.asarray(self.model_.predict(X, offset=offset))
 
-    def score(self, X: Features, y: ArrayLike, sample_weight: PerRow = None) -> float:
+    def score(
+        self, X: Features, y: ArrayLike, sample_weight: PerRow = None, offset: PerRow = None
+    ) -> float:
         """R^2, or for Cox the concordance."""
-        check_aligned(X=X, y=y, sample_weight=sample_weight)
+        check_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
         check_is_fitted(self)
         if not self.model_.family.couples_rows:
-            return super().score(X, y, sample_weight)
-        eta, times = self.model_._predictor(self._rows(X), None), np.asarray(y, float)
-        return concordance(np.asarray(eta), times, as_weights(sample_weight, len(eta)))
+            return r2_score(y, self.predict(X, offset), sample_weight=sample_weight)
+        eta = np.asarray(self.model_._predictor(self._rows(X), offset))
+        times = survival.as_numbers(as_target(y, len(eta))).astype(float)
+        return concordance(eta, times, as_weights(sample_weight, len(eta)))
 
 
 def _weighted_by_class(
@@ -242,9 +265,12 @@ class _Classifier(ClassifierMixin, _GLM):
         X = self._rows(X)
         return np.asarray(self.model_.classify(X, offset=offset), self.classes_.dtype)
 
-    def score(self, X: Features, y: ArrayLike, sample_weight: PerRow = None) -> float:
-        check_aligned(X=X, y=y, sample_weight=sample_weight)
-        return super().score(X, y, sample_weight)
+    def score(
+        self, X: Features, y: ArrayLike, sample_weight: PerRow = None, offset: PerRow = None
+    ) -> float:
+        """The accuracy."""
+        check_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
+        return accuracy_score(y, self.predict(X, offset), sample_weight=sample_weight)
 
 
 @dataclass(repr=False, eq=False)

@@ -18,7 +18,8 @@ from jaxreg.__main__ import main
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
 LAYERS = [
-    "extras", "parameters", "linalg", "design", "objective", "solvers", "descent", "paths",
+    "extras", "wording",
+    "parameters", "linalg", "design", "objective", "solvers", "descent", "paths",
     "inference", "plots", "tables", "workflows", "sklearn", "cli",
 ]  # fmt: skip
 

@@ -28,6 +28,7 @@ Header = Annotated[
     Option("--header/--no-header", help="With none, the columns are named 0, 1, 2 and so on."),
 ]
 Sheet = Annotated[str | None, _takes("NAME", "The workbook's sheet, if it has several.")]
+Encoding = Annotated[str | None, _takes("NAME", "That of the text, such as cp1251.")]
 Json = Annotated[bool, Option("--json", help="Print the model as JSON.")]
 Top = Annotated[int, Option(min=0, metavar="N", help="How many effects to list.")]
 Columns = list[str] | None
@@ -81,19 +82,24 @@ def fit(
     ] = None,
     event: Annotated[
         str | None,
-        _takes("COLUMN", "For cox: 1 for an event, 0 if censored. The target is the time."),
+        _takes(
+            "COLUMN", "For cox, whose target is the time. COLUMN=VALUE says which is the event."
+        ),
     ] = None,
     ties: Annotated[str | None, _takes("NAME", "For cox: efron (the default) or breslow.")] = None,
-    standardize: Annotated[bool, Option(help="Penalize columns as if they had unit sd.")] = True,
+    standardize: Annotated[
+        bool | None,
+        Option(help="Penalize all columns, or none, as if they had unit sd. By default, numbers."),
+    ] = None,
     lam: Annotated[
         float | None, _takes("NUMBER", "Fit at this lam, with no cross-validation.")
     ] = None,
     errors: Annotated[
-        bool, Option("--errors", help="Give standard errors, p-values and intervals.")
+        bool, Option("--errors", help="Give errors, p-values and intervals, from complete rows.")
     ] = False,
     covariance: Annotated[
         str | None,
-        _takes("NAME", "That of the errors: model, or sandwich (the default with --groups)."),
+        _takes("NAME", "That of the errors: model, sandwich (the default with --groups) or hc0."),
     ] = None,
     max_steps: Annotated[
         int | None, Option(min=1, metavar="N", help="The most Newton steps.")
@@ -112,6 +118,9 @@ def fit(
         str | None, _takes("COLUMN", "Its groups stay within one fold, and cluster the errors.")
     ] = None,
     weights: Annotated[str | None, _takes("COLUMN", "The rows' weights.")] = None,
+    weight_kind: Annotated[
+        str | None, _takes("NAME", "What they stand for: frequency, sampling or precision.")
+    ] = None,
     exposure: Annotated[str | None, _takes("COLUMN", "Its log is the offset.")] = None,
     drop: Annotated[Columns, _takes("COLUMNS", "Columns to leave out: A,B or repeated.")] = None,
     categorical: Annotated[Columns, _takes("COLUMNS", "Columns whose values are codes.")] = None,
@@ -121,6 +130,7 @@ def fit(
     skip: Skip = None,
     header: Header = None,
     sheet: Sheet = None,
+    encoding: Encoding = None,
     stream: Annotated[
         bool, Option("--stream", help="Read the file in passes, not into memory.")
     ] = False,
@@ -149,6 +159,7 @@ def predict(
     skip: Skip = None,
     header: Header = None,
     sheet: Sheet = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write one prediction for each row of a table."""
     options = SimpleNamespace(**locals())

@@ -63,6 +63,7 @@ def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
         "family": _family(table.family, options),
         "penalty": penalties if len(penalties) > 1 else penalties[0],
         "standardize": options.standardize,
+        "weight_kind": options.weight_kind,
         "max_steps": options.max_steps,
         "formula": options.formula,
         "covariance": _covariance(options),
@@ -97,6 +98,8 @@ def run(options: SimpleNamespace) -> None:
             "--plot, --folds, --rule, --metric, --relax, --scale-lam, a choice of penalties, and "
             "--groups without --errors need cross-validation. Leave out --lam."
         )
+    if options.lam is None and _covariance(options) and not any(for_folds):
+        options.lam = None if options.penalty or options.l1_ratio is not None else 0.0
     if options.stream and options.formula is not None:
         raise ValueError("--formula learns from all the rows at once, so leave out --stream.")
     check_outputs([options.file], [options.output, options.plot])
@@ -106,7 +109,7 @@ def run(options: SimpleNamespace) -> None:
         )
         if picture:
             figure = require("matplotlib.figure", "plots").Figure(layout="constrained")
-        table = TrainingTable(options)
+        table = TrainingTable(options, complete_rows=_covariance(options) is not None)
         model = _fitted(table, options)
         notes = {"target": table.target, "exposure": table.exposure, "assumed": table.assumed}
         model._context.notes.update(notes, spelling=asdict(table.file.spelling))

@@ -21,6 +21,7 @@ class NamedColumns:
 
     targets: list[str]
     transformed: bool  # whether the left side is more than its columns
+    timed: bool  # whether the left side has two terms, a time and an event
     features: list[str]
     has_dot: bool
 
@@ -37,6 +38,7 @@ class NamedColumns:
         return cls(
             targets=targets,
             transformed=transformed_target(text) is not None,
+            timed=len(left) == 2,
             features=[name for name in features if name != _DOT],
             has_dot=_DOT in features,
         )

@@ -4,7 +4,6 @@ import csv
 import itertools
 import pathlib
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -58,6 +57,13 @@ def _opened(
     spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
     labels = [found[name] for name, kind in kinds.items() if kind == "category"]
     sql = file.typed(found.values(), labels, set(found.values()) - set(labels))
+    for name in kinds:
+        if (name in before.percents) != (found[name] in spelling.percents):
+            where = "the training file" if name in before.percents else "this file"
+            raise ValueError(
+                f"The column {name!r} has percent signs only in {where}, so its unit is unclear. "
+                "Write it as it was in training."
+            )
     return file, {name: sql[found[name]] for name in kinds}
 
 
@@ -99,7 +105,7 @@ def _cell(value: object) -> object:
         return value
     # A spreadsheet would run such text as a formula.
     risky = value.lstrip().startswith(("=", "+", "-", "@")) and not _SIGNED.fullmatch(value)
-    return "'" * risky + "\n".join(map(printable, value.split("\n")))
+    return "'" * risky + value
 
 
 def _write(tables: Iterator["Table"], path: pathlib.Path) -> None:
@@ -130,5 +136,5 @@ def run(options: SimpleNamespace) -> None:
         return
     with tempfile.TemporaryDirectory() as folder:  # so that a failure prints no partial table
         _write(tables, path := pathlib.Path(folder, "predictions.csv"))
-        with open(path, encoding="utf-8") as file:
-            shutil.copyfileobj(file, sys.stdout)
+        with open(path, encoding="utf-8", newline="\n") as file:
+            sys.stdout.writelines(printable(line[:-1]) + "\n" for line in file)

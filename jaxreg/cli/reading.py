@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxreg.cli.formulas import NamedColumns
 from jaxreg.objective.families import family_name
-from jaxreg.tables.cells import Spelling, as_code
+from jaxreg.tables.cells import Spelling, as_code, literal
 from jaxreg.tables.files import Layout, TableFile, as_category
 from jaxreg.tables.frames import column_values
-from jaxreg.tables.labels import lookalikes, warn_of_lookalikes
+from jaxreg.tables.labels import code_of, refuse_lookalikes
 from jaxreg.tables.text import listing
+from jaxreg.workflows.data.survival import check_event_name
 
 if TYPE_CHECKING:
     from pyarrow import Table
@@ -34,7 +35,9 @@ def log_exposure(name: str, values: np.ndarray) -> np.ndarray:
 
 
 def opened(options: SimpleNamespace, spelling: Spelling, expected: str) -> TableFile:
-    layout = Layout(skip=options.skip, header=options.header, sheet=options.sheet)
+    layout = Layout(
+        skip=options.skip, header=options.header, sheet=options.sheet, encoding=options.encoding
+    )
     return TableFile(options.file, spelling, layout, expected)
 
 
@@ -46,8 +49,8 @@ def named_columns(file: TableFile, given: list[str] | None) -> list[str]:
 
 
 class TrainingTable:
-    def __init__(self, options: SimpleNamespace) -> None:
-        spelling = Spelling(options.na or [], options.decimal or ".", options.date_format)
+    def __init__(self, options: SimpleNamespace, complete_rows: bool) -> None:
+        spelling = Spelling(options.na or [], options.decimal, options.date_format)
         self.formula = None if options.formula is None else NamedColumns.of(options.formula)
         target, event = options.target, options.event
         if self.formula is not None:
@@ -56,12 +59,16 @@ class TrainingTable:
             raise ValueError("Name the column to predict, by --target or in a --formula.")
         self.file = opened(options, spelling, target)
         self._remarks: dict[str, list[str]] = {}
-        self._assign_roles(options, target, event)
-        lacking = self._choose_rows()
+        event, value = self._event_and_value(event)
+        self._assign_roles(options, target, event, value)
+        lacking = self._choose_rows() + (self._keep_complete_rows() if complete_rows else [])
         self.family, reason = self._family(options.family)
         self._check_classes()
         self._remarks |= {
-            "Read as categories": [n for n in self.features if self.file.is_text(self.sql[n])],
+            "Read as categories": self.file.texts({n: self.sql[n] for n in self.features}),
+            "Read as shares, so that 5% is 0.05": spelling.percents,
+            "Read in the encoding": [self.file.encoding]
+            * (self.file.encoding not in ("", "utf_8")),
             "Read as dates or times": [f"{n} as {form}" for n, form in spelling.dates.items()],
             "Renamed, since the header repeats their names": list(self.file.renamed),
             "Offset by the log of": [self.exposure] if self.exposure else [],
@@ -72,7 +79,21 @@ class TrainingTable:
             *lacking,
         ]
 
-    def _assign_roles(self, options: SimpleNamespace, target: str, event: str | None) -> None:
+    def _event_and_value(self, given: str | None) -> tuple[str | None, str | None]:
+        """From COLUMN or COLUMN=VALUE."""
+        if (
+            given is None
+            or "=" not in given
+            or given.casefold() in map(str.casefold, self.file.types)
+        ):
+            check_event_name(["time", given] if given else [])
+            return given, None
+        name, _, value = given.partition("=")
+        return name.strip(), code_of(value.lstrip("=").strip().lower())
+
+    def _assign_roles(
+        self, options: SimpleNamespace, target: str, event: str | None, value: str | None
+    ) -> None:
         file, given = self.file, (options.weights, options.exposure, options.groups, event)
         self.target = file.find(target)
         self.weights, self.exposure, self.groups, self.event = (n and file.find(n) for n in given)
@@ -87,13 +108,27 @@ class TrainingTable:
         others = [name for name in file.types if name not in (*roles, *dropped)]
         index = [name for name in others if re.fullmatch(_ROW_LABELS, name) and name not in codes]
         others = self._in_formula([name for name in others if name not in index], dropped)
-        numeric = [name for name in (self.weights, self.exposure, self.event) if name]
+        numeric = [name for name in (self.weights, self.exposure) if name]
         self.sql = file.typed([self.target, *numeric, *others], codes, numeric)
+        if self.event:
+            self.sql[self.event] = self._events(self.event, value)
         empty = [name for name in others if name in file.empty and name not in self._spelled]
         self.features = [name for name in others if name not in empty]
         self._worded = file.is_text(self.sql[self.target]) and self.target not in codes
         self._remarks["Ignored as empty"] = empty
         self._remarks["Ignored as row labels"] = index
+
+    def _events(self, name: str, value: str | None) -> str:
+        """SQL for the event's column: its text, or whether that is the value."""
+        text = as_code(f"lower({self.file.spelling.value(name)})")
+        if value is None:
+            return text
+        if not self.file.aggregate(f"bool_or({text} = {literal(value)})")[0]:
+            found = self.file.aggregate(f"approx_top_k({text}, 8)")[0] or []
+            raise ValueError(
+                f"No {name!r} is {value!r}. Choose the event from {listing(found, 8)}."
+            )
+        return f"({text} = {literal(value)})"
 
     def _in_formula(self, others: list[str], dropped: list[str]) -> list[str]:
         """The columns to read beside the target. `_spelled` has the formula's names for them."""
@@ -123,11 +158,27 @@ class TrainingTable:
         keep = f" If NA or null is a class, pass --categorical {target!r}." * self._worded
         return [f"Dropped {lacking:,} row(s) with no target.{keep}"] * bool(lacking)
 
+    def _keep_complete_rows(self) -> list[str]:
+        """Errors would take a filled gap for data."""
+        before, lacking = self.rows, [f"{self.sql[name]} IS NULL" for name in self.features]
+        found = self.file.aggregate("1", *(f"bool_or({gap} AND {self.where})" for gap in lacking))
+        gappy = [name for name, has_gaps in zip(self.features, found[1:], strict=True) if has_gaps]
+        self.where += "".join(f" AND {self.sql[name]} IS NOT NULL" for name in gappy)
+        [self.rows] = self.file.aggregate(f"count(*) FILTER ({self.where})")
+        if not self.rows:
+            raise ValueError(
+                f"Errors need complete rows, and each has a gap in {listing(gappy, 8)}. Pass the "
+                "emptiest columns to --drop."
+            )
+        dropped = f"Dropped {before - self.rows:,} of {before:,} row(s) with gaps in"
+        return [f"{dropped} {listing(gappy, 8)}, since errors need complete rows."] * bool(gappy)
+
     def _family(self, given: str | None) -> tuple[str, str]:
         sql = self.sql[self.target]
-        if given is not None and (family_name(given) == "cox") != bool(self.event):
+        timed = self.formula is not None and self.formula.timed
+        if given is not None and (family_name(given) == "cox") != bool(self.event or timed):
             raise ValueError("--family cox and --event go together, with the time as --target.")
-        if given is None and self.event and self.formula and self.formula.targets:
+        if given is None and timed:
             raise ValueError("Two columns on the left of --formula need --family cox.")
         if self.event:
             return "cox", f"with the events in {self.event!r}"
@@ -155,11 +206,8 @@ class TrainingTable:
             or file.aggregate(f"approx_count_distinct({sql})")[0] > _MOST_CLASSES
         ):
             return
-        if pair := lookalikes(sorted(filter(None, file.aggregate(f"list(DISTINCT {sql})")[0]))):
-            raise ValueError(
-                f"The column {self.target!r} has classes that differ only in letter case, spaces "
-                f"or Unicode form: {pair[0]!a} and {pair[1]!a}. Spell each class one way."
-            )
+        classes = sorted(filter(None, file.aggregate(f"list(DISTINCT {sql})")[0]))
+        refuse_lookalikes(f"The column {self.target!r}", classes)
 
     def batches(self) -> Iterator[tuple]:
         return map(self._arguments, self.file.tables(self.sql, self.where, BATCH_ROWS))
@@ -198,5 +246,5 @@ class TrainingTable:
         column = self.file.whole(sql, self.where)["g"].combine_chunks()
         if column.null_count:
             raise ValueError(f"The groups column {self.groups!r} has gaps. Give each row a group.")
-        warn_of_lookalikes(f"The column {self.groups!r}", column.unique().to_pylist())
+        refuse_lookalikes(f"The column {self.groups!r}", column.unique().to_pylist())
         return column.dictionary_encode().indices.to_numpy()

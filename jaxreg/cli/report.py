@@ -6,11 +6,10 @@ import sys
 
 import numpy as np
 
-from jaxreg.cli.wording import for_the_command_line
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable
 from jaxreg.workflows.results.model import Model
-from jaxreg.workflows.results.summary import STANDARDIZE, held_out
+from jaxreg.workflows.results.summary import held_out
 
 
 def note(text: str) -> None:
@@ -31,8 +30,7 @@ def print_model(model: Model, as_json: bool, top: int) -> None:
     context, schema, cv = model._context, model._context.schema, model.cv
     if not as_json:
         lines = [printable(line) for line in context.notes.get("assumed", [])]
-        summary = model.summary(top).replace(STANDARDIZE, for_the_command_line(STANDARDIZE))
-        print("\n".join([*lines, *[""] * bool(lines), summary]))
+        print("\n".join([*lines, *[""] * bool(lines), model.summary(top)]))
         return
     document = {
         "target": context.notes.get("target"),

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jaxreg.objective.families.cox import time_ranks
+
 
 def concordance(risk: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
     """Of the pairs in which one row is known to fail first, the share in which its risk is higher.
@@ -9,7 +11,7 @@ def concordance(risk: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
     A tie in risk counts a half. A row censored at the time of an event has outlasted it.
     """
     time, event = y.T
-    rank, level = (np.unique(a, return_inverse=True)[1] for a in (time, risk))
+    rank, level = time_ranks(time), np.unique(risk, return_inverse=True)[1]
     rank, levels, agreed, pairs = 2 * rank + (event == 0), level.max() + 1, 0.0, 0.0
     # Each pair is counted at the highest bit in which its ranks differ.
     for bit in range(int(rank.max()).bit_length()):

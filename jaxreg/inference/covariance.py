@@ -1,68 +1,140 @@
-"""The covariance of one target's coefficients: A^-1 M A^-1, where A is the objective's Hessian.
+"""The covariance of one target's unpenalized coefficients, from passes over the rows.
 
-M is the variance of the loss's gradient: Fisher's information if the model is trusted, and else
-the sum of the squared scores of rows or groups (Huber, 1967; Liang and Zeger, 1986). The sums are
-taken in a basis in which A is the identity, which keeps the digits of nearly collinear columns.
+Sums are taken in a basis in which the Hessian is about the identity, which keeps the digits of
+nearly collinear columns. Weights are over their total.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy.sparse import csr_array
 
 from jaxreg.design.block import Block
 from jaxreg.inference.at_fit import CurvatureAtFit
+from jaxreg.inference.jackknife import Influences, by_groups, by_rows
+from jaxreg.linalg.dense import eigh
 from jaxreg.linalg.products import crossproduct, matmul
+from jaxreg.linalg.segments import ratio
 from jaxreg.objective.families import NegativeBinomial
 from jaxreg.paths import block_sums
 from jaxreg.paths.block_sums import Response
 from jaxreg.paths.regression import Regression
 
 _INVOLVED = 1e-6  # a coefficient's least share in a flat direction, above rounding
+_KEPT_NUMBERS = 2**24  # so many are held from one pass to the next (128 MB)
+
+
+class Passes(NamedTuple):
+    """The training rows."""
+
+    blocks: Callable[[], Iterable[tuple[Block, np.ndarray | None]]]  # each with its rows' groups
+    total: Callable[[np.ndarray], np.ndarray]  # adds up over the processes that hold rows
 
 
 class _Rows(NamedTuple):
     eta: np.ndarray  # (rows, classes)
     y: np.ndarray
-    weights: np.ndarray  # (rows, 1), over their total
+    weights: np.ndarray  # (rows, 1)
     changes: np.ndarray  # (directions, rows, classes) in eta, along each vector of the basis
+    group: np.ndarray | None
 
 
 class Covariance:
-    """`with_dispersion` makes a negative binomial's dispersion one more unknown, the last."""
+    """`with_dispersion` makes a negative binomial's dispersion one more unknown, the last.
+
+    If the fit is `separable`, the directions along which it has run away are left out.
+    """
 
     def __init__(
-        self, regression: Regression, target: int, theta: np.ndarray, lam: float, *,
-        with_dispersion: bool,
+        self, regression: Regression, target: int, theta: np.ndarray, passes: Passes, *,
+        with_dispersion: bool, separable: bool,
     ) -> None:  # fmt: skip
-        self.regression, self.family = regression, regression.family
+        self.regression, self.family, self.passes = regression, regression.family, passes
         self.response = Response(self.family, target, float(regression.scaling.y_spread[target]))
         self.theta, self.with_dispersion = theta.reshape(self.family.n_outputs, -1), with_dispersion
-        self.weight = float(regression.moments.weight)
-        self.curvature = CurvatureAtFit.of(regression.scaled(target), theta, lam / self.weight)
+        self.weight, problem = float(regression.moments.weight), regression.scaled(target)
+        # Beside the null model's curvature, that of a direction which has run away is next to 0.
+        self.curvature = CurvatureAtFit.of(problem, problem.null if separable else theta, 0.0)
+        self.faint = regression.eps**0.4
         self.directions = self._on_all_entries(self.curvature.basis.T)
-        self.size = len(self.directions) + with_dispersion
+        self._kept: list[_Rows] | None = None
 
-    def _on_all_entries(self, rows: np.ndarray) -> np.ndarray:
-        whole = np.zeros((len(rows), self.theta.size))
-        whole[:, self.curvature.entries] = rows
-        return whole.reshape(len(rows), *self.theta.shape)
+    def from_model(self) -> np.ndarray:
+        """The inverse of Fisher's information, at a scale of 1."""
+        expected, n = not self.with_dispersion, len(self.directions)
+        information = self._sum(lambda rows: self._information(rows, expected))
+        inverse, loose = self._inverse(information)
+        reach = matmul(inverse[:, :n], self._unscaled(self.directions))
+        return _sandwich(reach, information / self.weight, loose)
 
-    def _rows(self, block: Block) -> _Rows:
+    def from_scores(self, groups: int, repeated: bool, jackknife: bool) -> np.ndarray:
+        """The sum of the squared influences of rows or of groups (Huber, 1967).
+
+        If `repeated`, a weight counts independent rows, and else it scales one.
+        """
+        n, hessian = len(self.directions), self._sum(lambda rows: self._information(rows, False))
+        inverse, loose = self._inverse(hessian)
+        # The jackknife works in a basis in which the rows' own informations add up to I.
+        values, vectors = eigh(
+            self._sum(self._own_information) if self._is_cox else hessian[:n, :n]
+        )
+        root, vectors = np.sqrt(values[values > self.faint]), vectors[:, values > self.faint]
+        to_influence, whitening = matmul(inverse[:, :n], vectors[:n] * root), vectors / root
+
+        def influences() -> Iterable[Influences]:
+            for rows in self._rows():
+                unit = np.full_like(rows.weights, 1 / self.weight) if repeated else rows.weights
+                yield Influences(
+                    moves=unit * matmul(self._scores(rows), to_influence),
+                    roots=unit[..., None] ** 0.5 * matmul(self._roots(rows), whitening),
+                    counts=np.asarray(ratio(rows.weights, unit))[:, 0],
+                    group=rows.group,
+                )
+
+        reach = np.asarray(matmul(whitening[:n].T, self._unscaled(self.directions)))
+        eps = self.regression.eps
+        again = (lambda kept: lambda: kept)(list(influences())) if self._is_small else influences
+        if groups:
+            meat, lost = by_groups(again, groups, reach, jackknife, eps)
+        else:
+            meat, lost = by_rows(again(), reach, jackknife, eps)
+        total = self.passes.total
+        return _sandwich(reach, total(meat), loose | (total(lost) > 0))
+
+    @property
+    def _is_cox(self) -> bool:
+        return self.family.couples_rows
+
+    @property
+    def _is_small(self) -> bool:
+        numbers = self.regression.moments.n_rows * self.family.n_outputs * len(self.directions)
+        return bool(numbers <= _KEPT_NUMBERS)
+
+    def _rows(self) -> Iterable[_Rows]:
+        if self._kept is not None:
+            return self._kept
+        read = (self._read(block, group) for block, group in self.passes.blocks())
+        self._kept = list(read) if self._is_small else None
+        return self._kept or read
+
+    def _read(self, block: Block, group: np.ndarray | None) -> _Rows:
         parts = (
             block_sums.predictor(block, self.response, self.theta[None].astype(block.y.dtype))[0],
             self.response.column(block.y),
             block.weights[:, None],
             block_sums.times(block, self.directions.astype(block.y.dtype)),
         )
-        return _Rows._make(np.asarray(part, float) for part in jax.device_get(parts))
+        eta, y, weights, changes = (np.array(part, float) for part in jax.device_get(parts))
+        return _Rows(eta=eta, y=y, weights=weights, changes=changes, group=group)
+
+    def _sum(self, of_rows: Callable[[_Rows], np.ndarray]) -> np.ndarray:
+        return self.passes.total(np.asarray(sum(map(of_rows, self._rows()))))
 
     def _information(self, rows: _Rows, expected: bool) -> np.ndarray:
-        eta, y, weights, changes = rows
+        eta, y, weights, changes, _ = rows
         bent = self.family.hvp(eta, self.family.expected_y(eta, y) if expected else y, changes)
-        flat = changes.reshape(len(changes), -1)
+        flat = changes.reshape(len(changes), eta.size)
         information = matmul(np.asarray(weights * bent).reshape(flat.shape), flat.T)
         if not self.with_dispersion:
             return information
@@ -79,53 +151,55 @@ class Covariance:
         assert isinstance(self.family, NegativeBinomial)
         return np.c_[scores, self.family.in_size(rows.eta, rows.y)[0]]
 
-    def model_sums(self, blocks: Iterable[Block]) -> np.ndarray:
-        """The loss's Hessian and M, at a scale of 1. Both add up over rows."""
-        information = np.zeros((self.size, self.size))
-        for block in blocks:
-            information += self._information(self._rows(block), expected=not self.with_dispersion)
-        return np.array([information, information / self.weight])
+    def _roots(self, rows: _Rows) -> np.ndarray:
+        """R of shape (rows, classes, directions), where a row's information is R'R.
 
-    def sandwich_sums(
-        self, blocks: Iterable[tuple[Block, np.ndarray | None]], groups: int, repeated: bool
-    ) -> np.ndarray:
-        """Each block comes with its rows' groups, if there are any.
-
-        If not, a weight counts independent rows where they are `repeated`, and else scales one.
+        Cox's is no sum over rows. That of Poisson's model with the same hazard stands in for it,
+        with one more direction for the intercept that such a model has.
         """
-        (hessian, meat), totals = np.zeros((2, self.size, self.size)), np.zeros((groups, self.size))
-        for block, group in blocks:
-            rows = self._rows(block)
-            hessian += self._information(rows, expected=False)
-            scores, weights = self._scores(rows), rows.weights
-            if group is None:
-                meat += crossproduct(
-                    scores * ((weights / self.weight) ** 0.5 if repeated else weights)
-                )
-            else:
-                found, index = np.unique(group, return_inverse=True)
-                totals[found] += csr_array((weights[:, 0], (index, np.arange(len(index))))) @ scores
-        return np.array([hessian, meat + totals.T @ totals])
+        eta, y, weights, changes, _ = rows
+        curvature, chances = self.family.hessian_diagonal(eta, y), self.family.coupling(eta)
+        if self._is_cox:
+            mean = (weights * curvature * changes).sum(1) / (weights * curvature).sum()
+            changes = np.concatenate([changes - mean[..., None], np.ones((1, *eta.shape))])
+        elif chances is not None:
+            changes, curvature = changes - (chances * changes).sum(-1, keepdims=True), chances
+        return np.moveaxis(np.sqrt(np.clip(curvature, 0, None)) * changes, 0, -1)
 
-    def matrix(self, sums: np.ndarray) -> np.ndarray:
-        """In the units of X, class by class. It is NaN for coefficients that are not unique."""
-        (hessian, meat), basis, n = sums, self.curvature.basis, len(self.directions)
-        hessian[:n, :n] += matmul(basis.T, matmul(self.curvature.added, basis))
-        hessian[:n, :n] += np.diag(~basis.any(0))
-        reach = np.linalg.solve(hessian, np.eye(self.size, n)) @ self._unscaled(self.directions)
-        covariance = matmul(reach.T, matmul(meat, reach))
-        loose = self._not_unique()
-        covariance[loose] = covariance[:, loose] = np.nan
-        return (covariance + covariance.T) / 2
+    def _own_information(self, rows: _Rows) -> np.ndarray:
+        return crossproduct(rows.weights**0.5 * self._roots(rows)[:, 0])
+
+    def _inverse(self, hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In the directions that curve, and the coefficients that the others leave unknown."""
+        basis, n, system = self.curvature.basis, len(self.directions), hessian.copy()
+        system[:n, :n] += matmul(basis.T, matmul(self.curvature.added, basis))
+        system[:n, :n] += np.diag(~basis.any(0))
+        values, vectors = eigh(system[:n, :n])
+        rays = np.asarray(vectors[:, values < self.faint])
+        system[:n, :n] += matmul(rays, rays.T)
+        flat = np.vstack([self.curvature.flat_directions(), matmul(basis, rays).T])
+        return np.linalg.inv(system), self._involved(flat)
+
+    def _on_all_entries(self, rows: np.ndarray) -> np.ndarray:
+        whole = np.zeros((len(rows), self.theta.size))
+        whole[:, self.curvature.entries] = rows
+        return whole.reshape(len(rows), *self.theta.shape)
 
     def _unscaled(self, directions: np.ndarray) -> np.ndarray:
+        """In the units of X, class by class."""
         scaling = self.regression.scaling._replace(y_centre=np.zeros(1))
         unscaled = np.asarray(scaling.to_original(directions))
         unscaled[..., 0] *= self.regression.intercept
         return unscaled.reshape(-1, self.theta.size)
 
-    def _not_unique(self) -> np.ndarray:
-        scaling = self.regression.scaling
-        moves = abs(self._unscaled(self._on_all_entries(self.curvature.flat_directions())))
+    def _involved(self, flat: np.ndarray) -> np.ndarray:
+        scaling, moves = self.regression.scaling, abs(self._unscaled(self._on_all_entries(flat)))
         unit = np.append(1 + np.abs(scaling.centre) @ scaling.inv_scale[1:], scaling.inv_scale[1:])
-        return moves.max(0, initial=0) > _INVOLVED * np.tile(unit, len(self.theta))
+        least = max(_INVOLVED, self.regression.eps**0.4)
+        return moves.max(0, initial=0) > least * np.tile(unit, len(self.theta))
+
+
+def _sandwich(reach: np.ndarray, meat: np.ndarray, loose: np.ndarray) -> np.ndarray:
+    covariance = matmul(reach.T, matmul(meat, reach))
+    covariance[loose] = covariance[:, loose] = np.nan
+    return (covariance + covariance.T) / 2

@@ -16,13 +16,14 @@ from jaxreg.paths import block_sums
 from jaxreg.paths.block_sums import Response
 from jaxreg.paths.curvature import Anchor, whiten
 from jaxreg.paths.regression import Regression
+from jaxreg.wording import option
 
 
 def _check_size(size: int) -> None:
     if size > SQUARE_LIMIT:
         raise ValueError(
-            f"cv='loo' would need the leverages of {size:,} coefficients, and the limit is "
-            f"{SQUARE_LIMIT:,}. Use a number of folds."
+            f"{option('cv', 'loo')} would need the leverages of {size:,} coefficients, and the "
+            f"limit is {SQUARE_LIMIT:,}. Use a number of folds."
         )
 
 
@@ -93,8 +94,8 @@ class OneStep:
         """How many are held for each row."""
         return 2 * self.bases[..., 0].size
 
-    def predictors(self, rows: Block) -> tuple[np.ndarray, np.ndarray, float]:
-        """For standardized rows: eta without each row, y, and the largest leverage."""
+    def predictors(self, rows: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For standardized rows: eta without each row, y, and each one's leverage."""
         xp, family, z = namespace(rows.y), self.response.family, rows.X.take(self.columns)
         u = xp.stack([z.matvec(basis) for basis in self.bases], axis=1)
         eta = block_sums.predictor(rows, self.response, self.theta)[0]
@@ -106,5 +107,5 @@ class OneStep:
         move = reach @ family.gradient(eta, y)[..., None]
         move = move / (1 - leverage) if len(eye) == 1 else np.linalg.solve(eye - leverage, move)
         # The trace of a power bounds each row's largest eigenvalue from above.
-        top = np.trace(np.linalg.matrix_power(leverage, 8), axis1=1, axis2=2).max() ** (1 / 8)
-        return np.asarray(eta + move[..., 0]), y, float(np.nan_to_num(top, nan=1))
+        top = np.trace(np.linalg.matrix_power(leverage, 8), axis1=1, axis2=2).clip(0) ** (1 / 8)
+        return np.asarray(eta + move[..., 0]), y, np.nan_to_num(top, nan=1)

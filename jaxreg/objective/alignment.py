@@ -3,32 +3,23 @@
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from jaxreg.objective.notices import warn
-
 if TYPE_CHECKING:
     from pandas import Index
 
-_MOST = 0.9  # a share of labels that one index is unlikely to have in common with another by chance
-
 
 def check_aligned(**given: object) -> None:
-    """Refuse two pandas objects whose indexes hold the same labels in different orders."""
+    """Refuse two pandas objects whose indexes differ."""
     indexes = {name: getattr(value, "index", None) for name, value in given.items()}
     labelled: list[tuple[str, Index]] = [
         pair for pair in indexes.items() if hasattr(pair[1], "isin")
     ]
     for (name, index), (other, second) in combinations(labelled, 2):
-        if index.nlevels != second.nlevels or len(index) != len(second) or index.equals(second):
+        if len(index) != len(second) or index.equals(second):
             continue
-        shared = min(index.isin(second).mean(), second.isin(index).mean())
-        message = (
-            f"The index of {other} holds {'the' if shared == 1 else 'most'} labels of {name}'s "
-            f"index in another order, and rows are paired by position. "
-            f"Pass {other}.loc[{name}.index] to pair them by label, "
-            f"or {other}.to_numpy() if the positions are right."
+        same = index.nlevels == second.nlevels and index.isin(second).all()
+        fault = "the labels of {}'s index in another order" if same else "other labels than {}'s"
+        cure = f"Pass {other}.loc[{name}.index]" if same else "Keep the labels that both hold"
+        raise ValueError(
+            f"The index of {other} holds {fault.format(name)}, and rows are paired by position. "
+            f"{cure} to pair them by label, or pass {other}.to_numpy() if the positions are right."
         )
-        if shared == 1:
-            raise ValueError(message)
-        in_order = index.is_monotonic_increasing and second.is_monotonic_increasing
-        if shared > _MOST and not in_order:
-            warn(message, UserWarning)

@@ -21,9 +21,9 @@ from jaxreg.objective.problem import (
     as_array,
     as_offset,
     as_theta,
+    check_offset_counts,
     leading_axes,
     make_problem,
-    warn_if_offset_cancels,
     working_dtype,
 )
 from jaxreg.parameters import documented
@@ -159,8 +159,6 @@ def linear_predictor(
     theta = as_theta(theta.astype(dtype), n, columns)
     eta = predictor(X.reshape(math.prod(rows), n), theta)
     shift = as_offset(None if offset is None else as_array("offset", offset, dtype), rows, columns)
-    if shift is not None and shift.shape[1] == 1:
-        warn_if_offset_cancels(family, shift[:, 0])
     return jnp.reshape(eta if shift is None else eta + shift, (*rows, *columns))
 
 
@@ -180,4 +178,6 @@ def predict(
     check_aligned(X=X, offset=offset)
     theta = as_array("theta", theta)
     family = as_family(family, theta.shape[-1] if theta.ndim else None)
+    X, offset = as_array("X", X), None if offset is None else as_array("offset", offset)
+    check_offset_counts(family, offset, row_axes=X.ndim - 1)
     return jnp.asarray(family.mean(linear_predictor(theta, X, family, offset)))

@@ -14,7 +14,6 @@ from jaxreg.linalg.arrays import Array, is_traced, namespace, refuse_jax_sparse
 from jaxreg.linalg.programs import note_shape
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
-from jaxreg.objective.notices import warn
 from jaxreg.objective.penalties import BasePenalty, BoundPenalty, as_penalty
 
 A = TypeVar("A", bound=Array)
@@ -176,12 +175,11 @@ def check_y_columns(family: BaseFamily, shape: tuple[int, ...]) -> None:
         )
 
 
-def warn_if_offset_cancels(family: BaseFamily, offset: Array | None) -> None:
-    if family.n_outputs > 1 and offset is not None and offset.ndim == 1:
-        warn(
+def check_offset_counts(family: BaseFamily, offset: Array | None, row_axes: int = 1) -> None:
+    if family.n_outputs > 1 and offset is not None and offset.ndim == row_axes:
+        raise ValueError(
             "A 1-D offset does nothing in a multinomial model: it raises all classes alike. "
-            f"Pass one column for each class, with shape (rows, {family.n_outputs}).",
-            UserWarning,
+            f"Pass one column for each class, with shape (rows, {family.n_outputs})."
         )
 
 
@@ -249,7 +247,7 @@ def make_problem(
     columns = () if family.y_columns else y.shape[1:]
     note_shape((X.shape, columns))
     offset = None if offset is None else as_array("offset", offset, X.dtype)
-    warn_if_offset_cancels(family, offset)
+    check_offset_counts(family, offset)
     y, w = y.reshape(m, -1).astype(X.dtype), _as_weights(weights, m, X.dtype)
     family = family.as_argument(X.dtype)
     rows = DeviceRows(

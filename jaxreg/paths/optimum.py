@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.objective.penalties.concave import LAM_STEP
 from jaxreg.objective.status import Status
 from jaxreg.paths import homotopy, ties
@@ -129,7 +130,8 @@ def _path(
     if problem.plan.gram and (fits.code.any() or regression.eps > np.finfo(float).eps):
         # X'X has lost digits that the rows still hold.
         return _path(regression, target, lams, fits.theta, from_rows=True)
-    if not regression.penalty.smooth and not (lams.all() and regression.penalty.penalized().all()):
+    factored = regression.penalty.smooth and problem.size <= SQUARE_LIMIT
+    if not factored and not (lams.all() and regression.penalty.penalized().all()):
         ties.mark_collinear(regression.squares, problem, lams, fits)
     if regression.penalty.selects and regression.eps > np.finfo(float).eps:
         _mark_lost_in_rounding(problem, lams, fits)

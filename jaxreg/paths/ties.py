@@ -1,10 +1,12 @@
 """Where many coefficient vectors are optimal: which one is returned, and whether to say so."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.linalg.cg import conjugate_gradients, row_dots
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.penalties import BoundPenalty
 from jaxreg.objective.status import Status
@@ -13,6 +15,7 @@ from jaxreg.paths.losses import Request
 from jaxreg.paths.problem import Fits, ScaledProblem
 
 _PROBES = 3
+_MOST_STEPS = 1000  # of conjugate gradients, in the search for a flat direction
 
 
 def mirror_columns(squares: ScaledProblem, spread: np.ndarray) -> np.ndarray:
@@ -65,7 +68,8 @@ def mark_collinear(
 ) -> None:
     """Mark the fits whose unpenalized columns are collinear, and move them to least norm.
 
-    This is for penalties with kinks or bounds, whose solver steps over flat directions in silence.
+    This is for solvers that step over flat directions in silence: those for kinks or bounds, and
+    those for too many coefficients to factor. The last are marked, and stay where they are.
     """
     live, penalized = squares.inv_scale > 0, squares.penalty.penalized()
     projectors: dict[bytes, np.ndarray | None] = {}
@@ -77,8 +81,15 @@ def mark_collinear(
             projectors[key] = _least_norm(squares.restricted(entries)) if usable else None
         return projectors[key]
 
+    @cache
+    def flat_by_products(penalty_in_force: bool) -> bool:
+        entries = np.flatnonzero(live & ~(penalized & penalty_in_force))
+        return len(entries) > SQUARE_LIMIT and _has_flat_direction(squares.restricted(entries))
+
     for at in np.flatnonzero(fits.code == Status.CONVERGED) if (live[1:].any()) else ():
         free, theta = live & ~(penalized & (lams[at] > 0)), fits.theta[at]
+        if flat_by_products(bool(lams[at] > 0)):
+            fits.code[at] = Status.ILL_POSED
         if projector(free) is not None and problem.penalty.bounded:
             free &= _movable(problem, theta).reshape(-1, len(free)).all(0)
         if (least := projector(free)) is None:
@@ -89,6 +100,21 @@ def mark_collinear(
         if np.allclose(inside, moved.ravel(), rtol=0, atol=problem.eps**0.75 * abs(theta).max()):
             fits.theta[at] = inside
         fits.code[at] = Status.ILL_POSED
+
+
+def _has_flat_direction(squares: ScaledProblem) -> bool:
+    """From Z'Z v, conjugate gradients recover all of a random v but its part in the null space."""
+    diagonal, times = squares.loss.linearized(np.zeros((1, squares.size)), 0.0)
+    probe = np.random.default_rng(0).normal(size=diagonal.shape) * diagonal**-0.5
+    enough = squares.eps**1.4 * squares.size
+
+    def solved(_: np.ndarray, residual: np.ndarray) -> np.ndarray:
+        return row_dots(residual, residual / diagonal) <= enough
+
+    found, _ = conjugate_gradients(times, times(probe), lambda r: r / diagonal, solved, _MOST_STEPS)
+    lost = probe - found
+    size = row_dots(lost, diagonal * lost).item()
+    return size > squares.eps**0.5 and row_dots(lost, times(lost)).item() < squares.eps**0.7 * size
 
 
 def _least_norm(squares: ScaledProblem) -> np.ndarray | None:

@@ -1,11 +1,13 @@
 """SQL that gives a file's text cells their types, or says why it cannot."""
 
+import datetime
 import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from jaxreg.tables import amounts
 from jaxreg.tables.labels import WHOLE_NUMBER
-from jaxreg.tables.survey import FEW_WORDS, NUMBER, holds_numbers
+from jaxreg.tables.survey import ERROR_CELL, FEW_WORDS, NUMBER, holds_numbers
 from jaxreg.tables.suspects import TOTAL_LABEL
 from jaxreg.tables.text import listing
 
@@ -32,28 +34,44 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def as_double(text: str) -> str:
+    """DuckDB would read the code 18_24 as 1824."""
+    return f"try_cast(replace({text}, '_', 'x') AS DOUBLE)"
+
+
 def as_code(text: str) -> str:
     """SQL that gives 1 for 1.0."""
     return f"regexp_replace({text}, {literal(WHOLE_NUMBER)}, '\\1')"
 
 
+def _check_century(name: str, table: "DuckDBPyRelation", value: str, stamp: str) -> None:
+    """Two digits are read as a year from 1969 to 2068."""
+    today = literal(datetime.date.today().isoformat())
+    for (late,) in table.filter(f"{stamp}::DATE > {today}").select(value).limit(1).fetchall():
+        raise ValueError(
+            f"The column {name!r} has two-digit years, and {late!r} may be in this century or the "
+            "last. Save the dates with four digits for the year."
+        )
+
+
 @dataclass
 class Spelling:
-    """How a file writes its values. `dates` gains each date column's format as it is found."""
+    """How a file writes its values. `dates` and `percents` gain columns as they are found."""
 
     na: list[str] = field(default_factory=list)
-    decimal: str = "."
+    decimal: str | None = None  # a point, unless the file leaves room for doubt
     date_format: str | None = None
-    dates: dict[str, str] = field(default_factory=dict)
+    dates: dict[str, str] = field(default_factory=dict)  # each one's format
+    percents: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.decimal not in (".", ","):
+        if self.decimal not in (None, ".", ","):
             raise ValueError(f"--decimal must be '.' or ','; got {self.decimal!r}.")
 
     def _parsed(self, text: str) -> str:
         if self.decimal == ",":  # a point is then a thousands mark or a slip: never a decimal
             text = f"translate({text}, ',.', '.x')"
-        return f"try_cast({text} AS DOUBLE)"
+        return as_double(text)
 
     def text(self, name: str) -> str:
         """The trimmed cell, or NULL for a gap."""
@@ -128,7 +146,33 @@ class Spelling:
             )
         form = self.dates[name] = known or complete[0]
         stamp = self._moment(value, form)
+        if "%y" in form:
+            _check_century(name, table, value, stamp)
         return f"(epoch({stamp}::TIME) / 86400)" if form in _TIMES else stamp
+
+    def _timed(self, name: str, table: "DuckDBPyRelation", example: str) -> str | None:
+        """As dates, or as days if it holds times of day or durations."""
+        value = self.value(name)
+        if ":" not in example or not amounts.are_durations(table, value):
+            return self._dated(name, table, example)
+        self.dates[name] = "days"
+        return amounts.as_days(value)
+
+    def _amount(self, name: str, table: "DuckDBPyRelation", example: str) -> str | None:
+        """As numbers, if they have a percent sign, a currency or thousands marks."""
+        value, decimal = self.value(name), self.decimal or "."
+        found = amounts.find(table, value, decimal) if any(map(str.isdigit, example)) else None
+        if found is None:
+            return None
+        columns = list(map(quoted, table.columns))
+        if found.doubtful and not (self.decimal or amounts.shows_decimal_points(table, columns)):
+            raise ValueError(
+                f"In the column {name!r}, the comma of {example!r} may mark thousands or "
+                "decimals. Pass --decimal . for thousands, or --decimal , for decimals."
+            )
+        self.decimal = decimal if found.has_commas else self.decimal
+        self.percents += [name] * found.percent
+        return found.sql
 
     def typed(
         self, name: str, table: "DuckDBPyRelation", profile: tuple, required: bool
@@ -139,14 +183,16 @@ class Spelling:
             return self.number(name)
         if truths == values:
             return f"(lower({self.value(name)}) = 'true')"
-        if not numbers and (dated := self._dated(name, table, example)):
-            return dated
+        if not numbers and (timed := self._timed(name, table, example)):
+            return timed
+        if amount := self._amount(name, table, example):
+            return amount
         if not (required or self._numeric(name, table, (numbers + lookalikes) / values)):
             return None
-        other = "," if self.decimal == "." else "."
+        other = "." if self.decimal == "," else ","
         cure = f"If that marks a gap, pass --na {example!r}"
-        if any(map(str.isdigit, example)):
-            cure = "Remove any units and thousands marks"
+        if any(map(str.isdigit, example)) and not re.fullmatch(ERROR_CELL, example):
+            cure = "Remove any units, and spell all its numbers one way"
             cure += f"; if {other!r} is the decimal mark, pass --decimal {other!r}" * (
                 other in example
             )

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jaxreg.extras import require
-from jaxreg.tables import sheets
-from jaxreg.tables.cells import Spelling, as_code, literal, quoted
+from jaxreg.tables import sheets, workbooks
+from jaxreg.tables.cells import Spelling, as_code, as_double, literal, quoted
 from jaxreg.tables.header import body, find_header
 from jaxreg.tables.labels import appearance
 from jaxreg.tables.text import no_such_column
@@ -27,6 +27,10 @@ _DATES = (
 )  # fmt: skip
 _TEXTS = ("varchar", "enum", "uuid")
 _CELLS_AT_ONCE = 2**20
+_OTHER_PROGRAMS = {
+    ".dta": "Stata", ".sav": "SPSS", ".zsav": "SPSS", ".por": "SPSS", ".sas7bdat": "SAS",
+    ".xpt": "SAS",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,7 @@ class Layout:
     skip: int | None
     header: bool | None
     sheet: str | None
+    encoding: str | None
 
 
 class TableFile:
@@ -57,6 +62,11 @@ class TableFile:
             raise ValueError(
                 f"{str(path)!r} {problem}. Give the path of a CSV, TSV, Parquet or .xlsx file."
             )
+        if maker := _OTHER_PROGRAMS.get(path.suffix.lower()):
+            raise ValueError(
+                f"{str(path)!r} is a {maker} file. Export it as CSV, Parquet or .xlsx."
+            )
+        self.encoding = ""  # that of a text file
         self.renamed: dict[str, str] = {}  # columns that repeat a name, and that name
         self.empty: list[str] = []  # columns with no values, found by `typed`
         self._stored = path if path.suffix.lower() in PARQUET else self._split(layout, expected)
@@ -73,10 +83,11 @@ class TableFile:
 
     def _split(self, layout: Layout, expected: str) -> pathlib.Path:
         name, skip = None if layout.header is False else expected, layout.skip or 0
-        if self.path.suffix.lower() in sheets.WORKBOOKS:
-            rows = sheets.workbook_rows(self.path, layout.sheet, skip)
+        if self.path.suffix.lower() in workbooks.SUFFIXES:
+            rows = workbooks.rows(self.path, layout.sheet, skip)
         else:
-            rows = sheets.text_rows(self.path, name, skip)
+            self.encoding = layout.encoding or sheets.encoding_of(self.path)
+            rows = sheets.text_rows(self.path, self.encoding, name, skip)
         sample = list(itertools.islice(rows, skip + sheets.SAMPLE))
         header = find_header(sample, name, layout.header, fixed=layout.skip is not None)
         self.renamed, self._folder = header.renamed, tempfile.TemporaryDirectory()
@@ -175,14 +186,19 @@ class TableFile:
 
     def _plain_numbers(self, names: list[str]) -> set[str]:
         """The columns in which every cell is a number as it stands, which are quick to read."""
-        if self.spelling.na or self.spelling.decimal != ".":
+        if self.spelling.na or self.spelling.decimal == ",":
             return set()
-        counts = (f"count(*) FILTER (isfinite(try_cast({quoted(n)} AS DOUBLE)))" for n in names)
+        counts = (f"count(*) FILTER (isfinite({as_double(quoted(n))}))" for n in names)
         rows, *numbers = self.aggregate("count(*)", *counts)
         return {name for name, count in zip(names, numbers, strict=True) if count == rows > 0}
 
+    def texts(self, columns: dict[str, str]) -> list[str]:
+        """The names of those whose SQL gives text."""
+        kinds = self._raw.select(", ".join(columns.values())).types if columns else []
+        return [name for name, kind in zip(columns, kinds, strict=True) if kind.id == "varchar"]
+
     def is_text(self, sql: str) -> bool:
-        return self._raw.select(sql).types[0].id == "varchar"
+        return bool(self.texts({"": sql}))
 
     def aggregate(self, *sql: str) -> tuple:
         with self._reading():

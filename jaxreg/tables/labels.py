@@ -5,8 +5,6 @@ import unicodedata
 from collections.abc import Iterable
 from numbers import Number
 
-from jaxreg.objective.notices import warn
-
 # A whole number with a decimal point, as a column of codes is written once it has had a gap.
 WHOLE_NUMBER = r"^(-?\d+)\.0+$"
 # Cyrillic and Greek letters, and marks of punctuation, that print as ASCII does.
@@ -24,12 +22,19 @@ def code_of(label: str) -> str:
     return re.sub(WHOLE_NUMBER, r"\1", label)
 
 
-def appearance(text: str) -> str:
-    """The same for texts that differ only in case, spacing, invisible marks or accents' bytes."""
+def plain_form(text: str) -> str:
+    """The same for texts that differ only in spacing, invisible marks or accents' bytes."""
     if not text.isascii():
-        normal = unicodedata.normalize("NFKC", text).casefold().translate(_TWINS)
+        normal = unicodedata.normalize("NFC", text)
         text = "".join(c for c in normal if unicodedata.category(c) != "Cf")
-    return " ".join(text.lower().split())
+    return " ".join(text.split())
+
+
+def appearance(text: str) -> str:
+    """The same for those that also differ in letter case, or in characters that print alike."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).casefold().translate(_TWINS)
+    return plain_form(text).lower()
 
 
 def lookalikes(labels: Iterable[object]) -> tuple[str, str] | None:
@@ -40,11 +45,10 @@ def lookalikes(labels: Iterable[object]) -> tuple[str, str] | None:
     return None
 
 
-def warn_of_lookalikes(owner: str, labels: Iterable[object]) -> None:
+def refuse_lookalikes(owner: str, labels: Iterable[object]) -> None:
     if pair := lookalikes(labels):
-        warn(
-            f"{owner} has labels that look alike but differ in letter case, spaces or Unicode "
-            f"form: {pair[0]!a} and {pair[1]!a}. They count as different. If they are the same, "
-            "spell them one way.",
-            UserWarning,
+        raise ValueError(
+            f"{owner} has labels that differ only in letter case, spaces or Unicode form: "
+            f"{pair[0]!a} and {pair[1]!a}. Spell them one way if they are the same, and else "
+            "rename one."
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
+from jaxreg import wording
 from jaxreg.tables.frames import Frame, as_labels, as_numbers, kind_of, series_of
 from jaxreg.tables.labels import appearance, code_of
 from jaxreg.tables.text import listing, no_such_column
@@ -24,6 +25,13 @@ class _Cells(NamedTuple):
     columns: np.ndarray
 
 
+class Correction(NamedTuple):
+    """`pick @ change` is added to a matrix. As a product it would fill whole rows."""
+
+    pick: csr_array  # (rows, cases)
+    change: csr_array  # (cases, features)
+
+
 @dataclass
 class Column:
     name: str
@@ -32,6 +40,9 @@ class Column:
     fill: float | None = None
     levels: list[str | None] | None = None  # None is the level for a gap
     reference: bool = False  # whether the first level has no indicator
+    # Whether a label matches the level that it looks like, and an unseen one gets the average of
+    # the levels. In formats 1 and 2, neither sets an indicator.
+    lenient: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -49,34 +60,29 @@ class Column:
         values = as_numbers(series)
         for row in np.flatnonzero(np.isinf(values) & used)[:1]:
             raise ValueError(
-                f"The column {self.name!r} holds {values[row]} at row {row}. Correct it."
+                f"The column {self.name!r} holds {values[row]} at {wording.row(row)}. Correct it."
             )
         return values
 
-    def indicators(self, series: "Series", unseen: Notify | None) -> np.ndarray:
-        """The indicator that each row sets, or a negative number for none."""
+    def places(self, series: "Series", unseen: Notify | None) -> np.ndarray:
+        """Each row's place among the levels, or -1 for none."""
         (labels, codes), levels = as_labels(series), self.levels or []
-        known = {level and code_of(level): i for i, level in enumerate(levels)}
-        known |= {level: i for i, level in enumerate(levels)}
-        places = [known.get(label, known.get(label and code_of(label), -1)) for label in labels]
+        known = {self._key(level): i for i, level in enumerate(levels)}
+        exact = {level: i for i, level in enumerate(levels)}
+        places = [exact.get(label, known.get(self._key(label), -1)) for label in labels]
         new = [label for label, place in zip(labels, places, strict=True) if place < 0]
         if new and unseen is not None:
-            unseen(self._unseen(list(dict.fromkeys(new))))
-        return np.array(places, int)[codes] - self.reference
+            shown = ("(missing)" if label is None else label for label in dict.fromkeys(new))
+            unseen(self.unseen_message(listing(shown), levels[0] if self.reference else None))
+        return np.array(places, int)[codes]
 
-    def _unseen(self, labels: list[str | None]) -> str:
-        levels = self.levels or []
-        rule = f"as {levels[0]!r}" if self.reference and levels else "as none of its levels"
-        shown = listing("(missing)" if label is None else label for label in labels)
-        looks = {appearance(level): level for level in levels if level}
-        twins = [
-            (new, looks[appearance(new)]) for new in labels if new and appearance(new) in looks
-        ]
-        hint = "".join(f" {new!a} only looks like {old!a}: spell it so." for new, old in twins[:1])
-        return (
-            f"The column {self.name!r} has values unseen in training: {shown}. "
-            f"They count {rule}.{hint}"
-        )
+    def _key(self, label: str | None) -> str | None:
+        return label and code_of(appearance(label) if self.lenient else label)
+
+    def unseen_message(self, shown: str, base: object) -> str:
+        rule = "count as none of its levels" if base is None else f"count as {base!r}"
+        rule = "get the average of its levels" if self.lenient else rule
+        return f"The column {self.name!r} has values unseen in training: {shown}. They {rule}."
 
 
 @dataclass
@@ -107,10 +113,34 @@ class Schema:
         pairs = zip(self.terms.items(), ends, strict=True)
         return {term: np.arange(end - len(names), end) for (term, names), end in pairs}
 
-    @cached_property
-    def complete_categories(self) -> list[np.ndarray]:
-        """The features of each category that has an indicator for every level."""
-        return [self.features[c.name] for c in self.columns if c.levels and not c.reference]
+    def spare_features(self, free: np.ndarray, present: np.ndarray, intercept: bool) -> list[int]:
+        """The first indicator of each category that is wholly `free` of penalty and bounds.
+
+        A category's indicators add up to the intercept's column, so one can be held at 0.
+        """
+        complete = (self.features[c.name] for c in self.columns if c.levels and not c.reference)
+        found = (indicators[present[indicators]] for indicators in complete)
+        return [own[0] for own in found if len(own) and free[own].all()][not intercept :]
+
+    def was_asked_for(self, name: str) -> bool:
+        """Whether the user has named that column as a predictor."""
+        return False
+
+    def for_new_rows(
+        self, frame: Frame, unseen: Notify
+    ) -> tuple[np.ndarray | csr_array, list[Correction]]:
+        """The matrix, and what gives each unseen label the average of its column's levels."""
+        messages, series, corrections = list[str](), series_of(frame), []
+        X = self.encode(frame, unseen=messages.append)[0]
+        for message in messages:
+            unseen(message)
+        for column in self.columns if messages else ():
+            if column.levels and column.lenient:
+                change = np.zeros((1, X.shape[1]))
+                change[0, self.features[column.name]] = 1 / len(column.levels)
+                new = column.places(series[column.name], None) < 0
+                corrections.append(Correction(csr_array(1.0 * new[:, None]), csr_array(change)))
+        return X, corrections
 
     def encode(
         self, frame: Frame, used: np.ndarray | bool = True, unseen: Notify | None = None
@@ -133,7 +163,7 @@ class Schema:
                     values[missing] = column.fill
                 gaps.append(_Cells(np.ones(missing.sum()), rows[missing], at[missing]))
             else:
-                at = column.indicators(series[column.name], unseen)
+                at = column.places(series[column.name], unseen) - column.reference
                 rows = np.flatnonzero(at >= 0)
                 values, at = np.ones(len(rows)), start + at[rows]
             if sparse:

@@ -1,22 +1,25 @@
-"""A text file or a workbook as rows of text cells."""
+"""A text file as rows of text cells."""
 
+import codecs
 import csv
 import io
 import itertools
+import math
 import pathlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple
 
 from jaxreg.extras import require
 from jaxreg.tables.labels import appearance
-from jaxreg.tables.text import listing
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 SAMPLE = 200  # rows that are read to find the separator and the header
 _SEPARATORS = "\t;|, "  # of two that fit equally, the earlier is less likely to be part of a cell
 _LONGEST_CELL = 2**24
+_ENCODINGS = ["utf_8", "cp1252", "utf_16"]  # those that Excel saves
+_HEAD = 2**23  # bytes that are read to tell which
 
 
 class Row(NamedTuple):
@@ -54,10 +57,33 @@ def _separator(sample: list[str], expected: str | None) -> str:
     return max(_SEPARATORS, key=fitness)
 
 
-def text_rows(path: pathlib.Path, expected: str | None, skip: int) -> Iterator[Row]:
-    csv.field_size_limit(_LONGEST_CELL)
+def encoding_of(path: pathlib.Path) -> str:
+    with _reading(path) as stream:
+        head = stream.read(_HEAD)
+    if len(head) == _HEAD:  # it must end with a whole character, in UTF-16 too
+        head = head[: (head.rfind(b"\n") + 1) // 2 * 2]
+    normalizer = require("charset_normalizer", "files")
+    best = normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    return "utf_8" if best is None else best.encoding
+
+
+@contextmanager
+def _reading(path: pathlib.Path) -> Iterator[BinaryIO]:
     try:
-        with io.TextIOWrapper(require("pyarrow", "files").input_stream(path), "utf-8-sig") as file:
+        with require("pyarrow", "files").input_stream(path) as stream:
+            yield stream
+    except (UnicodeError, OSError, LookupError) as error:
+        raise ValueError(
+            f"Cannot read {str(path)!r} ({str(error)[:100]}). "
+            "Pass its --encoding, or save it as UTF-8 text, Parquet or .xlsx."
+        ) from error
+
+
+def text_rows(path: pathlib.Path, encoding: str, expected: str | None, skip: int) -> Iterator[Row]:
+    csv.field_size_limit(_LONGEST_CELL)
+    with _reading(path) as stream:
+        is_utf_8 = codecs.lookup(encoding).name == "utf-8"
+        with io.TextIOWrapper(stream, "utf-8-sig" if is_utf_8 else encoding) as file:
             sample = list(itertools.islice(file, skip, skip + SAMPLE))
             separator, text = _separator(sample, expected), "".join(sample)
             mark = re.escape(separator)
@@ -69,37 +95,3 @@ def text_rows(path: pathlib.Path, expected: str | None, skip: int) -> Iterator[R
                 escapechar="\\" if escaped else None,
             )
             yield from rows
-    except (UnicodeError, OSError) as error:
-        raise ValueError(
-            f"Cannot read {str(path)!r} ({str(error)[:100]}). "
-            "Save it as UTF-8 text, Parquet or .xlsx."
-        ) from error
-
-
-def _cell_text(value: object) -> str:
-    """A workbook stores every number as a float."""
-    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
-
-
-def workbook_rows(path: pathlib.Path, sheet: str | None, skip: int) -> Iterator[Row]:
-    calamine = require("python_calamine", "files")
-    try:
-        with calamine.CalamineWorkbook.from_path(path) as book:
-            names = [
-                name
-                for name in book.sheet_names
-                if appearance(name) == appearance(sheet or name)
-                and book.get_sheet_by_name(name).height
-            ]
-            if len(names) != 1:
-                raise ValueError(
-                    f"{str(path)!r} has the sheets {listing(book.sheet_names, 12)}. "
-                    "Name one that holds a table with --sheet."
-                )
-            rows = book.get_sheet_by_name(names[0]).to_python(skip_empty_area=False)
-    except calamine.CalamineError as error:
-        raise ValueError(
-            f"Cannot read the workbook {str(path)!r}: {error}. Save it again."
-        ) from error
-    for line, cells in enumerate(rows[skip:], skip + 1):
-        yield Row(line, list(map(_cell_text, cells)))

@@ -17,17 +17,29 @@ from jaxreg.tables.frames import (
     kind_of,
     series_of,
 )
-from jaxreg.tables.labels import code_of, warn_of_lookalikes
+from jaxreg.tables.labels import code_of, plain_form, refuse_lookalikes
 from jaxreg.tables.schema import Column, Schema
 from jaxreg.tables.suspects import Suspects
 from jaxreg.tables.text import listing
+from jaxreg.wording import either
 
 if TYPE_CHECKING:
     from narwhals import Series
 
 MOST_LEVELS = 20_000
 _FEW_LEVELS = 20  # so few are never taken for ids, however few the rows
-NUMBER = r"\s*[-+]?[$€£]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?%?\s*"
+NUMBER = r"\s*[-+(]?[$€£¥]?\s?-?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?\s?[%$€£¥)]?\s*"
+ERROR_CELL = r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!)"  # of a spreadsheet
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY = rf"\d\d?(\d\d)?[-/]\d\d?[-/]\d\d?(\d\d)?|\d\d?[- ]{_MONTH}[- ,]+\d+|{_MONTH} \d+,? \d{{4}}"
+# What other text may stand for, and how many distinct values it takes to be sure.
+_QUANTITIES = {
+    "dates": (rf"({_DAY})([ T]\d.*)?|\d\d\.\d\d\.\d{{4}}( \d.*)?", 1),
+    "months": (rf"(19|20)\d\d[-/](0\d|1[012])|{_MONTH}[- ]\d+", 13),
+    "times or durations": (r"(-?\d+ days?,? \+?)?\d+:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?", 1),
+    "numbers": (r"-?[\d.,]+ [^\W\d][\w/]{0,7}|\d+([ ']\d{3})*([.,]\d+)?", 11),
+}
+_MOSTLY = 0.8  # of a column's cells
 FEW_WORDS = 3
 
 
@@ -37,7 +49,15 @@ def holds_numbers(share: float, distinct: int, words: list[str]) -> bool:
     `share` of its cells are numbers, with `distinct` values. `words` are the other values.
     """
     marks = len(words) <= FEW_WORDS and (distinct > 10 or not any(map(str.isalnum, "".join(words))))
-    return share >= 0.8 or (distinct > 0 and marks)
+    return share >= _MOSTLY or (distinct > 0 and marks)
+
+
+def _as_codes() -> str:
+    return either("give it a categorical type", "pass it to --categorical")
+
+
+def is_id_like(distinct: int, rows: int) -> bool:
+    return distinct > min(max(rows / 2, _FEW_LEVELS), MOST_LEVELS)
 
 
 @dataclass
@@ -86,30 +106,46 @@ class _Tally:
 
     @property
     def id_like(self) -> bool:
-        half = (self.counts.total() + self.missing) / 2
-        most = MOST_LEVELS if self.kind == "category" else min(max(half, _FEW_LEVELS), MOST_LEVELS)
-        return len(self.counts) > most
+        rows = 2 * MOST_LEVELS if self.kind == "category" else self.counts.total() + self.missing
+        return is_id_like(len(self.counts), rows)
 
-    def check_not_numbers(self, name: str) -> None:
-        odd = [label for label in self.counts if not re.fullmatch(NUMBER, label)]
-        share = 1 - sum(self.counts[label] for label in odd) / self.counts.total()
-        if holds_numbers(share, len(self.counts) - len(odd), odd):
-            raise ValueError(
-                f"The column {name!r} is text, but seems to hold numbers "
-                f"(see {listing(odd or self.counts, 3)}). "
-                "Convert it to numbers, or to a categorical type if they are codes."
+    def _share(self, labels: list[str]) -> float:
+        return sum(self.counts[label] for label in labels) / self.counts.total()
+
+    def _matching(self, pattern: str) -> list[str]:
+        compiled = re.compile(pattern, re.IGNORECASE)
+        return [label for label in self.counts if compiled.fullmatch(plain_form(label))]
+
+    def check_labels(self, name: str) -> None:
+        """Text that stands for a quantity must not pass for categories."""
+
+        def refusal(what: str, examples: Iterable[str]) -> ValueError:
+            return ValueError(
+                f"The column {name!r} is text, but seems to hold {what} (see "
+                f"{listing(examples, 3)}). Convert it, or if they are codes, {_as_codes()}."
             )
+
+        for error in self._matching(ERROR_CELL):
+            cure = either("make it a gap", f"pass --na {error!r}")
+            raise ValueError(f"The column {name!r} holds the error {error!r}. Mend it, or {cure}.")
+        for what, (pattern, fewest) in _QUANTITIES.items():
+            if len(found := self._matching(pattern)) >= fewest and self._share(found) >= _MOSTLY:
+                raise refusal(what, found)
+        odd = [label for label in self.counts if not re.fullmatch(NUMBER, label)]
+        if holds_numbers(1 - self._share(odd), len(self.counts) - len(odd), odd):
+            raise refusal("numbers", odd or self.counts)
 
     def column(self, name: str) -> Column:
         if self.kind not in ("text", "category"):
-            return Column(name, self.kind or "number", self.missing, fill=self.mean)
+            return Column(name, self.kind or "number", self.missing, fill=self.mean, lenient=True)
         by_code: dict[str, str] = {}
-        for label in (*self.order, *sorted(self.counts)):
+        for label in (*self.order, *sorted(self.counts, key=plain_form)):
             if label in self.counts:
-                by_code.setdefault(code_of(label), label)
-        warn_of_lookalikes(f"The column {name!r}", by_code.values())
+                key = code_of(plain_form(label))  # of its spellings, the commonest names it
+                by_code[key] = max(by_code.get(key, label), label, key=self.counts.__getitem__)
+        refuse_lookalikes(f"The column {name!r}", by_code.values())
         levels: list[str | None] = [*by_code.values(), *[None] * bool(self.missing)]
-        return Column(name, "category", self.missing, levels=levels)
+        return Column(name, "category", self.missing, levels=levels, lenient=True)
 
 
 class Survey:
@@ -142,12 +178,15 @@ class Survey:
     def schema(self) -> Schema:
         for name, tally in self.tallies.items():
             if tally.kind == "text":
-                tally.check_not_numbers(name)
+                tally.check_labels(name)
         self._check_ids()
         return Schema([tally.column(name) for name, tally in self.tallies.items()])
 
-    def warn_of_suspects(self) -> None:
-        self.suspects.warn({name: tally.counts for name, tally in self.tallies.items()})
+    def refuse_suspects(self, schema: Schema | None) -> None:
+        self.suspects.refuse_totals({name: tally.counts for name, tally in self.tallies.items()})
+        if schema is not None:
+            names = [name for name in self.tallies if not schema.was_asked_for(name)]
+            self.suspects.refuse_indexes(names, alone=len(self.tallies) == 1)
 
     def _check_ids(self) -> None:
         sizes = {name: len(tally.counts) for name, tally in self.tallies.items() if tally.id_like}
@@ -159,6 +198,6 @@ class Survey:
         )
         raise ValueError(
             f"Some text has so many distinct values that it looks like an id or free text: "
-            f"{described}. Drop each such column, or group its values. To keep one with up to "
-            f"{MOST_LEVELS:,} levels, give it a categorical type."
+            f"{described}. {either('Drop each such column', 'Pass each to --drop')}, or group its "
+            f"values. To keep one with up to {MOST_LEVELS:,} levels, {_as_codes()}."
         )

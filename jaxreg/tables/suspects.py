@@ -6,15 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxreg.objective.notices import warn
 from jaxreg.tables.text import listing
+from jaxreg.wording import either
 
 TARGET = None  # y's key among the columns
 TOTAL_LABEL = r"(grand |sub)?(totals?|sum|average|mean):?"
-_INDEX_NAME = r"row[._ ]?names?|unnamed: \d+(\.\d+)?|__index_level_\d+__"
+_INDEX_NAME = r"row[._ ]?names?|unnamed: 0(\.\d+)?|__index_level_\d+__"
+# A column that counts up under such a name is there on purpose. R calls its row numbers X.
+_TIME = "trend|time|step|period|hour|day|week|month|quarter|year|age|dose"
+_TREND_NAME = rf"[xt]|x?\d+|(.*[\W_])?({_TIME})s?([\W_].*)?"
 _ROUNDING = 1e-3  # a printed total may be off by this share
-# In fewer rows than these, chance can make two columns add up, or make one add up or count.
-_FEW_ROWS, _ENOUGH_ROWS = 4, 10
+# In fewer rows than these, chance can make several columns add up, or y, or any one column.
+_FEW_ROWS, _ENOUGH_ROWS, _MANY_ROWS = 4, 10, 30
+# Values that keep doubling add up to the last. Their squared shares of it add up to a third.
+_DOUBLING = (0.33, 0.34)
 _FOOTER = 3  # rows
 _MOST_SKIPPED = 0.2  # the share of row numbers that may be missing, as when rows were dropped
 
@@ -25,6 +30,7 @@ class _Run:
 
     rows: int = 0
     total: float = 0.0
+    squares: float = 0.0
     last: float = -np.inf
     largest: float = 0.0  # the value of the greatest magnitude
     place: int = 0  # and its row
@@ -44,15 +50,28 @@ class _Run:
         self.whole = self.whole and bool((values == values.round()).all())
         self.rising = self.rising and bool((np.diff(values, prepend=self.last) > 0).all())
         self.rows, self.total = self.rows + len(values), self.total + values.sum()
-        self.last = values[-1]
+        self.last, self.squares = values[-1], self.squares + values @ values
 
     @property
     def has_total(self) -> bool:
-        """In the first or the last few rows, with or without a row of means."""
-        if self.non_zeros < _FEW_ROWS or 0 < self.place < self.rows - _FOOTER:
+        """With or without a row of means. In a short table it must be at an end."""
+        if self.non_zeros < (_FEW_ROWS if self.at_an_end else _ENOUGH_ROWS):
             return False
         rest = self.total / self.largest - 2
-        return min(abs(rest), abs(rest - 1 / (self.rows - 2))) <= _ROUNDING
+        adds_up = min(abs(rest), abs(rest - 1 / (self.rows - 2))) <= _ROUNDING
+        return adds_up and (self.non_zeros < _ENOUGH_ROWS or not self.doubles)
+
+    @property
+    def at_an_end(self) -> bool:
+        return not 0 < self.place < self.rows - _FOOTER
+
+    @property
+    def doubles(self) -> bool:
+        return _DOUBLING[0] < self.squares / self.largest**2 - 1 < _DOUBLING[1]
+
+    def shows_total_alone(self, rows: int) -> bool:
+        """Values of both signs add up to the largest far more often by chance."""
+        return self.at_an_end and self.non_zeros >= rows and self.low * self.high >= 0
 
     @property
     def counts_rows(self) -> bool:
@@ -82,35 +101,46 @@ class Suspects:
     def add_labels(self, name: str, last: object) -> None:
         self.last_labels[name] = str(last)
 
-    def warn(self, counts: dict[str, Counter[str]]) -> None:
+    def refuse_totals(self, counts: dict[str, Counter[str]]) -> None:
         """`counts` has each of a frame's columns, with how often each label occurs in it."""
         if sign := self._sign_of_totals(counts):
-            warn(
-                f"There seems to be a row of totals: {sign}. It was fitted as data. "
-                "If it is a total, remove that row.",
-                UserWarning,
+            raise ValueError(
+                f"There seems to be a row of totals, which would outweigh all the others: {sign}. "
+                "Remove that row."
             )
-        # A lone column is there on purpose, as for a trend.
-        numbering = [name for name in counts if self._numbers_rows(name) and len(counts) > 1]
-        if numbering:
-            warn(
-                f"These columns look like row numbers, but were fitted as predictors: "
-                f"{listing(numbering)}. Drop each such column, unless the order of rows matters.",
-                UserWarning,
+
+    def refuse_indexes(self, names: list[str], alone: bool) -> None:
+        """A column that is `alone` is there on purpose, as for a trend."""
+        if found := [name for name in names if self._numbers_rows(name) and not alone]:
+            raise ValueError(
+                f"These columns look like row numbers, which give y away if the rows are sorted: "
+                f"{listing(found)}. {either('Drop them', 'Pass them to --drop')}. To fit a trend, "
+                "call the column 'trend', or name it in a formula."
             )
 
     def _numbers_rows(self, name: str) -> bool:
-        named = re.fullmatch(_INDEX_NAME, name, re.IGNORECASE) is not None
-        return named or (name in self.runs and self.runs[name].counts_rows)
+        if re.fullmatch(_INDEX_NAME, name, re.IGNORECASE):
+            return True
+        counts = name in self.runs and self.runs[name].counts_rows
+        return counts and (name == "X" or not re.fullmatch(_TREND_NAME, name, re.IGNORECASE))
 
     def _sign_of_totals(self, counts: dict[str, Counter[str]]) -> str | None:
         for name, label in self.last_labels.items():
             if re.fullmatch(TOTAL_LABEL, label.strip(), re.IGNORECASE) and counts[name][label] == 1:
                 return f"the last row is labelled {label!r}"
-        sums = [name for name, run in self.runs.items() if run.has_total]
-        if not sums or self.runs[sums[0]].non_zeros < (
-            _FEW_ROWS if len(sums) > 1 else _ENOUGH_ROWS
-        ):
-            return None
-        where = ", ".join("the target" if name is TARGET else repr(name) for name in sums[:5])
-        return f"row {self.runs[sums[0]].place + 1:,} (from 1) is the sum of the others in {where}"
+        by_row: dict[int, list[str | None]] = {}
+        for column, run in self.runs.items():
+            if run.has_total:
+                by_row.setdefault(run.place, []).append(column)
+        for place, sums in by_row.items():
+            if self._is_no_chance(sums):
+                where = ", ".join("the target" if n is TARGET else repr(n) for n in sums[:5])
+                return f"row {place + 1:,} (from 1) is the sum of the others in {where}"
+        return None
+
+    def _is_no_chance(self, sums: list[str | None]) -> bool:
+        """That these columns have a total in one row."""
+        if len(sums) > 1 and (TARGET in sums or 2 * len(sums) >= len(self.runs)):
+            return True
+        fewest = {name: _ENOUGH_ROWS if name is TARGET else _MANY_ROWS for name in sums}
+        return any(self.runs[name].shows_total_alone(rows) for name, rows in fewest.items())

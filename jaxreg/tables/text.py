@@ -3,14 +3,18 @@
 import difflib
 import os
 import pathlib
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+# With those that break a line or reorder it, and halves of surrogate pairs.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def printable(text: object) -> str:
     """With control characters spelled out, so that a terminal shows them instead of obeying."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], str(text))
 
 
 def listing(values: Iterable[object], most: int = 5) -> str:

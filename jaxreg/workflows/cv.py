@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from jax.sharding import Mesh
@@ -11,6 +12,7 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.parameters import documented
 from jaxreg.paths.problem import Fits
+from jaxreg.wording import option
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.assessment.errors import Errors
@@ -21,7 +23,7 @@ from jaxreg.workflows.fit import as_path
 from jaxreg.workflows.preparation import prepared, with_penalty
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.results.model import CrossValidation, Model
-from jaxreg.workflows.selection import choice
+from jaxreg.workflows.selection import by_target, choice
 from jaxreg.workflows.selection.grid import POINTS
 from jaxreg.workflows.selection.metrics import MetricRule, as_metric
 from jaxreg.workflows.selection.out_of_fold import out_of_fold
@@ -70,10 +72,38 @@ def _contest(
 def _result(
     validation: Validation, trials: list[Trial], rule: str, errors: Errors | None, predict: bool
 ) -> Model:
+    """The model of the best penalty, or with `per_target` of each target's best."""
+    sign, model_of = -1 if validation.metric.larger_is_better else 1, partial(_model, validation)
+    if validation.per_target and len(trials) > 1:
+        least = np.array([trial.least_by_target for trial in trials])
+        winners = least.argmin(0)
+        models = {
+            at: model_of(trials[at], rule, errors, predict, targets=winners == at)
+            for at in np.unique(winners).tolist()
+        }
+        return by_target.merged(models, winners, sign * least)
     winner = int(np.argmin([trial.least for trial in trials]))
-    trial, sign = trials[winner], -1 if validation.metric.larger_is_better else 1
+    model = model_of(trials[winner], rule, errors, predict, targets=True)
+    assert model.cv is not None
+    model.cv.penalty, model.cv.by_penalty = winner, sign * np.array([t.least for t in trials])
+    if len(trials) > 1:
+        chosen = as_penalty(trials[winner].job.options.penalty)
+        model._context.notes["chosen"] = repr(chosen)[:_LONGEST_NOTE]
+    return model
+
+
+def _model(
+    validation: Validation,
+    trial: Trial,
+    rule: str,
+    errors: Errors | None,
+    predict: bool,
+    targets: np.ndarray | bool,
+) -> Model:
+    """At one penalty's chosen lam. Only the `targets` that are marked will be used."""
     job, lams, loss = trial.job, trial.lams, trial.loss
     best, simple = choice.choices(lams, loss, trial.se.reshape(loss.shape))
+    choice.check_scored(lams, trial.unscored, best)
     chosen = best if rule == "min" else simple
     if dispersion.was_estimated(job) and trial.blend == 1:
         final, found = dispersion.estimated(job, lams[chosen[0]])
@@ -90,16 +120,12 @@ def _result(
     model.cv = CrossValidation(
         lams=lams.copy(), mean=trial.mean, se=trial.se, lam_min=lam_min, lam_1se=lam_1se,
         metric=validation.metric.name, method=validation.method(job), path=path,
-        penalty=winner, by_penalty=sign * np.array([each.least for each in trials]),
         blend=trial.blend, scores=validation.fold_scores(trial),
         predictions=out_of_fold(validation, trial, chosen) if predict else None,
     )  # fmt: skip
-    model._assessment = assess(final, model, found.code[0], errors)
-    if len(trials) > 1:
-        model._context.notes["chosen"] = repr(as_penalty(job.options.penalty))[:_LONGEST_NOTE]
+    model._assessment = assess(final, model, found, errors)
     theta = model.theta.reshape(len(model.theta), -1).T
-    choice.warn_at_edge(job, lams, [lams[best], lams[chosen]], theta, loss)
-    choice.warn_of_leverage(lams, trial.leverage, lams[chosen])
+    choice.warn_at_edge(job, lams, [lams[best], lams[chosen]], theta, loss, targets)
     return model
 
 
@@ -120,10 +146,11 @@ def fit_cv(
     predictions: bool = False,
     formula: str | None = None,
     covariance: str | None = None,
-    standardize: bool = False,
+    standardize: bool | None = None,
     family: str | BaseFamily = "gaussian",
     penalty: str | BasePenalty | Sequence[str | BasePenalty] = "l2",
     weights: PerRow = None,
+    weight_kind: str | None = None,
     offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
@@ -147,13 +174,16 @@ def fit_cv(
     if not penalties:
         raise ValueError("penalty is an empty list. Give one or more penalties.")
     if rule not in ("min", "1se"):
-        raise ValueError(f"rule must be 'min' or '1se'; got {rule!r}.")
+        raise ValueError(f"{option('rule')} must be 'min' or '1se'; got {rule!r}.")
     if loo and groups is not None:
-        raise ValueError("cv='loo' leaves out single rows. With groups, pass a number of folds.")
+        raise ValueError(
+            f"{option('cv', 'loo')} leaves out single rows. With {option('groups')}, pass a number "
+            "of folds."
+        )
     options = Options(
         family=family, penalty=penalties[0], weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        device=device, formula=formula, groups=groups,
+        device=device, formula=formula, groups=groups, weight_kind=weight_kind,
     )  # fmt: skip
     cv = 5 if cv is None else cv
     with prepared(X, y, lams, options, many=True) as (job, grid, bar):
@@ -161,7 +191,7 @@ def fit_cv(
             cv if np.isscalar(cv) else None, groups is None, rule, callable(metric) or metric,
             per_target, seed, relax, scale_lam, len(penalties), predictions, covariance,
         ))  # fmt: skip
-        jobs = [job, *(with_penalty(job, other) for other in penalties[1:])]
+        jobs = [job, *(with_penalty(job, other, standardize) for other in penalties[1:])]
         validation = Validation(
             metric=as_metric(metric, job.encoding),
             splits=None if loo else make_splits(job, cv, seed),
@@ -173,7 +203,7 @@ def fit_cv(
         for each in jobs:
             validation.check(each)
             if errors is not None:
-                errors.check(each, penalized=True)
+                errors.check(each)
         rounds = len(jobs) * (2 if validation.splits is None else validation.splits.folds + 1)
         bar.total = (POINTS if grid is None else len(grid)) * job.targets * rounds
         return _result(validation, _contest(validation, jobs, grid), rule, errors, predictions)

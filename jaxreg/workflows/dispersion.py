@@ -6,7 +6,7 @@ from scipy.special import digamma
 
 from jaxreg.design.predictor import predictor
 from jaxreg.objective.families import NegativeBinomial, as_family
-from jaxreg.objective.status import Status
+from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.paths.problem import Fits
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.prepared import PreparedFit
@@ -61,6 +61,11 @@ def estimated(
     return job, job.reported(fits, np.array([[lam]]))
 
 
+def _as_guide(fits: Fits) -> np.ndarray | None:
+    """From far out along a ray, separation could no longer be told."""
+    return None if (fits.code == SEPARABLE).any() else fits.theta
+
+
 def by_turns(
     fit: PreparedFit, lam: float, last: tuple[PreparedFit, Fits] | None = None
 ) -> tuple[PreparedFit, Fits]:
@@ -72,14 +77,18 @@ def by_turns(
         )
     lams, tol = np.array([[lam]]), fit.tolerances(path=False).tol
     job, guide = (
-        (fit.with_family(NegativeBinomial(1.0)), None) if last is None else (last[0], last[1].theta)
+        (fit.with_family(NegativeBinomial(1.0)), None)
+        if last is None
+        else (last[0], _as_guide(last[1]))
     )
     for _ in range(_MOST_TURNS):
         fits = job.optima(lams, guide=guide)
-        before, guide = job.family.dispersion, fits.theta  # type: ignore[attr-defined]
-        after = _most_likely(job, guide[0])
+        before, after = job.family.dispersion, _most_likely(job, fits.theta[0])  # type: ignore[attr-defined]
+        guide = _as_guide(fits)
+        # A coefficient with no estimate leaves the means, and so the dispersion, well defined.
+        failed = np.isin(fits.code, (Status.MAX_STEPS, Status.DIVERGED)).any()
         # What matters is the change in each row's variance, mean * (1 + dispersion * mean).
-        if abs(after - before) <= tol * (after + 0.1 / fit.moments.mean[-1]) or fits.code.any():
+        if abs(after - before) <= tol * (after + 0.1 / fit.moments.mean[-1]) or failed:
             break
         job = fit.with_family(NegativeBinomial(after))
     else:

@@ -28,14 +28,17 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
     context = Context(
         family=fit.family,
         penalty=fit.penalty.describe(),
-        standardize=bool(fit.options.standardize),
+        standardize=fit.options.standardize,
         offset=encoding.offset,
         rows=int(fit.moments.n_rows),
         sd=fit.sd,
+        mean=np.asarray(fit.moments.mean[: encoding.features]),
         classes=encoding.classes,
         schema=encoding.schema,
         notes={"plan": str(fit.plan), **({"offset": str(offset)} if named else {})},
     )
+    if fit.family.has_likelihood and fit.weighting is None:
+        context.notes["weights"] = "whole numbers of unknown kind"
     known = getattr(fit.family, "dispersion", None)
     theta = fits.theta.swapaxes(1, 2) if encoding.columns else fits.theta[:, 0]
     return Path(
@@ -71,19 +74,24 @@ def at_one_lam(job: PreparedFit, lam: np.ndarray) -> tuple[PreparedFit, Regressi
     return job, regression, job.reported(job.optima(lam[None], regression=regression), lam[None])
 
 
-@documented(groups="A label for each row, or a column's name, by which a sandwich is clustered.")
+@documented(
+    lam="The strength of the penalty, 0 or more, against the sum of the rows' losses. None is 1, "
+    "or 0 if a covariance is asked for.",
+    groups="A label for each row, or a column's name, by which a sandwich is clustered.",
+)
 def fit(
     X: Features,
     y: Targets = None,
-    lam: float = 1.0,
+    lam: float | None = None,
     *,
     formula: str | None = None,
     covariance: str | None = None,
     groups: PerRow = None,
-    standardize: bool = False,
+    standardize: bool | None = None,
     family: str | BaseFamily = "gaussian",
     penalty: str | BasePenalty = "l2",
     weights: PerRow = None,
+    weight_kind: str | None = None,
     offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
@@ -100,18 +108,19 @@ def fit(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        device=device, formula=formula, groups=groups,
+        device=device, formula=formula, groups=groups, weight_kind=weight_kind,
     )  # fmt: skip
     if groups is not None and covariance is None:
         raise ValueError("groups only clusters the errors of a fit. Pass covariance='sandwich'.")
+    lam = float(covariance is None) if lam is None else lam
     with prepared(X, y, lam, options, many=False) as (job, grid, _):
         assert grid is not None
         errors = None if covariance is None else Errors(covariance, job.groups)
         if errors is not None:
-            errors.check(job, penalized=bool(grid.any()))
+            errors.check(job)
         job, regression, fits = at_one_lam(job, grid)
         model = as_path(job, fits, grid)[0]
-        model._assessment = assess(job, model, fits.code[0], errors, regression)
+        model._assessment = assess(job, model, fits, errors, regression)
         return model
 
 
@@ -122,7 +131,7 @@ def fit_path(
     lams: ArrayLike | None = None,
     *,
     formula: str | None = None,
-    standardize: bool = False,
+    standardize: bool | None = None,
     family: str | BaseFamily = "gaussian",
     penalty: str | BasePenalty = "l2",
     weights: PerRow = None,

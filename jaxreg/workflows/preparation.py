@@ -15,10 +15,22 @@ from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.penalties import BasePenalty, BoundPenalty, as_penalty
 from jaxreg.paths.plan import Outline, Plan, make_plan
 from jaxreg.tables.schema import Schema
-from jaxreg.workflows.data import by_formula, by_name, cluster, devices, inputs, placement, sources
+from jaxreg.wording import either
+from jaxreg.workflows import robust_scale
+from jaxreg.workflows.data import (
+    by_formula,
+    by_name,
+    cluster,
+    devices,
+    inputs,
+    placement,
+    sources,
+    survival,
+)
 from jaxreg.workflows.data.by_name import TableColumns
 from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
 from jaxreg.workflows.data.sources import Adapt, Encoding, Source, Stream
+from jaxreg.workflows.data.weighting import check_kind
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.progress import Bar, progress
 from jaxreg.workflows.selection.grid import POINTS
@@ -37,15 +49,26 @@ def _without_base_levels(options: Options, schema: Schema) -> Schema:
     return Schema([replace(column, reference=column.name in names) for column in schema.columns])
 
 
-def _bound(penalty: BasePenalty, encoding: Encoding) -> BoundPenalty:
-    penalty = penalty.for_columns(TableColumns(encoding.schema, encoding.features))
-    bound = penalty.bind(encoding.features, np.float64, np)
-    if not bound.valid():
+def _bound(penalty: str | BasePenalty, encoding: Encoding) -> tuple[BoundPenalty, np.ndarray]:
+    """The penalty on the features, and which of them an infinite factor holds at 0."""
+    n = encoding.features
+    given = as_penalty(penalty).for_columns(TableColumns(encoding.schema, n))
+    finite, excluded = given.without_infinite_factors(n)
+    bound = finite.bind(n, np.float64, np)
+    if not bound.valid() or bound.clip(np.zeros(n))[excluded].any():
         raise ValueError(
-            f"The penalty {penalty} is invalid. Each factor must be finite and 0 or more, l1_ratio "
-            "must be from 0 to 1, and each lower bound must be at most its upper bound."
+            f"The penalty {given} is invalid. Each factor must be 0 or more, l1_ratio must be from "
+            "0 to 1, and each lower bound must be at most its upper bound. An infinite factor "
+            "holds a coefficient at 0, which its bounds must allow."
         )
-    return bound.simplified()
+    return bound.simplified(), excluded
+
+
+def _standardize(asked: bool | None, encoding: Encoding, penalty: str | BasePenalty) -> bool | None:
+    """By default a table's numbers are scaled, unless the penalty is written in their units."""
+    if asked is not None:
+        return bool(asked)
+    return False if encoding.schema is None or as_penalty(penalty).has_units else None
 
 
 def _planned(
@@ -79,18 +102,26 @@ def _planned(
     return placement.sent(source) if plan.place == "device" and not in_blocks else source, plan
 
 
-def with_penalty(fit: PreparedFit, penalty: str | BasePenalty) -> PreparedFit:
-    bound = cluster.together(fit.mesh, lambda: _bound(as_penalty(penalty), fit.encoding))
-    plan, options = make_plan(fit.plan.outline.under(bound)), replace(fit.options, penalty=penalty)
-    return replace(fit, penalty=bound, plan=plan, options=options)
+def with_penalty(
+    fit: PreparedFit, penalty: str | BasePenalty, standardize: bool | None
+) -> PreparedFit:
+    """`standardize` is as the caller gave it."""
+    bound, excluded = cluster.together(fit.mesh, lambda: _bound(penalty, fit.encoding))
+    standardize = _standardize(standardize, fit.encoding, penalty)
+    options = replace(fit.options, penalty=penalty, standardize=standardize)
+    plan = make_plan(fit.plan.outline.under(bound))
+    return replace(fit, penalty=bound, excluded=excluded, plan=plan, options=options)
 
 
 def _on_host(X: Features, options: Options, family: BaseFamily) -> tuple[Features, Options]:
     """For a loss that needs all the rows at once. A shift in eta is free, as with an intercept."""
     if isinstance(X, Stream) or options.mesh is not None:
         raise ValueError(
-            f"The {family.name} family needs all the rows in one place, so it takes no Stream or "
-            "mesh. Pass an array, a frame or a sparse matrix."
+            f"The {family.name} family needs all the rows in one place, so "
+            + either(
+                "it takes no Stream or mesh. Pass an array, a frame or a sparse matrix.",
+                "leave out --stream.",
+            )
         )
     X = np.asarray(X) if isinstance(X, jax.Array | np.memmap) else X
     return X, replace(options, intercept=True)
@@ -115,6 +146,7 @@ def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.nd
         raise ValueError(f"dtype must be float64 or float32; got {dtype}.")
     if not (tol is None or tol > 0) or not (max_steps is None or max_steps >= 1):
         raise ValueError(f"tol must be above 0 and max_steps 1 or more; got {tol}, {max_steps}.")
+    check_kind(options.weight_kind)
     if many:
         return None if lams is None else inputs.as_lams("lams", lams, 1)
     return inputs.as_lams("lam", lams, 0)[None]
@@ -145,6 +177,7 @@ def prepared(
     family, dtype = as_family(options.family, classes=2), np.dtype(options.dtype)
     options = replace(options, device=devices.checked(options.device, options.mesh, family, dtype))
     if family.couples_rows:
+        survival.check_event_name(by_name.names_of(X, y) if given is None else given.target_names)
         X, options = _on_host(X, options, family)
     X = devices.fetched_if_misplaced(X, options.device, options.mesh, dtype)
     options = replace(options, mesh=(mesh := placement.as_mesh(options.mesh, X)))
@@ -163,9 +196,14 @@ def prepared(
         adapt: Adapt = partial(_without_base_levels, options) if unpenalized else lambda same: same
         data = X, y, options.weights, options.offset
         if given is not None:
-            data, adapt = (given.X, given.y, given.weights, given.offset), given.schema
+            data, adapt = (
+                (given.X, given.y, given.weights, given.offset),
+                partial(given.schema, all_levels=not unpenalized),
+            )
         source, encoding = sources.read(*data, options.family, dtype, mesh, adapt)
-        penalty = cluster.together(mesh, lambda: _bound(as_penalty(options.penalty), encoding))
+        penalty, excluded = cluster.together(mesh, lambda: _bound(options.penalty, encoding))
+        standardize = _standardize(options.standardize, encoding, options.penalty)
+        options = replace(options, standardize=standardize)
         cluster.agree(mesh, "columns, lams, offset or options", lambda: (
             encoding.features, encoding.columns, encoding.offset, encoding.family.name, dtype,
             [np.asarray(a).tolist() for a in (grid, *jax.tree.leaves(penalty))],
@@ -176,8 +214,8 @@ def prepared(
         source, plan = _planned(source, encoding, in_force, count, options)
         fit = PreparedFit(
             source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh,
-            plan=plan, given=data[:2],
+            plan=plan, given=data[:2], excluded=excluded,
         )  # fmt: skip
         if encoding.targets == 1:  # many targets may yet be fitted a few at a time
             fit.check_room(count)
-        yield fit, grid, bar
+        yield robust_scale.settled(fit), grid, bar

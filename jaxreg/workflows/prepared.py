@@ -15,15 +15,17 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty, BoundPenalty
 from jaxreg.objective.status import Tolerances
 from jaxreg.paths.optimum import optimum
-from jaxreg.paths.plan import Plan
+from jaxreg.paths.plan import Plan, make_plan
 from jaxreg.paths.problem import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.wide import ExplicitRows
+from jaxreg.wording import argument
 from jaxreg.workflows.data import cluster, inputs, placement
 from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.groups import Groups
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.data.sources import Encoding, Source, count_rows
+from jaxreg.workflows.data.weighting import Weighting, WeightSums
 from jaxreg.workflows.results import outcomes
 
 
@@ -40,7 +42,7 @@ class Options:
     weights: PerRow
     offset: PerRow
     intercept: bool
-    standardize: bool
+    standardize: bool | None  # None scales the columns that are no indicators
     dtype: DTypeLike | None
     device: DeviceChoice
     mesh: Mesh | None
@@ -48,6 +50,7 @@ class Options:
     max_steps: int | None
     formula: str | None
     groups: PerRow = None
+    weight_kind: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -61,6 +64,8 @@ class PreparedFit:
     given: tuple[Features, Targets]  # X and y before they became numbers
     certified: bool = True  # a fold is only scored, which needs fewer digits
     parent: "PreparedFit | None" = None  # the fit whose X this one shares
+    whole: "PreparedFit | None" = None  # the fit to all the rows, for a fold or a draw
+    excluded: np.ndarray  # for each column, whether an infinite factor holds it at 0
 
     @property
     def family(self) -> BaseFamily:
@@ -115,12 +120,12 @@ class PreparedFit:
         classes = self.encoding.classes
         if self.family.couples_rows and (mean <= 0).any():
             raise NoFiniteFit(
-                "There are no events to learn from: every time is censored. y's second column must "
-                "be 1 for an event, and each training fold needs some."
+                "There are no events to learn from: every time is censored. The event must be 1 in "
+                "some rows, and in some of each training fold."
             )
         if classes is None and (mean <= 0).any() and self.options.intercept:
             raise NoFiniteFit(
-                f"y is all zero, so the {self.family.name} family has no finite fit. "
+                f"{argument('y')} is all zero, so the {self.family.name} family has no finite fit. "
                 "It needs at least one count above 0."
             )
         if classes is not None and ((mean <= 0) | (mean >= 1)).any():
@@ -139,7 +144,8 @@ class PreparedFit:
         shared = old is not None and new is not None and new.X is old.X and not self.plan.streamed
         # A device takes more lams at a time, whose shared Hessian foretells a last step less well.
         certified = self.plan.place == "device"
-        fit = replace(self, source=source, certified=certified, parent=self if shared else None)
+        parent, whole = self if shared else None, self.whole or self
+        fit = replace(self, source=source, certified=certified, parent=parent, whole=whole)
         if moments is not None:
             fit.moments = fit.checked(moments)
         return fit
@@ -158,6 +164,20 @@ class PreparedFit:
         fit.design, fit.moments = self.design, self.moments
         return fit
 
+    def without_penalty(self) -> "PreparedFit":
+        """To be fitted at lam 0. It has no bounds either, and shares what is known of the rows."""
+        penalty = BoundPenalty(l2=np.ones(self.encoding.features))
+        plan = replace(make_plan(self.plan.outline.under(penalty)), gram=self.plan.gram)
+        fit = replace(self, penalty=penalty, plan=plan)
+        fit.design, fit.moments = self.design, self.moments
+        return fit
+
+    @cached_property
+    def weighting(self) -> Weighting | None:
+        """None if nobody has said what whole weights mean."""
+        sums = WeightSums.added(cluster.gather(self.mesh, self.source.weight_sums()))
+        return Weighting.of(self.options.weight_kind, sums, self.family)
+
     @cached_property
     def family_on_rows(self) -> BaseFamily:
         batch = self.source.resident
@@ -167,27 +187,34 @@ class PreparedFit:
     def sd(self) -> np.ndarray:
         return np.sqrt(self.moments.variance[: self.encoding.features])
 
+    @cached_property
+    def standardized(self) -> np.ndarray:
+        """For each column, whether it is penalized as if it had unit sd."""
+        if self.whole is not None:
+            return self.whole.standardized
+        n, asked = self.encoding.features, self.options.standardize
+        if asked is not None:
+            return np.full(n, asked)
+        # Only a column of zeros and ones has this variance.
+        mean, variance = self.moments.mean[:n], self.moments.variance[:n]
+        return np.asarray(abs(variance - mean * (1 - mean)) > self.eps**0.5 * variance)
+
     def tolerances(self, path: bool) -> Tolerances:
         return Tolerances.of(self.encoding.dtype, path, self.options.tol, self.options.max_steps)
 
-    def base_levels(self, unpenalized: bool) -> np.ndarray:
-        """The indicators that are held at 0: the first of each category that is wholly free.
-
-        A category's indicators add up to the intercept's column, so with no penalty one is spare.
-        """
-        schema, bases = self.encoding.schema, []
-        if schema is not None and schema.complete_categories:
+    def held(self, unpenalized: bool) -> np.ndarray:
+        """The columns that stay at 0: those excluded, and base levels where a penalty is absent."""
+        held, schema = self.excluded.copy(), self.encoding.schema
+        if schema is not None:
             free = self.penalty.unbounded() & (unpenalized | ~self.penalty.penalized())
-            for indicators in schema.complete_categories:
-                present = indicators[self.sd[indicators] > 0]
-                if len(present) and free[present].all():
-                    bases.append(present[0])
-        return np.array(bases[not self.options.intercept :], int)
+            present = (self.sd > 0) & ~self.excluded
+            held[schema.spare_features(np.asarray(free), present, self.options.intercept)] = True
+        return np.flatnonzero(held)
 
     def regression(self, path: bool = False, unpenalized: bool = False) -> Regression:
         penalty = self.penalty
-        if self.options.standardize:
-            penalty = penalty.reweighted(np.where(self.sd > 0, self.sd, 1))
+        if self.options.standardize is not False:
+            penalty = penalty.reweighted(np.where(self.standardized & (self.sd > 0), self.sd, 1))
         return Regression(
             design=lambda: self.design,
             explicit=self._explicit,
@@ -195,7 +222,7 @@ class PreparedFit:
             family=self.family_on_rows,
             penalty=penalty,
             intercept=bool(self.options.intercept) and not self.family.couples_rows,
-            held=self.base_levels(unpenalized),
+            held=self.held(unpenalized),
             eps=self.eps,
             tolerances=self.tolerances(path),
             certified=self.certified,
@@ -219,7 +246,7 @@ class PreparedFit:
         """
         self.check_room(len(lams))
         regression = regression or self.regression(path or len(lams) > 1)
-        if lams.all() or np.array_equal(regression.held, self.base_levels(unpenalized=True)):
+        if lams.all() or np.array_equal(regression.held, self.held(unpenalized=True)):
             return optimum(regression, lams, guide)
         free = optimum(self.regression(unpenalized=True), 0 * lams[:1])
         fits = optimum(regression, np.where(lams > 0, lams, lams.max() or 1))

@@ -22,7 +22,7 @@ AS_R_WRITES = '"size" "age" "kind" "price"\n' + "".join(
     '"{}" {} {} "{}" {}\n'.format(i, *line.split(",")) for i, line in enumerate(LINES[1:])
 )
 PLAIN = np.c_[X[:, :2], np.eye(3)[np.arange(500) % 3]]
-TRUTH = optimum(PLAIN, Y, 2, factor=PLAIN.var(0))
+TRUTH = optimum(PLAIN, Y, 2, factor=[*PLAIN.var(0)[:2], 1, 1, 1])
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_from_file_to_predictions(run, tmp_path):
     assert (tmp_path / "cv.png").read_bytes().startswith(b"\x89PNG")
     frame = pd.read_csv("t.csv", keep_default_na=False)
     frame.iloc[:, ::-1].to_parquet("t.parquet")
-    expected = jaxreg.fit_cv(frame, "price", standardize=True).predict(frame)
+    expected = jaxreg.fit_cv(frame, "price").predict(frame)
     for name in ("t.csv", "t.parquet"):
         assert_allclose(pd.read_csv(io.StringIO(run(f"predict m {name}"))).prediction, expected)
 
@@ -265,7 +265,7 @@ def test_further_families_and_penalties(run, options, same):
     )
     output = run(f"fit t.csv --target y --folds 2 --json -o m {options}", frame.to_csv(index=False))
     y = frame[["y", "dead"]] if "--event" in options else frame.y
-    model = jaxreg.fit_cv(frame[["x", "kind"]], y, cv=2, standardize=True, **same)
+    model = jaxreg.fit_cv(frame[["x", "kind"]], y, cv=2, **same)
     assert_allclose(theta_of(output), model.theta, atol=1e-8)
     assert_allclose(
         pd.read_csv(io.StringIO(run("predict m t.csv"))).prediction, model.predict(frame)
@@ -306,7 +306,7 @@ def test_a_formula(run, formula, flags, options):
     frame = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False)
     text = CLEAN if "." in formula else CLEAN.replace("size", "SIZE").replace("price", "Price")
     run(["fit", "t.csv", "--formula", formula, "--lam", 2, "-o", "m", *flags], text)
-    model = jaxreg.fit(frame, formula=formula, lam=2, standardize=True, **options)
+    model = jaxreg.fit(frame, formula=formula, lam=2, **options)
     assert_allclose(jaxreg.load("m").theta, model.theta, atol=1e-9)
     predicted = pd.read_csv(io.StringIO(run("predict m t.csv"))).iloc[:, -1]
     assert_allclose(predicted, model.predict(frame).reshape(500, -1)[:, -1], atol=1e-9)
@@ -337,9 +337,117 @@ def test_survival_by_a_formula(run):
         ("--formula price~size --drop size", "Take it out of one"),
         ("--formula price~print(size)", "runs no code"),
         ("--formula price~size --stream", "leave out --stream"),
-        ("--target price --errors --penalty l1", "--penalty l2"),
+        ("--formula price-age~size", "I(price - age)"),
         ("--target price --covariance robust", "--covariance must"),
     ],
 )
 def test_mistakes_with_formulas_and_errors(run, options, cure):
     run(f"fit t.csv {options}", CLEAN, fails=cure)
+
+
+AMOUNTS = (1000 * X[:, 0]).round()
+SLOPE = np.polyfit(AMOUNTS, Y, 1)[0]
+
+
+def with_amounts(spell):
+    frame = pd.DataFrame({"x": list(map(spell, AMOUNTS)), "y": Y})
+    return frame.to_csv(index=False)
+
+
+@pytest.mark.parametrize(
+    ("spell", "unit"),
+    [
+        (lambda v: f"{v:,.0f}", 1),
+        (lambda v: f"{v:,.0f}".replace(",", "\u00a0"), 1),
+        (lambda v: f"${v:,.2f}", 1),
+        (lambda v: f"(£{-v:,.0f})" if v < 0 else f"£{v:,.0f}", 1),
+        (lambda v: f"{v:.0f} €", 1),
+        (lambda v: f"{v:.0f}%", 0.01),
+        (lambda v: f"{(v + 9000) // 60:.0f}:{(v + 9000) % 60:02.0f}:00", 1 / 1440),
+    ],
+    ids=range(7),
+)
+def test_amounts_as_a_spreadsheet_shows_them(run, spell, unit):
+    output = run("fit t.csv --target y --lam 0 --json -o m", with_amounts(spell))
+    assert_allclose(theta_of(output)[1] * unit, SLOPE)
+    predicted = pd.read_csv(io.StringIO(run("predict m t.csv"))).prediction
+    assert_allclose(predicted, np.polyval(np.polyfit(AMOUNTS, Y, 1), AMOUNTS))
+
+
+@pytest.mark.parametrize(
+    ("cells", "cure"),
+    [
+        (["1,234", "2,500", "17"], "--decimal . for thousands"),
+        (["$1", "2 €", "$3"], "one way"),
+        (["5%", "0.1", "7%"], "one way"),
+        (["20-Mar-55", "20-Mar-85", "20-Mar-90"], "four digits"),
+        (["1", "#DIV/0!", "3"], "--na '#DIV/0!'"),
+    ],
+)
+def test_doubtful_cells_are_refused(run, cells, cure):
+    frame = pd.DataFrame({"x": cells * 9, "y": np.arange(27) % 7})
+    run("fit t.csv --target y --lam 0", frame.to_csv(index=False), fails=cure)
+
+
+def test_a_percentage_keeps_its_unit(run):
+    run("fit t.csv --target y --lam 0 -o m", with_amounts(lambda v: f"{v:.0f}"))
+    run("predict m t.csv", with_amounts(lambda v: f"{v:.0f}%"), fails="percent signs")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "options"),
+    [("utf-8", ""), ("cp1252", ""), ("utf-16", ""), ("mac-roman", "--encoding mac-roman")],
+)
+def test_encodings_and_users_text(run, tmp_path, encoding, options):
+    text = CLEAN.replace("brick", "St\u00a0Andr\u00e9").replace("wood", "18_24")
+    (tmp_path / "t.csv").write_bytes(text.encode(encoding))
+    output = run(f"fit t.csv --target price --lam 2 --json -o m {options}")
+    assert_allclose(sorted(theta_of(output)), sorted(TRUTH), atol=1e-8)
+    run(f"predict m t.csv --keep kind -o out.csv {options}")
+    kept = pd.read_csv("out.csv", keep_default_na=False).kind
+    assert kept[:3].tolist() == ["None", "St\u00a0Andr\u00e9", "18_24"]
+
+
+def test_merged_cells_and_errors_in_a_workbook(run):
+    book = pytest.importorskip("openpyxl").Workbook()
+    sheet = book.active
+    for row in [
+        ["Sales"],
+        ["site", "x", "y"],
+        *([i // 9 * "a" + "b", i % 4, i // 9 + i % 4] for i in range(18)),
+    ]:
+        sheet.append(row)
+    for cells in ("A1:C1", "A3:A11", "A12:A20"):
+        sheet.merge_cells(cells)
+    book.save("t.xlsx")
+    assert_allclose(theta_of(run("fit t.xlsx --target y --lam 0 --json")), [1, -1, 1])
+    sheet["B9"] = "#DIV/0!"
+    book.save("t.xlsx")
+    run("fit t.xlsx --target y", fails="--na '#DIV/0!'")
+    sheet.merge_cells("B5:C5")
+    book.save("t.xlsx")
+    run("fit t.xlsx --target y", fails="Line 5 has cells merged")
+
+
+def test_another_programs_file_is_named(run, tmp_path):
+    (tmp_path / "t.sav").write_bytes(b"$FL2")
+    run("fit t.sav --target y", fails="SPSS")
+
+
+def test_errors_use_complete_rows_at_lam_0(run):
+    frame = pd.DataFrame({"x": np.where(X[:, 1] > 1, np.nan, X[:, 0]), "y": Y, "w": 2})
+    line = "fit t.csv --target y --errors --json --weights w"
+    run(line, frame.to_csv(index=False), fails="--weight-kind frequency")
+    found = json.loads(run(f"{line} --weight-kind precision"))
+    table = jaxreg.fit(frame.dropna()[["x", "y"]], "y", covariance="model").table()
+    assert_allclose(found["table"]["se"], table["se"])
+    assert f"Dropped {frame.x.isna().sum()} of 500" in found["assumed"][-1] and found["lam"] == 0
+
+
+def test_which_value_is_the_event(run):
+    x, y = survival()
+    frame = pd.DataFrame({"x": x[:, 0], "time": y[:, 0], "status": 1 + y[:, 1]})
+    truth, line = jaxreg.fit(x[:, :1], y, 0, family="cox").theta, "fit t.csv --lam 0 --json"
+    run(f"{line} --target time --event status", frame.to_csv(index=False), fails="--event status=2")
+    for options in ("--target time --event status=2", "--family cox --formula time+I(status==2)~x"):
+        assert_allclose(theta_of(run(f"{line} {options}")), truth)

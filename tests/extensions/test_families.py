@@ -56,7 +56,8 @@ def test_cox_equals_phreg_on_repeated_rows(ties, kind):
     peer = peer_cox(X[rows], y[rows], ties, offset=OFFSET[rows]).fit()
     model = fit(kind(X + 50), y, 0, family=Cox(ties), weights=REPEATS, offset=OFFSET)
     assert_allclose(model.theta, [0, *peer.params], atol=1e-8)
-    assert_allclose(model.predict(X, offset=OFFSET), np.exp(X @ peer.params + OFFSET), rtol=1e-7)
+    risks = np.exp((X - X[rows].mean(0)) @ peer.params + OFFSET)
+    assert_allclose(model.predict(X + 50, offset=OFFSET), risks, rtol=1e-7)
 
 
 @pytest.mark.parametrize("ties", ["efron", pytest.param("breslow", marks=pytest.mark.slow)])
@@ -117,7 +118,7 @@ def test_cox_metrics():
     (X, y), (train, test) = survival(), np.split(np.arange(500), [300])
     X, options = X.round(), {"family": "cox", "penalty": "l1", "cv": [(train, test)]}
     b = fit(X[train], y[train], 40, family="cox", penalty="l1").coef
-    deviance = -2 * peer_cox(X[test], y[test]).loglike(b) / 200
+    deviance = 2 * (peer_cox(X[train], y[train]).loglike(b) - peer_cox(X, y).loglike(b)) / 200
     assert_allclose(fit_cv(X, y, [40], **options).cv.mean, deviance, rtol=1e-5)
     model = fit_cv(X, y, [1e4, 40], metric="concordance", **options)
     assert_allclose(model.cv.mean, [0.5, harrell(X[test] @ b, y[test])])

@@ -53,9 +53,33 @@ def test_unix_times_are_not_tied_by_float32():
     assert_allclose(found.theta, fit(X, y, 0, family="cox").theta, atol=1e-3)
 
 
-def test_cox_warns_of_overflow_and_of_thin_folds():
+def test_cox_with_years_and_with_one_row_in_each_fold():
     X, y = survival()
-    with pytest.warns(UserWarning, match="Subtract their means"):
-        fit(X + 2000, y, family="cox").predict(X + 2000)
-    with pytest.warns(UserWarning, match="events for 20 folds"):
-        fit_cv(X[:40], y[:40], [1], family="cox", cv=20)
+    late, plain = (fit(each, y, family="cox").predict(each) for each in (X + 2000, X))
+    assert np.allclose(late, plain, rtol=1e-6)
+    folds = [(np.delete(np.arange(40), i), [i]) for i in range(40)]
+    model = fit_cv(X[:40], y[:40], [100, 3, 0.01], family="cox", penalty="l1", cv=folds)
+    assert model.lam == 3
+
+
+def test_cox_ties_times_that_differ_by_rounding():
+    X, y = survival()
+    entry, time = np.linspace(40, 80, len(y)).round(1), y[:, 0].round(1)
+    rough, exact = (np.c_[t, y[:, 1]] for t in ((entry + time) - entry, time))
+    assert len(set(rough[:, 0])) > len(set(time))
+    assert np.allclose(fit(X, rough, family="cox").coef, fit(X, exact, family="cox").coef)
+
+
+def test_events_as_people_code_them():
+    X, y = survival()
+    frame = pd.DataFrame({"x": X[:, 0], "time": pd.to_timedelta(y[:, 0], unit="D"), "e": y[:, 1]})
+    truth = fit(X[:, :1], y, 0, family="cox").coef
+    for events in (
+        frame.e == 1,
+        np.where(frame.e, "Dead", "alive"),
+        np.where(frame.e, "yes", "no"),
+    ):
+        assert np.allclose(fit(frame.assign(e=events), ["time", "e"], 0, family="cox").coef, truth)
+    for name, events in (("status", frame.e + 1), ("censored", 1 - frame.e)):
+        with pytest.raises(ValueError, match="Which value is the event"):
+            fit(frame.drop(columns="e").assign(**{name: events}), ["time", name], family="cox")

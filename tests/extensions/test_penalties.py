@@ -91,7 +91,8 @@ def test_a_frames_column_is_a_group():
         (GroupLasso({"z": "g", "a": "g"}), GroupLasso([7, 5, 5, 5, 7])),
     ):
         assert_allclose(
-            fit(frame, y, 40, penalty=penalty).theta, fit(plain, y, 40, penalty=same).theta
+            fit(frame, y, 40, penalty=penalty, standardize=False).theta,
+            fit(plain, y, 40, penalty=same).theta,
         )
 
 

@@ -27,9 +27,9 @@ PEERS = {
 GROUPS = np.arange(500) % 40
 KINDS = {
     "model": ({"covariance": "model"}, {}),
-    "sandwich": ({"covariance": "sandwich"}, {"cov_type": "HC0"}),
+    "hc0": ({"covariance": "hc0"}, {"cov_type": "HC0"}),
     "clustered": (
-        {"covariance": "sandwich", "groups": GROUPS},
+        {"covariance": "hc0", "groups": GROUPS},
         {"cov_type": "cluster", "cov_kwds": {"groups": GROUPS, "use_correction": False}},
     ),
 }
@@ -47,7 +47,8 @@ def test_a_glm_agrees_with_statsmodels(name, kind):
     (X, y, family), (ours, theirs) = drawn(name), KINDS[kind]
     X, offset = X * [1, 100, 0.01, 1, 1, 1] + 3, 0.1 * np.cos(np.arange(500))
     model = fit(X, y, 0, family=family, offset=offset, **ours)
-    peer = sm.GLM(y, sm.add_constant(X), PEERS[name], offset).fit(tol=1e-13, **theirs)
+    use_t = kind == "model" and name in ("gaussian", "gamma", "tweedie")
+    peer = sm.GLM(y, sm.add_constant(X), PEERS[name], offset).fit(tol=1e-13, use_t=use_t, **theirs)
     expected = np.c_[peer.params, peer.bse, peer.tvalues, peer.pvalues, peer.conf_int(0.1)]
     table = pd.DataFrame(model.table(level=0.9))
     assert list(table) == ["name", "coef", "se", "z", "p", "lower", "upper"]
@@ -66,7 +67,7 @@ def test_an_estimated_dispersion_is_one_more_unknown(kind):
     assert_allclose((model.aic, model.bic), (peer.aic, peer.bic))
 
 
-@pytest.mark.parametrize("kind", ["model", "sandwich"])
+@pytest.mark.parametrize("kind", ["model", "hc0"])
 def test_multinomial_contrasts(kind):
     (X, y), (ours, theirs) = problem("multinomial"), KINDS[kind]
     model = fit(X, y, 0, family="multinomial", **ours)
@@ -89,10 +90,10 @@ def test_cox(ties):
 
 
 @pytest.mark.parametrize("name", ["cox", "huber"])
-def test_the_sandwich_is_the_infinitesimal_jackknife(name):
+def test_hc0_is_the_infinitesimal_jackknife(name):
     X, y = survival(m=60, n=3) if name == "cox" else problem("huber", m=60, n=3)
-    options = {"family": jaxreg.Cox("breslow") if name == "cox" else FAMILIES[name], "lam": 2}
-    model = fit(X, y, covariance="sandwich", **options)
+    options = {"family": jaxreg.Cox("breslow") if name == "cox" else FAMILIES[name], "lam": 0}
+    model = fit(X, y, covariance="hc0", **options)
     moved = np.array([fit(X, y, weights=1 + 1e-5 * e, **options).theta for e in np.eye(60)])
     slopes = (moved - model.theta) / 1e-5
     assert_allclose(model.covariance, slopes.T @ slopes, rtol=2e-3, atol=1e-6)
@@ -112,18 +113,22 @@ def test_your_own_loss_is_a_negative_log_likelihood():
     assert_allclose(model.table()["se"], peer.fit(disp=0).bse, rtol=1e-5)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "sandwich"])
 @pytest.mark.parametrize("name", ["gaussian", "binomial", "gamma"])
 def test_a_weight_is_a_repeated_row(name, kind):
-    (X, y), w, options = problem(name), np.arange(500) % 3, KINDS[kind][0]
+    (X, y), w, options = (
+        problem(name),
+        np.arange(500) % 3,
+        KINDS.get(kind, [{"covariance": kind}])[0],
+    )
     repeated = {key: a.repeat(w) if key == "groups" else a for key, a in options.items()}
-    a = fit(X, y, 3, family=name, weights=w, standardize=True, **options)
+    a = fit(X, y, 3, family=name, weights=w, weight_kind="frequency", standardize=True, **options)
     b = fit(X.repeat(w, 0), y.repeat(w), 3, family=name, standardize=True, **repeated)
     assert_allclose(a.covariance, b.covariance, atol=1e-10)
     assert_allclose((a.df, a.deviance, a.aic, a.bic), (b.df, b.deviance, b.aic, b.bic))
 
 
-@pytest.mark.parametrize("kind", ["model", "sandwich"])
+@pytest.mark.parametrize("kind", ["model", "hc0"])
 def test_proportions_with_their_trials(kind):
     X, rng, (ours, theirs) = problem()[0], np.random.default_rng(0), KINDS[kind]
     trials = rng.integers(1, 30, 500)
@@ -132,7 +137,6 @@ def test_proportions_with_their_trials(kind):
     peer = sm.GLM(np.c_[wins, trials - wins], sm.add_constant(X), PEERS["binomial"]).fit(**theirs)
     assert_allclose(model.table()["se"], peer.bse, rtol=1e-5)
     assert_allclose((model.deviance, model.aic), (peer.deviance, peer.aic))
-    assert ("each proportion as one" in model.summary()) == (kind == "sandwich")
 
 
 @pytest.mark.parametrize(("m", "n"), [(500, 6), (30, 100)])
@@ -143,10 +147,13 @@ def test_penalized_least_squares(m, n, smooth):
     model = fit(X, y, 50, penalty=Quadratic(D.T @ D) if smooth else "l2", covariance="model")
     linear = np.linalg.solve(X1.T @ X1 + 50 * P, X1.T)
     df = np.trace(linear @ X1)
-    variance = ((y - X1 @ linear @ y) ** 2).sum() / (m - df)
     assert_allclose(model.df, df)
-    assert_allclose(model.covariance, variance * linear @ linear.T, atol=1e-9)
-    assert "biases the estimate" in model.summary() and "frequentist" in model.summary()
+    if m < n:
+        assert np.isnan(model.table()["p"]).all() and "too few rows" in model.summary()
+        return
+    peer, table = sm.OLS(y, X1).fit(), model.table()
+    assert_allclose(np.c_[table["lower"], table["upper"]], peer.conf_int())
+    assert_allclose(table["unpenalized"], peer.params)
 
 
 @pytest.mark.parametrize("penalty", ["l1", "elasticnet", "group", "mcp"])
@@ -208,15 +215,14 @@ def test_what_is_not_known_has_no_error():
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"penalty": "l1"}, "resample"),
-        ({"penalty": "group"}, "resample"),
-        ({"penalty": jaxreg.L2(lower=0)}, "bounds"),
+        ({"weights": 1 + GROUPS}, "weight_kind='frequency'"),
+        ({"weight_kind": "survey"}, "'sampling' or 'precision'"),
         ({"groups": GROUPS}, "ignores groups"),
         ({"family": jaxreg.Huber()}, "sandwich"),
-        ({"covariance": "HC3"}, "'model' or 'sandwich'"),
+        ({"covariance": "HC3"}, "'sandwich' or 'hc0'"),
         ({"covariance": None, "groups": GROUPS}, "only clusters"),
         ({"covariance": "sandwich", "groups": GROUPS[1:]}, "one label for each row"),
-        ({"weights": np.full(500, 1e-3), "lam": 0}, "rescale the weights"),
+        ({"weights": np.full(500, 1e-3), "weight_kind": "frequency"}, "leaves none"),
     ],
 )
 def test_what_would_mislead_is_refused(options, text):
@@ -226,11 +232,84 @@ def test_what_would_mislead_is_refused(options, text):
 
 def test_the_file_and_the_summary_carry_them(tmp_path):
     model = fit_cv(*problem(), covariance="sandwich", groups=GROUPS, predictions=True)
-    assert_allclose(
-        model.covariance, fit(*problem(), model.lam, **KINDS["clustered"][0]).covariance, atol=1e-10
-    )
+    plain = fit(*problem(), covariance="sandwich", groups=GROUPS)
+    assert_allclose(model.covariance, plain.covariance, atol=1e-10)
     model.save(tmp_path / "model")
     for loaded in (jaxreg.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         assert_equal((loaded.table(), loaded.bic), (model.table(), model.bic))
         assert_equal(loaded.cv.predictions, model.cv.predictions)
         assert loaded.summary() == model.summary() and "in 40 groups" in loaded.summary()
+
+
+def test_the_sandwich_is_hc3():
+    X, y = problem(m=30)
+    table = fit(X, y, covariance="sandwich").table()
+    peer = sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC3", use_t=True)
+    assert_allclose(np.c_[table["lower"], table["upper"]], peer.conf_int())
+
+
+@pytest.mark.parametrize("size", [1, 25])
+@pytest.mark.parametrize("name", ["gaussian", "poisson", "multinomial", "cox"])
+def test_the_sandwich_is_near_real_refits(name, size):
+    X, y = survival(m=200, n=3) if name == "cox" else problem(name, m=200, n=3)
+    groups = np.arange(200) // size
+    model = fit(X, y, family=name, covariance="sandwich", groups=groups if size > 1 else None)
+    refits = (fit(X, y, 0, family=name, weights=groups != g).theta for g in np.unique(groups))
+    moves = np.array([(theta - model.theta).T.ravel() for theta in refits])
+    variances = (moves**2).sum(0) * (1 - size / 200 if size > 1 else 1)
+    tolerance = 1e-6 if name == "gaussian" else 0.12
+    assert_allclose(model.covariance.diagonal() ** 0.5, variances**0.5, rtol=tolerance)
+
+
+def test_precision_weights_are_weighted_least_squares():
+    (X, y), w = problem(), np.linspace(0.2, 30, 500)
+    model, peer = fit(X, y, weights=w, covariance="model"), sm.WLS(y, sm.add_constant(X), w).fit()
+    assert_allclose(model.table()["se"], peer.bse)
+    assert_allclose((model.aic, model.bic), (peer.aic, peer.bic))
+
+
+def test_a_rate_with_its_exposure_is_a_count_with_an_offset():
+    (X, y), exposure = problem("poisson"), np.linspace(0.3, 3, 500)
+    for kind in ("model", "sandwich"):
+        options = {"family": "poisson", "covariance": kind}
+        rate = fit(X, y / exposure, weights=exposure, **options)
+        count = fit(X, y, offset=np.log(exposure), **options)
+        assert_allclose(rate.covariance, count.covariance, atol=1e-9)
+        assert_allclose(rate.aic, count.aic)
+
+
+def test_the_scale_of_sampling_weights_does_not_matter():
+    (X, y), w = problem("binomial"), 1 + GROUPS
+    options = {"family": "binomial", "covariance": "model", "weight_kind": "sampling"}
+    few, many = (fit(X, y, weights=scale * w, **options) for scale in (1, 1000))
+    assert_allclose((*few.table()["se"], few.bic), (*many.table()["se"], many.bic), rtol=1e-6)
+    assert fit(X, y, family="binomial", weights=w).aic is None
+
+
+def test_gaps_are_refused():
+    X, y = problem()
+    frame = pd.DataFrame({"a": X[:, 0], "b": np.where(GROUPS, X[:, 1], np.nan)})
+    with pytest.raises(ValueError, match=r"'b' have gaps.*dropna"):
+        fit(frame, y, covariance="model")
+    with pytest.raises(ValueError, match="'b' have gaps"):
+        jaxreg.resample(frame, y, 0, draws=3).interval()
+
+
+@pytest.mark.filterwarnings("ignore:.*(separable|collinear)")
+@pytest.mark.parametrize("kind", ["model", "sandwich"])
+def test_a_coefficient_with_no_estimate_spoils_no_other(kind):
+    X, y = overdispersed()
+    rare = (y == 0) & (GROUPS < 5)
+    options = {"family": "negative_binomial", "covariance": kind}
+    model, rest = fit(np.c_[X, rare], y, **options), fit(X[~rare], y[~rare], **options)
+    assert_allclose(model.table()["se"], [*rest.table()["se"], np.nan], rtol=1e-3)
+    assert_allclose(model.dispersion, rest.dispersion, rtol=1e-4)
+
+
+def test_an_error_that_is_zero_by_construction_is_nan():
+    X, y = problem()
+    alone = fit(np.c_[X, np.arange(500) == 0], y, covariance="sandwich").table()["se"]
+    assert np.isnan(alone).tolist() == [False] * 7 + [True]
+    sites = np.eye(40)[GROUPS][:, 1:]
+    se = fit(sites, y, covariance="sandwich", groups=GROUPS).table()["se"]
+    assert np.isnan(se).all()

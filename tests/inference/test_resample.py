@@ -23,9 +23,11 @@ def assert_draws_are_fits(X, y, lam, method="bootstrap", draws=4, groups=None, *
     for draw in np.flatnonzero(result.status != Status.INVALID_INPUT):
         rows = result.rows(draw)
         own = {k: v[rows] if k in ("weights", "offset") else v for k, v in options.items()}
+        w = options.get("weights", np.ones(len(y)))
+        share = w[rows].sum() / w.sum() if method == "subsample" else 1
         x = X if method == "permute" else X.iloc[rows] if hasattr(X, "iloc") else X[rows]
         with warnings.catch_warnings(action="ignore"):
-            model = fit(x, y[rows], lam, **own)
+            model = fit(x, y[rows], lam * share, **own)
         assert model.status == result.status[draw]
         if model.status == Status.CONVERGED:
             assert_allclose(result.theta[draw], model.theta, atol=2e-6 * abs(model.theta).max())
@@ -164,7 +166,9 @@ def test_failed_draws_are_counted_and_left_out():
     lacking = [7 not in result.rows(draw) for draw in range(50)]
     assert_equal(result.status == Status.INVALID_INPUT, lacking)
     assert result.failed == sum(lacking) > 0 and np.isnan(result.coef[lacking]).all()
-    assert np.isfinite(result.interval()).all() and (result.selected == 1).all()
+    assert (result.selected == 1).all()
+    with pytest.raises(ValueError, match="separable"):
+        result.interval()
 
 
 def test_intervals_cover_and_permutations_hold_their_level():
@@ -182,7 +186,7 @@ def test_intervals_cover_and_permutations_hold_their_level():
 def test_tables_and_pictures():
     X, y = problem()
     frame = pd.DataFrame(X, columns=list("abcdef")).assign(g=np.resize(list("uvw"), 500))
-    stable = resample(frame, y, 40, penalty="group", method="subsample", draws=30)
+    stable = resample(frame, y, 80, penalty="group", method="subsample", draws=30)
     assert stable.selected[:2].min() == 1 and stable.selected[3:].max() < 0.3
     assert sorted(label.get_text() for label in stable.plot().get_yticklabels()) == list("abcdefg")
     boot = resample(X, y, 0, draws=400)
@@ -212,9 +216,11 @@ def test_bad_arguments(options, text):
         resample(*problem(), **options)
 
 
-def test_few_groups_bring_a_warning():
-    with pytest.warns(UserWarning, match="only 5 groups"):
-        result = resample(*problem(), groups=np.arange(500) % 5, draws=3)
+def test_few_groups_get_the_jackknifes_limits():
+    options = {"lam": 0, "groups": np.arange(500) % 5}
+    result = resample(*problem(), draws=3, **options)
+    table = fit(*problem(), covariance="sandwich", **options).table()
+    assert_allclose(result.interval(), [table["lower"][1:], table["upper"][1:]])
     with pytest.raises(IndexError, match="from 0 to 2"):
         result.rows(3)
 
@@ -225,7 +231,7 @@ def test_a_draw_without_a_category_gives_no_estimate_of_it(lam, factor):
     X = np.c_[rng.normal(size=100), rare]
     y = X @ [1, 10] + rng.normal(size=100)
     with pytest.warns(ConvergenceWarning, match="'x1' are constant"):
-        result = resample(X, y, lam, penalty=jaxreg.L2(factor=[1, factor]))
+        result = resample(X, y, lam, penalty=jaxreg.L2(factor=[factor, factor]))
     seen = np.array([rare[result.rows(draw)].any() for draw in range(200)])
     assert not result.failed and not seen.all() and not result.coef[~seen, 1].any()
     expected = np.quantile(result.coef[seen, 1], [0.025, 0.975], method="weibull")

@@ -113,12 +113,12 @@ def test_junk_is_ignored_only_in_rows_of_weight_zero():
     assert np.isnan(jaxreg.cost(theta, X, y, 1, weights=weights[::-1]))
 
 
-def test_an_offset_that_all_classes_share_gets_a_warning():
+def test_an_offset_that_all_classes_share_is_refused():
     (X, y), options = problem("multinomial"), {"family": "multinomial", "offset": np.ones(500)}
     for call in (
         lambda: jaxreg.cost(np.zeros((7, 3)), X, y, 1, **options),
         lambda: jaxreg.predict(np.zeros((7, 3)), X, **options),
         lambda: jaxreg.fit(X, y, **options),
     ):
-        with pytest.warns(UserWarning, match=r"does nothing.*\(rows, 3\)"):
+        with pytest.raises(ValueError, match=r"does nothing.*\(rows, 3\)"):
             call()

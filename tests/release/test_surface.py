@@ -1,4 +1,7 @@
-"""Every call and command that worked in release 0.1.0 is still accepted, with the same defaults."""
+"""Every call and command that worked in release 0.1.0 is still accepted, with the same defaults.
+
+Those that CHANGELOG.md gives an upgrade step for have become None.
+"""
 
 import builtins
 import functools
@@ -13,6 +16,13 @@ from tests.release.cases import unpickled
 from tests.release.surface import commands, parameters, recorded
 
 API, CLI = recorded("api"), recorded("cli")
+_CHANGED = {"Huber": ["delta"], "fit": ["lam", "standardize"]}
+_CHANGED |= dict.fromkeys(["fit_path", "fit_cv"], ("standardize",))
+for _call, _names in _CHANGED.items():
+    for _parameter in API["calls"][_call]:
+        _parameter |= {"default": "None"} if _parameter["name"] in _names else {}
+for _option in CLI["fit"]["options"]:
+    _option |= {"default": "None"} if "--standardize" in _option["flags"] else {}
 PICKLES = {
     "Model": "frame-cv",
     "Path": "path",

@@ -87,7 +87,7 @@ def test_a_captured_array_is_not_rounded_for_fit():
     X, y = problem()
     jax.jit(lambda theta: (X @ theta).sum())(jnp.ones(6))
     assert_allclose(
-        jaxreg.fit(X, y, 1, family=jaxreg.Huber()).theta, optimum(X, y, 1, "huber"), atol=1e-9
+        jaxreg.fit(X, y, 1, family=jaxreg.Huber(1.0)).theta, optimum(X, y, 1, "huber"), atol=1e-9
     )
     with pytest.raises(TypeError, match="solve"):
         jax.jit(lambda lam: jaxreg.fit(X, y, lam))(1.0)

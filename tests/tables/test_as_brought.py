@@ -44,28 +44,29 @@ def test_an_index_in_another_order_is_refused(call):
         call()
 
 
-def test_other_indexes_are_paired_by_position():
-    assert_allclose(fit(FRAME.set_axis(range(7, 507)), TARGET).theta, optimum(X[:, :2], Y, 1))
+def test_other_indexes_are_refused():
+    with pytest.raises(ValueError, match=r"other labels.*to_numpy"):
+        fit(FRAME.set_axis(range(7, 507)), TARGET)
 
 
 @pytest.mark.parametrize("names", [[0, 1, 2, 3], [0.5, "b", 2, 3], [("u", i) for i in range(4)]])
 def test_names_that_are_not_text(names):
     frame = pd.DataFrame(np.c_[X[:, :2], Y, 1 + BAND]).set_axis(pd.Index(names), axis=1)
     penalty = jaxreg.L2(factor={names[0]: 0, names[1]: 9})
-    model = fit(frame, names[2], 50, weights=names[3], penalty=penalty)
+    model = fit(frame, names[2], 50, weights=names[3], penalty=penalty, standardize=False)
     truth = optimum(X[:, :2], Y, 50, factor=[0, 9], weights=1.0 + BAND)
     assert_allclose(model.predict(frame), truth[0] + X[:, :2] @ truth[1:], atol=1e-7)
     for target in (frame[names[2]], frame[names[1:3]]):
         with pytest.raises(ValueError, match="also a column"):
             fit(frame, target)
-    with pytest.warns(UserWarning, match="predicts itself"):
+    with pytest.raises(ValueError, match="predict itself"):
         fit(frame, Y)
 
 
 def test_weights_offset_and_groups_by_name():
     frame = FRAME.assign(y=Y, w=1 + BAND, o=X[:, 3], g=np.arange(500) // 9)
     named = fit_cv(frame, "y", weights="w", offset="o", groups="g")
-    given = fit_cv(X[:, :2], Y, weights=frame.w, offset=frame.o, groups=frame.g)
+    given = fit_cv(X[:, :2], Y, weights=frame.w, offset=frame.o, groups=frame.g, standardize=True)
     assert named.feature_names == ["a", "b"]
     assert_allclose(named.cv.mean, given.cv.mean)
     assert_allclose(named.predict(frame), given.predict(X[:, :2], offset=frame.o))
@@ -96,6 +97,7 @@ def test_the_declared_order_chooses_the_base(frame):
 def test_indicators_alone_are_not_ill_posed(kind, family):
     frame, y = FRAME.assign(band=BANDS.band), problem(family)[1]
     plain, options = np.c_[X[:, :2], BAND == 1, BAND == 2], {"family": family}
+    options["standardize"] = False
     path = fit_path(frame, y, [5, 0], penalty=kind(), **options)
     assert_allclose(np.delete(path.theta[1], 3), optimum(plain, y, 0, family), atol=1e-6)
     assert_allclose(path.theta[0], fit(frame, y, 5, penalty=kind(), **options).theta, atol=1e-5)
@@ -112,19 +114,65 @@ def test_indicators_alone_are_not_ill_posed(kind, family):
     [
         (np.r_[X, [X.sum(0)]], np.r_[Y, Y.sum()], "row of totals"),
         (np.r_[X, [X.sum(0), X.mean(0)]], np.r_[Y, Y.sum(), Y.mean()], "row 501"),
-        (FRAME[:-1], MIXED[:-1], "most labels"),
+        (FRAME[:-1], MIXED[:-1], "other labels"),
         (FRAME.assign(town=[*"ab" * 249, "a", "Total"]), Y, "labelled 'Total'"),
         (FRAME.assign(n=range(1, 501)), Y, "row numbers.*'n'"),
         (FRAME.assign(n=MIXED.index), Y, "row numbers.*'n'"),
         (FRAME.assign(**{"Unnamed: 0": X[:, 3], "row.names": X[:, 4]}), Y, "'Unnamed: 0', 'row.n"),
-        (FRAME.assign(town=["caf\u00e9", "cafe\u0301"] * 250), Y, "look alike"),
-        (FRAME.assign(town=["St Ives", "St\u00a0Ives"] * 250), Y, r"St\\xa0Ives"),
-        (FRAME.assign(town=["Ely", "Ely\u200b "] * 250), Y, "look alike"),
+        (np.r_[X[:99], [X.sum(0)], X[99:]], np.r_[Y[:99], Y.sum(), Y[99:]], "row 100"),
+        (FRAME.assign(town=["Ely", "ely"] * 250), Y, "letter case"),
+        (FRAME.assign(on=["2024-01-05", "2024-02-05"] * 250), Y, "dates"),
+        (FRAME.assign(on=["5 Jan 2024", "5 Feb 2024"] * 250), Y, "dates"),
+        (FRAME.assign(span=["1 days 02:00:00", "0 days 03:00:00"] * 250), Y, "durations"),
+        (FRAME.assign(mass=[f"{i % 40} kg" for i in range(500)]), Y, "numbers"),
+        (FRAME.assign(town=["Ely"] * 499 + ["#REF!"]), Y, "the error '#REF!'"),
     ],
 )
-def test_suspects_are_warned_of(frame, y, message):
-    with pytest.warns(UserWarning, match=message):
+def test_suspects_are_refused(frame, y, message):
+    with pytest.raises(ValueError, match=message):
         fit(frame, y)
+
+
+def test_a_counter_that_is_meant_is_kept():
+    frame = FRAME.assign(n=range(500), y=Y)
+    named = fit(frame, formula="y ~ a + b + n")
+    assert_allclose(fit(frame.rename(columns={"n": "day"}), "y").theta, named.theta)
+    doubling = 2.0 ** np.arange(15)
+    assert_allclose(fit(doubling[:, None], 3 * doubling, 0).coef, 3)
+
+
+@pytest.mark.parametrize("twins", [("caf\u00e9", "cafe\u0301"), ("St Ives", "St\u00a0Ives\u200b ")])
+def test_one_label_in_two_forms_is_one_level(twins):
+    towns, clean = (np.array(["Ayr", *pair])[BAND] for pair in (twins, twins[:1] * 2))
+    model, same = (fit(FRAME.assign(town=each), Y) for each in (towns, clean))
+    assert_allclose(model.theta, same.theta)
+    shouted = FRAME.assign(town=np.char.upper(towns))
+    assert_allclose(model.predict(shouted), same.predict(FRAME.assign(town=clean)))
+    for call in (lambda: fit(X, towns, family="multinomial"), lambda: fit_cv(X, Y, groups=towns)):
+        with pytest.raises(ValueError, match="Unicode form"):
+            call()
+
+
+@pytest.mark.parametrize("lam", [0, 3])
+@pytest.mark.parametrize(
+    "formula", [None, "y ~ a * g * C(k) + b", "y ~ a + C(g, contr.sum) * C(k)"]
+)
+def test_an_unseen_level_gets_the_average(formula, lam):
+    frame = FRAME.assign(g=np.array([*"uvw"])[BAND], k=np.arange(500) % 2, y=Y + BAND)
+    options = {"formula": formula} if formula else {"y": "y"}
+    model, new = fit(frame, lam=lam, penalty="l1", **options), frame[:4]
+    levels = [new.assign(g=g, k=k) for g in "uvw" for k in ([new.k] if not formula else [0, 1])]
+    with pytest.warns(UserWarning, match="average"):
+        found = model.predict(pd.concat([new.assign(g="new", k=7 if formula else new.k), new]))
+    assert_allclose(found, np.r_[np.mean(list(map(model.predict, levels)), 0), model.predict(new)])
+
+
+def test_the_default_does_not_depend_on_units():
+    frame = FRAME.assign(flag=BAND == 1, g=np.array([*"uvw"])[BAND])
+    model = fit(frame.assign(a=1e4 * frame.a), Y, 20, penalty="l1")
+    plain = np.c_[X[:, :2], BAND == 1, np.eye(3)[BAND]]
+    truth = fit(plain, Y, 20, penalty=jaxreg.L1(factor=[*X[:, :2].std(0), 1, 1, 1, 1]))
+    assert_allclose(model.theta * [1, 1e4, 1, 1, 1, 1, 1], truth.theta, atol=1e-8)
 
 
 @pytest.mark.parametrize("seed", range(5))

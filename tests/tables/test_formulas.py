@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import re
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -58,14 +60,15 @@ def test_least_squares_agrees_with_statsmodels(formula, tmp_path):
 
 
 def test_the_intercept_is_theta_0_and_the_knots_are_the_training_rows():
-    model = fit(DATA, formula="claims ~ bs(value, df=4)", lam=5)
+    model = fit(DATA, formula="claims ~ bs(value, df=4)", lam=5, standardize=False)
     knots = np.quantile(DATA.value, [0] * 4 + [0.5] + [1] * 4)
     train, new = (BSpline.design_matrix(d.value, knots, 3).toarray()[:, 1:] for d in (DATA, NEW))
     plain = fit(train, DATA.claims, 5)
     assert_allclose(model.theta, plain.theta)
     assert_allclose(model.predict(NEW), plain.predict(new))
-    with pytest.warns(UserWarning, match="outside the range"):
-        assert np.isfinite(model.predict(NEW.assign(value=10.0))).all()
+    curve, top = BSpline(knots, np.r_[0, model.coef], 3), DATA.value.max()
+    line = model.intercept + curve(top) + curve(top, 1) * (np.array([10, 30]) - top)
+    assert_allclose(model.predict(NEW[:2].assign(value=[10, 30])), line)
 
 
 def test_polynomial_features_are_one_line():
@@ -76,11 +79,11 @@ def test_polynomial_features_are_one_line():
 
 def test_each_term_is_a_group():
     model = fit(DATA, formula=SPLINE, lam=8, penalty=jaxreg.GroupLasso())
-    by_hand = jaxreg.GroupLasso([0, 0, 0, 0, 1, 1, 2, 3, 3])
+    by_hand = jaxreg.GroupLasso(np.arange(4).repeat([4, 3, 2, 6]))
     assert_allclose(model.theta, fit(DATA, formula=SPLINE, lam=8, penalty=by_hand).theta)
-    assert (model.coef != 0).tolist() == [True] * 6 + [False] * 3
+    assert (model.coef != 0).tolist() == [True] * 7 + [False] * 8
     free = fit(DATA, formula=SPLINE, lam=1e4, penalty=jaxreg.L1(factor={"area": 0}))
-    assert np.flatnonzero(free.coef).tolist() == [4, 5]
+    assert np.flatnonzero(free.coef).tolist() == [5, 6]
 
 
 def test_all_the_fit_calls():
@@ -101,7 +104,7 @@ def test_other_frames(kind):
 
 def test_a_dot_leaves_out_the_columns_with_other_roles():
     model = fit(DATA, formula="claims ~ . - gender", weights="value", offset="age")
-    assert model.feature_names == ["area[T.B]", "area[T.C]", "band"]
+    assert model.feature_names == ["area[A]", "area[B]", "area[C]", "band"]
     same = fit(DATA, "claims", formula="area + band", weights=DATA.value, offset=DATA.age)
     assert_allclose(model.predict(NEW), same.predict(NEW, offset=NEW.age))
 
@@ -121,11 +124,11 @@ def test_labels_and_survival_on_the_left():
 def test_awkward_names_and_declared_levels(tmp_path):
     frame = DATA.rename(columns={"value": "car value ($)", "age": "log"})
     frame["area"] = pd.Categorical(frame.area, ["C", "B", "A"])
-    fit(frame, formula="claims ~ log(`car value ($)`) + log + area").save(tmp_path / "model")
+    fit(frame, formula="claims ~ log(`car value ($)`) + log + area", lam=0).save(tmp_path / "model")
     model = jaxreg.load(tmp_path / "model")
     assert model.feature_names == ["log(`car value ($)`)", "log", "area[T.B]", "area[T.A]"]
     columns = np.c_[np.log(DATA.value), DATA.age, DATA.area == "B", DATA.area == "A"]
-    assert_allclose(model.predict(frame), fit(columns, DATA.claims).predict(columns))
+    assert_allclose(model.predict(frame), fit(columns, DATA.claims, 0).predict(columns))
 
 
 def test_gaps_drop_no_row():
@@ -166,18 +169,18 @@ def test_a_category_of_numbers_is_named_by_them(term):
     [("I(area == 'b')", "same in every row"), ("I(age - age.mean())", "other rows")],
 )
 def test_terms_that_cannot_be_meant(term, text):
-    with pytest.warns(UserWarning, match=text):
+    with pytest.raises(ValueError, match=text):
         fit(DATA, formula=f"claims ~ value + {term}")
 
 
 def test_codes_are_still_numbers_to_other_terms():
     frame = DATA.assign(band=DATA.band * 10**7)
     model = fit(frame, formula="claims ~ C(band) + I(band**3)", standardize=True)
-    columns = np.c_[DATA.band == 2, DATA.band == 3, (1.0 * frame.band) ** 3]
+    columns = np.c_[DATA.band == 1, DATA.band == 2, DATA.band == 3, (1.0 * frame.band) ** 3]
     assert_allclose(model.theta, fit(columns, DATA.claims, standardize=True).theta)
     with pytest.warns(UserWarning, match="unseen"):
         predicted = model.predict(frame.assign(band=4e7))
-    assert_allclose(predicted, model.intercept + model.coef[2] * 4e7**3)
+    assert_allclose(predicted, model.intercept + model.coef[:3].mean() + model.coef[3] * 4e7**3)
 
 
 @pytest.mark.parametrize("kind", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])
@@ -247,3 +250,61 @@ def test_a_file_with_any_other_expression_is_refused(text, tmp_path, monkeypatch
 def test_mistakes(formula, text):
     with pytest.raises(ValueError, match=text):
         fit(DATA, formula=formula)
+
+
+@pytest.mark.parametrize(
+    ("formula", "cure"),
+    [
+        ("claims ~ age + age**2", "I(age ** 2)"),
+        ("claims ~ age + log(age)^2", "I(log(age) ^ 2)"),
+        ("claims ~ age * age", "I(age * age)"),
+        ("claims - value ~ age", "I(claims - value)"),
+        ("claims / value ~ age", "I(claims / value)"),
+        ("claims ~ age - value", "I(age - value)"),
+        ("claims ~ age / value", "I(age / value)"),
+        ("claims ~ C(age)", "Leave out C()"),
+    ],
+)
+def test_what_looks_like_something_else_is_refused(formula, cure):
+    with pytest.raises(ValueError, match=re.escape(cure)):
+        fit(DATA, formula=formula)
+
+
+CENTRED = DATA.age - DATA.age.mean()
+
+
+@pytest.mark.parametrize(
+    ("term", "column"),
+    [
+        ("I(age^2)", DATA.age**2),
+        ("I((age > 35) + (age > 45))", 1 * (DATA.age > 35) + (DATA.age > 45)),
+        ("I(-(age > 35))", -1 * (DATA.age > 35)),
+        ("exp(age > 35)", np.exp(1.0 * (DATA.age > 35))),
+        ("I(center(age) * (center(age) > 0))", CENTRED.clip(lower=0)),
+        ("log(car.value)", np.log(DATA.value)),
+    ],
+)
+def test_a_term_means_what_it_says(term, column):
+    frame = DATA.rename(columns={"value": "car.value"})
+    model = pickle.loads(pickle.dumps(fit(frame, formula=f"claims ~ {term}", lam=0)))
+    line = np.polyfit(column, DATA.claims, 1)
+    assert_allclose(model.theta, line[::-1])
+    assert_allclose(model.predict(frame[:5]), np.polyval(line, column[:5]))
+
+
+def test_the_order_of_levels_does_not_matter_under_a_penalty():
+    turned = DATA.assign(area=pd.Categorical(DATA.area, ["C", "A", "B"]))
+    a, b = (fit(each, formula=SPLINE, lam=30, covariance="model") for each in (DATA, turned))
+    assert_allclose(a.predict(DATA), b.predict(DATA))
+    table, plain = a.table(), fit(DATA, formula=SPLINE, covariance="model").table()
+    assert_allclose(table["se"][np.isfinite(table["se"])], plain["se"])
+
+
+def test_interactions_of_codes_stay_sparse():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({name: rng.integers(30, size=30_000) for name in "aby"})
+    tracemalloc.start()
+    model = fit(frame, formula="y ~ C(a):C(b)")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(model.coef) == 900 and peak < 30_000 * 900 * 8 / 3

@@ -27,7 +27,7 @@ def test_text_gaps_and_dates_are_encoded(library):
     module, name = library.split(".")
     frame = getattr(pytest.importorskip(module), name)(TABLE | {"y": Y})
     model, plain = (
-        fit(frame, "y", 2),
+        fit(frame, "y", 2, standardize=False),
         np.c_[np.nan_to_num(SIZE, nan=np.nanmean(SIZE)), INDICATORS, DAYS],
     )
     assert_allclose(model.theta, optimum(plain, Y, 2), atol=1e-8)

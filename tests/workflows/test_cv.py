@@ -98,9 +98,14 @@ def test_approximate_leave_one_out_is_near_refits(name, penalty):
 
 
 @no_edge
-def test_high_leverage_warns():
-    with pytest.warns(ConvergenceWarning, match="Leverages"):
-        fit_cv(*problem(m=20, n=30), [1e-3], cv="loo", penalty="l1")
+@pytest.mark.filterwarnings("ignore:.*folds hold out")
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_rows_of_high_leverage_are_refitted(family):
+    (X, y), options = problem(family, m=20, n=30), {"penalty": "l1", "family": family}
+    model = fit_cv(X, y, [0.05], cv="loo", predictions=True, **options)
+    exact = fit_cv(X, y, [0.05], cv=20, predictions=True, **options)
+    assert_allclose(model.cv.mean, exact.cv.mean, rtol=0.02)
+    assert_allclose(model.cv.predictions, exact.cv.predictions, atol=0.1)
 
 
 def test_the_order_of_the_grid_is_no_matter():

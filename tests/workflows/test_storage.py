@@ -51,6 +51,45 @@ def test_a_version_2_file_keeps_its_formula_and_errors():
     assert model.aic == saved["aic"]
 
 
+@pytest.mark.filterwarnings("ignore:.*unseen in training")
+@pytest.mark.parametrize("name", ["cox", "terms"])
+@pytest.mark.parametrize("version", [2, 3])
+def test_each_format_keeps_its_rules_for_new_rows(version, name):
+    """Unseen labels, Cox's baseline, a spline past its range, and sums of truth values."""
+    saved = json.loads((DATA / f"v{version}-new-rows.json").read_text())
+    model = jaxreg.load(DATA / f"v{version}-{name}.jaxreg")
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        predictions = each.predict(pd.DataFrame(saved["rows"]))
+        assert_allclose(predictions, saved[name]["predictions"], rtol=1e-8)
+        assert_allclose(np.nan_to_num(each.table()["upper"]), saved[name]["upper"], rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"features": None},
+        {"features": {"g": ["g[Ash]"]}},
+        {"levels": None},
+        {"transforms": 3},
+        {"terms": [[["I(x + ((x is x) + 8) ** 9999999999)", "python"]]]},
+        {"terms": [[["I(C(9, levels=x) ** 9999999999)", "python"]]]},
+        {"terms": [[["I(I([1]) * 9999999999)", "python"]]]},
+        {"terms": [[["bs(x, df=99999 * 99999)", "python"]]]},
+    ],
+)
+def test_a_damaged_or_endless_formula_is_refused_at_load(damage, tmp_path):
+    with (
+        zipfile.ZipFile(DATA / "v3-terms.jaxreg") as old,
+        zipfile.ZipFile(tmp_path / "m", "w") as new,
+    ):
+        header = json.loads(old.read("model.json"))
+        header["formula"] |= damage
+        for name in old.namelist():
+            new.writestr(name, json.dumps(header) if name == "model.json" else old.read(name))
+    with pytest.raises(ValueError, match=r"damaged|listed"):
+        jaxreg.load(tmp_path / "m")
+
+
 def test_damage_is_reported(tmp_path):
     whole, path = (DATA / "v1.jaxreg").read_bytes(), tmp_path / "model"
     for damaged in (b"", b"a,b\n1,2", whole[:-30], whole[:200] + b"x" + whole[201:]):

@@ -23,6 +23,12 @@ def as_parameter(name: str, value: Parameter | Array) -> Parameter:
     return jnp.asarray(value) if is_traced(value) else float(value)
 
 
+def capped_exponent(eta: Array) -> Array:
+    """So that exp(eta), and the square of a loss that holds it, stay finite."""
+    limit = 0.4 * float(np.log(np.finfo(eta.dtype).max))
+    return eta.clip(-limit, limit)
+
+
 class BaseFamily:
     """A loss as a function of the linear predictor eta, for NumPy and JAX arrays alike.
 
@@ -153,6 +159,10 @@ class BaseFamily:
             start = start - start.mean() if self.n_outputs > 1 else start
         return xp.where(xp.isfinite(start), start, 0)
 
+    def capped(self, eta: Array) -> Array:
+        """A held-out row's eta, kept from where its score would overflow."""
+        return eta
+
     def unit(self, sd: Array) -> Array:
         """A change in eta that counts as large, given the sd of y."""
         return namespace(sd).ones_like(sd)
@@ -170,6 +180,10 @@ class BaseFamily:
     def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
         """Each row's weighted log-likelihood at a deviance of 0."""
         return np.zeros(y.shape)
+
+    def saturated_mean(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """The same where y is a mean of as many observations as its weight says."""
+        return self.saturated(y, weights, scale)
 
     def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
         """A y at which the Hessian is Fisher's information. For a canonical link any is."""

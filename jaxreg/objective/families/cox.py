@@ -14,6 +14,19 @@ from jaxreg.objective.families.base import BaseFamily
 from jaxreg.parameters import documented
 
 _LARGEST_EXPONENT = 30  # for a row of weight 0, over the largest eta in its risk set
+_ROUNDING = 1e-9  # as a share of a time
+
+
+def _ranks_of_sorted(time: Array) -> Array:
+    xp = namespace(time)
+    least = _ROUNDING * xp.minimum(time, time[-1:] - time[:1])  # the span, for Unix times
+    return (xp.diff(time, prepend=time[:1]) > least).cumsum()
+
+
+def time_ranks(time: np.ndarray) -> np.ndarray:
+    """Times that differ only by rounding, as differences of ages or dates do, are tied."""
+    order = np.argsort(time)
+    return np.asarray(_ranks_of_sorted(np.nan_to_num(time[order], posinf=0)))[np.argsort(order)]
 
 
 @documented(ties="'efron' or 'breslow': how events at the same time share their risk set.")
@@ -21,7 +34,8 @@ _LARGEST_EXPONENT = 30  # for a row of weight 0, over the largest eta in its ris
 class Cox(BaseFamily):
     """Proportional hazards. y has two columns: the time, and 1 for an event or 0 if censored.
 
-    There is no intercept, and the prediction is the relative risk exp(eta).
+    There is no intercept, and the prediction is the relative risk exp(eta). A fitted model's
+    is relative to the training means.
     """
 
     ties: str = "efron"
@@ -41,7 +55,7 @@ class Cox(BaseFamily):
 
     def before_rounding(self, y: np.ndarray) -> np.ndarray:
         """Only the order of the times matters, and rounding would tie Unix times."""
-        ranks = np.unique(y[:, 0], return_inverse=True)[1]
+        ranks = time_ranks(y[:, 0])
         return np.c_[np.where(self.allows(y)[:, 0], ranks, y[:, 0]), y[:, 1]]
 
     def fitted_part(self, y: Array) -> Array:
@@ -55,6 +69,7 @@ class Cox(BaseFamily):
         time, event = xp.where((weights > 0)[:, None] | xp.isfinite(y), y, 0).T
         order = xp.argsort(time)
         time, event, weights = time[order], 1 * (event[order] == 1), weights[order]
+        time = _ranks_of_sorted(time)
         first, last = (xp.searchsorted(time, time, side) for side in ("left", "right"))
         deaths = totals(weights * event, first)
         # Whole weights count as repeated rows. Smaller ones count as one row each, as in R.

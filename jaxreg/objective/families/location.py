@@ -31,36 +31,44 @@ class Gaussian(BaseFamily):
         return True
 
 
-@documented(delta="The error beyond which the loss is linear.")
+@documented(
+    delta="The error beyond which the loss is linear. None has the fit calls take 1.345 times a "
+    "robust sd of the errors, and is 1 in the pure functions."
+)
 @dataclass(frozen=True)
 class Huber(BaseFamily):
     """Squared error up to `delta`, in the units of y, and linear beyond it."""
 
-    delta: Parameter = 1.0
+    delta: Parameter | None = None
     shift_invariant = needs_damping = True
     has_likelihood = False
     lipschitz = 1.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "delta", as_parameter("delta", self.delta))
+        if self.delta is not None:
+            object.__setattr__(self, "delta", as_parameter("delta", self.delta))
         if isinstance(self.delta, float) and not 0 < self.delta < np.inf:
             raise ValueError(f"Huber's delta must be positive and finite; got {self.delta}.")
 
     def traceable(self) -> tuple[str, ...]:
         return ("delta",)
 
+    @property
+    def _delta(self) -> Parameter:
+        return 1.0 if self.delta is None else self.delta
+
     def allows(self, y: Array) -> Array:
-        return namespace(y).isfinite(y) & (self.delta > 0) & (self.delta < np.inf)
+        return namespace(y).isfinite(y) & (self._delta > 0) & (self._delta < np.inf)
 
     def loss(self, eta: Array, y: Array) -> Array:
         gradient = self.gradient(eta, y)
         return gradient * (eta - y - gradient / 2)
 
     def gradient(self, eta: Array, y: Array) -> Array:
-        return (eta - y).clip(-self.delta, self.delta)
+        return (eta - y).clip(-self._delta, self._delta)
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
-        return (namespace(eta).abs(eta - y) <= self.delta).astype(eta.dtype)
+        return (namespace(eta).abs(eta - y) <= self._delta).astype(eta.dtype)
 
     def unit(self, sd: Array) -> Array:
-        return namespace(sd).minimum(sd, self.delta)
+        return namespace(sd).minimum(sd, self._delta)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from scipy.special import betaln, digamma, polygamma, xlogy
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
+from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter, capped_exponent
 from jaxreg.parameters import documented
 
 
@@ -77,6 +77,9 @@ class NegativeBinomial(BaseFamily):
 
     def mean(self, eta: Array) -> Array:
         return namespace(eta).exp(eta)
+
+    def capped(self, eta: Array) -> Array:
+        return capped_exponent(eta)
 
     def link(self, mean: Array) -> Array:
         return namespace(mean).log(mean)

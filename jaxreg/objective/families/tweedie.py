@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import gammaln, log_wright_bessel, xlogy
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
+from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter, capped_exponent
 from jaxreg.parameters import documented
 
 _NAMES = {1.0: "poisson", 2.0: "gamma"}
@@ -101,6 +101,9 @@ class Tweedie(BaseFamily):
     def mean(self, eta: Array) -> Array:
         return namespace(eta).exp(eta)
 
+    def capped(self, eta: Array) -> Array:
+        return capped_exponent(eta)
+
     def link(self, mean: Array) -> Array:
         return namespace(mean).log(mean)
 
@@ -110,6 +113,11 @@ class Tweedie(BaseFamily):
 
     def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.exp(eta)
+
+    def saturated_mean(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        if self.name == "poisson":  # a rate times its exposure is a count
+            return self.saturated(weights * y, np.ones(1), scale)
+        return self.saturated(y, np.ones(1), scale / weights)
 
     def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
         if self.name == "poisson":

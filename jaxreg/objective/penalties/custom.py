@@ -144,6 +144,7 @@ class Penalty(BasePenalty):
     """
 
     static = ("value", "prox")
+    has_units = True
 
     def __init__(
         self, value: Callable[[Array], Array], prox: Callable[[Array, Array], Array] | None = None

@@ -63,6 +63,7 @@ class BasePenalty:
     """Its attributes are its arguments. It is a pytree of those that are not `static`."""
 
     static: ClassVar[tuple[str, ...]] = ()
+    has_units: ClassVar[bool] = False  # the user has written it for coefficients in X's units
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
@@ -110,6 +111,16 @@ class BasePenalty:
     def for_columns(self, columns: Columns) -> Self:
         """With its arguments by feature, where they were given by column or by name."""
         return self
+
+    def without_infinite_factors(self, n: int) -> tuple[Self, np.ndarray]:
+        """With 1 in their place, and which of the n features they hold at 0."""
+        factor = getattr(self, "factor", None)
+        infinite = np.asarray(1 if factor is None else factor, float) == np.inf
+        if not infinite.any():
+            return self, np.zeros(n, bool)
+        finite = copy(self).set_params(factor=np.where(infinite, 1, np.asarray(factor, float)))
+        marked = copy(self).set_params(factor=1.0 * infinite)
+        return finite, np.asarray(marked.bind(n, np.float64, np).penalized())
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
         """The penalty on n slopes."""

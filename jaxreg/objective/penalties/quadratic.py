@@ -98,6 +98,8 @@ def _check(matrix: np.ndarray | sparse.csr_array, eps: float) -> None:
 class Quadratic(BasePenalty):
     """b'P b / 2, where b is theta without theta_0."""
 
+    has_units = True
+
     def __init__(self, matrix: ArrayLike | sparse.sparray) -> None:
         self.matrix = matrix
 

@@ -32,7 +32,11 @@ class FullFit:
     regression: Regression
     theta: np.ndarray  # (classes, n + 1), in the units of X
     lam: float
-    standardize: bool
+    standardized: np.ndarray  # for each column, whether its penalty follows its sd
+
+    @property
+    def standardize(self) -> bool:
+        return bool(self.standardized.any())
 
     @cached_property
     def problem(self) -> ScaledProblem:
@@ -67,7 +71,10 @@ class FullFit:
             variance = regression.moments.variance[: regression.penalty.size]
             whole = variance * regression.scaling.inv_scale[1:] ** 2
             varies = square - mean**2 > regression.eps**0.5 * square
-            ratio[:, 1:] = np.where(varies & (whole > 0), (square - mean**2) / whole, 1) ** 0.5
+            ratio[:, 1:] = (
+                np.where(self.standardized & varies & (whole > 0), (square - mean**2) / whole, 1)
+                ** 0.5
+            )
         return np.tile(ratio, len(self.theta))
 
     def in_units_of_x(self, fits: Fits) -> Fits:

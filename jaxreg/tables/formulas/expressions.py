@@ -4,15 +4,18 @@ Nothing here evaluates one. What is checked and what is later run come from the 
 """
 
 import ast
+import math
 import re
 from collections.abc import Collection
 
-from jaxreg.tables.formulas.transforms import CONTRASTS, FUNCTIONS
+from jaxreg.tables.formulas.transforms import CONTRASTS, FUNCTIONS, SIZED, STATEFUL
 from jaxreg.tables.labels import label_of
 
 _ALIAS = r"_[01]x([0-9a-f]*)_"
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow)
 _LOGIC = (ast.BitAnd, ast.BitOr)
+_COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_MOST_DEGREES = 1000  # of a spline or a polynomial
 _PLAIN_TEXT = r"[^\"'`\\]*"  # formulaic pastes a call's text into code, inside quotes
 
 
@@ -44,6 +47,45 @@ def as_code(expression: str, columns: Collection[str], labelled: Collection[str]
             alias(name, node in coded and name not in labelled) if name in columns else node.id
         )
     return ast.unparse(tree)
+
+
+def as_meant(code: str) -> str:
+    """Mended where Python or formulaic would compute something other than it appears to say."""
+    tree, seen = _tree(code), set()
+    for node in reversed(list(ast.walk(tree))):  # inner ones first
+        match node:
+            case ast.BinOp(op=op) if isinstance(op, _ARITHMETIC):
+                node.left, node.right = _as_number(node.left), _as_number(node.right)
+            case ast.UnaryOp(op=ast.USub()):
+                node.operand = _as_number(node.operand)
+            case ast.Call(args=[first, *_]) if ast.unparse(node.func) in FUNCTIONS - {"C", "I"}:
+                node.args[0] = _as_number(first)
+                # formulaic keeps what a call has learned for only one of those with the same text.
+                while ast.unparse(node.func) in STATEFUL and ast.unparse(node) in seen:
+                    node.args[0] = ast.UnaryOp(ast.UAdd(), node.args[0])
+                seen.add(ast.unparse(node))
+    return ast.unparse(tree)
+
+
+def _as_number(node: ast.expr) -> ast.expr:
+    """To NumPy, True + True is True."""
+    is_logic = isinstance(getattr(node, "op", None), (*_LOGIC, ast.Invert))
+    is_truth = is_logic or isinstance(node, ast.Compare)
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "I":
+        node.args = list(map(_as_number, node.args))
+    return ast.BinOp(ast.Constant(1.0), ast.Mult(), node) if is_truth else node
+
+
+def aliases_in(code: str) -> list[str]:
+    return [found[0] for found in re.finditer(_ALIAS, code)]
+
+
+def has_contrasts(expression: str) -> bool:
+    """Whether it is a C() that says how its levels are to be coded."""
+    match _tree(expression):
+        case ast.Call(func=ast.Name(id="C"), args=args, keywords=keywords):
+            return len(args) > 1 or any(each.arg == "contrasts" for each in keywords)
+    return False
 
 
 def _quote_levels(node: ast.AST, labelled: Collection[str]) -> None:
@@ -133,21 +175,53 @@ def _is_value(node: ast.expr, columns: Collection[str]) -> bool:
             return False  # a power of whole numbers can take for ever
         case ast.BinOp(left=left, op=op, right=right) if isinstance(op, _ARITHMETIC + _LOGIC):
             return _is_value(left, columns) and _is_value(right, columns)
-        case ast.Compare(left=left, comparators=[right]):
+        case ast.Compare(left=left, ops=[op], comparators=[right]) if isinstance(op, _COMPARISONS):
             return _is_argument(left, columns) and _is_argument(right, columns)
         case ast.Call():
             return _is_call(node, FUNCTIONS, columns)
     return False
 
 
-def _has_column(node: ast.expr, columns: Collection[str]) -> bool:
-    return any(isinstance(part, ast.Name) and _name(part) in columns for part in ast.walk(node))
+def _data_of(call: ast.Call) -> list[ast.expr]:
+    return [*call.args[:1], *(each.value for each in call.keywords if each.arg in ("data", "x"))]
+
+
+def _has_column(node: ast.AST, columns: Collection[str]) -> bool:
+    """Whether it has a value for each row."""
+    match node:
+        case ast.Name():
+            return _name(node) in columns
+        case ast.Call():
+            return any(_has_column(each, columns) for each in _data_of(node))
+        case ast.BinOp() | ast.UnaryOp():
+            return any(_has_column(part, columns) for part in ast.iter_child_nodes(node))
+        case ast.Compare(left=left, comparators=[right]):
+            return _has_column(left, columns) or _has_column(right, columns)
+    return False
+
+
+def _is_modest(call: ast.Call, columns: Collection[str]) -> bool:
+    """Whether its df or degree, however that is worked out, leaves it quick to evaluate."""
+    named = [each.value for each in call.keywords if each.arg in ("df", "degree")]
+    sizes = [
+        *named,
+        *(each for each in call.args[1:] if not isinstance(each, ast.List | ast.Tuple)),
+    ]
+    for size in (each for each in sizes if not _has_column(each, columns)):
+        numbers = [getattr(part, "value", None) for part in ast.walk(size)]
+        if math.prod(abs(n) + 1 for n in numbers if isinstance(n, int)) > _MOST_DEGREES + 1:
+            return False
+    return True
 
 
 def _is_call(call: ast.Call, functions: Collection[str], columns: Collection[str]) -> bool:
     keywords = all(each.arg and not each.arg.startswith("_") for each in call.keywords)
     arguments = [*call.args, *(each.value for each in call.keywords)]
-    known = ast.unparse(call.func) in functions
+    name = ast.unparse(call.func)
+    # Text or a list that I() or C() handed on could be repeated without end.
+    if name in FUNCTIONS and not all(_is_value(each, columns) for each in _data_of(call)):
+        return False
+    known = name in functions and (name not in SIZED or _is_modest(call, columns))
     return known and keywords and all(_is_argument(each, columns) for each in arguments)
 
 

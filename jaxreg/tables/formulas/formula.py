@@ -3,16 +3,14 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jaxreg.extras import require
 from jaxreg.objective.notices import users_frame
-from jaxreg.tables.formulas import expressions
+from jaxreg.tables.formulas import expressions, operators
 from jaxreg.tables.formulas.transforms import FUNCTIONS, added
 from jaxreg.tables.text import listing, no_such_column, printable
-
-if TYPE_CHECKING:
-    from formulaic import SimpleFormula
+from jaxreg.wording import either
 
 
 class Factor(NamedTuple):
@@ -53,9 +51,9 @@ class Formula:
     def coded_columns(self) -> dict[str, str]:
         """Those whose values C() takes for levels, each with the code of that factor."""
         called = (f for term in self.terms for f in term if f.kind == "python")
-        return {name: self._code(f) for f in called for name in expressions.coded_columns(f.text)}
+        return {name: self.code(f) for f in called for name in expressions.coded_columns(f.text)}
 
-    def _code(self, factor: Factor, labelled: Collection[str] = ()) -> str:
+    def code(self, factor: Factor, labelled: Collection[str] = ()) -> str:
         if factor.kind == "python":
             return expressions.as_code(factor.text, self.columns, labelled)
         return expressions.alias(factor.text) if factor.kind == "lookup" else factor.text
@@ -75,28 +73,23 @@ class Formula:
     def check_listed(self) -> None:
         if unlisted := self.unlisted():
             raise ValueError(
-                f"A model file holds no code, so it cannot hold {listing(unlisted)}. Use columns, "
+                f"{either('A model file holds', 'A --formula runs')} no code, so it cannot hold "
+                f"{listing(unlisted)}. Use columns, "
                 f"numbers, operators and {', '.join(sorted(f for f in FUNCTIONS if '.' not in f))}"
                 "; or add the result to the table as a column."
             )
 
-    def for_formulaic(self, labelled: Collection[str]) -> "SimpleFormula":
-        """`labelled` are the columns that hold categories."""
-        types = require("formulaic.parser.types", "formulas")
-        terms = [
-            types.Term([types.Factor(self._code(f, labelled), eval_method=f.kind) for f in term])
-            for term in self.terms
-        ]
-        return require("formulaic", "formulas").SimpleFormula(terms, _ordering="none")
 
-
-def sides(text: str, spare: list[str]) -> tuple[list[Term], list[Term]]:
+def sides(
+    text: str, spare: list[str], columns: Collection[str] | None = None
+) -> tuple[list[Term], list[Term]]:
     """The terms on the left, if any, and on the right. A dot stands for the `spare` columns."""
     formulaic = require("formulaic", "formulas")
     if not isinstance(text, str):
         raise ValueError(f"formula must be text, such as 'y ~ a + b'; got {type(text).__name__}.")
     try:
-        whole = formulaic.Formula(text, _context={"__formulaic_variables_available__": spare})
+        source = operators.as_in_python(text, columns)
+        whole = formulaic.Formula(source, _context={"__formulaic_variables_available__": spare})
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
         cause = printable(str(error).splitlines()[0])
         raise ValueError(f"The formula {text!r} cannot be read: {cause}") from error
@@ -125,7 +118,8 @@ def bare_names(text: str) -> list[str]:
 
 
 def parsed(text: str, columns: Collection[str], spare: list[str]) -> tuple[Formula | None, Formula]:
-    left, right = sides(text, spare)
+    left, right = sides(text, spare, columns)
+    operators.check(text)
     for name in bare_names(text):
         if name not in columns:
             raise no_such_column(name, columns)
@@ -153,7 +147,7 @@ def _side(text: str, terms: list[Term], columns: Collection[str]) -> Formula:
 
 def _no_such_function(name: str) -> ValueError:
     cures = {
-        "offset": "Pass offset= beside the formula.",
+        "offset": either("Pass offset= beside the formula.", "Pass --exposure."),
         "Q": "Put a column's name in backticks.",
         "factor": "Write C(column).",
         "Surv": "Write 'time + event ~ ...'.",

@@ -3,7 +3,6 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from jaxreg.objective.notices import warn
 from jaxreg.tables.formulas.formula import label
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import Frame
@@ -13,7 +12,7 @@ _COMPARISONS = ("==", "!=", "<", ">")
 _ROUNDING = 1e-9  # as a share of a feature's largest value
 
 
-def warn_of_pitfalls(schema: FormulaSchema, frame: Frame, used: np.ndarray) -> None:
+def refuse_pitfalls(schema: FormulaSchema, frame: Frame, used: np.ndarray) -> None:
     """Only comparisons and unlisted code have them, so other formulas are not evaluated here."""
     terms = [label(term) for term in schema.formula.terms]
     comparing = [term for term in terms if any(sign in term for sign in _COMPARISONS)]
@@ -23,17 +22,16 @@ def warn_of_pitfalls(schema: FormulaSchema, frame: Frame, used: np.ndarray) -> N
     X = csr_array(schema.encode(frame, used)[0])[used]
     varies = (X.max(0) - X.min(0)).toarray().ravel() > 0
     if constant := [term for term in comparing if not varies[schema.features[term]].any()]:
-        warn(
+        raise ValueError(
             f"The formula's {listing(constant)} is the same in every row. Check the spelling of "
-            "what it compares with: text goes in quotes, and numbers do not.",
-            UserWarning,
+            "what it compares with: text goes in quotes, and numbers do not. If it is right, leave "
+            "the term out."
         )
     if unlisted and (moved := _depend_on_other_rows(schema, frame, used, X)):
-        warn(
+        raise ValueError(
             f"The formula's {listing(moved)} depends on the other rows that are given with a row, "
-            "so predictions for new rows will be wrong. Use center, scale or bs, which keep what "
-            "they learn in training, or add the result to the table as a column.",
-            UserWarning,
+            "so predictions for new rows would be wrong. Use center, scale or bs, which keep what "
+            "they learn in training, or add the result to the table as a column."
         )
 
 

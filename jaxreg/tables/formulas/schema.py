@@ -1,5 +1,8 @@
 """A table's columns through a formula. Gaps, dates and levels are read as for any frame."""
 
+import importlib.util
+import re
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -7,33 +10,36 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 from scipy.sparse import csr_array
 
+from jaxreg import wording
 from jaxreg.extras import require
-from jaxreg.tables.formulas.expressions import alias, as_written
+from jaxreg.tables.formulas.evaluation import Evaluator
+from jaxreg.tables.formulas.expressions import alias
 from jaxreg.tables.formulas.formula import INTERCEPT, Factor, Formula, label
-from jaxreg.tables.formulas.state import packed, unpacked
-from jaxreg.tables.formulas.transforms import added
-from jaxreg.tables.frames import Frame, series_of
-from jaxreg.tables.schema import Column, Notify, Schema, is_worth_sparse
-from jaxreg.tables.text import listing, no_such_column, printable
+from jaxreg.tables.formulas.state import packed
+from jaxreg.tables.formulas.unseen import Unseen, corrections
+from jaxreg.tables.frames import Frame, as_numbers, series_of
+from jaxreg.tables.schema import Column, Correction, Notify, Schema
+from jaxreg.tables.survey import is_id_like
+from jaxreg.tables.text import listing, no_such_column
 
 if TYPE_CHECKING:
-    from formulaic import ModelMatrix
     from pandas import DataFrame
 
 Record: TypeAlias = dict[str, Any]  # JSON
+_LEARNED = ("transforms", "levels", "all_levels", "mended")
 
 
 @dataclass
 class FormulaSchema(Schema):
     """`columns` are those of the table. The features are made from them, term by term."""
 
-    formula: Formula
+    evaluator: Evaluator
     made: dict[str, list[str]]  # each term's features
-    transforms: object  # what they have learned, packed
-    levels: object  # those of each categorical factor, packed
 
     @classmethod
-    def learned(cls, formula: Formula, plain: Schema, frame: Frame, used: np.ndarray) -> Self:
+    def learned(
+        cls, formula: Formula, plain: Schema, frame: Frame, used: np.ndarray, all_levels: bool
+    ) -> Self:
         """From the rows that are `used`. `plain` has the formula's columns."""
         columns = [
             replace(column, reference=bool(column.levels))
@@ -41,29 +47,21 @@ class FormulaSchema(Schema):
             if column.name in formula.columns
         ]
         for column in columns:
-            if column.name in formula.coded_columns and column.missing and column.levels is None:
-                raise ValueError(
-                    f"The column {column.name!r} has gaps, and a mean is no level for C(). Give it "
-                    "a categorical type, which makes the gap a level of its own."
-                )
-        blank = cls(columns, formula, made={}, transforms=packed({}), levels=packed({}))
-        spec = blank._evaluated(frame, used, None).model_spec
-        states = {name: state for name, (_, state) in spec.encoder_state.items()}
-        return replace(
-            blank,
-            made={
-                label(term): [as_written(spec.column_names[j]) for j in spec.term_indices[theirs]]
-                for term, theirs in zip(formula.terms, spec.terms, strict=True)
-                if term != INTERCEPT
-            },
-            transforms=packed(spec.transform_state),
-            levels=packed({k: s["categories"] for k, s in states.items() if "categories" in s}),
-        )
+            if column.name in formula.coded_columns and column.levels is None:
+                _check_codes(column, as_numbers(series_of(frame)[column.name])[used])
+        blank = Evaluator(
+            formula=formula, labelled=_labelled(columns), transforms=packed({}), levels=packed({}),
+            all_levels=all_levels, mended=True,
+        )  # fmt: skip
+        found = blank.of(cls(columns, blank, {})._cleaned(frame, used, None)[0])
+        evaluator = replace(blank, transforms=found.transforms, levels=found.levels)
+        return cls(columns, evaluator, found.made)
 
     def record(self) -> Record:
         """With `columns`, all that `restored` needs."""
-        learned = {"features": self.made, "transforms": self.transforms, "levels": self.levels}
-        return {"text": self.formula.text, "terms": self.formula.terms, **learned}
+        learned = {name: getattr(self.evaluator, name) for name in _LEARNED}
+        formula = self.formula
+        return {"text": formula.text, "terms": formula.terms, "features": self.made, **learned}
 
     @classmethod
     def restored(cls, columns: list[Column], record: Record, scope: dict[str, object]) -> Self:
@@ -73,7 +71,31 @@ class FormulaSchema(Schema):
             columns=[column.name for column in columns],
             scope=scope,
         )
-        return cls(columns, formula, record["features"], record["transforms"], record["levels"])
+        record = {"all_levels": False, "mended": False} | record  # formats 1 and 2 lack these
+        learned = {name: record[name] for name in _LEARNED}
+        evaluator = Evaluator(formula=formula, labelled=_labelled(columns), **learned)
+        return cls(columns, evaluator, record["features"])
+
+    def check_sound(self) -> None:
+        """That what was restored makes the features that it names, where that can be tried."""
+        names = self.names
+        self.evaluator.known_levels()
+        # A spline that is told to refuse may well refuse the typical row.
+        if not importlib.util.find_spec("formulaic") or "raise" in self.formula.text:
+            return
+        if [n for own in self._names_from(self.evaluator).values() for n in own] != names:
+            raise ValueError("its formula does not make its features")
+
+    def _names_from(self, evaluator: Evaluator) -> dict[str, list[str]]:
+        """Each term's features, from a row of means and first levels."""
+        typical = {c.name: c.levels[:1] if c.levels else [np.nan] for c in self.columns}
+        frame = require("pandas", "formulas").DataFrame(typical, index=[0])
+        with warnings.catch_warnings(action="ignore"):
+            return evaluator.of(self._cleaned(frame, np.ones(1, bool), None)[0]).made
+
+    @property
+    def formula(self) -> Formula:
+        return self.evaluator.formula
 
     @cached_property
     def terms(self) -> dict[str, list[str]]:
@@ -88,10 +110,33 @@ class FormulaSchema(Schema):
         """A filled value passes through the transforms, so folds cannot fill it again."""
         return False
 
-    @cached_property
-    def complete_categories(self) -> list[np.ndarray]:
-        """A formula leaves out base levels itself."""
-        return []
+    def was_asked_for(self, name: str) -> bool:
+        return re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", self.formula.text) is not None
+
+    def spare_features(self, free: np.ndarray, present: np.ndarray, intercept: bool) -> list[int]:
+        """Those that the wholly free terms would lack, were they a formula of their own."""
+        evaluator, places = self.evaluator, self.features
+        terms = [t for t in self.formula.terms if t == INTERCEPT or free[places[label(t)]].all()]
+        if not (evaluator.all_levels and evaluator.known_levels() and set(terms) - {INTERCEPT}):
+            return []
+        spare: list[int] = []
+        for term, names in self._names_from(evaluator.reduced(terms)).items():
+            kept, own = ([n.replace("[T.", "[") for n in a] for a in (names, self.made[term]))
+            if set(kept) <= set(own):
+                spare += places[term][~np.isin(own, kept)].tolist()
+            elif len(kept) == len(own) - 1:  # the cells of a:b, beside an intercept alone
+                spare.append(places[term][0])
+        return spare
+
+    def for_new_rows(
+        self, frame: Frame, unseen: Notify
+    ) -> tuple[np.ndarray | csr_array, list[Correction]]:
+        rows = np.ones(frame.shape[0], bool)
+        if not rows.any():
+            return self.encode(frame)[0], []
+        data, new = self._cleaned(frame, rows, unseen)
+        X = self._matrix(data, rows)
+        return X, list(corrections(self.evaluator, self.features, data, X, new))
 
     def encode(
         self, frame: Frame, used: np.ndarray | bool = True, unseen: Notify | None = None
@@ -99,81 +144,85 @@ class FormulaSchema(Schema):
         rows = np.broadcast_to(used, frame.shape[0])
         if not rows.any():
             return np.zeros((len(rows), len(self.names))), None
-        result = self._evaluated(frame, rows, unseen)
-        names = [as_written(name) for name in result.model_spec.column_names]
-        if names[self.formula.has_intercept :] != self.names:
+        return self._matrix(self._cleaned(frame, rows, unseen)[0], rows), None
+
+    def _matrix(self, data: "DataFrame", rows: np.ndarray) -> np.ndarray | csr_array:
+        X, made, *_ = self.evaluator.of(data)
+        if made != self.made:
             raise ValueError(
                 "The formula now gives other features than it did in training. Check that each of "
                 "its functions treats new rows as it treated those."
             )
-        X = result.__wrapped__
-        X = np.asarray(X, float) if isinstance(X, np.ndarray) else csr_array(X, dtype=float)
-        X = X[:, int(self.formula.has_intercept) :]
         self._check_finite(X, np.flatnonzero(rows))
         # A row of weight 0 may hold anything, so another stands in until it is dropped.
         X = X if rows.all() else X[rows.cumsum() - 1]
-        return np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X, None
+        return np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X
 
     def _check_finite(self, X: np.ndarray | csr_array, position: np.ndarray) -> None:
         for j in np.flatnonzero(~np.isfinite(X.sum(0)))[:1]:
             values = X[:, j] if isinstance(X, np.ndarray) else X[:, [j]].toarray()[:, 0]
             row = np.isfinite(values).argmin()
             raise ValueError(
-                f"The formula's {self.names[j]!r} is {values[row]} at row {position[row]}. Correct "
-                "the row, or use a transform that suits all the values, such as log1p."
+                f"The formula's {self.names[j]!r} is {values[row]} at "
+                f"{wording.row(position[row])}. Correct the row, or use a transform that suits all "
+                "the values, such as log1p."
             )
 
-    def _cleaned(self, frame: Frame, rows: np.ndarray, unseen: Notify | None) -> "DataFrame":
-        pandas, series, clean = require("pandas", "formulas"), series_of(frame), {}
+    def _cleaned(
+        self, frame: Frame, rows: np.ndarray, unseen: Notify | None
+    ) -> tuple["DataFrame", dict[str, Unseen]]:
+        """The columns by their aliases, and where those that are lenient hold no level."""
+        pandas, series, clean, new = require("pandas", "formulas"), series_of(frame), {}, {}
         for column in self.columns:
             if column.name not in series:
                 raise no_such_column(column.name, series)
-            if column.levels is None:
-                values = column.numbers(series[column.name], rows)[rows]
-                values[np.isnan(values)] = np.nan if column.fill is None else column.fill
-                clean[alias(column.name)] = values
-                if column.name in self.formula.coded_columns:
-                    clean[alias(column.name, coded=True)] = self._as_codes(column, values, unseen)
+            name = alias(column.name)
+            if column.levels is not None:
+                labels = ["(missing)" if level is None else level for level in column.levels]
+                places = column.places(series[column.name], unseen)[rows]
+                clean[name] = pandas.Categorical.from_codes(places.clip(0), labels)
+                levels, unknown = pandas.Categorical(labels, labels), places < 0
             else:
-                codes = column.indicators(series[column.name], unseen)[rows] + column.reference
-                levels = ["(missing)" if level is None else level for level in column.levels]
-                clean[alias(column.name)] = pandas.Categorical.from_codes(codes.clip(0), levels)
-        return pandas.DataFrame(clean, index=range(rows.sum()), copy=False)
+                clean[name] = values = column.numbers(series[column.name], rows)[rows]
+                gaps = np.isnan(values)
+                values[gaps] = np.nan if column.fill is None else column.fill
+                if column.name not in self.formula.coded_columns:
+                    continue
+                name = alias(column.name, coded=True)
+                clean[name], levels, unknown = self._as_codes(column, values, gaps, unseen)
+            if column.lenient and unknown.any():
+                new[name] = Unseen(rows=unknown, levels=pandas.Series(levels))
+        return pandas.DataFrame(clean, index=range(rows.sum()), copy=False), new
 
-    def _as_codes(self, column: Column, values: np.ndarray, unseen: Notify | None) -> np.ndarray:
-        """Numbers for C(). One that is no level counts as the first, as unseen text does."""
-        levels = self._known_levels.get(self.formula.coded_columns[column.name])
-        if levels and (new := ~np.isin(values, levels)).any():
+    def _as_codes(
+        self, column: Column, values: np.ndarray, gaps: np.ndarray, unseen: Notify | None
+    ) -> tuple[np.ndarray, list[float | str], np.ndarray]:
+        """Numbers for C(), its levels, and the rows that hold none. The first stands in there."""
+        levels = self.evaluator.known_levels().get(self.formula.coded_columns[column.name], [])
+        new = (~np.isin(values, levels) | (gaps & column.lenient)) & bool(levels)
+        if new.any():
             if unseen is not None:
-                shown = listing(f"{value:g}" for value in np.unique(values[new]))
-                unseen(
-                    f"The column {column.name!r} has values unseen in training: {shown}. "
-                    f"They count as {levels[0]}."
-                )
+                found = np.unique(np.where(gaps, np.nan, values)[new])
+                shown = listing("(missing)" if np.isnan(v) else f"{v:g}" for v in found)
+                unseen(column.unseen_message(shown, levels[0]))
             values = np.where(new, levels[0], values)
-        return values.astype(int) if (values % 1 == 0).all() else values
+        return values.astype(int) if (values % 1 == 0).all() else values, levels, new
 
-    @property
-    def _known_levels(self) -> dict[str, list[float | str]]:
-        levels = unpacked(self.levels)
-        assert isinstance(levels, dict)
-        return levels
 
-    def _evaluated(self, frame: Frame, rows: np.ndarray, unseen: Notify | None) -> "ModelMatrix":
-        formulaic, data = require("formulaic", "formulas"), self._cleaned(frame, rows, unseen)
-        kind, levels = formulaic.parser.types.Factor.Kind.CATEGORICAL, self._known_levels
-        labelled = [column.name for column in self.columns if column.levels is not None]
-        width = len(Schema(self.columns).names)
-        spec = formulaic.ModelSpec(
-            formula=self.formula.for_formulaic(labelled),
-            na_action="ignore",
-            output="sparse" if is_worth_sparse(len(data), width, len(self.columns)) else "numpy",
-            transform_state=unpacked(self.transforms),
-            encoder_state={name: (kind, {"categories": each}) for name, each in levels.items()},
+def _labelled(columns: list[Column]) -> list[str]:
+    return [column.name for column in columns if column.levels is not None]
+
+
+def _check_codes(column: Column, values: np.ndarray) -> None:
+    """For a column of numbers that C() takes for levels."""
+    declare = wording.either("Give it a categorical type", "Pass it to --categorical")
+    if column.missing:
+        raise ValueError(
+            f"The column {column.name!r} has gaps, and a mean is no level for C(). {declare}, "
+            "which makes the gap a level of its own."
         )
-        try:
-            with np.errstate(all="ignore"):
-                return spec.get_model_matrix(data, context=added() | self.formula.scope)
-        except (formulaic.errors.FormulaicError, TypeError) as error:
-            cause = printable(as_written(str(error)))
-            raise ValueError(f"The formula {self.formula.text!r} fails. {cause}") from error
+    if is_id_like(distinct := len(np.unique(values)), len(values)):
+        raise ValueError(
+            f"C({column.name}) would have {distinct:,} levels for {len(values):,} rows. Leave out "
+            f"C() if it is a quantity. {declare} if it does hold codes."
+        )

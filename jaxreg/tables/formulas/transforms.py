@@ -3,20 +3,22 @@
 import itertools
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxreg.extras import require
-from jaxreg.objective.notices import warn
 
 ELEMENTWISE = ("abs", "sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos")
 _OF_FORMULAIC = ("I", "C", "center", "scale", "standardize", "poly", "cr", "cc")
 FUNCTIONS = {*ELEMENTWISE, *_OF_FORMULAIC, "bs", "monomials"}
 FUNCTIONS |= {f"np.{name}" for name in ELEMENTWISE}
 CONTRASTS = {f"contr.{name}" for name in ("treatment", "sum", "helmert", "diff", "poly")}
+SIZED = {"bs", "cr", "cc", "poly", "monomials"}  # these take a df or a degree
+STATEFUL = {"center", "scale", "standardize", "poly", "cr", "cc", "bs"}  # these learn from the rows
 _MOST_MONOMIALS = 20_000
+_STEP = 1e-6  # for a spline's slope at an end, as a share of the least distance between knots
 
 
 def monomials(*columns: ArrayLike, degree: int) -> dict[str, np.ndarray]:
@@ -39,16 +41,19 @@ def added() -> dict[str, Callable[..., object]]:
 
     @theirs.stateful_transform
     def bs(x: ArrayLike, *args: object, _state: dict[str, float], **given: object) -> object:
-        """As in R, a spline goes on beyond its training range, with a warning."""
+        """It goes on straight past its training range. In formats 1 and 2 its end pieces go on."""
+        if not _state and "extrapolation" not in given:
+            _state["straight"] = True
         options = {"extrapolation": "extend"} | given
-        basis = theirs.basis_spline(x, *args, _state=_state, **options)
-        low, high, x = _state["lower_bound"], _state["upper_bound"], np.asarray(x)
-        if "extrapolation" not in given and ((x < low) | (x > high)).any():
-            warn(
-                f"Some values lie outside the range of a spline, {low:.4g} to {high:.4g}, and are "
-                "extrapolated. To hold it level there, write bs(..., extrapolation='clip').",
-                UserWarning,
-            )
+        at = partial(theirs.basis_spline, _state=_state, **options)
+        basis, x = at(x, *args), np.asarray(x, float)
+        end = x.clip(_state["lower_bound"], _state["upper_bound"])
+        if _state.get("straight") and (x != end).any():
+            step = _STEP * np.diff(np.unique(_state["knots"])).min()
+            here, above, below = (at(end + shift, *args) for shift in (0, step, -step))
+            for key in list(basis):
+                line = here[key] + (x - end) * (above[key] - below[key]) / (2 * step)
+                basis[key] = np.where(x == end, basis[key], line)
         return basis
 
     return {name: getattr(np, name) for name in ELEMENTWISE} | {"bs": bs, "monomials": monomials}

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxreg.inference.freedom import degrees_of_freedom
 from jaxreg.objective.status import Status
+from jaxreg.paths.problem import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment import likelihood
@@ -16,37 +17,29 @@ from jaxreg.workflows.results.model import Model
 def assess(
     job: PreparedFit,
     model: Model,
-    code: np.ndarray,
+    fits: Fits,
     errors: Errors | None,
     regression: Regression | None = None,
 ) -> Assessment:
-    """`code` tells how each target's fit ended. One that is no optimum has no errors."""
+    """`fits` holds the model's one fit, with how each target's ended."""
     theta, lams = model.theta.reshape(len(model.theta), -1).T.astype(float), model.lam
     lams = np.broadcast_to(lams, job.targets)
     regression = regression or job.regression(unpenalized=not lams.any())
-    found = likelihood.misfit(job, theta)
+    misfit = likelihood.misfit(job, theta)
     df = _freedom(regression, theta, lams, model, insist=errors is not None)
-    figures = {"deviance": found.deviance, "df": df}
-    if df is not None and job.family.has_likelihood:
-        unknowns, fit = (
-            df + dispersion.was_estimated(job),
-            likelihood.log_likelihood(job, found, df),
-        )
-        figures["aic"] = 2 * unknowns - 2 * fit
-        figures["bic"] = np.log(likelihood.observations(job)) * unknowns - 2 * fit
-    if errors is not None:
-        assert df is not None
-        _check_spare_rows(job, df, errors)
-        factor = likelihood.scale(job, found, df) if errors.kind == "model" else np.ones(len(df))
-        factor = np.where(np.isin(code, (Status.CONVERGED, Status.ILL_POSED)), factor, np.nan)
-        figures["covariance"] = (
-            errors.matrices(job, regression, theta, lams) * factor[:, None, None]
-        )
+    found = Assessment() if errors is None else errors.of_fit(job, fits, lams)
+    found = found.replace(deviance=misfit.deviance, df=df)
+    if df is not None and job.family.has_likelihood and job.weighting is not None:
+        unknowns, fit = df + dispersion.was_estimated(job), likelihood.maximum(job, misfit, df)
+        price = np.log(likelihood.observations(job))
+        found = found.replace(aic=2 * unknowns - 2 * fit, bic=price * unknowns - 2 * fit)
+    return for_the_model(job, found)
+
+
+def for_the_model(job: PreparedFit, found: Assessment) -> Assessment:
+    """With no axis of targets if y has none."""
     one = not job.encoding.columns or job.family.n_outputs > 1
-    return Assessment(
-        **{name: a[0] if one else a for name, a in figures.items() if a is not None},
-        errors=None if errors is None else errors.description(job),
-    )
+    return found.replace(**{name: a[0] for name, a in found.arrays().items()}) if one else found
 
 
 def _freedom(
@@ -58,13 +51,3 @@ def _freedom(
         return np.full(len(lams), np.nan)
     unique = model.status == Status.CONVERGED
     return degrees_of_freedom(regression, theta, lams, unique=unique, insist=insist)
-
-
-def _check_spare_rows(job: PreparedFit, df: np.ndarray, errors: Errors) -> None:
-    weight, rows = float(job.moments.weight), float(job.moments.n_rows) * job.family.n_outputs
-    if (job.family.has_scale or errors.kind == "sandwich") and min(weight, rows) <= df.max() + 1e-9:
-        raise ValueError(
-            f"The fit uses {df.max():.4g} degrees of freedom, and its {job.moments.n_rows:,.0f} "
-            f"rows have a total weight of {weight:.4g}, which leaves none to judge its errors by. "
-            "A weight of 1 is one observation: rescale the weights, raise lam or drop columns."
-        )

@@ -1,20 +1,46 @@
-"""The covariance that a fit call is asked for: whether it has a meaning, and its pass over X."""
+"""The standard errors that a call is asked for: whether they have a meaning, and of which kind.
+
+They are always those of the unpenalized fit. A penalty biases an estimate by an amount that its
+spread does not show, so an interval around it would miss the true coefficient.
+"""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.design.block import Block
-from jaxreg.inference.covariance import Covariance
+from jaxreg.inference.covariance import Covariance, Passes
 from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.objective.status import SEPARABLE, Status
+from jaxreg.paths.problem import Fits
 from jaxreg.paths.regression import Regression
+from jaxreg.tables.text import listing
+from jaxreg.wording import option
 from jaxreg.workflows import dispersion
+from jaxreg.workflows.assessment import likelihood
 from jaxreg.workflows.data import cluster, inputs, placement
 from jaxreg.workflows.data.groups import Groups
+from jaxreg.workflows.data.weighting import known
 from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.results.assessment import Assessment
 
-KINDS = ("model", "sandwich")
+KINDS = ("model", "sandwich", "hc0")
+_AT_A_MINIMUM = (Status.CONVERGED, Status.ILL_POSED, SEPARABLE)  # in some directions at least
+_ARRAYS_FOR_GROUPS = 10  # that conjugate gradients hold, with a row for each group
+
+
+def refusal_for_gaps(job: PreparedFit) -> str:
+    """Empty if the table has none."""
+    columns = [] if job.encoding.schema is None else job.encoding.schema.columns
+    if not (gappy := [column.name for column in columns if column.missing]):
+        return ""
+    return (
+        f"The column(s) {listing(gappy, 8)} have gaps. A filled gap is no data, and errors that "
+        "take it for data find effects where there are none. Fit the complete rows, as from "
+        "dropna(), or drop those columns. If a missing category is a level, give it a name."
+    )
 
 
 class Errors(NamedTuple):
@@ -23,71 +49,120 @@ class Errors(NamedTuple):
     kind: str
     groups: Groups | None
 
-    def description(self, job: PreparedFit) -> str:
-        if self.kind == "model":
-            return "model-based"
-        if self.groups is not None:
-            return f"sandwich, clustered in {self.groups.size:,} groups"
-        if any(_are_proportions(job, target) for target in range(job.targets)):
-            return "sandwich (HC0), with each proportion as one observation, whatever its weight"
-        return "sandwich (HC0)"
-
-    def check(self, job: PreparedFit, penalized: bool) -> None:
+    def check(self, job: PreparedFit) -> None:
         """Refuse what would mislead, before any time is spent on the fit."""
-        penalty, size = job.penalty, job.plan.outline.coefficients
+        size, sandwich = job.plan.outline.coefficients, option("covariance", "sandwich")
         if self.kind not in KINDS:
-            raise ValueError(f"covariance must be 'model' or 'sandwich'; got {self.kind!r}.")
-        selects = penalized and (penalty.selects or penalty.known_by_prox)
-        if selects or penalty.bounded:
-            cause = f"the {penalty.describe()} penalty, which selects" if selects else "bounds"
             raise ValueError(
-                f"Standard errors mislead under {cause}: they ignore that other data would hold "
-                "other coefficients fixed. Use jaxreg.resample, or fit with the L2 penalty."
+                f"{option('covariance')} must be 'model', 'sandwich' or 'hc0'; got {self.kind!r}."
             )
         if self.kind == "model" and self.groups is not None:
-            raise ValueError("covariance='model' ignores groups. Use covariance='sandwich'.")
+            raise ValueError(f"{option('covariance', 'model')} ignores groups. Use {sandwich}.")
         if self.kind == "model" and not job.family.has_likelihood:
-            raise ValueError(
-                f"The {job.family.name} loss is no model of y. Use covariance='sandwich'."
-            )
+            raise ValueError(f"The {job.family.name} loss is no model of y. Use {sandwich}.")
+        if refusal := refusal_for_gaps(job):
+            raise ValueError(refusal)
         if size > SQUARE_LIMIT:
             raise ValueError(
                 f"A covariance serves up to {SQUARE_LIMIT:,} coefficients; this model has "
-                f"{size:,}. Use jaxreg.resample."
+                f"{size:,}. Drop columns, or merge rare categories."
             )
         inputs.check_room((job.targets, size, size), 8, way_out="Fit fewer targets at a time.")
-
-    def matrices(
-        self, job: PreparedFit, regression: Regression, theta: np.ndarray, lams: np.ndarray
-    ) -> np.ndarray:
-        """For each target, at a scale of 1."""
         if self.groups is not None:
-            self.groups.warn_if_few()
-        scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(job.targets, -1)
-        free, found = dispersion.was_estimated(job) and not dispersion.is_at_limit(job), []
-        for target, (own, lam) in enumerate(zip(scaled, lams, strict=True)):
-            covariance = Covariance(regression, target, own, lam, with_dispersion=free)
-            blocks = self._blocks(job, regression, covariance.size)
-            if self.kind == "model":
-                sums = covariance.model_sums(block for block, _ in blocks)
+            way_out = "Use larger groups, or fewer columns."
+            inputs.check_room((self.groups.size, size), 8, _ARRAYS_FOR_GROUPS, way_out)
+        if job.source.resident is not None:
+            known(job.weighting)
+
+    def of_fit(self, job: PreparedFit, fits: Fits, lams: np.ndarray) -> Assessment:
+        """For the job's fit at these lams. Each figure has a first axis of targets."""
+        if not (lams.any() or job.penalty.bounded):
+            return self._unpenalized(job, fits)
+        if not has_spare_rows(job):
+            size = job.plan.outline.coefficients
+            return Assessment(
+                covariance=np.full((job.targets, size, size), np.nan),
+                errors="none. The penalty biases the estimate, and there are too few rows for a "
+                "fit without it",
+            )
+        free = job.without_penalty()
+        if dispersion.was_estimated(job):
+            free, fits = dispersion.by_turns(free, 0.0)
+        else:
+            fits = free.optima(np.zeros((1, 1)))
+        found, theta = self._unpenalized(free, fits), fits.theta[0].reshape(job.targets, -1)
+        no_estimate = np.isnan(np.diagonal(np.asarray(found.covariance), axis1=1, axis2=2))
+        return found.replace(unpenalized=np.where(no_estimate, np.nan, theta))
+
+    def _unpenalized(self, job: PreparedFit, fits: Fits) -> Assessment:
+        weighting, regression = known(job.weighting), job.regression(unpenalized=True)
+        # No model of y says how the rows were sampled.
+        kind = "sandwich" if self.kind == "model" and weighting.kind == "sampling" else self.kind
+        scaled = np.asarray(regression.scaling.to_scaled(fits.theta[0])).reshape(job.targets, -1)
+        passes = Passes(partial(self._blocks, job, regression), partial(cluster.total, job.mesh))
+        free = dispersion.was_estimated(job) and not dispersion.is_at_limit(job)
+        groups, matrices, ranks = 0 if self.groups is None else self.groups.size, [], []
+        for target, (theta, code) in enumerate(zip(scaled, fits.code[0], strict=True)):
+            covariance = Covariance(
+                regression, target, theta, passes, with_dispersion=free, separable=code == SEPARABLE
+            )
+            if kind == "model":
+                matrix = covariance.from_model()
             else:
-                groups = 0 if self.groups is None else self.groups.size
-                sums = covariance.sandwich_sums(blocks, groups, not _are_proportions(job, target))
-            found.append(covariance.matrix(cluster.total(job.mesh, sums)))
-        return np.array(found)
+                repeated = weighting.repeats_rows and not groups
+                matrix = covariance.from_scores(groups, repeated, jackknife=kind != "hc0")
+            matrices.append(matrix if code in _AT_A_MINIMUM else matrix * np.nan)
+            ranks.append(covariance.curvature.rank)
+        df, matrix = np.array(ranks, float), np.array(matrices)
+        if job.family.has_scale or kind != "model":
+            _check_spare_rows(job, df)
+        if kind == "model" and job.family.has_scale:
+            matrix *= likelihood.scale(job, likelihood.misfit(job, fits.theta[0]), df)[
+                :, None, None
+            ]
+        dof = self._student(job, kind, df)
+        return Assessment(covariance=matrix, dof=dof, errors=self._describe(job, kind, dof))
+
+    def _student(self, job: PreparedFit, kind: str, df: np.ndarray) -> np.ndarray | None:
+        """The degrees of freedom of Student's t, or None for the normal distribution."""
+        if kind == "hc0":
+            return None
+        if self.groups is not None:
+            return np.full_like(df, self.groups.size - 1)
+        estimates_scale = job.family.has_scale or not job.family.has_likelihood
+        return known(job.weighting).observations - df if estimates_scale else None
+
+    def _describe(self, job: PreparedFit, kind: str, dof: np.ndarray | None) -> str:
+        if self.groups is None:
+            text = {"model": "model-based", "sandwich": "sandwich (HC3)", "hc0": "sandwich (HC0)"}[
+                kind
+            ]
+        else:
+            method = "sandwich (HC0)" if kind == "hc0" else "jackknife"
+            text = f"{method}, clustered in {self.groups.size:,} groups"
+        student = "" if dof is None else f"; Student's t with {dof.min():,.6g} degrees of freedom"
+        return text + known(job.weighting).describe() + student
 
     def _blocks(
-        self, job: PreparedFit, regression: Regression, size: int
+        self, job: PreparedFit, regression: Regression
     ) -> Iterator[tuple[Block, np.ndarray | None]]:
-        rows = placement.block_rows(3 * size * job.family.n_outputs, job.source)
-        whole = job.family.couples_rows
+        numbers = 3 * job.plan.outline.coefficients * job.family.n_outputs
+        rows, whole = placement.block_rows(numbers, job.source), job.family.couples_rows
         for batch in job.source.batches() if whole else placement.blocks(job.source, rows):
             block = placement.standardized_block(batch, job.family, regression.scaling)
             yield block, None if self.groups is None else self.groups.of(batch)
 
 
-def _are_proportions(job: PreparedFit, target: int) -> bool:
-    """Then a weight counts a row's trials, and the row is still one observation."""
-    at = job.encoding.features + target
-    mean, variance = job.moments.mean[at], job.moments.variance[at]
-    return job.family.name == "binomial" and bool(variance < mean * (1 - mean) * (1 - job.eps**0.5))
+def has_spare_rows(job: PreparedFit) -> bool:
+    """Whether an unpenalized fit has more observations than unknowns."""
+    unknowns = np.count_nonzero(job.without_penalty().regression(unpenalized=True).scaling.live)
+    return bool(unknowns < known(job.weighting).observations and unknowns <= job.moments.n_rows)
+
+
+def _check_spare_rows(job: PreparedFit, df: np.ndarray) -> None:
+    observations = known(job.weighting).observations
+    if observations * job.family.n_outputs <= df.max():
+        raise ValueError(
+            f"The fit uses {df.max():.4g} degrees of freedom for {observations:,.4g} observations, "
+            "which leaves none to judge its errors by. Drop columns, or fit more rows."
+        )

@@ -1,5 +1,6 @@
 """The deviance of a fit, its scale and its information criteria, as statsmodels defines them."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from jaxreg.design.predictor import predictor
 from jaxreg.inference.held_out import squared_errors
 from jaxreg.workflows.data import cluster
+from jaxreg.workflows.data.weighting import known
 from jaxreg.workflows.prepared import PreparedFit
 
 _ROUNDING = 1e-10  # in a deviance from X'X, beyond which rows in memory are read again
@@ -46,27 +48,38 @@ def misfit(job: PreparedFit, theta: np.ndarray) -> Misfit:
 
 
 def scale(job: PreparedFit, found: Misfit, df: np.ndarray) -> np.ndarray:
-    """The factor in the variance of y: 1, or Pearson's estimate."""
-    spare = job.moments.weight - df
-    return (
-        np.where(spare > 0, found.pearson / spare, np.nan) if job.family.has_scale else 0 * df + 1
-    )
+    """Pearson's estimate of the factor in the variance of y. A precision divides it."""
+    weighting = known(job.weighting)
+    spare = weighting.observations - df
+    mean_weight = weighting.sums.total / weighting.sums.rows if weighting.kind == "sampling" else 1
+    return np.where(spare > 0, found.pearson / mean_weight / spare, np.nan)
 
 
-def log_likelihood(job: PreparedFit, found: Misfit, df: np.ndarray) -> np.ndarray:
-    weight = job.moments.weight
-    if job.family.quadratic:  # at the most likely variance
-        return -weight / 2 * (np.log(2 * np.pi * found.deviance / weight) + 1)
-    if not job.family.has_scale:
-        return found.saturated - found.deviance / 2
-    factor = scale(job, found, df)
-    saturated = sum(
-        job.family.saturated(batch.y.astype(float), batch.weights[:, None], factor).sum(0)
-        for batch in job.source.batches()
+def maximum(job: PreparedFit, found: Misfit, df: np.ndarray) -> np.ndarray:
+    """The log-likelihood. Sampling weights have none, and are scaled to their effective size."""
+    weighting, family = known(job.weighting), job.family
+    size, total, precise = (
+        weighting.effective_size,
+        weighting.sums.total,
+        weighting.kind == "precision",
     )
-    return cluster.total(job.mesh, saturated) - found.deviance / (2 * factor)
+    if family.quadratic:  # at the most likely variance
+        variance = found.deviance / (size if precise else total)
+        return -size / 2 * (np.log(2 * np.pi * variance) + 1) + precise * weighting.sums.logs / 2
+    factor = scale(job, found, df) if family.has_scale else np.ones(1)
+    saturated = found.saturated
+    if family.has_scale or precise:
+        each = family.saturated_mean if precise else family.saturated
+        sums = (each(y.astype(float), w[:, None], factor).sum(0) for y, w in _targets(job))
+        saturated = _by_target(job, cluster.total(job.mesh, np.asarray(sum(sums))))
+    return (saturated - found.deviance / (2 * factor)) * (1 if precise else size / total)
+
+
+def _targets(job: PreparedFit) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    return ((np.asarray(job.family.fitted_part(b.y)), b.weights) for b in job.source.batches())
 
 
 def observations(job: PreparedFit) -> float:
-    """What BIC counts: the rows by their weights, or for survival the events."""
-    return float(job.moments.weight * (job.moments.mean[-1] if job.family.couples_rows else 1))
+    """What BIC counts: the rows, or for survival the events."""
+    share = job.moments.mean[-1] if job.family.couples_rows else 1
+    return float(known(job.weighting).effective_size * share)

@@ -1,14 +1,16 @@
 """A frame and a formula as the arguments that the fit calls take without one."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.extras import require
-from jaxreg.tables.formulas.formula import Formula, parsed, values_named
-from jaxreg.tables.formulas.pitfalls import warn_of_pitfalls
+from jaxreg.tables.formulas import operators
+from jaxreg.tables.formulas.formula import Formula, label, parsed, values_named
+from jaxreg.tables.formulas.pitfalls import refuse_pitfalls
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.tables.frames import Frame, is_frame, series_of, without_columns
+from jaxreg.tables.frames import Frame, is_frame, kind_of, series_of, without_columns
 from jaxreg.tables.schema import Schema
 from jaxreg.tables.survey import Survey
 from jaxreg.workflows.data import by_name, inputs, targets
@@ -22,10 +24,11 @@ class Resolved(NamedTuple):
     offset: PerRow
     formula: Formula  # the right side
     used: np.ndarray  # the rows that have weight
+    target_names: list[str]
 
-    def schema(self, plain: Schema) -> FormulaSchema:
-        schema = FormulaSchema.learned(self.formula, plain, self.X, self.used)
-        warn_of_pitfalls(schema, self.X, self.used)
+    def schema(self, plain: Schema, all_levels: bool) -> FormulaSchema:
+        schema = FormulaSchema.learned(self.formula, plain, self.X, self.used, all_levels)
+        refuse_pitfalls(schema, self.X, self.used)
         return schema
 
 
@@ -41,9 +44,11 @@ def resolved(
     """A column that another argument names is no part of a dot, but may be written out."""
     if not is_frame(X):
         raise ValueError("A formula needs X to be a data frame in memory, whose columns it names.")
+    names = by_name.names_of(X, y)
     spare, (y, weights, offset, _) = by_name.split_off(X, y, weights, offset, groups)
     assert is_frame(spare)
     left, right = parsed(text, list(series_of(X)), list(series_of(spare)))
+    operators.check_ratios(text, partial(_is_category, X))
     used = inputs.as_weights(weights, X.shape[0]) > 0
     if (left is None) == (y is None):
         raise ValueError(
@@ -52,12 +57,18 @@ def resolved(
         )
     if left is not None:
         _check_target(left, right)
-        y = _target(left, X, used)
+        y, names = _target(left, X, used), list(map(label, left.terms))
     right = right if intercept else right.without_intercept()
     if not right.terms:
         raise ValueError(f"The formula {text!r} has no terms and no intercept. Add some.")
     X = _only(X, right.columns)
-    return Resolved(X=X, y=y, weights=weights, offset=offset, formula=right, used=used)
+    return Resolved(
+        X=X, y=y, weights=weights, offset=offset, formula=right, used=used, target_names=names
+    )
+
+
+def _is_category(X: Frame, name: str) -> bool:
+    return name in series_of(X) and kind_of(series_of(X)[name]) in ("category", "text")
 
 
 def _only(X: Frame, columns: list[str]) -> Frame:
@@ -76,7 +87,7 @@ def _target(left: Formula, X: Frame, used: np.ndarray) -> np.ndarray:
         targets.check_present(by_name.values_of(X, name)[used], np.flatnonzero(used), name)
     X, survey = _only(X, left.columns), Survey()
     survey.add(X, 1.0 * used)
-    y = FormulaSchema.learned(left, survey.schema(), X, used).encode(X, used)[0]
+    y = FormulaSchema.learned(left, survey.schema(), X, used, False).encode(X, used)[0]
     return np.asarray(y[:, 0] if y.shape[1] == 1 else y)
 
 

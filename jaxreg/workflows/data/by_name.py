@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxreg.objective.notices import warn
 from jaxreg.objective.penalties.named import PerColumn
 from jaxreg.tables.frames import (
     Frame,
@@ -34,6 +33,13 @@ def _listed_names(X: Frame, y: object) -> list[str]:
     return list(map(spelled, y)) if all(spelled(name) in series_of(X) for name in y[:1]) else []
 
 
+def names_of(X: Features, y: object) -> list[str]:
+    """Those of a target with several columns, if they have any."""
+    if is_frame(y):
+        return list(series_of(y))
+    return _listed_names(X, y) if is_frame(X) else []
+
+
 def values_of(X: Frame, names: str | list[str]) -> np.ndarray:
     if isinstance(names, str):
         return column_values(X, names)
@@ -54,7 +60,7 @@ def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
 
 
 def check_target_is_no_feature(X: Frame, y: object) -> None:
-    """One with a column's name and values is refused. With no name, it might be meant."""
+    """With another name, a column must agree with it in more rows than chance would explain."""
     columns = series_of(X)
     targets: Mapping[str, object] = (
         series_of(y) if is_frame(y) else {spelled(getattr(y, "name", None)): y}
@@ -67,15 +73,10 @@ def check_target_is_no_feature(X: Frame, y: object) -> None:
             column = columns[twin]
             if not _same(column.head(_GLANCE).to_list(), values[:_GLANCE]):
                 continue
-            if twin == name and _same(column.to_list(), values):
+            if (twin == name or len(values) > _GLANCE) and _same(column.to_list(), values):
                 raise ValueError(
-                    f"The target {column.name!r} is also a column of X. Pass y={column.name!r}, "
-                    "which takes it out, or drop the column."
-                )
-            if len(values) > _GLANCE and _same(column.to_list(), values):
-                warn(
-                    f"y equals the column {twin!r} of X, so it predicts itself. Drop the column.",
-                    UserWarning,
+                    f"The target {column.name!r} is also a column of X, and would predict itself. "
+                    f"Pass y={column.name!r}, which takes it out, or drop the column."
                 )
 
 

@@ -17,6 +17,11 @@ def spans_processes(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
 
 
+def process(mesh: Mesh | None) -> int:
+    """This one's place in what `gather` returns."""
+    return jax.process_index() if spans_processes(mesh) else 0
+
+
 def gather(mesh: Mesh | None, value: T) -> list[T]:
     """Every process's `value`, in the same order on each."""
     if not spans_processes(mesh):

@@ -4,12 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.objective.notices import warn
-from jaxreg.tables.labels import warn_of_lookalikes
+from jaxreg.tables.labels import refuse_lookalikes
 from jaxreg.workflows.data.inputs import Batch, PerRow
 from jaxreg.workflows.data.targets import as_target, check_present
-
-_FEW = 20  # groups, below which their spread is known to understate that of an estimate
 
 
 def labels_in_use(groups: PerRow, rows: int | None, batch: Batch | None) -> tuple[np.ndarray, ...]:
@@ -38,20 +35,12 @@ class Groups(NamedTuple):
             raise ValueError(
                 "groups mixes labels of different types. Make them all text."
             ) from error
-        warn_of_lookalikes("groups", names.tolist())
+        refuse_lookalikes("groups", names.tolist())
         if len(names) < 2:
             raise ValueError("groups holds one label. It needs many, or leave it out.")
         number = np.zeros(np.asarray(groups).size, int)
         number[position] = index
         return cls(number=number, size=len(names))
-
-    def warn_if_few(self) -> None:
-        if self.size < _FEW:
-            warn(
-                f"There are only {self.size} groups, so errors and intervals that rest on them "
-                "tend to be too narrow. Treat them as rough.",
-                UserWarning,
-            )
 
     def of(self, batch: Batch) -> np.ndarray:
         if batch.position[-1] >= len(self.number):

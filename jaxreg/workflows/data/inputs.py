@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from scipy.sparse import csr_array
 
+from jaxreg import wording
 from jaxreg.linalg.arrays import is_traced, refuse_jax_sparse
 
 # An array, a frame of any library, a SciPy sparse matrix or a Stream. It is told apart when read.
@@ -64,6 +65,11 @@ def refuse_tracers(*values: object) -> None:
         )
 
 
+def _is_code(value: object) -> bool:
+    """Python would read "18_24" as 1824."""
+    return isinstance(value, str) and "_" in value
+
+
 def numbers(name: str, value: object, dtype: DTypeLike = np.float64) -> np.ndarray:
     """`value` as floats, copied only if it must be."""
     refuse_jax_sparse(name, value)
@@ -78,18 +84,23 @@ def numbers(name: str, value: object, dtype: DTypeLike = np.float64) -> np.ndarr
     try:
         if array.dtype.kind in "mM" or value is None:
             raise TypeError("got no numbers")
+        if array.dtype.kind in "OU" and (code := next(filter(_is_code, array.flat), None)):
+            raise ValueError(f"{str(code)!r} is a code")
         return array.astype(dtype, copy=False)
     except (TypeError, ValueError) as error:
         cure = {
             "X": " Pass a data frame to have text and dates encoded.",
-            "y": " For labels, pass family='binomial' or family='multinomial'.",
+            "y": f" For labels, pass {wording.option('family', 'binomial')} or "
+            f"{wording.option('family', 'multinomial')}.",
         }
         hint = (
             " A column's name needs X to be a data frame."
             if isinstance(value, str)
             else cure.get(name)
         )
-        raise ValueError(f"{name} must hold numbers ({error}).{hint or ''}") from error
+        raise ValueError(
+            f"{wording.argument(name)} must hold numbers ({error}).{hint or ''}"
+        ) from error
 
 
 def complain(
@@ -101,12 +112,12 @@ def complain(
     index = np.unravel_index(int(bad.argmax()), bad.shape)
     place = ""
     if index:
-        place = f" at row {index[0] if position is None else position[index[0]]}"
+        place = f" at {wording.row(int(index[0] if position is None else position[index[0]]))}"
         place += (
             f", column {index[1]}" if len(index) > 1 and (name == "X" or bad.shape[1] > 1) else ""
         )
     value = "NaN" if values[index] != values[index] else values[index]
-    raise ValueError(f"{name} holds {value}{place}. {rule}")
+    raise ValueError(f"{wording.argument(name)} holds {value}{place}. {rule}")
 
 
 def check_finite(X: Matrix, position: Positions = None) -> None:
@@ -119,7 +130,7 @@ def check_finite(X: Matrix, position: Positions = None) -> None:
         row = np.searchsorted(X.indptr, at, "right") - 1
         row, value = row if position is None else position[row], X.data[at]
         value = "NaN" if np.isnan(value) else value
-        raise ValueError(f"X holds {value} at row {row}, column {X.indices[at]}. {rule}")
+        raise ValueError(f"X holds {value} at {wording.row(row)}, column {X.indices[at]}. {rule}")
 
 
 def as_features(X: Features) -> Matrix:
@@ -169,14 +180,12 @@ def host_memory() -> float:
     return min(total, int(text)) if text.isdigit() else total
 
 
-def check_room(
-    shape: tuple[int, ...], itemsize: int, copies: int = 2, way_out: str = _WAY_OUT
-) -> None:
+def check_room(shape: tuple[int, ...], itemsize: int, copies: int = 2, way_out: str = "") -> None:
     size = itemsize * math.prod(shape)
     if size > 2**27 and copies * size > (free := host_memory()):
         sides = " x ".join(f"{side:,}" for side in shape)
         raise ValueError(
             f"A dense {sides} array takes {size / 1e9:,.1f} GB, and this job needs "
             f"{copies * size / 1e9:,.1f} GB of memory, but there are {free / 1e9:,.1f} GB. "
-            + way_out
+            + (way_out or wording.either(_WAY_OUT, "Pass --stream."))
         )

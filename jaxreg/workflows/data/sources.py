@@ -17,7 +17,7 @@ from jaxreg.linalg.arrays import refuse_jax_sparse
 from jaxreg.linalg.programs import has_room
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
-from jaxreg.objective.problem import as_offset, check_y_columns, warn_if_offset_cancels
+from jaxreg.objective.problem import as_offset, check_offset_counts, check_y_columns
 from jaxreg.parameters import documented
 from jaxreg.tables.frames import Frame, is_frame
 from jaxreg.tables.schema import Schema, feature_names
@@ -25,6 +25,7 @@ from jaxreg.tables.survey import Survey
 from jaxreg.tables.suspects import TARGET, has_total
 from jaxreg.workflows.data import by_name, cluster, inputs, targets
 from jaxreg.workflows.data.inputs import Batch, Features, Matrix, PerRow
+from jaxreg.workflows.data.weighting import WeightSums
 
 T = TypeVar("T", bound=Matrix | None)
 
@@ -62,6 +63,10 @@ def count_rows(X: Features) -> int | None:
 class Source(NamedTuple):
     batches: Callable[[], Iterable[Batch]]
     resident: Batch | None = None  # all the rows, if they are in memory
+    last_pass: Callable[[], WeightSums | None] = lambda: None  # what a stream has noted
+
+    def weight_sums(self) -> WeightSums:
+        return self.last_pass() or WeightSums.added(list(map(WeightSums.of, self.batches())))
 
     @classmethod
     def of(cls, batch: Batch) -> "Source":
@@ -219,12 +224,12 @@ def _learned(
         raise ValueError(f"{cause}, so there is nothing to fit. Pass rows with positive weight.")
     survey = Survey.merged(surveys)
     schema = adapt(survey.schema()) if is_frame(first.X) else None
-    survey.warn_of_suspects()
+    survey.refuse_suspects(schema)
     classes, columns = None, first.y.shape[1:]
     if targets.has_classes(family):
         family, classes = targets.choose_classes(family, targets.distinct(list(found)), columns)
     family = as_family(family)
-    warn_if_offset_cancels(family, first.offset)
+    check_offset_counts(family, first.offset)
     check_y_columns(family, first.y.shape)
     columns = (family.n_outputs,) if family.n_outputs > 1 else () if family.y_columns else columns
     n = first.X.shape[1] if schema is None else len(schema.names)
@@ -237,6 +242,7 @@ class _Passes:
     def __init__(self, stream: Stream) -> None:
         self.stream, self.expected = stream, None
         self.opened: Iterator[_Raw] | None = None
+        self.weight_sums: WeightSums | None = None
 
     def raws(self) -> Iterator[_Raw]:
         if self.opened is not None:
@@ -268,7 +274,10 @@ class _Passes:
         """Dense batches of a size that suits BLAS."""
         size, rows, digest = max(_CHUNK_NUMBERS // max(encoding.features, 64), 1024), 0, 0
         waiting: list[Batch] = []
+        sums: list[WeightSums] = []
         for whole in map(encoding.batch, self.raws()):
+            if self.weight_sums is None:
+                sums = [WeightSums.added([*sums, WeightSums.of(whole)])]
             for start in range(0, len(whole.y), size):
                 batch = whole.pick(slice(start, start + size))
                 batch = batch._replace(X=np.ascontiguousarray(densified(batch.X)))
@@ -285,6 +294,7 @@ class _Passes:
                     waiting = []
         if waiting:
             yield _joined(waiting)
+        self.weight_sums = self.weight_sums or sums[0]
         self.expected = self.expected or (rows, digest)  # type: ignore[assignment]
         if self.expected != (rows, digest):
             raise ValueError(
@@ -350,4 +360,4 @@ def read(
     # Plain numbers need no survey, which saves least squares a second pass.
     surveyed = passes.raws() if targets.has_classes(family) or is_frame(head.X) else [head]
     encoding = _learned(surveyed, family, dtype, None, adapt)
-    return Source(lambda: passes.batches(encoding)), encoding
+    return Source(lambda: passes.batches(encoding), last_pass=lambda: passes.weight_sums), encoding

@@ -5,7 +5,9 @@ import numpy as np
 from jaxreg.linalg.arrays import refuse_jax_sparse
 from jaxreg.objective.families import BaseFamily, Binomial, Multinomial
 from jaxreg.tables.frames import is_gap
-from jaxreg.tables.labels import warn_of_lookalikes
+from jaxreg.tables.labels import refuse_lookalikes
+from jaxreg.wording import argument, either, option
+from jaxreg.workflows.data import survival
 from jaxreg.workflows.data.inputs import check_room, complain, numbers
 
 _MOST_CLASSES = 1000
@@ -26,6 +28,7 @@ def as_target(y: object, m: int) -> np.ndarray:
     # NumPy would spell a NaN among strings as the label "nan".
     gappy = isinstance(y, list | tuple) and any(v != v for v in y if isinstance(v, float))
     y = np.asarray(y, object if gappy else None)
+    y = survival.from_records(y) if y.dtype.names else y
     if y.ndim not in (1, 2) or len(y) != m or 0 in y.shape[1:]:
         raise ValueError(f"y must have shape ({m},) or ({m}, targets) to match X; got {y.shape}.")
     return y
@@ -54,8 +57,9 @@ def choose_classes(
 ) -> tuple[BaseFamily, np.ndarray]:
     """The family and its classes, for the labels found in a y with the trailing shape `columns`."""
     shown = ", ".join(map(repr, labels[:5].tolist())) + ", ..." * (len(labels) > 5)
+    y = argument("y")
     numeric = labels.dtype.kind in "iuf"
-    warn_of_lookalikes("y", labels.tolist())
+    refuse_lookalikes(y, labels.tolist())
     fractional = numeric and (labels % 1 != 0).any()
     if family == "binomial" or isinstance(family, Binomial):
         if fractional and labels[0] >= 0 and labels[-1] <= 1:
@@ -67,19 +71,20 @@ def choose_classes(
             )
         if len(labels) > 2:
             raise ValueError(
-                f"The binomial family needs two classes, or proportions from 0 to 1, but y holds "
-                f"{shown}. Correct the labels that are out of range, or use family='multinomial'."
+                f"The binomial family needs two classes, or proportions from 0 to 1, but {y} holds "
+                f"{shown}. Correct the labels that are out of range, or use "
+                f"{option('family', 'multinomial')}."
             )
-    elif columns:
+    elif columns not in ((), (1,)):
         raise ValueError("The multinomial family needs a 1-D y with one label for each row.")
     elif fractional or len(labels) > _MOST_CLASSES:
         raise ValueError(
-            f"y looks continuous ({shown}); the multinomial family takes up to {_MOST_CLASSES} "
-            "classes, as whole numbers or text. Use family='gaussian' for a quantity."
+            f"{y} looks continuous ({shown}); the multinomial family takes up to {_MOST_CLASSES} "
+            f"classes, as whole numbers or text. Use {option('family', 'gaussian')} for a quantity."
         )
     if len(labels) < 2:
         raise ValueError(
-            f"y holds only one class ({shown}). A classifier needs rows of two or more."
+            f"{y} holds only one class ({shown}). A classifier needs rows of two or more."
         )
     if isinstance(family, Multinomial) and family.classes != len(labels):
         raise ValueError(
@@ -95,11 +100,15 @@ def encode(
 ) -> np.ndarray:
     """(m, targets) numbers, or (m, classes) indicators."""
     if classes is not None and family.n_outputs > 1:
-        check_room((len(y), len(classes)), 8, 4, way_out="Merge rare classes, or pass a Stream.")
-        return (y[:, None] == classes).astype(float)
+        way_out = f"Merge rare classes, or pass {either('a Stream', '--stream')}."
+        check_room((len(y), len(classes)), 8, 4, way_out=way_out)
+        return (y.reshape(-1, 1) == classes).astype(float)
     if classes is not None and classes.tolist() != [0, 1]:
         y = y == classes[1]
+    if family.couples_rows:
+        y = survival.as_numbers(y)
     y = numbers("y", y).reshape(len(y), int(np.prod(y.shape[1:])))
-    rule = f"The {family.name} family needs y to be {family.domain}; this is out of range."
+    needs = f"needs {argument('y')} to be {family.domain}"
+    rule = f"The {family.name} family {needs}; this is out of range."
     complain("y", y, ~np.asarray(family.allows(y)), rule, position)
     return y

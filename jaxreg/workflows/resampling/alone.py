@@ -23,15 +23,16 @@ class Alone:
         theta, residual, code = (part.repeat(count, 0) for part in self.full)
         return Fits(theta * np.nan, residual * np.nan, np.full_like(code, Status.INVALID_INPUT))
 
-    def fit(self, make: Callable[[], PreparedFit], warm: bool = True) -> Fits:
-        """A penalty that is not convex defines its answer by a cold start."""
+    def fit(self, make: Callable[[], PreparedFit], warm: bool = True, share: float = 1) -> Fits:
+        """At that share of lam. A penalty that is not convex defines its answer by a cold start."""
+        lam = share * self.lam
         warm = warm and self.job.penalty.convex and not self.full.code.any()
         try:
             draw = make()
             draw.certified = True
             if dispersion.was_estimated(self.job):
-                return dispersion.by_turns(draw, self.lam, (draw, self.full) if warm else None)[1]
-            return draw.optima(np.array([[self.lam]]), guide=self.full.theta if warm else None)
+                return dispersion.by_turns(draw, lam, (draw, self.full) if warm else None)[1]
+            return draw.optima(np.array([[lam]]), guide=self.full.theta if warm else None)
         except NoFiniteFit as error:
             self.causes.append(str(error).partition(". ")[0])
             return self.failed(1)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from numbers import Integral
 
 import numpy as np
@@ -20,16 +21,18 @@ from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.data import cluster, inputs, placement
 from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
-from jaxreg.workflows.data.sources import Stream
+from jaxreg.workflows.data.sources import Source, Stream
+from jaxreg.workflows.data.weighting import known
 from jaxreg.workflows.fit import as_path, at_one_lam
 from jaxreg.workflows.preparation import prepared
 from jaxreg.workflows.prepared import Options, PreparedFit
-from jaxreg.workflows.resampling import permuting, reweighting
+from jaxreg.workflows.resampling import limits, permuting, reweighting
 from jaxreg.workflows.resampling.alone import Alone
 from jaxreg.workflows.resampling.result import Resamples
 from jaxreg.workflows.resampling.scheme import METHODS, Scheme
 from jaxreg.workflows.results.outcomes import warn
 
+_MOST_REPEATS = 10**9  # that NumPy can draw from without replacement
 _CAUSES = {
     SEPARABLE: "separable",
     Status.ILL_POSED: "with collinear columns",
@@ -52,6 +55,29 @@ def _check(X: Features, method: str, draws: int, seed: int, mesh: Mesh | None) -
         )
 
 
+def _with_rows_repeated(job: PreparedFit) -> PreparedFit:
+    """A permutation gives each repeat of a row another y, so each must be a row."""
+    batch, repeats = job.source.resident, _repeats(job)
+    assert batch is not None and repeats is not None
+    shape, way_out = (int(repeats.sum()), job.encoding.features), "Use method='bootstrap'."
+    inputs.check_room(shape, 8, 4, way_out)
+    batch = batch.pick(np.arange(len(repeats)).repeat(repeats))
+    return replace(job, source=Source.of(batch._replace(weights=np.ones_like(batch.weights))))
+
+
+def _repeats(job: PreparedFit) -> np.ndarray | None:
+    """Frequency weights, unless all are 1."""
+    weighting = known(job.weighting)
+    if not weighting.repeats_rows or (job.source.weights == 1).all():
+        return None
+    if weighting.sums.fractional_weights or weighting.sums.total >= _MOST_REPEATS:
+        raise ValueError(
+            "To be resampled, frequency weights must be whole numbers that add up to under "
+            f"{_MOST_REPEATS:,}. Correct them, or pass another weight_kind."
+        )
+    return job.source.weights.astype(np.int64)
+
+
 def _scheme(job: PreparedFit, method: str, seed: int) -> Scheme:
     batch = job.source.resident
     assert batch is not None
@@ -60,9 +86,10 @@ def _scheme(job: PreparedFit, method: str, seed: int) -> Scheme:
     group = None if job.groups is None else job.groups.of(batch)
     if method == "permute" and job.groups is not None and job.groups.size == len(batch.y):
         raise ValueError("y is shuffled within groups, and each has one row. Leave out groups.")
-    if method != "permute" and job.groups is not None:
-        job.groups.warn_if_few()
-    return Scheme(method=method, seed=int(seed), position=batch.position, group=group)
+    repeats = _repeats(job) if group is None else None
+    return Scheme(
+        method=method, seed=int(seed), position=batch.position, group=group, repeats=repeats
+    )
 
 
 def _report(code: np.ndarray, causes: list[str]) -> None:
@@ -72,7 +99,7 @@ def _report(code: np.ndarray, causes: list[str]) -> None:
         )
         warn(
             f"{np.count_nonzero(code):,} of {len(code):,} draws failed ({counts}). They are left "
-            "out of the summaries, which may then be too narrow; .status says which. "
+            "out of the summaries; .status says which. "
             + "".join(f"In one: {cause}. " for cause in causes[:1])
             + "Raise lam, or merge rare classes and categories."
         )
@@ -101,8 +128,8 @@ def _units(job: PreparedFit) -> dict[str, np.ndarray]:
 
 
 @documented(
-    method="'bootstrap' draws as many rows with replacement, 'subsample' half of them without, and "
-    "'permute' shuffles y.",
+    method="'bootstrap' draws as many rows with replacement, 'subsample' half of them without, at "
+    "half the lam, and 'permute' shuffles y.",
     draws="How many refits.",
     groups="A label for each row, or a column's name. Groups are drawn whole, and y is shuffled "
     "within each.",
@@ -117,10 +144,11 @@ def resample(
     groups: PerRow = None,
     seed: int = 0,
     formula: str | None = None,
-    standardize: bool = False,
+    standardize: bool | None = None,
     family: str | BaseFamily = "gaussian",
     penalty: str | BasePenalty = "l2",
     weights: PerRow = None,
+    weight_kind: str | None = None,
     offset: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
@@ -139,18 +167,20 @@ def resample(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        device=device, formula=formula, groups=groups,
+        device=device, formula=formula, groups=groups, weight_kind=weight_kind,
     )  # fmt: skip
     X = np.asarray(X) if isinstance(X, np.memmap) else X
     with prepared(X, y, lam, options, many=False) as (job, grid, bar), uncounted() as count:
         assert grid is not None
         shape, bar.total = (job.targets * job.family.n_outputs, job.encoding.features + 1), draws
         inputs.check_room((draws, *shape), 8, 3, way_out="Use fewer draws.")
+        if method == "permute" and _repeats(job) is not None:
+            job = _with_rows_repeated(job)
         scheme, (job, regression, fits) = _scheme(job, method, seed), at_one_lam(job, grid)
         model, alone = as_path(job, fits, grid)[0], Alone(job=job, lam=grid[0], full=fits)
-        model._assessment = assess(job, model, fits.code[0], None, regression)
+        model._assessment = assess(job, model, fits, None, regression)
         full = FullFit(
-            regression=regression, theta=fits.theta[0], lam=grid[0], standardize=bool(standardize)
+            regression=regression, theta=fits.theta[0], lam=grid[0], standardized=job.standardized
         )
         parts: Iterator[Fits] = (
             permuting.refits(job, alone, scheme, draws)
@@ -175,4 +205,5 @@ def resample(
             _scheme=scheme,
             _units=_units(job),
             _unidentified=unidentified,
+            _limits=limits.of_draws(job, fits, grid, scheme, failures=bool(found.code.any())),
         )

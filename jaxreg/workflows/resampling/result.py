@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxreg import plots
+from jaxreg.objective.notices import warn
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
+from jaxreg.workflows.resampling.limits import PERCENTILES, Limits
 from jaxreg.workflows.resampling.scheme import Scheme
-from jaxreg.workflows.results.assessment import Table, named_rows, tail
+from jaxreg.workflows.results.assessment import Table, named_rows, tail, wald_columns
 from jaxreg.workflows.results.model import Model
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class Resamples:
     _scheme: Scheme
     _units: dict[str, np.ndarray]  # the features that are selected together, by name
     _unidentified: np.ndarray  # for each draw and feature, whether its 0 is no estimate
+    _limits: Limits = PERCENTILES
 
     @property
     def method(self) -> str:
@@ -79,11 +82,29 @@ class Resamples:
 
     @documented()
     def interval(self, level: float = 0.95) -> np.ndarray:
-        """The lower and the upper percentile of each coefficient, along the first axis.
+        """A lower and an upper limit for each true coefficient, along the first axis.
 
         After a permutation they bound what chance alone gives.
         """
-        return self._percentiles(level)[:, 1:]
+        if self._limits.refusal:
+            raise ValueError(self._limits.refusal)
+        if self._limits.errors is None:
+            return self._percentiles(level)[:, 1:]
+        columns, shape = self._errors(level), self.model.theta.T.shape
+        return np.array([columns[side].reshape(shape).T[1:] for side in ("lower", "upper")])
+
+    def _errors(self, level: float) -> Table:
+        """The columns of `table` that say how sure each coefficient is."""
+        coef = self.model.theta.T.flatten()
+        if self._limits.refusal:
+            warn(f"se, lower and upper are NaN. {self._limits.refusal}", UserWarning)
+            return {name: coef * np.nan for name in ("se", "lower", "upper")}
+        if self._limits.errors is not None:
+            columns = wald_columns(coef, self._limits.errors, level)
+            return {name: values for name, values in columns.items() if name not in ("z", "p")}
+        sound, (lower, upper) = self._sound, self._percentiles(level)
+        se = np.nanstd(sound, 0, ddof=1) if len(sound) > 1 else lower * np.nan
+        return {"se": se.T.flatten(), "lower": lower.T.flatten(), "upper": upper.T.flatten()}
 
     @documented(draw="The draw's place in `coef`.")
     def rows(self, draw: int) -> np.ndarray:
@@ -100,17 +121,15 @@ class Resamples:
         """Columns for `pandas.DataFrame`, with the intercept first.
 
         They are name, the full fit's coef, and selected; then p for a permutation test, and else
-        se, lower and upper.
+        se, lower and upper. Under a penalty these are of the column unpenalized.
         """
-        sound, (lower, upper), p = self._sound, self._percentiles(level), self.p
-        columns = {"selected": (sound != 0).mean(0)}
+        table, p = named_rows(self.model._context, self.model.theta), self.p
+        everywhere = np.full(self.model.theta.shape, np.nan)
+        selected = everywhere if self.failed == len(self) else (self._sound != 0).mean(0)
+        table["selected"] = selected.T.flatten()
         if p is None:
-            se = np.nanstd(sound, 0, ddof=1) if len(sound) > 1 else lower * np.nan
-            columns |= {"se": se, "lower": lower, "upper": upper}
-        else:
-            columns["p"] = np.insert(p, 0, np.nan, axis=0)
-        table = named_rows(self.model._context, self.model.theta)
-        return table | {name: values.T.flatten() for name, values in columns.items()}
+            return table | self._errors(level)
+        return table | {"p": np.insert(p, 0, np.nan, axis=0).T.flatten()}
 
     @documented(top="How many features to show. None shows them all.")
     def plot(
@@ -119,7 +138,7 @@ class Resamples:
         """Draw the leading features, and return the axes.
 
         Subsamples show how often each is selected. The others show its standardized effect,
-        coef x sd, with its interval.
+        coef x sd, with the range that holds `level` of the draws.
         """
         context, theta = self.model._context, self.model.theta
         if self.method == "subsample":
@@ -132,7 +151,7 @@ class Resamples:
         ]
         sd = np.tile(np.append(0, context.sd), theta[0].size)  # 0 leaves out the intercept
         effects = np.array([a.T.flatten() * sd for a in (lower, theta, upper)])
-        band = f"{level:.0%} " + ("of permutations" if self.method == "permute" else "interval")
+        band = f"{level:.0%} of " + ("permutations" if self.method == "permute" else "draws")
         return plots.effect_intervals(names, effects, band, top, ax)
 
     def _shares_to_draw(self) -> dict[str, float]:

@@ -93,9 +93,17 @@ def unidentified(job: PreparedFit, full: FullFit, scheme: Scheme, fits: Fits) ->
     free = ~(np.asarray(job.penalty.penalized()) & (full.lam > 0))
     found = (fits.theta[..., 1:] == 0).all(1) & free & (full.regression.scaling.inv_scale[1:] > 0)
     for draw in np.flatnonzero(found.any(1)).tolist():
-        own = _on_its_rows(job, scheme.counts(draw)).regression()
+        own = _on_its_rows(job, scheme.factors(draw)).regression()
         found[draw] &= own.scaling.inv_scale[1:] == 0
     return found
+
+
+def _shares_of_lam(job: PreparedFit, scheme: Scheme, counts: np.ndarray) -> np.ndarray:
+    """A subsample keeps lam over the total weight, so that it is penalized as hard as all rows."""
+    weights = job.source.weights.astype(float)
+    return (
+        counts @ weights / weights.sum() if scheme.method == "subsample" else np.ones(len(counts))
+    )
 
 
 def refits(
@@ -107,12 +115,13 @@ def refits(
     most, done = int(np.clip(_NUMBERS_AT_ONCE // numbers, _LEAST_AT_ONCE, _MOST_AT_ONCE)), 0
     while done < draws:
         size = min(most if done else min(most, _TRIAL), draws - done) if routes else 1
-        counts = np.array([scheme.counts(draw) for draw in range(done, done + size)], float)
-        fits = alone.failed(size)
-        routes = _follow(routes, counts, fits)
+        counts = np.array([scheme.factors(draw) for draw in range(done, done + size)])
+        fits, shares = alone.failed(size), _shares_of_lam(job, scheme, counts)
+        # Multiplying the loss is the same as dividing lam.
+        routes = _follow(routes, counts if (shares == 1).all() else counts / shares[:, None], fits)
         for at in np.flatnonzero(fits.code.any(1)):
             tied = fits.code[at].max() == Status.ILL_POSED  # then the start decides the answer
-            own = alone.fit(partial(_on_its_rows, job, counts[at]), warm=not tied)
+            own = alone.fit(partial(_on_its_rows, job, counts[at]), not tied, shares[at])
             fits.mend(np.array([at]), own)
         done += size
         yield fits

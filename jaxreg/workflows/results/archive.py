@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
-VERSION = 2
+VERSION = 3
 Header: TypeAlias = dict[str, Any]  # JSON
 
 
@@ -58,7 +58,7 @@ def reading(stream: BinaryIO, name: str) -> Iterator[Contents]:
         raise ValueError(str(error)) from None
     except (
         zipfile.BadZipFile, zlib.error, KeyError, TypeError, ValueError, EOFError, OSError,
-        RuntimeError,
+        RuntimeError, AttributeError, IndexError, AssertionError, SyntaxError,
     ) as error:  # fmt: skip
         raise ValueError(
             f"{name} is damaged, or is not a jaxreg model file ({error}). "

@@ -1,10 +1,10 @@
 """How far a model can be trusted, and its coefficients as a table."""
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import stdtr, stdtrit
 
 from jaxreg.workflows.results.context import Context
 
@@ -21,7 +21,16 @@ class Assessment:
     aic: np.ndarray | None = None
     bic: np.ndarray | None = None
     covariance: np.ndarray | None = None
+    unpenalized: np.ndarray | None = None  # the estimate that it is of, if that is not theta
+    dof: np.ndarray | None = None  # of Student's t, where limits are not from the normal
     errors: str | None = None  # the kind of covariance, in words
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The figures that are known, by name."""
+        return {name: a for name, a in vars(self).items() if name != "errors" and a is not None}
+
+    def replace(self, **figures: np.ndarray | None) -> Self:
+        return replace(self, **figures)  # type: ignore[arg-type]
 
 
 def tail(level: float) -> float:
@@ -42,10 +51,17 @@ def named_rows(context: Context, theta: np.ndarray) -> Table:
     return table | {"coef": theta.T.flatten()}
 
 
-def wald_columns(coef: np.ndarray, covariance: np.ndarray, level: float) -> Table:
-    """They are NaN for a coefficient that was held at 0, or is not unique."""
-    variance = np.diagonal(covariance, axis1=-2, axis2=-1).ravel()
-    se = np.sqrt(np.where((variance == 0) & (coef == 0), np.nan, variance.clip(0)))
+def wald_columns(coef: np.ndarray, found: Assessment, level: float) -> Table:
+    """They are NaN for a coefficient that was held at 0, or has no estimate."""
+    assert found.covariance is not None
+    variance = np.diagonal(found.covariance, axis1=-2, axis2=-1)
+    dof = np.inf if found.dof is None else np.repeat(found.dof, variance.shape[-1])
+    centre = coef if found.unpenalized is None else found.unpenalized.ravel()
+    se = np.sqrt(
+        np.where((variance.ravel() == 0) & (centre == 0), np.nan, variance.ravel().clip(0))
+    )
     with np.errstate(all="ignore"):
-        z, reach = coef / se, -ndtri(tail(level)) * se
-    return {"se": se, "z": z, "p": 2 * ndtr(-abs(z)), "lower": coef - reach, "upper": coef + reach}
+        z, reach = centre / se, -stdtrit(dof, tail(level)) * se
+    columns = {"se": se, "z": z, "p": 2 * stdtr(dof, -abs(z))}
+    columns |= {"lower": centre - reach, "upper": centre + reach}
+    return columns if found.unpenalized is None else {"unpenalized": centre} | columns

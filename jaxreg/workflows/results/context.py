@@ -29,14 +29,13 @@ from jaxreg.objective.families import (
 from jaxreg.objective.problem import as_array, as_offset, leading_axes
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import is_frame
-from jaxreg.tables.schema import Column, Schema, feature_names, positional
+from jaxreg.tables.schema import Column, Correction, Schema, feature_names, positional
 from jaxreg.tables.text import listing
 from jaxreg.workflows.data import by_name, inputs
 from jaxreg.workflows.data.inputs import Features, PerRow
 from jaxreg.workflows.results.archive import Contents, Header, Refusal
 from jaxreg.workflows.results.outcomes import warn
 
-_LARGEST_EXPONENT = 700  # that float64 can hold
 _WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
     "huber": Huber,
     "tweedie": Tweedie,
@@ -60,24 +59,25 @@ def _in_float64_beside(X: Features) -> Iterator[None]:
 class Context:
     family: BaseFamily
     penalty: str
-    standardize: bool
+    standardize: bool | None
     offset: bool
     rows: int
     sd: np.ndarray  # of each feature
     classes: np.ndarray | None
     schema: Schema | None
     notes: Header = field(default_factory=dict)  # the plan; how the command line read its table
+    mean: np.ndarray | None = None  # of each feature. Formats 1 and 2 lack it.
 
     @property
     def names(self) -> list[str]:
         return feature_names(self.schema, len(self.sd))
 
-    def _matrix(self, X: Features) -> tuple[Stored | jax.Array, tuple[int, ...]]:
+    def _matrix(self, X: Features) -> tuple[Stored | jax.Array, list[Correction], tuple[int, ...]]:
         """New rows as the numbers that the coefficients apply to, and the axes that they lay on."""
-        schema = self.schema
+        schema, corrections = self.schema, list[Correction]()
         if is_frame(X):
             schema = schema or positional(X)
-            X = schema.encode(X, unseen=lambda message: warn(message, UserWarning))[0]
+            X, corrections = schema.for_new_rows(X, lambda message: warn(message, UserWarning))
         elif schema is not None and not schema.numeric:
             raise ValueError("This model was fitted with text, dates or a formula. Pass a frame.")
         elif schema is not None and getattr(X, "ndim", 0) == 1 and hasattr(X, "keys"):
@@ -91,7 +91,7 @@ class Context:
         rows = leading_axes(array.shape, len(self.sd))
         matrix = array if len(rows) == 1 else array.reshape(math.prod(rows), len(self.sd))
         inputs.check_finite(matrix)
-        return matrix, rows
+        return matrix, corrections, rows
 
     def predictors(self, theta: np.ndarray, X: Features, offset: PerRow) -> Array:
         """eta for new rows, with the axes (fits, X's leading ones, any targets or classes).
@@ -107,11 +107,16 @@ class Context:
             raise ValueError(
                 "This model was fitted with an offset. Pass offset= for these rows too."
             )
+        if self.family.couples_rows and self.mean is not None:  # risks are relative to the means
+            theta = np.c_[-theta[:, 1:] @ self.mean, theta[:, 1:]]
         if inputs.holds_tracers(X, offset):
             return self._traced_predictors(theta, X, offset)
         with _in_float64_beside(X):
-            matrix, rows = self._matrix(X)
+            matrix, corrections, rows = self._matrix(X)
             eta = predictor(matrix, np.moveaxis(theta, 1, -1))
+        for pick, change in corrections:
+            coef = np.moveaxis(theta, 1, 0)[1:].reshape(len(self.sd), -1)
+            eta = eta + (pick @ (change @ coef)).reshape(eta.shape)
         eta = (fetched(eta) if isinstance(eta, jax.Array) else eta).swapaxes(0, 1)
         if offset is not None:
             shift = as_offset(inputs.numbers("offset", offset), rows, theta.shape[2:])
@@ -133,12 +138,6 @@ class Context:
     def means(self, eta: Array) -> Array:
         if isinstance(eta, jax.Array):
             return self.family.mean(eta)
-        if self.family.couples_rows and (abs(eta) > _LARGEST_EXPONENT).any():
-            warn(
-                "Some relative risks are too large or too small to hold, since they are relative "
-                "to a row of zeros. Subtract their means from columns such as years.",
-                UserWarning,
-            )
         with np.errstate(over="ignore"):
             return np.asarray(self.family.mean(eta), order="C")[()]
 
@@ -156,8 +155,8 @@ class Context:
         }
         if isinstance(self.schema, FormulaSchema):
             header["formula"] = self.schema.record()
-        labels = {} if self.classes is None else {"classes": self.classes}
-        return Contents(header=header, arrays={"sd": self.sd, **labels})
+        arrays = {"sd": self.sd, "mean": self.mean, "classes": self.classes}
+        return Contents(header=header, arrays={k: a for k, a in arrays.items() if a is not None})
 
     @classmethod
     def from_contents(cls, contents: Contents, own: Family | None, formula: Header | None) -> Self:
@@ -173,6 +172,7 @@ class Context:
             classes=arrays.get("classes"),
             schema=_schema(header, formula),
             notes=header["notes"],
+            mean=arrays.get("mean"),
         )
 
 
@@ -190,6 +190,7 @@ def _schema(header: Header, trusted: Header | None) -> Schema | None:
             f"This model file's formula holds {listing(unlisted)}, which is not among the listed "
             "transforms and could run code. jaxreg writes no such file: fit the model again."
         )
+    schema.check_sound()
     return schema
 
 

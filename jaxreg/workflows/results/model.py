@@ -31,7 +31,6 @@ _NEW_ROWS = (
 )
 _NEW_OFFSET = "As in the fit. If the fit named a column, None takes it from X."
 _UNASSESSED = Assessment()
-_FIT_ARRAYS = ("deviance", "df", "aic", "bic", "covariance")
 _CV_ARRAYS = (
     "lams", "mean", "se", "lam_min", "lam_1se", "penalty", "by_penalty", "blend", "scores",
     "predictions",
@@ -96,19 +95,20 @@ class Model:
 
     @property
     def covariance(self) -> np.ndarray | None:
-        """That of theta, in the order of `table`. Each of many targets has its own."""
+        """That of the unpenalized estimate, in the order of `table`. Each target has its own."""
         return self._assessment.covariance
 
     @documented()
     def table(self, level: float = 0.95) -> Table:
         """Columns for `pandas.DataFrame`: name and coef, with the intercept first.
 
-        With a covariance there are also se, z, p, and the interval from lower to upper.
+        With a covariance there are also se, z, p, and the interval from lower to upper. Under
+        a penalty they are those of the column unpenalized, so that they hold for the true value.
         """
         table, _ = named_rows(self._context, self.theta), tail(level)
         if self.covariance is None:
             return table
-        return table | wald_columns(table["coef"], self.covariance, level)
+        return table | wald_columns(table["coef"], self._assessment, level)
 
     def _predictor(self, X: Features, offset: PerRow) -> Array:
         return self._context.predictors(self.theta[None], X, offset)[0, ...]
@@ -158,7 +158,7 @@ class Model:
         header["cv"] = cv and {"metric": cv.metric, "method": cv.method}
         arrays |= {name: getattr(self, name) for name in ("theta", "lam", "residual")}
         header["errors"] = self._assessment.errors
-        arrays |= {f"fit.{name}": getattr(self._assessment, name) for name in _FIT_ARRAYS}
+        arrays |= {f"fit.{name}": a for name, a in self._assessment.arrays().items()}
         if cv is not None:
             arrays |= {f"cv.{name}": getattr(cv, name) for name in _CV_ARRAYS}
         if cv is not None and cv.path is not None:
@@ -283,7 +283,7 @@ class CrossValidation:
     metric: str
     method: str
     path: Path | None
-    penalty: int = 0  # the place of the chosen one in a list of penalties
+    penalty: int | np.ndarray = 0  # the place of the chosen one in a list of penalties
     by_penalty: np.ndarray | None = None  # the best mean of each
     blend: float = 1.0  # the penalized fit's share in a relaxed one
     scores: np.ndarray | None = None  # `mean` for each fold, along a first axis

@@ -6,6 +6,7 @@ from jaxreg.objective import notices
 from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.paths.problem import Fits
 from jaxreg.tables.text import listing
+from jaxreg.wording import either, option
 
 
 class ConvergenceWarning(UserWarning):
@@ -35,7 +36,10 @@ def report(
             "Rescale y, the offset or the bounds; a family of your own must be finite at eta = 0."
         )
     if (where := fits.code == SEPARABLE).any():
-        cure = advice or "Raise lam above 0 and give them a positive penalty factor, or drop them."
+        cure = advice or either(
+            "Raise lam above 0 and give them a positive penalty factor, or drop them.",
+            "Raise --lam above 0, or pass them to --drop.",
+        )
         warn(
             f"{_place(lams, where)}{context} the data are separable: the unpenalized column(s) "
             f"{listing(separating, 8)} predict some rows perfectly, so their coefficients grow "
@@ -46,10 +50,11 @@ def report(
             f"{_place(lams, where)}{context} the fit is not unique: columns are collinear "
             "(duplicate or linearly dependent), or there are fewer rows than unpenalized columns. "
             "Where the Hessian was factored, this is the fit of minimum norm. "
-            "Raise lam or drop columns."
+            + either("Raise lam or drop columns.", "Raise --lam, or --drop columns.")
         )
     if (where := fits.code == Status.MAX_STEPS).any():
-        cure = "Use float64" if dtype != np.float64 else "Raise lam or max_steps"
+        more = f"Raise {option('lam')} or {option('max_steps')}"
+        cure = "Use float64" if dtype != np.float64 else more
         warn(
             f"{_place(lams, where)}{context} the solver did not converge: it stopped with a "
             f"relative error near {np.nan_to_num(fits.residual[where], nan=1).max():.1g}. "

@@ -7,12 +7,18 @@ import numpy as np
 from jaxreg.objective.status import Status
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable
+from jaxreg.wording import either, option
 from jaxreg.workflows.results.assessment import INTERCEPT, Assessment, Table
 from jaxreg.workflows.results.context import Context
 
 _MOST_COLUMNS = 12
-_DIGITS = {"coef": 6, "se": 4, "z": 3, "p": 2, "lower": 4, "upper": 4}
-STANDARDIZE = "Try standardize=True."
+_DIGITS = {"coef": 6, "unpenalized": 6, "se": 4, "z": 3, "p": 2, "lower": 4, "upper": 4}
+_SCALED = {True: " on standardized columns", None: " on standardized numbers", False: ""}
+# Such a file holds no unpenalized estimate.
+_FROM_FORMAT_2 = (
+    "These errors are the spread of a penalized estimate, so the intervals may miss the true "
+    "coefficient.\nFit the model again for intervals that cover it."
+)
 _UNEVEN = 100  # columns whose scales differ so many times are penalized very unequally
 
 
@@ -23,8 +29,8 @@ def scale_advice(sd: np.ndarray) -> str:
         return ""
     return (
         f"The columns' standard deviations run from {sd.min():.2g} to {sd.max():.2g}, so the "
-        f"penalty falls mostly on the small ones. {STANDARDIZE}"
-    )
+        "penalty falls mostly on the small ones. "
+    ) + either("Try standardize=True.", "Leave out --no-standardize.")
 
 
 class Scores(Protocol):
@@ -113,11 +119,16 @@ def _trust(model: Fitted) -> list[str]:
     lines = [", ".join(known)] * bool(known)
     if found.errors is not None:
         lines.append(f"standard errors: {printable(found.errors)}")
-    if found.errors is not None and np.any(model.lam):
+    if "weights" in model._context.notes:
+        lines.append(f"AIC and BIC depend on what whole weights mean: pass {option('weight_kind')}")
+    if found.unpenalized is not None:
         lines.append(
-            "The penalty biases the estimate. These errors are its sampling spread (frequentist, "
-            "not Bayesian),\nso intervals cover its own mean and may miss the true coefficient."
+            "The penalty biases coef. The errors and limits are those of the unpenalized fit, in "
+            "which\na category is compared with its first level. One with no estimate there has "
+            "none."
         )
+    elif np.any(model.lam) and found.covariance is not None and np.isfinite(found.covariance).any():
+        lines.append(_FROM_FORMAT_2)
     return lines
 
 
@@ -146,7 +157,7 @@ def _table(model: Fitted, top: int | None) -> list[str]:
 
 def describe(model: Fitted, top: int | None) -> str:
     context, cv = model._context, model.cv
-    scaled = " on standardized columns" if context.standardize else ""
+    scaled = _SCALED[context.standardize]
     lines = [
         f"{context.family.name} model, {context.penalty} penalty{scaled}, lam {span(model.lam)}",
         f"{context.rows:,} rows, status {model.status.name}, residual {model.residual:.1g}",
@@ -178,7 +189,7 @@ def describe(model: Fitted, top: int | None) -> str:
             counts = ", ".join(f"{printable(c.name)} {c.missing:,}" for c in columns[:5])
             more = ", ..." * (len(columns) > 5)
             lines.append(f"{sum(c.missing for c in columns):,} {what} ({counts}{more})")
-    if not context.standardize and np.any(model.lam) and (advice := scale_advice(context.sd)):
+    if context.standardize is False and np.any(model.lam) and (advice := scale_advice(context.sd)):
         lines.append(advice)
     table = _table if model._assessment.covariance is None else _table_with_errors
     return "\n".join([*lines, *_trust(model), "", *table(model, top)])

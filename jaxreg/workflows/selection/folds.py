@@ -29,6 +29,7 @@ from jaxreg.workflows.selection.splits import Pairs, Partition
 # The most coefficients that are held at once while scoring.
 COEFFICIENTS_AT_ONCE = 2**23
 _ROWS_AT_ONCE = 8192
+_RISKS_AT_ONCE = 2**18
 _FOLDS_TOGETHER = 10
 ALL_ROWS = -1
 
@@ -118,6 +119,31 @@ def _on_rows(job: PreparedFit, theta: np.ndarray, test: Source, metric: Metric) 
             eta += offset[:, None]
         scorer.add(eta, y, weights)
     return scorer.result()
+
+
+def _partial_deviance(job: PreparedFit, theta: np.ndarray, train: Source, test: Source) -> Score:
+    """What the held-out rows add to that of the training rows, as in glmnet.
+
+    Each is then compared with all who were at risk, however small the fold (Verweij and van
+    Houwelingen, 1993).
+    """
+    trained, held = train.resident, test.resident
+    assert trained is not None and held is not None
+    weights = held.weights.astype(float)
+    weights[held.position.searchsorted(trained.position)] += trained.weights
+
+    def deviances(batch: Batch) -> np.ndarray:
+        sets, found = job.family.for_rows(batch.y, batch.weights), []
+        size = max(_RISKS_AT_ONCE // len(batch.y), 1)
+        for part in np.split(theta, range(size, len(theta), size)):
+            eta = np.asarray(predictor(batch.X, part)).swapaxes(0, 1)
+            eta = eta if batch.offset is None else eta + batch.offset
+            found.append(2 * sets.loss(eta, batch.y)[..., 0] @ batch.weights)
+        return np.concatenate(found)[:, None]
+
+    weight = float(held.weights.sum())
+    added = deviances(held._replace(weights=weights)) - deviances(trained)
+    return Score(weight=weight, mean=added / weight, se=0 * added)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,5 +238,8 @@ class Folds:
                 if rounding <= self._allowed_rounding:
                     scores.append(Score(weight=float(held.weight), mean=errors, se=0 * errors))
                     continue
-            scores.append(_on_rows(job, theta, test, self.metric))
+            if job.family.couples_rows and self.metric is DEVIANCE:
+                scores.append(_partial_deviance(job, theta, trained.source, test))
+            else:
+                scores.append(_on_rows(job, theta, test, self.metric))
         return joined(scores, 0)

@@ -133,3 +133,8 @@ def automatic_lams(regression: Regression, has_offset: bool) -> np.ndarray:
     if not 0 < top < np.inf:  # no lam changes the fit
         return np.geomspace(1, 1e-4, POINTS)
     return np.geomspace(top, bottom, POINTS) * float(regression.moments.weight)
+
+
+def further_lams(lams: np.ndarray) -> np.ndarray:
+    """The next stretch of a falling geometric grid."""
+    return lams[-1] * (lams[-1] / lams[-2]) ** np.arange(1, POINTS // 2 + 1)

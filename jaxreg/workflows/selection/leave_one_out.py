@@ -1,22 +1,34 @@
-"""Leave-one-out scores from leverages: exact for ridge, and one Newton step for the rest."""
+"""Leave-one-out scores from leverages: exact for ridge, and one Newton step for the rest.
 
+That step fails for a row that nearly decides its own prediction. Such a row is refitted.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.design.block import Block
+from jaxreg.design.predictor import predictor
 from jaxreg.inference.leverage import OneStep, RidgeSmoother
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.objective.penalties.quadratic import QuadraticForm
 from jaxreg.paths.optimum import optimum
-from jaxreg.paths.progress import listener
+from jaxreg.paths.progress import listener, uncounted
 from jaxreg.paths.regression import Regression
-from jaxreg.workflows.data import placement
+from jaxreg.wording import option
+from jaxreg.workflows.data import cluster, placement
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.data.sources import Source
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.selection.scores import Score, Scorer
+
+# The highest leverage at which one step is trusted. Its errors average out over many rows.
+_TRUSTED_IN_FEW, _TRUSTED = 0.3, 0.9
+_MOST_REFITS = 200  # rows, at one lam
 
 
 def is_exact(fit: PreparedFit) -> bool:
@@ -36,44 +48,125 @@ def _ridge(regression: Regression, source: Source, lams: np.ndarray, scorer: Sco
     numbers = max(2 * regression.penalty.size, len(lams) * regression.targets)
     for batch, rows in _blocks(regression, source, numbers):
         eta = (batch.y.T - smoother.residuals(rows)).transpose(2, 0, 1)
-        scorer.add(eta, batch.y, batch.weights)
+        scorer.add_rows(eta, batch.y, batch)
     return scorer.result()
 
 
+def _refitted(
+    fit: PreparedFit, owner: int, position: int, lams: np.ndarray, guide: np.ndarray | None
+) -> np.ndarray:
+    """theta at each lam, without the row at that position in the process `owner`."""
+    here = position if cluster.process(fit.mesh) == owner else -1
+
+    def without_row(batch: Batch) -> Batch:
+        return batch._replace(weights=batch.weights * (batch.position != here))
+
+    others = fit.reweighted(fit.source.map(without_row))
+    fits = others.optima(lams[:, None], path=True, guide=guide)
+    return others.reported(fits, lams[:, None], " with a row left out").theta
+
+
+class _Doubtful(NamedTuple):
+    """A row for which one Newton step cannot be trusted."""
+
+    at: int  # the lam's place
+    target: int
+    position: int
+
+
 def _one_step(
-    regression: Regression, source: Source, lams: np.ndarray, theta: np.ndarray, scorer: Scorer
+    regression: Regression, source: Source, at: int, target: int, step: OneStep, scorer: Scorer
+) -> list[_Doubtful]:
+    """Score the rows that can be trusted, and return the others."""
+    family, doubtful = regression.family, list[_Doubtful]()
+    limit = _TRUSTED_IN_FEW if regression.moments.n_rows <= _MOST_REFITS else _TRUSTED
+    for batch, rows in _blocks(regression, source, step.numbers):
+        y = batch.y[:, target : target + family.n_outputs]
+        eta, scaled_y, leverage = step.predictors(rows)
+        eta = y + (eta - scaled_y) if family.shift_invariant else eta
+        if (sound := leverage <= limit).any():
+            scorer.add_rows(eta[sound, None], y[sound], batch._replace(X=y).pick(sound))
+        doubtful += [
+            _Doubtful(at, target, position) for position in batch.position[~sound].tolist()
+        ]
+    return doubtful
+
+
+def _score_by_refits(
+    fit: PreparedFit,
+    lams: np.ndarray,
+    theta: np.ndarray | None,
+    doubtful: list[_Doubtful],
+    scorers: dict[tuple[int, int], Scorer],
+) -> None:
+    """Each row's lams are one path. Every process takes part in the refits of each."""
+    places: dict[int, set[int]] = defaultdict(set)
+    for at, _, position in doubtful:
+        places[position].add(at)
+    rows = {
+        int(batch.position[i]): batch.pick(np.array([i]))
+        for batch in (fit.source.batches() if cluster.total(fit.mesh, len(places)) else ())
+        for i in np.flatnonzero(np.isin(batch.position, list(places)))
+    }
+    wanted, classes = set(doubtful), fit.family.n_outputs
+    for owner, by_row in enumerate(cluster.gather(fit.mesh, places)):
+        for position, own in by_row.items():
+            chosen = sorted(own)
+            guide = None if theta is None else theta[chosen]
+            refits = _refitted(fit, owner, position, lams[chosen], guide)
+            if owner != cluster.process(fit.mesh):
+                continue
+            row = rows[position]
+            etas = np.asarray(predictor(row.X, refits))[0] + (
+                0 if row.offset is None else row.offset
+            )
+            for (at, eta), target in product(zip(chosen, etas, strict=True), range(fit.targets)):
+                if _Doubtful(at, target, position) in wanted:
+                    part = slice(target, target + classes)
+                    scorers[at, target].add_rows(eta[None, None, part], row.y[:, part], row)
+
+
+def _approximate(
+    fit: PreparedFit,
+    regression: Regression,
+    source: Source,
+    lams: np.ndarray,
+    theta: np.ndarray,
+    scorer: Scorer,
 ) -> tuple[Score, np.ndarray]:
-    family, targets = regression.family, regression.targets
-    scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(len(lams), targets, -1)
-    (mean, se), leverage = np.empty((2, len(lams), targets)), np.zeros(len(lams))
-    for at, target in np.ndindex(len(lams), targets):
+    """`regression` and `source` may be the fit's own in the span of its rows."""
+    scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(len(lams), fit.targets, -1)
+    scorers, doubtful, unscored = {}, list[_Doubtful](), np.zeros(len(lams), bool)
+    for at, target in np.ndindex(len(lams), fit.targets):
         step, own = OneStep(regression, target, scaled[at, target], lams[at]), scorer.blank()
-        for batch, rows in _blocks(regression, source, step.numbers):
-            y = batch.y[:, target : target + family.n_outputs]
-            eta, scaled_y, top = step.predictors(rows)
-            eta = y + (eta - scaled_y) if family.shift_invariant else eta
-            own.add(eta[:, None], y, batch.weights)
-            leverage[at] = np.maximum(leverage[at], top)
-        score = own.result()
-        mean[at, target], se[at, target] = score.mean.item(), score.se.item()
+        found = _one_step(regression, source, at, target, step, own)
+        unscored[at] |= cluster.total(fit.mesh, len(found)) > _MOST_REFITS
+        scorers[at, target], doubtful = own, doubtful + found * (not unscored[at])
         listener.get()(1)
-    return Score(weight=1.0, mean=mean, se=se), leverage
+    with uncounted():
+        _score_by_refits(fit, lams, theta if source is fit.source else None, doubtful, scorers)
+    mean, se = np.full((2, len(lams), fit.targets), np.nan)
+    for (at, target), own in scorers.items():
+        if not unscored[at]:
+            score = own.result()
+            mean[at, target], se[at, target] = score.mean.item(), score.se.item()
+    return Score(weight=1.0, mean=mean, se=se), unscored
 
 
 def left_out_scores(
     fit: PreparedFit, lams: np.ndarray, theta: np.ndarray | None, scorer: Scorer
 ) -> tuple[Score, np.ndarray]:
-    """The score, and each lam's largest leverage where the score is approximate.
+    """The score, and the lams that have none, since too many rows would have to be refitted.
 
     `theta` holds the fits to all the rows, if they are at hand.
     """
     if fit.moments.n_rows < 2:
-        raise ValueError("cv='loo' needs 2 rows or more; there is 1 sample.")
+        raise ValueError(f"{option('cv', 'loo')} needs 2 rows or more; there is 1 sample.")
     regression, source = fit.regression(path=True), fit.source
     if source.resident is not None and fit.penalty.smooth and fit.plan.outline.wide:
         regression, compression = regression.compressed
         source, theta = Source.of(source.resident._replace(X=compression.x, gaps=None)), None
     if is_exact(fit) and fit.penalty.smooth and regression.scaling.live.any():
-        return _ridge(regression, source, lams, scorer), np.zeros(len(lams))
+        return _ridge(regression, source, lams, scorer), np.zeros(len(lams), bool)
     theta = optimum(regression, lams[:, None]).theta if theta is None else theta
-    return _one_step(regression, source, lams, theta, scorer)
+    return _approximate(fit, regression, source, lams, theta, scorer)

@@ -12,6 +12,7 @@ from jaxreg.extras import require
 from jaxreg.inference.concordance import concordance
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families import BaseFamily
+from jaxreg.wording import either, option
 from jaxreg.workflows.data.sources import Encoding
 
 LossFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
@@ -33,11 +34,11 @@ class Metric(NamedTuple):
 
 
 def _deviance(family: BaseFamily, eta: Array, y: Array) -> Array:
-    return 2 * family.loss(eta, y)
+    return 2 * family.loss(family.capped(eta), y)
 
 
 def _absolute_error(family: BaseFamily, eta: Array, y: Array) -> Array:
-    return namespace(eta).abs(family.mean(eta) - y)
+    return namespace(eta).abs(family.mean(family.capped(eta)) - y)
 
 
 def _error_rate(family: BaseFamily, eta: Array, y: Array) -> Array:
@@ -89,7 +90,7 @@ def _check_is_loss(
 def _called(
     metric: LossFunction, family: BaseFamily, eta: np.ndarray, y: np.ndarray, weights: np.ndarray
 ) -> tuple[float, float]:
-    losses = np.asarray(metric(*_as_given(family, y, family.mean(eta))), float)
+    losses = np.asarray(metric(*_as_given(family, y, family.mean(family.capped(eta)))), float)
     if losses.shape == weights.shape:
         mean, square = (np.average(a, weights=weights) for a in (losses, losses**2))
         return mean, float(spread(mean, square, len(y)))
@@ -110,13 +111,6 @@ _BUILT_IN = {
 }
 
 
-def _partial_deviance(
-    family: BaseFamily, eta: np.ndarray, y: np.ndarray, weights: np.ndarray
-) -> tuple[float, float]:
-    """Risk sets are made of the held-out rows alone."""
-    return 2 * np.average(family.for_rows(y, weights).loss(eta, y)[:, 0], weights=weights), 0.0
-
-
 def _concordance(eta: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     return concordance(eta[:, 0], y, weights), 0.0
 
@@ -128,7 +122,7 @@ def _for_survival(metric: MetricRule, family: BaseFamily) -> Metric:
             "Use 'deviance' or 'concordance'."
         )
     if metric == "deviance":
-        return Metric("deviance", by_set=partial(_partial_deviance, family))
+        return DEVIANCE
     return Metric("concordance", by_set=_concordance, larger_is_better=True)
 
 
@@ -149,8 +143,12 @@ def _from_scikit_learn(metric: str | Callable[..., float], encoding: Encoding) -
 
     if isinstance(metric, str) and metric not in metrics.get_scorer_names():
         raise ValueError(
-            f"Unknown metric {metric!r}. Use {', '.join(map(repr, _BUILT_IN))}, a function, or a "
-            "scikit-learn scorer or its name, such as 'r2'."
+            f"Unknown metric {metric!r}. Use {', '.join(map(repr, _BUILT_IN))}, "
+            + either(
+                "a function, or a scikit-learn scorer or its name",
+                "or a scikit-learn scorer's name",
+            )
+            + ", such as 'r2'."
         )
     named = getattr(metric, "_score_func", metric)
     name = metric if isinstance(metric, str) else getattr(named, "__name__", "score")
@@ -163,7 +161,9 @@ def as_metric(metric: MetricRule, encoding: Encoding) -> Metric:
     if family.couples_rows:
         return _for_survival(metric, family)
     if metric == "concordance":
-        raise ValueError("The metric 'concordance' is for family='cox'. For classes, use 'auc'.")
+        raise ValueError(
+            f"The metric 'concordance' is for {option('family', 'cox')}. For classes, use 'auc'."
+        )
     if callable(metric) and not _is_scorer(metric):
         return Metric(
             getattr(metric, "__name__", "metric"),

@@ -8,6 +8,7 @@ from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import Array
 from jaxreg.paths import relaxed
 from jaxreg.workflows.data import placement
+from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.data.sources import count_rows
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.selection import folds, leave_one_out
@@ -29,35 +30,40 @@ def _by_folds(validation: Validation, trial: Trial, lams: np.ndarray) -> Iterato
         if trial.blend < 1:
             refit = relaxed.refits(trained.regression(), theta)
             theta = trial.blend * theta + (1 - trial.blend) * refit
+        if job.family.couples_rows:  # risks are relative to the training means
+            theta[..., 0] = -theta[..., 1:] @ trained.moments.mean[: job.encoding.features]
         for batch in placement.blocks(test, placement.block_rows(job.encoding.features, test)):
             eta = np.asarray(predictor(batch.X, theta[0]))
             yield batch.position, eta if batch.offset is None else eta + batch.offset
 
 
 class _Recorder(Scorer):
-    """Keeps the predictors that it is given to score at one lam, target by target."""
+    """Keeps the predictors that it is to score at one lam. Each blank is the next target's."""
 
-    def __init__(self, job: PreparedFit, found: list[list[np.ndarray]]) -> None:
+    def __init__(self, job: PreparedFit, found: list[list[_Piece]]) -> None:
         super().__init__(DEVIANCE, job.family, job.mesh)
-        self.job, self.found, self.own = job, found, list[np.ndarray]()
+        self.job, self.found, self.own = job, found, list[_Piece]()
+        found.append(self.own)
 
     def blank(self) -> Scorer:
         return _Recorder(self.job, self.found)
 
-    def add(self, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
-        super().add(eta, y, weights)
-        if not self.own:
-            self.found.append(self.own)
-        self.own.append(np.array(eta[:, 0]))
+    def add_rows(self, eta: Array, y: np.ndarray, batch: Batch) -> None:
+        super().add_rows(eta, y, batch)
+        self.own.append((batch.position, np.array(eta[:, 0])))
+
+
+def _in_order(pieces: list[_Piece]) -> np.ndarray:
+    position, eta = map(np.concatenate, zip(*pieces, strict=True))
+    return eta[position.argsort()]
 
 
 def _left_out(job: PreparedFit, lams: np.ndarray) -> _Piece:
     by_lam = {}
     for lam in np.unique(lams):
-        found: list[list[np.ndarray]] = []
+        found: list[list[_Piece]] = []
         leave_one_out.left_out_scores(job, np.array([lam]), None, _Recorder(job, found))
-        eta = np.hstack([np.concatenate(blocks) for blocks in found])
-        by_lam[lam] = eta * (lams == lam)
+        by_lam[lam] = np.hstack([_in_order(pieces) for pieces in found if pieces]) * (lams == lam)
     position = np.concatenate([batch.position for batch in job.source.batches()])
     return position, np.sum(list(by_lam.values()), 0)
 

@@ -47,7 +47,7 @@ def scored(
 ) -> tuple[float, float]:
     """One held-out set's score. Its standard error is unknown."""
     mean, weighted = (
-        np.asarray(family.mean(eta)),
+        np.asarray(family.mean(family.capped(eta))),
         {"sample_weight": weights} if np.ptp(weights) else {},
     )
     if classes is None or (y % 1).any():  # proportions are scored as numbers

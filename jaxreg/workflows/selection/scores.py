@@ -11,6 +11,7 @@ from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families import BaseFamily
 from jaxreg.workflows.data import cluster
+from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.selection.metrics import Metric, RowLoss, spread
 
 
@@ -55,6 +56,10 @@ class Scorer:
         sums_of = _device_sums if isinstance(eta, jax.Array) else _sums
         sums = sums_of(self.by_row, self.family, eta, np.asfortranarray(y), weights)
         self.sums = [sum(self.sums, sums)]
+
+    def add_rows(self, eta: Array, y: np.ndarray, batch: Batch) -> None:
+        """As `add`, for a subclass that needs to know which rows they are."""
+        self.add(eta, y, batch.weights)
 
     def result(self) -> Score:
         """A score of weight 0 if no row was held out."""

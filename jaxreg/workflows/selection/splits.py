@@ -8,15 +8,14 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxreg.tables.labels import warn_of_lookalikes
+from jaxreg.tables.labels import refuse_lookalikes
+from jaxreg.wording import option
 from jaxreg.workflows.data import by_name, cluster
 from jaxreg.workflows.data.groups import labels_in_use
 from jaxreg.workflows.data.inputs import Batch, Features, Targets
 from jaxreg.workflows.data.sources import count_rows
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.outcomes import warn
-
-_EVENTS_IN_FOLD = 3  # with fewer, a partial likelihood says next to nothing
 
 
 class Splitter(Protocol):
@@ -129,10 +128,11 @@ def _grouped(
         for part in zip(*cluster.gather(job.mesh, (labels, strata)), strict=True)
     ]
     names, index = np.unique(everyone[0], return_inverse=True)
-    warn_of_lookalikes("groups", names.tolist())
+    refuse_lookalikes("groups", names.tolist())
     if len(names) < count:
         raise ValueError(
-            f"{count} folds need {count} groups or more; there are {len(names)}. Lower cv."
+            f"{count} folds need {count} groups or more; there are {len(names)}. "
+            f"Lower {option('cv')}."
         )
     sizes = np.zeros((len(names), everyone[1].max() + 1))
     np.add.at(sizes, (index, everyone[1]), 1)
@@ -199,13 +199,8 @@ def _check_sizes(job: PreparedFit, count: int) -> None:
     )
     if sizes.sum() < count:
         raise ValueError(
-            f"{count} folds need {count} rows; there are {sizes.sum()} sample(s). Lower cv."
-        )
-    if job.family.couples_rows and sizes[1] < _EVENTS_IN_FOLD * count:
-        warn(
-            f"There are only {sizes[1]} events for {count} folds, and a fold's rows are compared "
-            "with each other alone, so the scores are unreliable. Lower cv.",
-            UserWarning,
+            f"{count} folds need {count} rows; there are {sizes.sum()} sample(s). "
+            f"Lower {option('cv')}."
         )
     if classes is not None and job.targets == 1 and (batch.y % 1 == 0).all():
         rarest = sizes[: len(classes)].argmin()
@@ -225,6 +220,6 @@ def make_splits(job: PreparedFit, cv: SplitRule, seed: int) -> Partition | Pairs
         return splits
     count = int(cv)
     if count < 2:
-        raise ValueError(f"cv must be 2 folds or more; got {cv}.")
+        raise ValueError(f"{option('cv')} must be 2 folds or more; got {cv}.")
     _check_sizes(job, count)
     return _dealt(job, count, seed) if groups is None else _grouped(job, groups, rows, count, seed)

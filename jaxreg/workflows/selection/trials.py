@@ -6,20 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.design.moments import Moments
 from jaxreg.paths import relaxed
 from jaxreg.paths.problem import Fits
-from jaxreg.workflows.data import cluster
+from jaxreg.wording import option
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection import folds, leave_one_out, scores
+from jaxreg.workflows.selection import choice, folds, leave_one_out, scores
 from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
-from jaxreg.workflows.selection.grid import automatic_lams
+from jaxreg.workflows.selection.grid import automatic_lams, further_lams
 from jaxreg.workflows.selection.metrics import Metric
 from jaxreg.workflows.selection.scores import Score, Scorer
 from jaxreg.workflows.selection.splits import Pairs, Partition
 
 # With many targets, `cv.path` is kept only up to this many coefficients (128 MB).
 _PATH_LIMIT = 2**24
+_MOST_EXTENSIONS = 4  # of an automatic grid. With no noise, the score would fall for ever.
 
 
 def _target_chunks(job: PreparedFit, size: int) -> Iterator[PreparedFit]:
@@ -43,17 +45,17 @@ def _target_chunks(job: PreparedFit, size: int) -> Iterator[PreparedFit]:
 def _left_out(
     job: PreparedFit, lams: np.ndarray, theta: np.ndarray | None, metric: Metric
 ) -> tuple[list[Score], np.ndarray]:
-    """The leave-one-out score as a single fold, and each lam's largest leverage."""
+    """The leave-one-out score as a single fold, and the lams that have none."""
     size = max(folds.COEFFICIENTS_AT_ONCE // ((job.encoding.features + 1) * len(lams)), 1)
-    leverage, chunks = np.zeros(len(lams)), []
+    unscored, chunks = np.zeros(len(lams), bool), []
     for part in _target_chunks(job, size):
         own = theta if part is job else None
-        score, top = leave_one_out.left_out_scores(
+        score, lacking = leave_one_out.left_out_scores(
             part, lams, own, Scorer(metric, job.family, job.mesh)
         )
         chunks.append(score)
-        leverage = np.max([leverage, *cluster.gather(job.mesh, top)], axis=0)
-    return [scores.joined(chunks, 1)], leverage
+        unscored |= lacking
+    return [scores.joined(chunks, 1)], unscored
 
 
 def _by_fold(whole: Folds) -> list[Score]:
@@ -83,11 +85,31 @@ class Trial(NamedTuple):
     mean: np.ndarray
     se: np.ndarray
     loss: np.ndarray  # (lams, 1 or targets) the mean, with a sign that makes smaller better
-    leverage: np.ndarray
+    unscored: np.ndarray  # the lams that leave-one-out could not score
+
+    def followed_by(self, more: "Trial") -> "Trial":
+        """With the scores of further lams."""
+        fits = None
+        if self.fits is not None and more.fits is not None:
+            fits = Fits._make(map(np.concatenate, zip(self.fits, more.fits, strict=True)))
+        folds = zip(self.by_fold, more.by_fold, strict=True)
+        return self._replace(
+            fits=fits,
+            by_fold=[scores.joined(list(pair), 0) for pair in folds],
+            lams=np.r_[self.lams, more.lams],
+            mean=np.r_[self.mean, more.mean],
+            se=np.r_[self.se, more.se],
+            loss=np.r_[self.loss, more.loss],
+            unscored=np.r_[self.unscored, more.unscored],
+        )
+
+    @property
+    def least_by_target(self) -> np.ndarray:
+        return np.where(np.isfinite(self.loss), self.loss, np.inf).min(0)
 
     @property
     def least(self) -> float:
-        return float(np.where(np.isfinite(self.loss), self.loss, np.inf).min(0).mean())
+        return float(self.least_by_target.mean())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,41 +142,55 @@ class Validation:
             )
         if self.relax and not penalty.selects:
             raise ValueError(
-                f"relax=True refits the columns that a penalty selects, and the {name} penalty "
-                "selects none. Use the lasso or another built-in penalty that does."
+                f"{option('relax', True)} refits the columns that a penalty selects, and the "
+                f"{name} penalty selects none. Use the lasso or another built-in penalty that does."
             )
         not_left_out = {
-            "relax=True": self.relax,
-            "scale_lam=True": self.scale_lam,
+            option("relax", True): self.relax,
+            option("scale_lam", True): self.scale_lam,
             f"the {job.family.name} family": job.family.couples_rows,
             f"this {name} penalty": penalty.joint or penalty.known_by_prox or not penalty.convex,
         }
         for what in (what for what, found in not_left_out.items() if found and self.splits is None):
-            raise ValueError(f"cv='loo' does not serve {what}. Use a number of folds.")
+            raise ValueError(f"{option('cv', 'loo')} does not serve {what}. Use a number of folds.")
         if self.splits is None and "auc" in self.metric.name:
             raise ValueError(
-                "cv='loo' gives a biased AUC, since each row's own fit moves against its label. "
-                "Use a number of folds."
+                f"{option('cv', 'loo')} gives a biased AUC, since each row's own fit moves against "
+                "its label. Use a number of folds."
             )
 
     def trials(self, job: PreparedFit, lams: np.ndarray | None) -> list[Trial]:
-        """One for each blend."""
-        splits, metric = self.splits, self.metric
+        """One for each blend. An automatic grid goes on while the best score still falls."""
+        splits = self.splits
         whole = job.targets <= _targets_at_once(job) or job.penalty.joint
         parts = folds.fold_moments(job, splits) if splits is not None and whole else None
-        lams = automatic_lams(job.regression(), job.encoding.offset) if lams is None else lams
+        if lams is not None:
+            return self._scored(job, lams, parts)
+        trials = self._scored(job, automatic_lams(job.regression(), job.encoding.offset), parts)
+        for _ in range(_MOST_EXTENSIONS):
+            best = min(trials, key=lambda trial: trial.least)
+            if not choice.still_falls(best.lams, best.loss):
+                break
+            more = self._scored(job, further_lams(best.lams), parts)
+            trials = [trial.followed_by(rest) for trial, rest in zip(trials, more, strict=True)]
+        return trials
+
+    def _scored(
+        self, job: PreparedFit, lams: np.ndarray, parts: dict[int, Moments] | None
+    ) -> list[Trial]:
+        splits, metric = self.splits, self.metric
         size = len(lams) * job.targets * (job.encoding.features + 1)
         keep = job.targets == 1 or size <= _PATH_LIMIT or self.relax
         if splits is None:
             fits = job.solve(lams[:, None]) if keep else None
-            by_fold, leverage = _left_out(job, lams, None if fits is None else fits.theta, metric)
+            by_fold, unscored = _left_out(job, lams, None if fits is None else fits.theta, metric)
         else:
             each = Folds(
                 job=job, splits=splits, parts=parts, lams=lams, metric=metric, relax=self.relax,
                 scale_lam=self.scale_lam,
             )  # fmt: skip
             fits = (each.together.get(ALL_ROWS) or job.solve(lams[:, None])) if keep else None
-            by_fold, leverage = _by_fold(each), np.zeros(len(lams))
+            by_fold, unscored = _by_fold(each), np.zeros(len(lams), bool)
         blends, trials = relaxed.BLENDS if self.relax else relaxed.BLENDS[:1], []
         if self.relax and fits is not None:
             thetas = relaxed.blended(fits.theta, relaxed.refits(job.regression(), fits.theta))
@@ -167,7 +203,7 @@ class Validation:
                     job=job, lams=lams, blend=blend, by_fold=found, mean=mean, se=se,
                     fits=fits._replace(theta=thetas[own]) if self.relax and fits else fits,
                     loss=(-mean if metric.larger_is_better else mean).reshape(len(lams), -1),
-                    leverage=leverage,
+                    unscored=unscored,
                 )
             )  # fmt: skip
         return trials

@@ -1,0 +1,97 @@
+"""How far the estimate moves when a row or a group is left out, by one Newton step.
+
+A unit's own influence d understates that, since the fit has leaned towards it. Without the unit the
+information is I - A, so the move is (I - A)^-1 d. The sum of the squared moves is HC3 for rows
+(MacKinnon and White, 1985), and the cluster jackknife for groups (Bell and McCaffrey, 2002).
+
+Where A has the eigenvalue 1, the unit alone decides a direction. Its residual there is 0 by
+construction, and nothing can be said of the error of a coefficient that the direction involves.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from jaxreg.linalg.cg import conjugate_gradients, row_dots
+from jaxreg.linalg.products import crossproduct, matmul, row_grams
+
+_MOST_PASSES = 200  # groups of ordinary leverage need under ten
+
+
+class Influences(NamedTuple):
+    """Those of a block of rows, in a basis in which the information of all the rows is I."""
+
+    moves: np.ndarray  # (rows, directions), each row's d
+    roots: np.ndarray  # (rows, classes, directions), where its A is roots' roots
+    counts: np.ndarray  # how many times it is repeated
+    group: np.ndarray | None
+
+
+def _involved(directions: np.ndarray, reach: np.ndarray, eps: float) -> np.ndarray:
+    """The coefficients that any of the directions moves. `reach` turns them into coefficients."""
+    moved = abs(matmul(directions, reach)).max(0, initial=0)
+    return moved > eps**0.25 * np.linalg.norm(reach, axis=0)
+
+
+def by_rows(
+    blocks: Iterable[Influences], reach: np.ndarray, jackknife: bool, eps: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sum of the squared moves, and the coefficients that one row decides."""
+    meat, lost = np.zeros((len(reach), len(reach))), np.zeros(reach.shape[1], bool)
+    for moves, roots, counts, _ in blocks:
+        # A has the rank of the classes at most, so Woodbury's identity inverts I - A.
+        leverages, vectors = np.linalg.eigh(row_grams(roots))
+        along, decides = np.einsum("ikl,ikd->ild", vectors, roots), leverages > 1 - eps**0.45
+        lost |= _involved(along[decides], reach, eps)
+        if jackknife:
+            gains = np.where(decides, 0, 1 / (1 - leverages * ~decides))
+            moves = moves + np.einsum("il,ild->id", gains * row_dots(along, moves[:, None]), along)
+        meat += crossproduct(moves * counts[:, None] ** 0.5)
+    return meat, lost
+
+
+def _add_by_group(totals: np.ndarray, group: np.ndarray | None, values: np.ndarray) -> None:
+    assert group is not None
+    found, index = np.unique(group, return_inverse=True)
+    totals[found] += csr_array((np.ones(len(index)), (index, np.arange(len(index))))) @ values
+
+
+def by_groups(
+    blocks: Callable[[], Iterable[Influences]],
+    groups: int,
+    reach: np.ndarray,
+    jackknife: bool,
+    eps: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same for groups. Conjugate gradients solve their systems in passes over the rows."""
+
+    def without_group(v: np.ndarray) -> np.ndarray:
+        """(I - A) v, with a row of v for each group."""
+        own = np.zeros(v.shape)
+        for _, roots, _, group in blocks():
+            change = row_dots(roots, v[group][:, None])
+            _add_by_group(own, group, np.einsum("ik,ikd->id", change, roots))
+        return v - own
+
+    def solved(shift: float, rhs: np.ndarray, tol: float) -> np.ndarray:
+        enough = tol**2 * (row_dots(rhs, rhs) + eps**0.5 * row_dots(rhs, rhs).mean())
+        return conjugate_gradients(
+            times=lambda v: without_group(v) + shift * v,
+            rhs=rhs,
+            precondition=np.copy,
+            solved=lambda _, residual: row_dots(residual, residual) <= enough,
+            limit=_MOST_PASSES,
+        )[0]
+
+    moves = np.zeros((groups, len(reach)))
+    for block in blocks():
+        _add_by_group(moves, block.group, block.moves)
+    # What a solve cannot recover of a random vector lies along the directions that a group decides.
+    probe = np.random.default_rng(0).normal(size=moves.shape)
+    lost = _involved(probe - solved(0.0, without_group(probe), tol=eps**0.6), reach, eps)
+    if not jackknife:
+        return crossproduct(moves), lost
+    # The shift keeps rounding along those directions from growing without bound.
+    return crossproduct(solved(eps**0.5, moves, tol=eps**0.45), (groups - 1) / groups), lost

@@ -1,0 +1,87 @@
+"""A workbook's sheet as rows of text cells, such as a CSV file of it would hold."""
+
+import datetime
+import pathlib
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import TypeAlias
+from xml.etree import ElementTree
+
+from jaxreg.extras import require
+from jaxreg.tables.labels import appearance
+from jaxreg.tables.sheets import Row
+from jaxreg.tables.text import listing
+
+SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+_Place: TypeAlias = tuple[int, int]  # a row and a column, from 0
+_ERROR = re.compile(
+    rb'<(?:\w+:)?c (?=[^>]*\bt="e")[^>]*\br="([A-Z]+)(\d+)".*?v>(#[^<]*)<', re.DOTALL
+)
+
+
+def _cell_text(value: object) -> str:
+    """A workbook stores every number as a float."""
+    if isinstance(value, datetime.timedelta) and value.days >= 0:
+        minutes, seconds = divmod(value.total_seconds(), 60)
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".removesuffix(".000")
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _error_cells(path: pathlib.Path, sheet: str) -> Iterator[tuple[_Place, str]]:
+    """calamine gives an empty cell for one such as #DIV/0!."""
+    with zipfile.ZipFile(path) as book:
+        links = ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
+        sheets = ElementTree.fromstring(book.read("xl/workbook.xml")).findall(".//{*}sheet")
+        [own] = (each for each in sheets if each.get("name") == sheet)
+        [key] = (value for name, value in own.items() if name.endswith("}id"))
+        [target] = (link.attrib["Target"] for link in links if link.get("Id") == key)
+        cells = book.read(target[1:] if target.startswith("/") else f"xl/{target}")
+    for letters, row, text in _ERROR.findall(cells) if b't="e"' in cells else ():
+        column = sum((c - ord("A") + 1) * 26**at for at, c in enumerate(reversed(letters)))
+        yield (int(row) - 1, column - 1), text.decode()
+
+
+def _unmerge(cells: list[list[object]], first: _Place, last: _Place) -> None:
+    """A value that is merged down holds for each row. One merged across belongs to no column."""
+    (top, left), (bottom, right) = first, last
+    rows = [row for row in cells[top : bottom + 1] if left < len(row)]
+    for row in rows if left == right else ():
+        row[left] = rows[0][left]
+    # A title or a footnote has no numbers beside it.
+    if left != right and any(isinstance(cell, float) for row in rows for cell in row):
+        raise ValueError(
+            f"Line {top + 1} has cells merged across columns {left + 1} to {right + 1}. Unmerge "
+            "them and give each its value, or if that is a title, pass --skip."
+        )
+
+
+def rows(path: pathlib.Path, sheet: str | None, skip: int) -> Iterator[Row]:
+    calamine = require("python_calamine", "files")
+    try:
+        with calamine.CalamineWorkbook.from_path(path) as book:
+            names = [
+                name
+                for name in book.sheet_names
+                if appearance(name) == appearance(sheet or name)
+                and book.get_sheet_by_name(name).height
+            ]
+            if len(names) != 1:
+                raise ValueError(
+                    f"{str(path)!r} has the sheets {listing(book.sheet_names, 12)}. "
+                    "Name one that holds a table with --sheet."
+                )
+            found = book.get_sheet_by_name(names[0])
+            cells, merged = found.to_python(skip_empty_area=False), found.merged_cell_ranges
+        is_xml = path.suffix.lower() in (".xlsx", ".xlsm")
+        for (row, column), text in _error_cells(path, names[0]) if is_xml else ():
+            cells[row][column] = text
+    except (calamine.CalamineError, zipfile.BadZipFile, LookupError) as error:
+        raise ValueError(
+            f"Cannot read the workbook {str(path)!r}: {error}. Save it again."
+        ) from error
+    for first, last in merged or ():
+        if first[0] >= skip:
+            _unmerge(cells, first, last)
+    for line, row_cells in enumerate(cells[skip:], skip + 1):
+        yield Row(line, list(map(_cell_text, row_cells)))

@@ -1,0 +1,83 @@
+"""Times and events as people code them."""
+
+import datetime
+import re
+
+import numpy as np
+
+from jaxreg.tables.labels import appearance, label_of
+from jaxreg.tables.text import listing
+from jaxreg.wording import either
+
+_EVENT = {
+    "1",
+    "true",
+    "yes",
+    "y",
+    "event",
+    "dead",
+    "died",
+    "death",
+    "deceased",
+    "failed",
+    "failure",
+}
+_NO_EVENT = {"0", "false", "no", "n", "no event", "censored", "alive", "living", "survived"}
+_OPPOSITE = r"(is[_. ]?)?(censor(ed|ing)?|cnsr|alive|survived)"  # names of what an event is not
+_MOST_CODES = 10  # a column with more values is no event at all
+
+
+def _which_is_the_event(value: object, name: str = "status") -> str:
+    return "Which value is the event? " + either(
+        f"Pass a column such as {name} == {value!r}, or in a formula write "
+        f"time + I({name} == {value!r}).",
+        f"Say so, as in --event {name}={value}.",
+    )
+
+
+def check_event_name(names: list[str]) -> None:
+    """`names` are those of the time and the event, if they have any."""
+    if len(names) == 2 and re.fullmatch(_OPPOSITE, names[1], re.IGNORECASE):
+        raise ValueError(
+            f"The event's column is called {names[1]!r}, so 1 may well mean no event. "
+            + _which_is_the_event(0, names[1])
+        )
+
+
+def from_records(y: np.ndarray) -> np.ndarray:
+    """A structured array as columns. One of truth values goes last, as an event does."""
+    names = sorted(y.dtype.names or (), key=lambda name: y.dtype[name].kind == "b")
+    return np.column_stack([y[name].astype(object) for name in names])
+
+
+def _as_days(time: object) -> object:
+    if isinstance(time, datetime.date | np.datetime64):
+        raise ValueError(
+            f"The time holds dates, such as {time}. Subtract from each the date on which that "
+            "row's follow-up began."
+        )
+    if isinstance(time, datetime.timedelta | np.timedelta64):
+        return np.timedelta64(time, "us") / np.timedelta64(1, "D")
+    return time
+
+
+def _as_events(values: np.ndarray) -> np.ndarray:
+    """1 and 0. Values that are no codes at all are left for the check of y's range."""
+    distinct = dict.fromkeys(values.tolist())
+    codes = {value: appearance(label_of(value)) for value in distinct}
+    if set(codes.values()) <= _EVENT | _NO_EVENT:
+        return np.array([codes[value] in _EVENT for value in values.tolist()], float)
+    if len(codes) > _MOST_CODES:
+        return values
+    shown = sorted(
+        (int(code) if code.isdecimal() else value for value, code in codes.items()), key=str
+    )
+    raise ValueError(f"The event holds {listing(shown, 10)}. {_which_is_the_event(shown[-1])}")
+
+
+def as_numbers(y: np.ndarray) -> np.ndarray:
+    """With a time span in days, and an event as 1."""
+    if y.dtype.kind in "iuf" and np.isin(y[:, 1], (0, 1)).all():
+        return y
+    times = np.array([_as_days(time) for time in y[:, 0]], object)
+    return np.column_stack([times, _as_events(y[:, 1])])
