@@ -34,6 +34,10 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def _trimmed(name: str) -> str:
+    return f"trim({quoted(name)}::VARCHAR, ' \t\r\u00a0')"
+
+
 def as_double(text: str) -> str:
     """DuckDB would read the code 18_24 as 1824."""
     return f"try_cast(replace({text}, '_', 'x') AS DOUBLE)"
@@ -75,7 +79,7 @@ class Spelling:
 
     def text(self, name: str) -> str:
         """The trimmed cell, or NULL for a gap."""
-        cell = f"trim({quoted(name)}::VARCHAR, ' \t\r\u00a0')"
+        cell = _trimmed(name)
         marks = [literal(mark.strip()) for mark in self.na]
         gap = f"{cell} IN ({', '.join([literal(''), *marks])})"
         if any(mark.strip()[-1:].isdigit() for mark in self.na):  # -200 also stands for -200.0
@@ -92,7 +96,9 @@ class Spelling:
 
     def typed_number(self, name: str) -> str:
         """For a column that the file stores as numbers."""
-        value = f"{quoted(name)}::DOUBLE"
+        return self._unless_a_gap(f"{quoted(name)}::DOUBLE")
+
+    def _unless_a_gap(self, value: str) -> str:
         marks = ["'nan'::DOUBLE", *(self._parsed(literal(mark)) for mark in self.na)]
         return f"(CASE WHEN {value} IN ({', '.join(marks)}) THEN NULL ELSE {value} END)"
 
@@ -180,7 +186,7 @@ class Spelling:
         """SQL for the column as numbers or dates, or None for text, unless one is `required`."""
         values, numbers, truths, lookalikes, example = profile
         if numbers == values:
-            return self.number(name)
+            return self._unless_a_gap(self._parsed(_trimmed(name)))  # briefer SQL than `number`
         if truths == values:
             return f"(lower({self.value(name)}) = 'true')"
         if not numbers and (timed := self._timed(name, table, example)):

@@ -160,8 +160,8 @@ class TableFile:
         plain = self._plain_numbers(unknown)
         unknown = [name for name in unknown if name not in plain]
         with self._reading():
-            row = self.aggregate("1", *map(spelling.profile, unknown))
-            profiles = dict(zip(unknown, row[1:], strict=True))
+            found = self._by_column(unknown, spelling.profile("cell"))
+            profiles = {name: found.get(name, (0, 0, 0, 0, None)) for name in unknown}
             self.empty = [name for name, profile in profiles.items() if not profile[0]]
             for name in names:
                 kind, sql, text = self.types[name], None, spelling.text(name)
@@ -184,13 +184,23 @@ class TableFile:
                 columns[name] = sql or (as_code(text) if name in labels else text)
         return columns
 
+    def _by_column(self, names: list[str], aggregate: str) -> dict[str, tuple]:
+        """A record about each column's `cell`s. One expression serves all, so that it is quick."""
+        if not names:
+            return {}
+        cells = (f"coalesce({quoted(name)}::VARCHAR, '') AS c{at}" for at, name in enumerate(names))
+        long = "UNPIVOT cells ON COLUMNS(*) INTO NAME place VALUE cell"
+        with self._reading():
+            wide = self._raw.select(", ".join(cells))
+            found = wide.query("cells", f"SELECT place, {aggregate} FROM ({long}) GROUP BY place")
+            return {names[int(place[1:])]: record for place, record in found.fetchall()}
+
     def _plain_numbers(self, names: list[str]) -> set[str]:
         """The columns in which every cell is a number as it stands, which are quick to read."""
         if self.spelling.na or self.spelling.decimal == ",":
             return set()
-        counts = (f"count(*) FILTER (isfinite({as_double(quoted(n))}))" for n in names)
-        rows, *numbers = self.aggregate("count(*)", *counts)
-        return {name for name, count in zip(names, numbers, strict=True) if count == rows > 0}
+        found = self._by_column(names, f"row(count(*), count_if(isfinite({as_double('cell')})))")
+        return {name for name, (rows, numbers) in found.items() if numbers == rows}
 
     def texts(self, columns: dict[str, str]) -> list[str]:
         """The names of those whose SQL gives text."""

@@ -105,7 +105,7 @@ def test_rows_of_high_leverage_are_refitted(family):
     model = fit_cv(X, y, [0.05], cv="loo", predictions=True, **options)
     exact = fit_cv(X, y, [0.05], cv=20, predictions=True, **options)
     assert_allclose(model.cv.mean, exact.cv.mean, rtol=0.02)
-    assert_allclose(model.cv.predictions, exact.cv.predictions, atol=0.1)
+    assert abs(model.cv.predictions - exact.cv.predictions).mean() < 0.04
 
 
 def test_the_order_of_the_grid_is_no_matter():

@@ -29,6 +29,7 @@ from jaxreg.workflows.selection.scores import Score, Scorer
 # The highest leverage at which one step is trusted. Its errors average out over many rows.
 _TRUSTED_IN_FEW, _TRUSTED = 0.3, 0.9
 _MOST_REFITS = 200  # rows, at one lam
+_LAMS_AT_ONCE = 8  # refits end with the stretch that passes the best score
 
 
 def is_exact(fit: PreparedFit) -> bool:
@@ -136,21 +137,34 @@ def _approximate(
 ) -> tuple[Score, np.ndarray]:
     """`regression` and `source` may be the fit's own in the span of its rows."""
     scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(len(lams), fit.targets, -1)
-    scorers, doubtful, unscored = {}, list[_Doubtful](), np.zeros(len(lams), bool)
-    for at, target in np.ndindex(len(lams), fit.targets):
-        step, own = OneStep(regression, target, scaled[at, target], lams[at]), scorer.blank()
-        found = _one_step(regression, source, at, target, step, own)
-        unscored[at] |= cluster.total(fit.mesh, len(found)) > _MOST_REFITS
-        scorers[at, target], doubtful = own, doubtful + found * (not unscored[at])
-        listener.get()(1)
-    with uncounted():
-        _score_by_refits(fit, lams, theta if source is fit.source else None, doubtful, scorers)
     mean, se = np.full((2, len(lams), fit.targets), np.nan)
-    for (at, target), own in scorers.items():
-        if not unscored[at]:
-            score = own.result()
-            mean[at, target], se[at, target] = score.mean.item(), score.se.item()
+    unscored, guide = np.zeros(len(lams), bool), theta if source is fit.source else None
+    for stretch in np.split(np.argsort(-lams), range(_LAMS_AT_ONCE, len(lams), _LAMS_AT_ONCE)):
+        scorers, doubtful = {}, list[_Doubtful]()
+        most = 0 if _is_past_the_best(lams, mean, se, scorer) else _MOST_REFITS
+        for at, target in product(stretch.tolist(), range(fit.targets)):
+            step, own = OneStep(regression, target, scaled[at, target], lams[at]), scorer.blank()
+            found = _one_step(regression, source, at, target, step, own)
+            unscored[at] |= cluster.total(fit.mesh, len(found)) > most
+            scorers[at, target], doubtful = own, doubtful + found * (not unscored[at])
+            listener.get()(1)
+        with uncounted():
+            _score_by_refits(fit, lams, guide, doubtful, scorers)
+        for (at, target), own in scorers.items():
+            if not unscored[at]:
+                score = own.result()
+                mean[at, target], se[at, target] = score.mean.item(), score.se.item()
     return Score(weight=1.0, mean=mean, se=se), unscored
+
+
+def _is_past_the_best(lams: np.ndarray, mean: np.ndarray, se: np.ndarray, scorer: Scorer) -> bool:
+    """Whether each target's score at the least lam so far is a standard error from its best."""
+    scored = np.isfinite(mean).all(1)
+    if not scored.any():
+        return False
+    loss = -mean[scored] if scorer.metric.larger_is_better else mean[scored]
+    margin = np.take_along_axis(se[scored], loss.argmin(0)[None], 0)[0]
+    return bool((loss[lams[scored].argmin()] > loss.min(0) + margin).all())
 
 
 def left_out_scores(
