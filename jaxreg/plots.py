@@ -75,9 +75,9 @@ def coefficient_paths(
 
 def _mean_curve(lams: np.ndarray, curves: np.ndarray) -> np.ndarray:
     """Over the targets, each of which may have been scored on a grid of its own."""
-    if curves.shape[1] == 1 or not np.isnan(curves).any():
+    if curves.shape[1] == 1 or np.isfinite(curves).all():
         return curves.mean(1)
-    known = ~np.isnan(curves.T)
+    known = np.isfinite(curves.T)
     filled = [np.interp(lams, lams[k], curve[k]) for curve, k in zip(curves.T, known, strict=True)]
     return np.mean(filled, 0)
 

@@ -121,6 +121,11 @@ class TrainingTable:
     def _events(self, name: str, value: str | None) -> str:
         """SQL for the event's column: its text, or whether that is the value."""
         text = as_code(f"lower({self.file.spelling.value(name)})")
+        unknown = f"first({text}) FILTER (regexp_full_match({text}, '[^\\pL\\pN]+|unknown'))"
+        if mark := self.file.aggregate(unknown)[0]:
+            raise ValueError(
+                f"The event {name!r} holds {mark!r}. To drop those rows, pass it to --na."
+            )
         if value is None:
             return text
         if not self.file.aggregate(f"bool_or({text} = {literal(value)})")[0]:
@@ -147,10 +152,11 @@ class TrainingTable:
         file, target = self.file, self.target
         if self._worded:
             self.sql[target] = file.spelling.value(target)
-        self.where = f"{self.sql[target]} IS NOT NULL"
+        parts = filter(None, (target, self.event))
+        self.where = " AND ".join(f"{self.sql[name]} IS NOT NULL" for name in parts)
         self.rows, lacking = file.aggregate(
             f"count(*) FILTER ({self.where})",
-            f"count(*) FILTER (NOT ({self.where} OR {file.blank}))",
+            f"count(*) FILTER (NOT (({self.where}) OR {file.blank}))",
         )
         if not self.rows or not (self.features or self.formula):
             lack = "no columns besides the target" if self.rows else f"no rows with a {target!r}"

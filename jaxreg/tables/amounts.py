@@ -6,7 +6,8 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
 
 _SPACE = "[ \u00a0\u202f]"
-_UNIT = "[%$€£¥]"
+_UNIT = "[%$€£¥₹]"
+_POINT = r"\W*([\d,]*\.(\d\d?|\d{4,})|(0?|[\d,]{4,})\.\d+)\W*"  # that cannot mark thousands
 _DURATION = r"(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?"
 
 
@@ -47,18 +48,28 @@ def find(table: "DuckDBPyRelation", value: str, decimal: str) -> Amounts | None:
     )
 
 
-def _any(table: "DuckDBPyRelation", *conditions: str) -> bool:
-    return any(table.aggregate(", ".join(f"bool_or({each})" for each in conditions)).fetchall()[0])
+def _any(table: "DuckDBPyRelation", condition: str) -> bool:
+    return bool(table.aggregate(f"bool_or({condition})").fetchall()[0][0])
 
 
-def shows_decimal_points(table: "DuckDBPyRelation", columns: list[str]) -> bool:
-    """Whether some cell has a point that cannot mark thousands."""
-    pattern = r"\W*[\d,]*\.(\d\d?|\d{4,})%?"
-    return _any(table, *(f"regexp_full_match({each}::VARCHAR, '{pattern}')" for each in columns))
+def points(cell: str) -> str:
+    """A record: whether a point must mark decimals; a cell in which one may well mark thousands.
+
+    That is so of 1.250 beside 999, or in euros.
+    """
+    three = rf"regexp_full_match({cell}, '\W*[1-9]\d{{0,2}}\.\d{{3}}\W*')"
+    hint = rf"regexp_full_match({cell}, '\W*[1-9]\d\d\W*|.*€.*')"
+    return (
+        f"row(bool_or(regexp_full_match({cell}, '{_POINT}')), "
+        f"CASE WHEN bool_or({hint}) THEN first({cell}) FILTER ({three}) END)"
+    )
 
 
 def are_durations(table: "DuckDBPyRelation", value: str) -> bool:
-    return not _any(table, f"NOT regexp_full_match({value}, '{_DURATION}')")
+    """With seconds in all or in none, since 59:59 beside 1:00:01 is no number of hours."""
+    with_seconds = f"regexp_matches({value}, ':.*:')"
+    mixed = _any(table, with_seconds) and _any(table, f"NOT {with_seconds}")
+    return not (mixed or _any(table, f"NOT regexp_full_match({value}, '{_DURATION}')"))
 
 
 def as_days(value: str) -> str:

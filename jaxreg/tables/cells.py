@@ -170,8 +170,7 @@ class Spelling:
         found = amounts.find(table, value, decimal) if any(map(str.isdigit, example)) else None
         if found is None:
             return None
-        columns = list(map(quoted, table.columns))
-        if found.doubtful and not (self.decimal or amounts.shows_decimal_points(table, columns)):
+        if found.doubtful and self.decimal is None:
             raise ValueError(
                 f"In the column {name!r}, the comma of {example!r} may mark thousands or "
                 "decimals. Pass --decimal . for thousands, or --decimal , for decimals."

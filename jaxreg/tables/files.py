@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jaxreg.extras import require
-from jaxreg.tables import sheets, workbooks
+from jaxreg.tables import amounts, sheets, workbooks
 from jaxreg.tables.cells import Spelling, as_code, as_double, literal, quoted
 from jaxreg.tables.header import body, find_header
 from jaxreg.tables.labels import appearance
@@ -27,6 +27,7 @@ _DATES = (
 )  # fmt: skip
 _TEXTS = ("varchar", "enum", "uuid")
 _CELLS_AT_ONCE = 2**20
+_ROWS_FOR_POINTS = 10_000  # that are read to tell what a point marks
 _OTHER_PROGRAMS = {
     ".dta": "Stata", ".sav": "SPSS", ".zsav": "SPSS", ".por": "SPSS", ".sas7bdat": "SAS",
     ".xpt": "SAS",
@@ -157,6 +158,7 @@ class TableFile:
         """SQL for each column. Those in `labels` are text; those in `numbers` may not be."""
         spelling, columns = self.spelling, {}
         unknown = [name for name in names if name not in labels and self.types[name] in _TEXTS]
+        self._check_points(unknown)
         plain = self._plain_numbers(unknown)
         unknown = [name for name in unknown if name not in plain]
         with self._reading():
@@ -184,16 +186,32 @@ class TableFile:
                 columns[name] = sql or (as_code(text) if name in labels else text)
         return columns
 
-    def _by_column(self, names: list[str], aggregate: str) -> dict[str, tuple]:
+    def _by_column(
+        self, names: list[str], aggregate: str, rows: int | None = None
+    ) -> dict[str, tuple]:
         """A record about each column's `cell`s. One expression serves all, so that it is quick."""
         if not names:
             return {}
         cells = (f"coalesce({quoted(name)}::VARCHAR, '') AS c{at}" for at, name in enumerate(names))
         long = "UNPIVOT cells ON COLUMNS(*) INTO NAME place VALUE cell"
         with self._reading():
-            wide = self._raw.select(", ".join(cells))
+            wide = (self._raw if rows is None else self._raw.limit(rows)).select(", ".join(cells))
             found = wide.query("cells", f"SELECT place, {aggregate} FROM ({long}) GROUP BY place")
             return {names[int(place[1:])]: record for place, record in found.fetchall()}
+
+    def _check_points(self, names: list[str]) -> None:
+        """That they mark decimals, unless the user has said which does."""
+        if self.spelling.decimal is not None:
+            return
+        found = self._by_column(names, amounts.points("cell"), rows=_ROWS_FOR_POINTS)
+        if any(marks_decimals for marks_decimals, _ in found.values()):
+            self.spelling.decimal = "."
+            return
+        for name in (name for name in names if found.get(name, (False, None))[1]):
+            raise ValueError(
+                f"In the column {name!r}, the point of {found[name][1]!r} may mark thousands or "
+                "decimals. Pass --decimal , for thousands, or --decimal . for decimals."
+            )
 
     def _plain_numbers(self, names: list[str]) -> set[str]:
         """The columns in which every cell is a number as it stands, which are quick to read."""

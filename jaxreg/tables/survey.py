@@ -35,9 +35,15 @@ _DAY = rf"\d\d?(\d\d)?[-/]\d\d?[-/]\d\d?(\d\d)?|\d\d?[- ]{_MONTH}[- ,]+\d+|{_MON
 # What other text may stand for, and how many distinct values it takes to be sure.
 _QUANTITIES = {
     "dates": (rf"({_DAY})([ T]\d.*)?|\d\d\.\d\d\.\d{{4}}( \d.*)?", 1),
-    "months": (rf"(19|20)\d\d[-/](0\d|1[012])|{_MONTH}[- ]\d+", 13),
-    "times or durations": (r"(-?\d+ days?,? \+?)?\d+:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?", 1),
-    "numbers": (r"-?[\d.,]+ [^\W\d][\w/]{0,7}|\d+([ ']\d{3})*([.,]\d+)?", 11),
+    "months": (rf"(19|20)\d\d[-/](0\d|1[012])|{_MONTH}[- ]\d+", 2),
+    "times or durations": (
+        r"(-?\d+ days?,? \+?)?\d+:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?|\d+h ?\d+m(in)?",
+        1,
+    ),
+    "numbers": (
+        r"-?[\d.,]+ [^\W\d][\w/]{0,7}|(usd|eur|gbp|chf|[₹₩₽]) ?[\d.,]+|\d+([ ']\d{3})*([.,]\d+)?",
+        11,
+    ),
 }
 _MOSTLY = 0.8  # of a column's cells
 FEW_WORDS = 3

@@ -13,13 +13,15 @@ TARGET = None  # y's key among the columns
 TOTAL_LABEL = r"(grand |sub)?(totals?|sum|average|mean):?"
 _INDEX_NAME = r"row[._ ]?names?|unnamed: 0(\.\d+)?|__index_level_\d+__"
 # A column that counts up under such a name is there on purpose. R calls its row numbers X.
-_TIME = "trend|time|step|period|hour|day|week|month|quarter|year|age|dose"
-_TREND_NAME = rf"[xt]|x?\d+|(.*[\W_])?({_TIME})s?([\W_].*)?"
+_TIME = "trend|time|step|period|hour|day|week|month|quarter|year|yr|trial|dose|rank"
+_TREND_NAME = rf"[xt]|x?\d+|.*({_TIME}|\bage).*"
 _ROUNDING = 1e-3  # a printed total may be off by this share
 # In fewer rows than these, chance can make several columns add up, or y, or any one column.
 _FEW_ROWS, _ENOUGH_ROWS, _MANY_ROWS = 4, 10, 30
 # Values that keep doubling add up to the last. Their squared shares of it add up to a third.
 _DOUBLING = (0.33, 0.34)
+_EVEN = 0.2  # in a column that is more concentrated, a few large values may add up by chance
+_NEAR = 0.01  # a printed mean may be off by this share of the range
 _FOOTER = 3  # rows
 _MOST_SKIPPED = 0.2  # the share of row numbers that may be missing, as when rows were dropped
 
@@ -59,19 +61,27 @@ class _Run:
             return False
         rest = self.total / self.largest - 2
         adds_up = min(abs(rest), abs(rest - 1 / (self.rows - 2))) <= _ROUNDING
-        return adds_up and (self.non_zeros < _ENOUGH_ROWS or not self.doubles)
+        doubles = _DOUBLING[0] < self.concentration < _DOUBLING[1]
+        return adds_up and (self.non_zeros < _ENOUGH_ROWS or not doubles)
 
     @property
     def at_an_end(self) -> bool:
         return not 0 < self.place < self.rows - _FOOTER
 
     @property
-    def doubles(self) -> bool:
-        return _DOUBLING[0] < self.squares / self.largest**2 - 1 < _DOUBLING[1]
+    def concentration(self) -> float:
+        """The sum of the other values' squared shares of the largest."""
+        return self.squares / self.largest**2 - 1
 
     def shows_total_alone(self, rows: int) -> bool:
         """Values of both signs add up to the largest far more often by chance."""
-        return self.at_an_end and self.non_zeros >= rows and self.low * self.high >= 0
+        one_sign, even = self.low * self.high >= 0, self.concentration < _EVEN
+        return self.at_an_end and self.non_zeros >= rows and one_sign and even
+
+    @property
+    def ends_with_its_mean(self) -> bool:
+        mean = self.total / self.rows
+        return self.low < self.high and abs(self.last - mean) <= _NEAR * (self.high - self.low)
 
     @property
     def counts_rows(self) -> bool:
@@ -125,8 +135,12 @@ class Suspects:
         return counts and (name == "X" or not re.fullmatch(_TREND_NAME, name, re.IGNORECASE))
 
     def _sign_of_totals(self, counts: dict[str, Counter[str]]) -> str | None:
+        runs = self.runs.values()
+        has_means = 2 * sum(run.ends_with_its_mean or run.has_total for run in runs) > len(runs)
         for name, label in self.last_labels.items():
-            if re.fullmatch(TOTAL_LABEL, label.strip(), re.IGNORECASE) and counts[name][label] == 1:
+            is_rating = label.strip().lower() == "average" and not has_means
+            is_total = re.fullmatch(TOTAL_LABEL, label.strip(), re.IGNORECASE) and not is_rating
+            if is_total and counts[name][label] == 1:
                 return f"the last row is labelled {label!r}"
         by_row: dict[int, list[str | None]] = {}
         for column, run in self.runs.items():

@@ -81,7 +81,7 @@ def _result(
             at: model_of(trials[at], rule, errors, predict, targets=winners == at)
             for at in np.unique(winners).tolist()
         }
-        return by_target.merged(models, winners, sign * least)
+        return by_target.merged(models, winners, sign * least, worst=sign * np.inf)
     winner = int(np.argmin([trial.least for trial in trials]))
     model = model_of(trials[winner], rule, errors, predict, targets=True)
     assert model.cv is not None

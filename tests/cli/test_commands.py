@@ -378,6 +378,8 @@ def test_amounts_as_a_spreadsheet_shows_them(run, spell, unit):
     ("cells", "cure"),
     [
         (["1,234", "2,500", "17"], "--decimal . for thousands"),
+        (["1.250", "2.500", "999"], "--decimal , for thousands"),
+        (["59:59", "1:00:01", "58:10"], "'x'"),
         (["$1", "2 €", "$3"], "one way"),
         (["5%", "0.1", "7%"], "one way"),
         (["20-Mar-55", "20-Mar-85", "20-Mar-90"], "four digits"),
@@ -451,3 +453,7 @@ def test_which_value_is_the_event(run):
     run(f"{line} --target time --event status", frame.to_csv(index=False), fails="--event status=2")
     for options in ("--target time --event status=2", "--family cox --formula time+I(status==2)~x"):
         assert_allclose(theta_of(run(f"{line} {options}")), truth)
+    frame["status"] = frame.status.astype(object).where(frame.index >= 9, "?")
+    line += " --target time --event status=2"
+    run(line, frame.to_csv(index=False), fails="--na")
+    assert json.loads(run(f"{line} --na ?"))["rows"] == len(frame) - 9

@@ -80,6 +80,6 @@ def test_events_as_people_code_them():
         np.where(frame.e, "yes", "no"),
     ):
         assert np.allclose(fit(frame.assign(e=events), ["time", "e"], 0, family="cox").coef, truth)
-    for name, events in (("status", frame.e + 1), ("censored", 1 - frame.e)):
+    for name, events in (("status", frame.e + 1), ("right_censored", 1 - frame.e)):
         with pytest.raises(ValueError, match="Which value is the event"):
             fit(frame.drop(columns="e").assign(**{name: events}), ["time", name], family="cox")

@@ -263,7 +263,10 @@ def test_the_sandwich_is_near_real_refits(name, size):
 
 def test_precision_weights_are_weighted_least_squares():
     (X, y), w = problem(), np.linspace(0.2, 30, 500)
-    model, peer = fit(X, y, weights=w, covariance="model"), sm.WLS(y, sm.add_constant(X), w).fit()
+    model, peer = (
+        fit(X, y, weights=w, weight_kind="precision", covariance="model"),
+        sm.WLS(y, sm.add_constant(X), w).fit(),
+    )
     assert_allclose(model.table()["se"], peer.bse)
     assert_allclose((model.aic, model.bic), (peer.aic, peer.bic))
 
@@ -272,7 +275,7 @@ def test_a_rate_with_its_exposure_is_a_count_with_an_offset():
     (X, y), exposure = problem("poisson"), np.linspace(0.3, 3, 500)
     for kind in ("model", "sandwich"):
         options = {"family": "poisson", "covariance": kind}
-        rate = fit(X, y / exposure, weights=exposure, **options)
+        rate = fit(X, y / exposure, weights=exposure, weight_kind="precision", **options)
         count = fit(X, y, offset=np.log(exposure), **options)
         assert_allclose(rate.covariance, count.covariance, atol=1e-9)
         assert_allclose(rate.aic, count.aic)

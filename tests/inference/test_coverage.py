@@ -28,6 +28,12 @@ def survey(rng):
     return X, y, {"family": "binomial", "weights": rng.uniform(500, 2000, 200)}
 
 
+def surveyed_rates(rng):
+    X = rng.normal(size=(200, 1))
+    y = rng.poisson(2 * np.exp(X[:, 0])) / 2
+    return X, y, {"family": "poisson", "weights": rng.uniform(500, 1500, 200)}
+
+
 def cells(rng):
     X, trials = np.linspace(-2, 2, 8).repeat(2)[:, None], 60
     wins = rng.binomial(trials, 1 / (1 + np.exp(-X[::2, 0])))
@@ -54,7 +60,7 @@ def limits(kind, X, y, options):
     [
         (small, "model"), (small, "sandwich"), (uneven, "sandwich"), (clusters, "sandwich"),
         (survey, "model"), (cells, "model"), (cells, "bootstrap"), (shrunken, "model"),
-        (shrunken, "bootstrap"),
+        (shrunken, "bootstrap"), (surveyed_rates, "model"),
     ],
 )  # fmt: skip
 def test_coverage(draw, kind, samples):

@@ -116,6 +116,7 @@ def test_indicators_alone_are_not_ill_posed(kind, family):
         (np.r_[X, [X.sum(0), X.mean(0)]], np.r_[Y, Y.sum(), Y.mean()], "row 501"),
         (FRAME[:-1], MIXED[:-1], "other labels"),
         (FRAME.assign(town=[*"ab" * 249, "a", "Total"]), Y, "labelled 'Total'"),
+        (pd.DataFrame({"g": [*"ab" * 250, "Average"]}), np.r_[Y, Y.mean()], "'Average'"),
         (FRAME.assign(n=range(1, 501)), Y, "row numbers.*'n'"),
         (FRAME.assign(n=MIXED.index), Y, "row numbers.*'n'"),
         (FRAME.assign(**{"Unnamed: 0": X[:, 3], "row.names": X[:, 4]}), Y, "'Unnamed: 0', 'row.n"),
@@ -137,6 +138,7 @@ def test_a_counter_that_is_meant_is_kept():
     frame = FRAME.assign(n=range(500), y=Y)
     named = fit(frame, formula="y ~ a + b + n")
     assert_allclose(fit(frame.rename(columns={"n": "day"}), "y").theta, named.theta)
+    assert "g=Average" in fit(FRAME.assign(g=[*"ab" * 249, "a", "Average"]), Y).feature_names
     doubling = 2.0 ** np.arange(15)
     assert_allclose(fit(doubling[:, None], 3 * doubling, 0).coef, 3)
 

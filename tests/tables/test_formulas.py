@@ -257,7 +257,12 @@ def test_mistakes(formula, text):
     [
         ("claims ~ age + age**2", "I(age ** 2)"),
         ("claims ~ age + log(age)^2", "I(log(age) ^ 2)"),
-        ("claims ~ age * age", "I(age * age)"),
+        ("claims ~ age:age", "I(age * age)"),
+        ("claims ~ value * age * age", "inside I()"),
+        ("claims ~ (age - 1)**2", "inside I()"),
+        ("claims ~ I(age > 0 & value > 0)", "in brackets"),
+        ("claims ~ I(band - band.min())", "other rows"),
+        ("claims ~ I(age / age.std())", "other rows"),
         ("claims - value ~ age", "I(claims - value)"),
         ("claims / value ~ age", "I(claims / value)"),
         ("claims ~ age - value", "I(age - value)"),
@@ -281,11 +286,12 @@ CENTRED = DATA.age - DATA.age.mean()
         ("I(-(age > 35))", -1 * (DATA.age > 35)),
         ("exp(age > 35)", np.exp(1.0 * (DATA.age > 35))),
         ("I(center(age) * (center(age) > 0))", CENTRED.clip(lower=0)),
+        ("I(~old | (age > 50))", 1 * ((DATA.age <= 40) | (DATA.age > 50))),
         ("log(car.value)", np.log(DATA.value)),
     ],
 )
 def test_a_term_means_what_it_says(term, column):
-    frame = DATA.rename(columns={"value": "car.value"})
+    frame = DATA.rename(columns={"value": "car.value"}).assign(old=DATA.age > 40)
     model = pickle.loads(pickle.dumps(fit(frame, formula=f"claims ~ {term}", lam=0)))
     line = np.polyfit(column, DATA.claims, 1)
     assert_allclose(model.theta, line[::-1])

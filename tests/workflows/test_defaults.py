@@ -44,6 +44,7 @@ def test_each_target_picks_its_own_penalty(tmp_path):
     for target, penalty in enumerate(["l1", "l2"]):
         alone = fit(X, y[:, target], model.lam[target], penalty=penalty)
         assert_allclose(model.theta[:, target], alone.theta, atol=1e-6)
+    assert_allclose(model.cv.mean.min(0), model.cv.by_penalty.min(0))
     assert "nan" not in model.summary() and model.cv.plot() is not None
 
 
@@ -105,3 +106,11 @@ def test_y_may_be_a_frame_of_one_column(family):
     assert_allclose(model.fit(X, column).score(X, column), model.fit(X, y).score(X, y))
     theta = (fit(X, each, family=family).theta.squeeze() for each in (column, y))
     assert_allclose(*theta)
+
+
+def test_leave_one_out_is_near_real_refits_where_it_matters():
+    X, y = problem(m=30, n=90)
+    model = fit_cv(X, y, penalty="l1", cv="loo")
+    exact = fit_cv(X, y, [model.lam], penalty="l1", cv=30)
+    assert_allclose(model.cv.mean.min(), exact.cv.mean, rtol=0.05)
+    assert model.cv.plot() is not None

@@ -54,8 +54,17 @@ def as_meant(code: str) -> str:
     tree, seen = _tree(code), set()
     for node in reversed(list(ast.walk(tree))):  # inner ones first
         match node:
+            case ast.Compare() if any(map(_is_logic, [node.left, *node.comparators])):
+                raise ValueError(
+                    f"In {as_written(code)}, & or | is taken before the comparison. Put each "
+                    "comparison in brackets, as in I((a > 0) & (b > 0))."
+                )
             case ast.BinOp(op=op) if isinstance(op, _ARITHMETIC):
                 node.left, node.right = _as_number(node.left), _as_number(node.right)
+            case ast.BinOp(op=op) if isinstance(op, _LOGIC):
+                node.left, node.right = _as_truth(node.left), _as_truth(node.right)
+            case ast.UnaryOp(op=ast.Invert()):
+                node.operand = _as_truth(node.operand)
             case ast.UnaryOp(op=ast.USub()):
                 node.operand = _as_number(node.operand)
             case ast.Call(args=[first, *_]) if ast.unparse(node.func) in FUNCTIONS - {"C", "I"}:
@@ -67,10 +76,19 @@ def as_meant(code: str) -> str:
     return ast.unparse(tree)
 
 
+def _is_logic(node: ast.expr) -> bool:
+    return isinstance(getattr(node, "op", None), (*_LOGIC, ast.Invert))
+
+
+def _as_truth(node: ast.expr) -> ast.expr:
+    """A true-or-false column arrives as ones and zeros."""
+    is_column = isinstance(node, ast.Name) and re.fullmatch(_ALIAS, node.id)
+    return ast.Compare(node, [ast.NotEq()], [ast.Constant(0)]) if is_column else node
+
+
 def _as_number(node: ast.expr) -> ast.expr:
     """To NumPy, True + True is True."""
-    is_logic = isinstance(getattr(node, "op", None), (*_LOGIC, ast.Invert))
-    is_truth = is_logic or isinstance(node, ast.Compare)
+    is_truth = _is_logic(node) or isinstance(node, ast.Compare)
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "I":
         node.args = list(map(_as_number, node.args))
     return ast.BinOp(ast.Constant(1.0), ast.Mult(), node) if is_truth else node

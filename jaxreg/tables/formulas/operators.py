@@ -45,14 +45,25 @@ class _Node(NamedTuple):
         """Without the numbers that add or remove the intercept."""
         return [n.symbol for n in self.walk() if not n.parts and n.symbol not in ("0", "1")]
 
+    @property
+    def factors(self) -> set[str]:
+        """Those of a plain product."""
+        if self.symbol in ("*", ":"):
+            return set().union(*(part.factors for part in self.parts))
+        return set() if self.parts else {self.symbol}
+
 
 def _tree(text: str) -> _Node:
     return _Node.of(require("formulaic.parser", "formulas").DefaultFormulaParser().get_ast(text))
 
 
 def _not_arithmetic(node: _Node, meaning: str) -> ValueError:
-    shown = f" {node.symbol} ".join((part.leaves or ["1"])[-1] for part in node.parts)
-    return ValueError(f"In a formula, {shown!r} {meaning}. For arithmetic, write I({shown}).")
+    simple = all(len(part.leaves) == 1 for part in node.parts) and not node.parts[-1].parts
+    shown = f" {node.symbol} ".join(part.leaves[0] for part in node.parts if simple)
+    if not simple or (node.symbol in ("**", "^") and node.parts[0].parts):
+        return ValueError(f"In this formula, {node.symbol!r} {meaning}. Put arithmetic inside I().")
+    cure = f"I({shown.replace(' : ', ' * ')})"
+    return ValueError(f"In a formula, {shown!r} {meaning}. For arithmetic, write {cure}.")
 
 
 def check(text: str) -> None:
@@ -65,7 +76,7 @@ def check(text: str) -> None:
         match node:
             case _Node("**" | "^", [base, _]) if len(base.leaves) == 1 and base.leaves != ["."]:
                 raise _not_arithmetic(node, "crosses a term with itself, which adds nothing")
-            case _Node("*" | ":", [_Node(a, []), _Node(b, [])]) if a == b != ".":
+            case _Node("*" | ":", [a, b]) if (a.factors & b.factors) - {"."}:
                 raise _not_arithmetic(node, "crosses a term with itself, which adds nothing")
             case _Node("-", [terms, removed]) if "." not in terms.leaves:
                 if set(removed.leaves) - set(terms.leaves):

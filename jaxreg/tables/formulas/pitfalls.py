@@ -38,9 +38,16 @@ def refuse_pitfalls(schema: FormulaSchema, frame: Frame, used: np.ndarray) -> No
 def _depend_on_other_rows(
     schema: FormulaSchema, frame: Frame, used: np.ndarray, X: csr_array
 ) -> list[str]:
-    """The terms that change when every second row is taken away."""
-    half = used & (used.cumsum() % 2 == 1)
-    again = csr_array(schema.encode(frame, half)[0])[half]
-    change, size = (abs(a).max(0).toarray().ravel() for a in (again - X[half[used]], X))
-    moved = change > _ROUNDING * size
+    """The terms that change when every second row, or one of their extreme rows, is given alone."""
+    unlisted, place = schema.formula.unlisted(), used.cumsum() - 1
+    firsts = [at[0] for term, at in schema.features.items() if any(f in term for f in unlisted)]
+    values = X[:, firsts].toarray()
+    extremes = np.union1d(values.argmin(0), values.argmax(0))
+    size, moved = abs(X).max(0).toarray().ravel(), np.zeros(X.shape[1], bool)
+    for some in (used & (place % 2 == 0), *(used & (place == row) for row in extremes)):
+        try:
+            again = csr_array(schema.encode(frame, some)[0])[some]
+        except ValueError:  # such as the sd of one row
+            return unlisted
+        moved |= abs(again - X[some[used]]).max(0).toarray().ravel() > _ROUNDING * size
     return [term for term, features in schema.features.items() if moved[features].any()]

@@ -23,7 +23,8 @@ _EVENT = {
     "failure",
 }
 _NO_EVENT = {"0", "false", "no", "n", "no event", "censored", "alive", "living", "survived"}
-_OPPOSITE = r"(is[_. ]?)?(censor(ed|ing)?|cnsr|alive|survived)"  # names of what an event is not
+# Names of what an event is not. One with a bracket is an expression, which says so itself.
+_OPPOSITE = r"(?!un|no[tn]|.*\()(.*(censor|cnsr|alive|survived).*)"
 _MOST_CODES = 10  # a column with more values is no event at all
 
 
@@ -39,8 +40,9 @@ def check_event_name(names: list[str]) -> None:
     """`names` are those of the time and the event, if they have any."""
     if len(names) == 2 and re.fullmatch(_OPPOSITE, names[1], re.IGNORECASE):
         raise ValueError(
-            f"The event's column is called {names[1]!r}, so 1 may well mean no event. "
+            f"The event's column is called {names[1]!r}, so 1 or yes may well mean no event. "
             + _which_is_the_event(0, names[1])
+            + " If it holds words, put the word in place of 0."
         )
 
 
@@ -72,7 +74,8 @@ def _as_events(values: np.ndarray) -> np.ndarray:
     shown = sorted(
         (int(code) if code.isdecimal() else value for value, code in codes.items()), key=str
     )
-    raise ValueError(f"The event holds {listing(shown, 10)}. {_which_is_the_event(shown[-1])}")
+    likely = max(shown, key=lambda value: (str(value).isalnum(), str(value)))
+    raise ValueError(f"The event holds {listing(shown, 10)}. {_which_is_the_event(likely)}")
 
 
 def as_numbers(y: np.ndarray) -> np.ndarray:

@@ -46,19 +46,18 @@ class Weighting(NamedTuple):
     def of(cls, given: str | None, sums: WeightSums, family: BaseFamily) -> "Weighting | None":
         """None if the kind is not given and cannot be told.
 
-        Fractional weights count each row once. They are precisions if the variance of y can depend
-        on them, as for an amount or a rate, and else they can only have come from sampling.
+        Fractional weights count each row once. The sandwich of a sample is right for precisions
+        too, where the reverse is far from true.
         """
         if given is not None:
             return cls(given, sums)
-        if not sums.fractional_weights and sums.total == sums.rows:
+        if sums.fractional_weights:
+            return cls("sampling", sums)
+        if sums.total == sums.rows:
             return cls("frequency", sums)  # all are 1
         if sums.fractional_targets and family.name == "binomial":
             return cls("precision", sums)  # they count the trials of a proportion
-        if not sums.fractional_weights:
-            return None
-        is_rate = sums.fractional_targets and family.name == "poisson"
-        return cls("precision" if family.has_scale or is_rate else "sampling", sums)
+        return None
 
     @property
     def repeats_rows(self) -> bool:

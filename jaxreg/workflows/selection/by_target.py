@@ -16,15 +16,16 @@ def _picked(arrays: dict[int, np.ndarray], winners: np.ndarray, axis: int = -1) 
 
 
 def _scores(
-    cvs: dict[int, CrossValidation], winners: np.ndarray, by_penalty: np.ndarray
+    cvs: dict[int, CrossValidation], winners: np.ndarray, by_penalty: np.ndarray, worst: float
 ) -> CrossValidation:
-    """On all the winners' lams. A target's score is NaN at those of another penalty's grid."""
+    """On all the winners' lams. A target's score is the worst there is off its own grid."""
     first = next(iter(cvs.values()))
     same = all(np.array_equal(cv.lams, first.lams) for cv in cvs.values())
     lams = first.lams if same else -np.unique(-np.concatenate([cv.lams for cv in cvs.values()]))
 
-    def on_all_lams(cv: CrossValidation, values: np.ndarray) -> np.ndarray:
-        whole = np.full((*values.shape[:-2], len(lams), len(winners)), np.nan)
+    def on_all_lams(cv: CrossValidation, name: str) -> np.ndarray:
+        values, fill = getattr(cv, name), np.nan if name == "se" else worst
+        whole = np.full((*values.shape[:-2], len(lams), len(winners)), fill)
         whole[..., slice(None) if same else np.searchsorted(-lams, -cv.lams), :] = values
         return whole
 
@@ -33,12 +34,14 @@ def _scores(
         if getattr(first, name) is not None:
             by_lam = name in ("mean", "se", "scores")
             own = {at: getattr(cv, name) for at, cv in cvs.items()}
-            own = {at: on_all_lams(cvs[at], a) for at, a in own.items()} if by_lam else own
+            own = {at: on_all_lams(cv, name) for at, cv in cvs.items()} if by_lam else own
             figures[name] = _picked(own, winners)
     return replace(first, lams=lams, path=None, penalty=winners, by_penalty=by_penalty, **figures)  # type: ignore[arg-type]
 
 
-def merged(models: dict[int, Model], winners: np.ndarray, by_penalty: np.ndarray) -> Model:
+def merged(
+    models: dict[int, Model], winners: np.ndarray, by_penalty: np.ndarray, worst: float
+) -> Model:
     """`models` holds each winning penalty's, by its place in the list."""
     first, found = (
         next(iter(models.values())),
@@ -57,6 +60,8 @@ def merged(models: dict[int, Model], winners: np.ndarray, by_penalty: np.ndarray
         status=max(model.status for model in models.values()),
         residual=max(model.residual for model in models.values()),
         _context=replace(first._context, penalty=penalties),
-        cv=_scores({at: model.cv for at, model in models.items() if model.cv}, winners, by_penalty),
+        cv=_scores(
+            {at: model.cv for at, model in models.items() if model.cv}, winners, by_penalty, worst
+        ),
         _assessment=first._assessment.replace(**figures),
     )

@@ -139,6 +139,7 @@ def _approximate(
     scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(len(lams), fit.targets, -1)
     mean, se = np.full((2, len(lams), fit.targets), np.nan)
     unscored, guide = np.zeros(len(lams), bool), theta if source is fit.source else None
+    mean[:] = -np.inf if scorer.metric.larger_is_better else np.inf  # for those with no score
     for stretch in np.split(np.argsort(-lams), range(_LAMS_AT_ONCE, len(lams), _LAMS_AT_ONCE)):
         scorers, doubtful = {}, list[_Doubtful]()
         most = 0 if _is_past_the_best(lams, mean, se, scorer) else _MOST_REFITS
