@@ -155,9 +155,10 @@ class TrainingTable:
         parts = filter(None, (target, self.event))
         self.where = " AND ".join(f"{self.sql[name]} IS NOT NULL" for name in parts)
         self.rows, lacking = file.aggregate(
-            f"count(*) FILTER ({self.where})",
-            f"count(*) FILTER (NOT (({self.where}) OR {file.blank}))",
+            *(f"count_if({no}({self.where}))" for no in ("", "NOT "))
         )
+        if lacking:
+            [lacking] = file.aggregate(f"count_if(NOT (({self.where}) OR {file.blank}))")
         if not self.rows or not (self.features or self.formula):
             lack = "no columns besides the target" if self.rows else f"no rows with a {target!r}"
             raise ValueError(f"{str(file.path)!r} has {lack}, so there is nothing to fit.")

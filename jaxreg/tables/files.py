@@ -28,6 +28,7 @@ _DATES = (
 _TEXTS = ("varchar", "enum", "uuid")
 _CELLS_AT_ONCE = 2**20
 _ROWS_FOR_POINTS = 10_000  # that are read to tell what a point marks
+_FIRST_COLUMNS = 30  # of a wide table, which nearly always settle that
 _OTHER_PROGRAMS = {
     ".dta": "Stata", ".sav": "SPSS", ".zsav": "SPSS", ".por": "SPSS", ".sas7bdat": "SAS",
     ".xpt": "SAS",
@@ -203,10 +204,11 @@ class TableFile:
         """That they mark decimals, unless the user has said which does."""
         if self.spelling.decimal is not None:
             return
-        found = self._by_column(names, amounts.points("cell"), rows=_ROWS_FOR_POINTS)
-        if any(marks_decimals for marks_decimals, _ in found.values()):
-            self.spelling.decimal = "."
-            return
+        for some in (names[:_FIRST_COLUMNS], names):
+            found = self._by_column(some, amounts.points("cell"), rows=_ROWS_FOR_POINTS)
+            if any(marks_decimals for marks_decimals, _ in found.values()):
+                self.spelling.decimal = "."
+                return
         for name in (name for name in names if found.get(name, (False, None))[1]):
             raise ValueError(
                 f"In the column {name!r}, the point of {found[name][1]!r} may mark thousands or "
