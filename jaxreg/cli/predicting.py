@@ -58,11 +58,12 @@ def _opened(
     labels = [found[name] for name, kind in kinds.items() if kind == "category"]
     sql = file.typed(found.values(), labels, set(found.values()) - set(labels))
     for name in kinds:
-        if (name in before.percents) != (found[name] in spelling.percents):
-            where = "the training file" if name in before.percents else "this file"
+        old, new = before.units.get(name, ""), spelling.units.get(found[name], "")
+        # A bare number may well be in the currency, but could be a share or a percentage.
+        if old != new and ((old and new) or "%" in (old, new)):
             raise ValueError(
-                f"The column {name!r} has percent signs only in {where}, so its unit is unclear. "
-                "Write it as it was in training."
+                f"The column {name!r} has {new or 'no unit'} here, but had {old or 'no unit'} in "
+                "training. Write it as it was then."
             )
     return file, {name: sql[found[name]] for name in kinds}
 

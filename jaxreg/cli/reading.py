@@ -66,7 +66,9 @@ class TrainingTable:
         self._check_classes()
         self._remarks |= {
             "Read as categories": self.file.texts({n: self.sql[n] for n in self.features}),
-            "Read as shares, so that 5% is 0.05": spelling.percents,
+            "Read as shares, so that 5% is 0.05": [
+                n for n, u in spelling.units.items() if u == "%"
+            ],
             "Read in the encoding": [self.file.encoding]
             * (self.file.encoding not in ("", "utf_8")),
             "Read as dates or times": [f"{n} as {form}" for n, form in spelling.dates.items()],

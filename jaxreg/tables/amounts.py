@@ -13,7 +13,7 @@ _DURATION = r"(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?"
 
 class Amounts(NamedTuple):
     sql: str
-    percent: bool
+    unit: str  # a percent sign or a currency, or empty
     has_commas: bool
     doubtful: bool  # whether each comma could as well be a decimal mark
 
@@ -42,7 +42,7 @@ def find(table: "DuckDBPyRelation", value: str, decimal: str) -> Amounts | None:
     sign = rf"(CASE WHEN regexp_matches({value}, '[-(\x{{2212}}]') THEN -1 ELSE 1 END)"
     return Amounts(
         sql=f"({sign} * {size} / {100 if percent else 1})",
-        percent=percent,
+        unit="%" if percent else "".join(units or []),
         has_commas=has_commas,
         doubtful=has_commas and not settled,
     )

@@ -60,13 +60,13 @@ def _check_century(name: str, table: "DuckDBPyRelation", value: str, stamp: str)
 
 @dataclass
 class Spelling:
-    """How a file writes its values. `dates` and `percents` gain columns as they are found."""
+    """How a file writes its values. `dates` and `units` gain columns as they are found."""
 
     na: list[str] = field(default_factory=list)
     decimal: str | None = None  # a point, unless the file leaves room for doubt
     date_format: str | None = None
     dates: dict[str, str] = field(default_factory=dict)  # each one's format
-    percents: list[str] = field(default_factory=list)
+    units: dict[str, str] = field(default_factory=dict)  # a percent sign or a currency
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -176,7 +176,7 @@ class Spelling:
                 "decimals. Pass --decimal . for thousands, or --decimal , for decimals."
             )
         self.decimal = decimal if found.has_commas else self.decimal
-        self.percents += [name] * found.percent
+        self.units |= {name: found.unit} if found.unit else {}
         return found.sql
 
     def typed(

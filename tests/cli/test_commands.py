@@ -391,9 +391,10 @@ def test_doubtful_cells_are_refused(run, cells, cure):
     run("fit t.csv --target y --lam 0", frame.to_csv(index=False), fails=cure)
 
 
-def test_a_percentage_keeps_its_unit(run):
-    run("fit t.csv --target y --lam 0 -o m", with_amounts(lambda v: f"{v:.0f}"))
-    run("predict m t.csv", with_amounts(lambda v: f"{v:.0f}%"), fails="percent signs")
+@pytest.mark.parametrize(("old", "new"), [("", "%"), ("%", ""), ("$", "¥")])
+def test_a_column_keeps_its_unit(run, old, new):
+    run("fit t.csv --target y --lam 0 -o m", with_amounts(lambda v: f"{v:.0f}{old}"))
+    run("predict m t.csv", with_amounts(lambda v: f"{v:.0f}{new}"), fails="in training")
 
 
 @pytest.mark.parametrize(
