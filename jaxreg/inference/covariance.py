@@ -94,11 +94,11 @@ class Covariance:
 
         reach = np.asarray(matmul(whitening[:n].T, self._unscaled(self.directions)))
         eps = self.regression.eps
-        again = (lambda kept: lambda: kept)(list(influences())) if self._is_small else influences
         if groups:
+            again = list(influences()).copy if self._is_small else influences
             meat, lost = by_groups(again, groups, reach, jackknife, eps)
         else:
-            meat, lost = by_rows(again(), reach, jackknife, eps)
+            meat, lost = by_rows(influences(), reach, jackknife, eps)
         total = self.passes.total
         return _sandwich(reach, total(meat), loose | (total(lost) > 0))
 

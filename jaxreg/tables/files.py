@@ -204,7 +204,7 @@ class TableFile:
         """That they mark decimals, unless the user has said which does."""
         if self.spelling.decimal is not None:
             return
-        for some in (names[:_FIRST_COLUMNS], names):
+        for some in [names[:_FIRST_COLUMNS], names] if len(names) > _FIRST_COLUMNS else [names]:
             found = self._by_column(some, amounts.points("cell"), rows=_ROWS_FOR_POINTS)
             if any(marks_decimals for marks_decimals, _ in found.values()):
                 self.spelling.decimal = "."

@@ -130,11 +130,14 @@ class Schema:
         self, frame: Frame, unseen: Notify
     ) -> tuple[np.ndarray | csr_array, list[Correction]]:
         """The matrix, and what gives each unseen label the average of its column's levels."""
-        messages, series, corrections = list[str](), series_of(frame), []
+        messages: list[str] = []
         X = self.encode(frame, unseen=messages.append)[0]
+        if not messages:
+            return X, []
         for message in messages:
             unseen(message)
-        for column in self.columns if messages else ():
+        series, corrections = series_of(frame), []
+        for column in self.columns:
             if column.levels and column.lenient:
                 change = np.zeros((1, X.shape[1]))
                 change[0, self.features[column.name]] = 1 / len(column.levels)

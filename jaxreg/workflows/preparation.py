@@ -28,8 +28,9 @@ from jaxreg.workflows.data import (
     survival,
 )
 from jaxreg.workflows.data.by_name import TableColumns
+from jaxreg.workflows.data.encoding import Adapt, Encoding
 from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
-from jaxreg.workflows.data.sources import Adapt, Encoding, Source, Stream
+from jaxreg.workflows.data.sources import Source, Stream
 from jaxreg.workflows.data.weighting import check_kind
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.progress import Bar, progress

@@ -22,9 +22,10 @@ from jaxreg.paths.wide import ExplicitRows
 from jaxreg.wording import argument
 from jaxreg.workflows.data import cluster, inputs, placement
 from jaxreg.workflows.data.devices import DeviceChoice
+from jaxreg.workflows.data.encoding import Encoding
 from jaxreg.workflows.data.groups import Groups
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
-from jaxreg.workflows.data.sources import Encoding, Source, count_rows
+from jaxreg.workflows.data.sources import Source, count_rows
 from jaxreg.workflows.data.weighting import Weighting, WeightSums
 from jaxreg.workflows.results import outcomes
 

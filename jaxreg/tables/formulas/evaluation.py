@@ -64,7 +64,7 @@ class Evaluator:
         for term, each in zip(terms, whole, strict=True):
             spec = results[each].model_spec
             at = spec.term_indices[spec.terms[self.formula.terms.index(term)]]
-            made[label(term)] = [self._shown(term, spec.column_names[j]) for j in at]
+            made[label(term)] = self._shown(term, [spec.column_names[j] for j in at])
             parts.append((each, at))
         matrices = {each: result.__wrapped__ for each, result in results.items()}
         if len(results) == 1:
@@ -84,10 +84,11 @@ class Evaluator:
         calls = (factor.text for factor in term if factor.kind == "python")
         return self.all_levels and not any(map(expressions.has_contrasts, calls))
 
-    def _shown(self, term: Term, name: str) -> str:
+    def _shown(self, term: Term, names: list[str]) -> list[str]:
         for factor in term:
-            name = name.replace(self.code(factor), self.formula.code(factor, self.labelled))
-        return expressions.as_written(name)
+            run, written = self.code(factor), self.formula.code(factor, self.labelled)
+            names = [name.replace(run, written) for name in names]
+        return list(map(expressions.as_written, names))
 
     def _is_sparse(self, data: "DataFrame", terms: list[Term]) -> bool:
         known, coded = self.known_levels(), set(self.formula.coded_columns.values())

@@ -26,7 +26,7 @@ from jaxreg.workflows.data.weighting import known
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.assessment import Assessment
 
-KINDS = ("model", "sandwich", "hc0")
+KINDS = {"model": "model-based", "sandwich": "sandwich (HC3)", "hc0": "sandwich (HC0)"}
 _AT_A_MINIMUM = (Status.CONVERGED, Status.ILL_POSED, SEPARABLE)  # in some directions at least
 _ARRAYS_FOR_GROUPS = 10  # that conjugate gradients hold, with a row for each group
 
@@ -52,7 +52,7 @@ class Errors(NamedTuple):
     def check(self, job: PreparedFit) -> None:
         """Refuse what would mislead, before any time is spent on the fit."""
         size, sandwich = job.plan.outline.coefficients, option("covariance", "sandwich")
-        if self.kind not in KINDS:
+        if self.kind not in list(KINDS):
             raise ValueError(
                 f"{option('covariance')} must be 'model', 'sandwich' or 'hc0'; got {self.kind!r}."
             )
@@ -117,9 +117,8 @@ class Errors(NamedTuple):
         if job.family.has_scale or kind != "model":
             _check_spare_rows(job, df)
         if kind == "model" and job.family.has_scale:
-            matrix *= likelihood.scale(job, likelihood.misfit(job, fits.theta[0]), df)[
-                :, None, None
-            ]
+            scale = likelihood.scale(job, likelihood.misfit(job, fits.theta[0]), df)
+            matrix *= scale[:, None, None]
         dof = self._student(job, kind, df)
         return Assessment(covariance=matrix, dof=dof, errors=self._describe(job, kind, dof))
 
@@ -134,11 +133,9 @@ class Errors(NamedTuple):
 
     def _describe(self, job: PreparedFit, kind: str, dof: np.ndarray | None) -> str:
         if self.groups is None:
-            text = {"model": "model-based", "sandwich": "sandwich (HC3)", "hc0": "sandwich (HC0)"}[
-                kind
-            ]
+            text = KINDS[kind]
         else:
-            method = "sandwich (HC0)" if kind == "hc0" else "jackknife"
+            method = KINDS[kind] if kind == "hc0" else "jackknife"
             text = f"{method}, clustered in {self.groups.size:,} groups"
         student = "" if dof is None else f"; Student's t with {dof.min():,.6g} degrees of freedom"
         return text + known(job.weighting).describe() + student

@@ -68,7 +68,8 @@ def resolved(
 
 
 def _is_category(X: Frame, name: str) -> bool:
-    return name in series_of(X) and kind_of(series_of(X)[name]) in ("category", "text")
+    series = series_of(X)
+    return name in series and kind_of(series[name]) in ("category", "text")
 
 
 def _only(X: Frame, columns: list[str]) -> Frame:

@@ -90,8 +90,7 @@ def known(weighting: Weighting | None) -> Weighting:
         raise ValueError(
             "The weights are whole numbers, and errors depend on what they stand for. Pass "
             f"{option('weight_kind', 'frequency')} if each counts repeated rows, 'sampling' if a "
-            "row "
-            "stands for so many in a population, or 'precision' if it is a mean of so many, or a "
-            "rate over such an exposure."
+            "row stands for so many in a population, or 'precision' if it is a mean of so many, "
+            "or a rate over such an exposure."
         )
     return weighting

@@ -79,6 +79,6 @@ def check_scored(lams: np.ndarray, unscored: np.ndarray, best: np.ndarray) -> No
     if unscored[(place - 1).clip(0)].any():
         raise ValueError(
             f"At lams up to {lams[order][unscored].max():.3g}, too many rows have a leverage near "
-            "1 "
-            f"for {option('cv', 'loo')}, and the best lam may be among them. Use a number of folds."
+            f"1 for {option('cv', 'loo')}, and the best lam may be among them. Use a number of "
+            "folds."
         )

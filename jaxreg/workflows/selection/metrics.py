@@ -13,7 +13,7 @@ from jaxreg.inference.concordance import concordance
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families import BaseFamily
 from jaxreg.wording import either, option
-from jaxreg.workflows.data.sources import Encoding
+from jaxreg.workflows.data.encoding import Encoding
 
 LossFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
 # A name, a loss, or a scikit-learn scorer.
