@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxreg import _moved  # noqa: F401
-
 if TYPE_CHECKING:
     from jaxreg._public import *  # noqa: F403
 

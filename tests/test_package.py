@@ -19,7 +19,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
 LAYERS = [
     "extras", "wording",
-    "parameters", "linalg", "design", "objective", "solvers", "descent", "paths",
+    "parameters", "linalg", "design", "objective", "newton", "solvers", "descent", "paths",
     "inference", "plots", "tables", "workflows", "sklearn", "cli",
 ]  # fmt: skip
 

@@ -15,12 +15,12 @@ from jaxreg.design.device_moments import device_gram, summarize
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.dense import diagonal_of
-from jaxreg.linalg.lanes import in_turns
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.problem import Problem
-from jaxreg.solvers.linear import ActiveSystem
-from jaxreg.solvers.memory import lanes_at_once
+from jaxreg.solvers.memory import fits_at_once
 
 
 class _Expansion(NamedTuple):
@@ -39,7 +39,7 @@ _Arguments = tuple[Array, _Expansion, Array]
 
 
 def _at_point(block: Block, theta: Array) -> tuple[Array, Array]:
-    errors, w = block.predictor(theta) - block.y, block.weights
+    errors, w = block.X.matvec(theta) - block.y, block.weights
     return matmul(w, errors**2).sum() / 2, block.X.rmatvec(w[:, None] * errors)
 
 
@@ -51,8 +51,8 @@ def _expand(problem: Problem) -> _Expansion:
     gram = device_gram(centred)
     zz, zy, _ = jax.lax.stop_gradient(gram)
     jitter = 16 * (len(zz) + 10) * epsilon(zz)
-    system = ActiveSystem.of(zz, diagonal_of(zz), jnp.ones(len(zz), bool), jitter)
-    best = jnp.nan_to_num(jax.vmap(system.solve)(zy))
+    system = Factors.of(zz[None], diagonal_of(zz), diagonal_of(zz[None]) > 0, jitter)
+    best = jnp.nan_to_num(jax.vmap(system.solve)(zy[:, None])[:, 0])
     least, gradient = sum_blocks(_at_point, centred, best, outputs=len(best))
     drift = jnp.asarray(gram.zz[0])  # 1, then 0s, but with the derivative of the means
     covariance = jnp.subtract(gram.zz, drift * drift[:, None])
@@ -89,6 +89,6 @@ def _cost_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[Array, Array]:
 
 def from_gram(cost: SplitCost, problem: Problem) -> SplitCost:
     """The same cost, with no pass over the rows."""
-    about = in_turns(_expand, problem, lanes_at_once(problem))
-    ridge = problem.masked_penalty.curvature(cost.lam)
+    about = in_turns(_expand, problem, fits_at_once(problem))
+    ridge = cost.lam * problem.masked_penalty.l2
     return cost._replace(smooth=lambda theta: _cost(problem.hold_intercept(theta), about, ridge))

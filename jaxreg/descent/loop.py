@@ -15,18 +15,18 @@ from jaxreg.descent.least_squares import from_gram
 from jaxreg.descent.minibatches import Minibatches
 from jaxreg.descent.optimizers import check_optimizer, holds_tracers, optimizer_step
 from jaxreg.descent.rate import Scales, safe_rate
-from jaxreg.descent.residual import Endpoint, status_at
+from jaxreg.descent.residual import status_at
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
-from jaxreg.linalg.lanes import in_turns
+from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.loops import choose
 from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
-from jaxreg.solvers.control import choose
-from jaxreg.solvers.memory import lanes_at_once
+from jaxreg.solvers.memory import fits_at_once
 from jaxreg.solvers.results import Descent
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _uses_gram(problem: Problem, method: _Method) -> bool:
     """X'X costs about as much as n / 4 passes over the rows."""
     (m, n), whole = problem.rows.shape, method.batch_size is None or method.history
     passes = method.steps if whole else 0
-    simple = problem.family.quadratic and problem.penalty.smooth_part().smooth
+    simple = problem.family.quadratic and problem.penalty.split()[0].traits.ridge
     return simple and n <= min(m, 4 * passes, SQUARE_LIMIT - 1)
 
 
@@ -112,7 +112,7 @@ class _Call(NamedTuple):
 
 @kernel("method")
 def _descend_in_turns(call: _Call, method: _Method) -> Descent:
-    """Under a `vmap` over weights, each lane holds its own copy of every row-sized temporary."""
+    """Under a `vmap` over weights, each fit holds its own copy of every row-sized temporary."""
     at_once = room_for(_ROW_ARRAYS * call.problem.rows.y.size, call.problem.dtype)
     return in_turns(
         partial(_descend, method=method),
@@ -138,7 +138,7 @@ def _descend(call: _Call, method: _Method) -> Descent:
     rounding = _rounding(problem, first)
 
     # With no bound on the curvature, an automatic rate is halved when a step raises the cost.
-    bounded = problem.family.lipschitz is not None and problem.penalty.smooth_part().smooth
+    bounded = problem.family.lipschitz is not None and problem.penalty.split()[0].traits.ridge
     scales, slack = None, None
     if rate is None and plain and size is not None:
         scales, slack = Scales.of(problem, lam), None if bounded else rounding
@@ -152,14 +152,11 @@ def _descend(call: _Call, method: _Method) -> Descent:
     )
     batches = None if size is None or key is None else Minibatches(problem, lam, weight, key, size)
     end, before = _run(cost, batches, start, method, scales, slack)
-    last, gradient = jax.value_and_grad(cost.smooth)(end.theta)
-    last += cost.rest(end.theta)
-
-    width = lanes_at_once(problem, factors=False)
+    last, width = cost.value(end.theta), fits_at_once(problem, factors=False)
     status = in_turns(
         partial(status_at, with_gram=with_gram),
-        jax.lax.stop_gradient(Endpoint(problem, cost.lam, end.theta, gradient)),
-        width=lambda mapped: width(mapped.problem),
+        jax.lax.stop_gradient((problem, lam, end.theta)),
+        width=lambda mapped: width(mapped[0]),
     )
     # Momentum and minibatches may raise the cost for a while.
     steady = plain and size is None
@@ -218,7 +215,7 @@ def gradient_descent(
         raise ValueError(
             f"The {problem.family.name} family's loss is no sum over rows. Leave out batch_size."
         )
-    if optimizer is not None and problem.penalty.known_by_prox:
+    if optimizer is not None and problem.penalty.traits.known_by_prox:
         raise ValueError("A Penalty with a prox needs the plain step. Leave out optimizer.")
     if optimizer is not None:
         check_optimizer(optimizer, theta)

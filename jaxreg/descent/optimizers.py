@@ -74,7 +74,11 @@ def optimizer_step(
     value, slope = value_and_slope(theta)
 
     def project(point: Array) -> Array:
-        return cost.kinks.project(point, theta, slope, cost.lam)
+        if not cost.kinks.traits.kinked:
+            return point
+        leaves = cost.kinks.active(theta, cost.lam) | ((point - theta) * slope < 0)
+        reach, stop = cost.kinks.breakpoints(theta, point - theta, cost.lam)
+        return jnp.where(leaves, jnp.where(reach <= 1, stop, point), theta)
 
     @jax.custom_jvp
     def projected_cost(point: Array) -> Array:

@@ -15,7 +15,7 @@ from jaxreg.linalg.products import matmul
 from jaxreg.objective import textbook
 from jaxreg.objective.cost import evaluate
 from jaxreg.objective.families import BaseFamily, Gaussian
-from jaxreg.objective.penalties import GeneralPenalty
+from jaxreg.objective.penalties.elastic import least_norm
 from jaxreg.objective.problem import Problem
 
 # Power iteration approaches the largest curvature from below, so its estimate is raised a little.
@@ -38,9 +38,9 @@ class Scales(NamedTuple):
         variance = (shares * (x - centre) ** 2).sum(0)
         varies = variance > _ROUNDINGS * epsilon(x) ** 2 * centre**2
         diagonal = jnp.append(1, jnp.where(varies, variance, 1))
-        diagonal += penalty.curvature(lam.max() / weights.sum())
-        if isinstance(penalty, GeneralPenalty):
-            diagonal = jnp.asarray(penalty.prox_metric(diagonal))
+        diagonal = jnp.asarray(
+            penalty.prox_metric(diagonal + lam.max() / weights.sum() * penalty.l2)
+        )
         return cls(centre=jnp.pad(centre, (1, 0)), inv_scale=diagonal**-0.5)
 
     def scaled_gradient(self, gradient: Array) -> Array:
@@ -77,21 +77,21 @@ def safe_rate(problem: Problem, lam: Array, theta: Array, scales: Scales, batch_
         problem,
         rows=rows._replace(y=jnp.zeros_like(rows.y[:, :1]), weights=bound, offset=None),
         family=Gaussian(),
-        penalty=problem.penalty.least_norm(),
+        penalty=least_norm(problem.penalty),
     )
-    smooth = problem.masked_penalty.smooth_part()
+    smooth = problem.masked_penalty.split()[0]
 
     def multiply(_: Array, v: Array) -> Array:
         v = v / jnp.maximum(jnp.linalg.norm(v), jnp.finfo(v.dtype).tiny)
         v = scales.uncentred(v * scales.inv_scale)
         product = evaluate(textbook.hand_gradient, v, squares, 0 * one, one)
-        if smooth.convex and not smooth.separable:
-            product += smooth.hessian_operator(theta[:1], lam.max())(v)
+        if smooth.traits.convex and not smooth.traits.elastic:
+            product += smooth.curvature(theta[:1], theta[:1], lam.max()).times(v)
         return scales.scaled_gradient(problem.hold_intercept(product))
 
     start = problem.hold_intercept(1.5 + jnp.cos(jnp.arange(theta.shape[1], dtype=lam.dtype) ** 2))
     top = jax.lax.fori_loop(0, _POWER_STEPS, multiply, start[None])
-    ridge = problem.masked_penalty.curvature(lam) * scales.inv_scale**2
+    ridge = lam * problem.masked_penalty.l2 * scales.inv_scale**2
     lipschitz = _POWER_MARGIN * jnp.linalg.norm(top) + ridge.max()
     if batch_size < len(bound):
         # A small batch may be ruled by its heaviest row.

@@ -13,7 +13,7 @@ from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
 from jaxreg.objective.cost import evaluate, nan_if_invalid
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import BasePenalty, BoundPenalty
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
 from jaxreg.parameters import documented
 
@@ -22,22 +22,22 @@ class SplitCost(NamedTuple):
     """J as a smooth function, plus L1 terms and bounds that a proximal step deals with."""
 
     smooth: Callable[[Array], Array]
-    kinks: BoundPenalty  # on all n + 1 coefficients
+    kinks: PenaltyTerm  # on all n + 1 coefficients
     lam: Array  # over the total weight
 
     @classmethod
     def of(cls, problem: Problem, lam: Array, m: Array) -> "SplitCost":
         """From the rows, whose weights add up to about m."""
-        smooth = replace(problem, penalty=problem.penalty.smooth_part())
+        smooth = replace(problem, penalty=problem.penalty.split()[0])
         return cls(
             smooth=partial(evaluate, textbook.cost, problem=smooth, lam=lam, m=m),
-            kinks=problem.masked_penalty.kinks(),
+            kinks=problem.masked_penalty.split()[1],
             lam=lam / m,
         )
 
     def rest(self, theta: Array) -> Array | float:
         """J less its smooth part."""
-        return self.kinks.value(theta, self.lam).sum() if not self.kinks.smooth else 0.0
+        return self.kinks.value(theta, self.lam).sum() if self.kinks.traits.kinked else 0.0
 
     def value(self, theta: Array) -> Array:
         return self.smooth(theta) + self.rest(theta)

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.arrays import Array
 
 
 class Matrix(Protocol):
@@ -38,8 +38,8 @@ class Matrix(Protocol):
     def gram_diagonal(self, h: Array) -> Array:
         """The diagonal of `gram` for each column of h, of shape (q, n + 1)."""
 
-    def class_gram(self, h: Array, coupling: Array, classes: Array, columns: Array) -> Array:
-        """A Gram matrix among (class, column) pairs, which are sorted by class.
+    def class_gram(self, h: Array, coupling: Array | None, entries: Array | None) -> Array:
+        """A Gram matrix among some rising entries of a theta with one row for each class, or all.
 
         Between classes a and b, row i has the weight h_ia if a = b, and else
         -coupling_ia coupling_ib.
@@ -51,18 +51,3 @@ class Block(NamedTuple):
     y: Array  # (m, targets or classes)
     weights: Array  # (m,)
     offset: Array | None  # (m, 1), or the shape of y
-
-    def predictor(self, theta: Array) -> Array:
-        """eta, of shape (m, targets or classes)."""
-        eta = self.X.matvec(theta)
-        return eta if self.offset is None else eta + self.offset
-
-
-def silenced(weights: Array, values: Array) -> Array:
-    """The values of each row, with 0 where a row of weight 0 has overflowed."""
-    xp = namespace(weights, values)
-    return xp.where((weights != 0)[:, None] | xp.isfinite(values), values, 0)
-
-
-def weighted(weights: Array, values: Array) -> Array:
-    return weights[:, None] * silenced(weights, values)

@@ -40,10 +40,12 @@ class DeviceMatrix(NamedTuple):
     def gram_diagonal(self, h: Array) -> Array:
         return matmul(h.T, self.z**2)
 
-    def class_gram(self, h: Array, coupling: Array, classes: Array, columns: Array) -> Array:
-        z = self.z[:, columns]
-        within = matmul((z * h[:, classes]).T, z)
+    def class_gram(self, h: Array, coupling: Array | None, entries: Array | None) -> Array:
+        width = self.z.shape[1]
         if h.shape[1] == 1:
-            return within
-        coupled = z * coupling[:, classes]
+            return DeviceMatrix(self.z if entries is None else self.z[:, entries]).gram(h[:, 0])
+        entries = np.arange(h.shape[1] * width) if entries is None else entries
+        classes, z = entries // width, self.z[:, entries % width]
+        coupled = 0 * z[:1] if coupling is None else z * coupling[:, classes]
+        within = matmul((z * h[:, classes]).T, z)
         return jnp.where(classes[:, None] == classes, within, -matmul(coupled.T, coupled))

@@ -10,10 +10,9 @@ import numpy as np
 from jaxreg.design.block import Block
 from jaxreg.design.host_matrix import ExplicitMatrix, HostMatrix, Stored
 from jaxreg.design.moments import Moments, block_moments, sample_pivot
-from jaxreg.design.protocol import BlockFunction, Sums, added
+from jaxreg.design.protocol import Sums, added
 from jaxreg.design.standardization import Standardization
 from jaxreg.design.views import DenseMatrix, MatrixView
-from jaxreg.linalg.arrays import Array
 
 # A block's linear predictors stay in a core's own cache, and its part of X in the shared one.
 _OUTPUTS_IN_BLOCK = 2**15
@@ -49,7 +48,7 @@ class HostDesign:
     def reweighted(self, weights: np.ndarray) -> Self:
         return replace(self, weights=weights)
 
-    def for_lanes(self, factors: np.ndarray) -> Self:
+    def for_fits(self, factors: np.ndarray) -> Self:
         return self.reweighted(np.multiply(factors, self.weights, dtype=self.y.dtype).T)
 
     def moments(self, with_gram: bool) -> Moments:
@@ -97,33 +96,13 @@ class HostDesign:
     def block(self) -> Block:
         return Block(X=self.X, y=self.y, weights=self.weights, offset=self.offset)
 
-    def blocks(self, outputs: int) -> list[Block]:
+    def blocks_at_hand(self, outputs: int) -> list[Block]:
         if self.whole:
             return [self.block]
         return [self._block(rows) for rows in self._slices(outputs, _LEAST_ROWS)]
 
-    def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
-        results = []
-        for function, args, outputs in jobs:
-            total = None
-            for block in self.blocks(outputs):
-                total = added(total, function(block, *args))
-            results.append(total or ())
-        return results
-
-    def operator(
-        self, prepare: BlockFunction, apply: Callable[..., tuple[Array, ...]]
-    ) -> Callable[[np.ndarray], Sums]:
-        blocks = self.blocks(prepare.outputs)
-        prepared = [prepare.function(block, *prepare.args) for block in blocks]
-
-        def product(v: np.ndarray) -> Sums:
-            total = None
-            for block, kept in zip(blocks, prepared, strict=True):
-                total = added(total, apply(block, v, *kept))
-            return total or ()
-
-        return product
+    def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
+        return added(function(block, *args) for block in self.blocks_at_hand(outputs))
 
     def bucket(self, count: int) -> int:
         return count

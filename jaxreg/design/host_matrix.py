@@ -17,7 +17,7 @@ PIECE = 2**21
 
 
 def densified(x: Stored) -> np.ndarray:
-    return x if isinstance(x, Array) else x.toarray()  # type: ignore[return-value]
+    return x.toarray() if sparse.issparse(x) else x  # type: ignore[union-attr, return-value]
 
 
 def pieces(rows: int, width: int) -> list[slice]:
@@ -80,8 +80,14 @@ class HostMatrix:
     def _column_pairs(self) -> tuple[np.ndarray, np.ndarray]:
         return _pair_products(self.explicit().T)
 
-    def class_gram(self, h: Array, coupling: Array, classes: Array, columns: Array) -> np.ndarray:
-        m, pairs = len(h), (self.shape[1] + 1) ** 2 // 2
+    def class_gram(self, h: Array, coupling: Array | None, entries: Array | None) -> np.ndarray:
+        width = self.shape[1] + 1
+        if h.shape[1] == 1:
+            gram = self.gram(h[:, 0])
+            return gram if entries is None else gram.take(entries, 0).take(entries, 1)
+        every = np.arange(h.shape[1] * width)
+        classes, columns = np.divmod(every if entries is None else entries, width)
+        m, pairs, coupling = len(h), width**2 // 2, 0 * h if coupling is None else coupling
         if m * pairs <= 2 * PIECE and pairs * h.shape[1] ** 2 <= 2 * len(columns) ** 2:
             return self._class_gram_by_pairs(np.asarray(h), np.asarray(coupling), classes, columns)
         edges = np.searchsorted(classes, np.arange(h.shape[1] + 1))

@@ -1,19 +1,18 @@
 """Device rows as the path driver sees them: only the products run in JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
 from jaxreg.design.block import Block
 from jaxreg.design.device import DeviceRows
 from jaxreg.design.device_moments import device_moments
 from jaxreg.design.moments import Moments
-from jaxreg.design.protocol import BlockFunction, Sums, added
-from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
+from jaxreg.design.protocol import Sums, added
+from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array, fetched
 
@@ -46,7 +45,7 @@ class DeviceDesign:
     def take(self, columns: np.ndarray) -> Self:
         return type(self)(self.source.take(columns))
 
-    def for_lanes(self, factors: np.ndarray) -> Self:
+    def for_fits(self, factors: np.ndarray) -> Self:
         rows = self.source.rows
         weights = (rows.weights * self._in_dtype(factors)).T
         return type(self)(self.source._replace(rows=rows._replace(weights=weights)))
@@ -55,21 +54,11 @@ class DeviceDesign:
     def block(self) -> Block:
         return self.source.as_block()
 
-    def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
-        results = [
-            sum_blocks(function, self.source, *self._in_dtype(args), outputs=outputs)
-            for function, args, outputs in jobs
-        ]
-        return [added(None, result) for result in fetched(results)]
+    def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
+        return added([fetched(self.source.sum(function, *self._in_dtype(args), outputs=outputs))])
 
-    def operator(
-        self, prepare: BlockFunction, apply: Callable[..., tuple[Array, ...]]
-    ) -> Callable[[np.ndarray], Sums]:
-        def product(v: np.ndarray) -> Sums:
-            args = Partial(prepare.function), prepare.args, Partial(apply), v
-            return self.sums([BlockFunction(_prepared_call, args, prepare.outputs)])[0]
-
-        return product
+    def blocks_at_hand(self, outputs: int) -> None:
+        return None
 
     def bucket(self, count: int) -> int:
         return power_of_two(count)
@@ -80,13 +69,3 @@ class DeviceDesign:
             return array.astype(self.source.rows.y.dtype) if array.dtype.kind == "f" else array
 
         return jax.tree.map(cast, tree)
-
-
-def _prepared_call(
-    block: Block,
-    prepare: Callable[..., tuple[Array, ...]],
-    args: tuple[object, ...],
-    apply: Callable[..., T],
-    v: Array,
-) -> T:
-    return apply(block, v, *prepare(block, *args))

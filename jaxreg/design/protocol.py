@@ -1,27 +1,37 @@
-"""What the path driver may ask of the data, wherever the rows are."""
+"""What solvers may ask of the data, wherever the rows are."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self, TypeAlias
+import operator
+from collections.abc import Callable, Iterable
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 
+from jaxreg.design.block import Block
 from jaxreg.design.moments import Moments
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
 
-Sums: TypeAlias = tuple[np.ndarray, ...]
+Sums: TypeAlias = tuple[Array, ...]
 
 
-class BlockFunction(NamedTuple):
-    """`function(block, *args)` gives arrays that add up over blocks of rows."""
+class Rows(Protocol):
+    """Standardized rows with their targets and weights, read a block at a time."""
 
-    function: Callable[..., tuple[Array, ...]]
-    args: tuple[object, ...]
-    outputs: int  # how many numbers it holds for each row, which sets the size of a block
+    def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
+        """That of `function(block, *args)`, which holds `outputs` numbers for each row."""
+
+    def blocks_at_hand(self, outputs: int) -> list[Block] | None:
+        """All the blocks, if a solver may keep so many numbers for each row between passes."""
+
+    def take(self, columns: np.ndarray) -> Self:
+        """The intercept's column, and these columns of X."""
+
+    def bucket(self, count: int) -> int:
+        """The size to pad an axis to, where each new shape would compile a program."""
 
 
-class Design(Protocol):
-    """Rows with their targets and weights. Only sums over rows ever leave it, as NumPy arrays."""
+class Design(Rows, Protocol):
+    """The rows of a fit call. Their sums are NumPy arrays."""
 
     def moments(self, with_gram: bool) -> Moments:
         """Those of X and y as they were given."""
@@ -29,25 +39,14 @@ class Design(Protocol):
     def standardized(self, scaling: Standardization) -> Self:
         """A view whose blocks are in these coordinates."""
 
-    def take(self, columns: np.ndarray) -> Self:
-        """Some columns of a standardized design."""
-
-    def for_lanes(self, factors: np.ndarray) -> "Design":
+    def for_fits(self, factors: np.ndarray) -> "Design":
         """With a column of weights for each row of `factors`, which multiplies the rows' own."""
 
-    def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
-        """Each job's sum over all the blocks, from one pass."""
 
-    def operator(
-        self, prepare: BlockFunction, apply: Callable[..., tuple[Array, ...]]
-    ) -> Callable[[np.ndarray], Sums]:
-        """v -> the sum of `apply(block, v, *prepared)`. A design may keep what was prepared."""
-
-    def bucket(self, count: int) -> int:
-        """The size to pad an axis to, where each new shape would compile a program."""
-
-
-def added(total: Sums | None, part: Sequence[Array]) -> Sums:
-    if total is None:
-        return tuple(np.asarray(a, np.float64) for a in part)
-    return tuple(np.add(a, b) for a, b in zip(total, part, strict=True))
+def added(parts: Iterable[Sums]) -> Sums:
+    """The host adds in float64, and holds one part at a time."""
+    total: Sums = ()
+    for part in parts:
+        wide = [np.asarray(a, np.float64) if isinstance(a, np.ndarray) else a for a in part]
+        total = tuple(map(operator.add, total, wide) if total else wide)
+    return total

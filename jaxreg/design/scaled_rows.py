@@ -12,6 +12,7 @@ from jaxreg.design.device import DeviceRows, on_each_device
 from jaxreg.design.device_matrix import DeviceMatrix
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.loops import zeros_like_result
 from jaxreg.linalg.programs import has_room, kernel, on_cpu, room_for
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ def _standardized(rows: DeviceRows, scaling: Standardization) -> DeviceRows:
 
 
 class ScaledRows(NamedTuple):
-    """Each block is cast to y's dtype and standardized when it is read, or all are by `held`."""
+    """`Rows`. Each block is cast to y's dtype and standardized when read, or all are by `held`."""
 
     rows: DeviceRows
     scaling: Standardization | None  # None once rows.x is Z, with its column of ones
@@ -93,6 +94,17 @@ class ScaledRows(NamedTuple):
         rows = self._standardized_rows()
         return Block(X=DeviceMatrix(rows.x), y=rows.y, weights=rows.weights, offset=rows.offset)
 
+    def sum(self, function: Callable[..., T], *args: object, outputs: int) -> T:
+        return sum_blocks(function, self, *args, outputs=outputs)
+
+    def blocks_at_hand(self, outputs: int) -> list[Block] | None:
+        whole = self.scaling is None and self.rows.layout.mesh is None
+        small = self.shape[0] <= room_for(outputs, self.rows.y.dtype)
+        return [self.as_block()] if whole and small else None
+
+    def bucket(self, count: int) -> int:
+        return count
+
     def block_size(self, outputs: int) -> int:
         """How many rows to read at once, for work that holds so many numbers for each."""
         if self.rows.layout.whole:
@@ -100,11 +112,6 @@ class ScaledRows(NamedTuple):
         outputs = max(outputs, 0 if self.scaling is None else self.rows.shape[1])
         most = max(room_for(_TEMPORARIES * outputs, self.rows.y.dtype), _LEAST_ROWS)
         return min(most, max(_IN_CACHE // outputs, _FULL_SPEED_ROWS)) if on_cpu() else most
-
-
-def _zeros_like_result(function: Callable[[Array], T]) -> T:
-    shapes = jax.eval_shape(function, jnp.int32(0))
-    return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
 
 
 def _every_row(function: Callable[[DeviceRows], T], rows: DeviceRows, most: int) -> T:
@@ -121,7 +128,7 @@ def _every_row(function: Callable[[DeviceRows], T], rows: DeviceRows, most: int)
         fresh = start + jnp.arange(size) >= i * size
         return function(part._replace(weights=jnp.where(fresh, part.weights.T, 0).T))
 
-    zero = _zeros_like_result(one)
+    zero = zeros_like_result(lambda: one(jnp.int32(0)))
     return jax.lax.fori_loop(0, count, lambda i, s: jax.tree.map(jnp.add, s, one(i)), zero)
 
 
@@ -135,7 +142,7 @@ def _rows_with_weight(function: Callable[[DeviceRows], T], rows: DeviceRows, mos
         part = rows.pick(lambda a: a[order[place]])
         return function(part._replace(weights=jnp.where(place < used, part.weights, 0)))
 
-    count, zero = -(-used // size), _zeros_like_result(one)
+    count, zero = -(-used // size), zeros_like_result(lambda: one(jnp.int32(0)))
     return jax.lax.fori_loop(0, count, lambda i, s: jax.tree.map(jnp.add, s, one(i)), zero)
 
 

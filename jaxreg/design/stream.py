@@ -1,14 +1,13 @@
 """Rows that are read afresh for each pass."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxreg.design.moments import Moments, merge
-from jaxreg.design.protocol import BlockFunction, Design, Sums, added
+from jaxreg.design.protocol import Design, Sums, added
 from jaxreg.design.standardization import Standardization
-from jaxreg.linalg.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -30,25 +29,14 @@ class StreamDesign:
     def take(self, columns: np.ndarray) -> "StreamDesign":
         return StreamDesign(lambda: (part.take(columns) for part in self.parts()), self.padding)
 
-    def for_lanes(self, factors: np.ndarray) -> Design:
+    def for_fits(self, factors: np.ndarray) -> Design:
         raise NotImplementedError("A stream's rows are not at hand to be weighted.")
 
-    def sums(self, jobs: Sequence[BlockFunction]) -> list[Sums]:
-        totals: list[Sums | None] = [None] * len(jobs)
-        for part in self.parts():
-            totals = list(map(added, totals, part.sums(jobs)))
-        return [total or () for total in totals]
+    def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
+        return added(part.sum(function, *args, outputs=outputs) for part in self.parts())
 
-    def operator(
-        self, prepare: BlockFunction, apply: Callable[..., tuple[Array, ...]]
-    ) -> Callable[[np.ndarray], Sums]:
-        def product(v: np.ndarray) -> Sums:
-            total = None
-            for part in self.parts():
-                total = added(total, part.operator(prepare, apply)(v))
-            return total or ()
-
-        return product
+    def blocks_at_hand(self, outputs: int) -> None:
+        return None
 
     def bucket(self, count: int) -> int:
         return self.padding(count)

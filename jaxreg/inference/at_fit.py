@@ -5,12 +5,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from jaxreg.linalg.arrays import ratio
 from jaxreg.linalg.dense import eigh
 from jaxreg.linalg.products import matmul
-from jaxreg.linalg.segments import ratio
-from jaxreg.paths.curvature import Anchor, whiten
-from jaxreg.paths.losses import Request
-from jaxreg.paths.problem import ScaledProblem
+from jaxreg.newton.hessians.whitened import whiten
+from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.state import Point
+from jaxreg.objective.penalties import PenaltyTerm
 
 
 def inverse_root(matrix: np.ndarray, eps: float) -> np.ndarray:
@@ -40,18 +41,17 @@ class CurvatureAtFit(NamedTuple):
             return cls(entries, *np.zeros((3, 0, 0)))
         # The Hessian is taken where the fit is, with coefficients at their bounds in place.
         used = np.union1d(entries, np.flatnonzero(theta))
-        whole = problem.restricted(used).loss.evaluate([Request(theta[None, used], anchor=0)])
-        assert whole[0].hessian is not None
-        inner, active = used.searchsorted(entries), problem.restricted(entries)
-        hessian = whole[0].hessian.take(inner, 0).take(inner, 1)
-        pin = hessian.trace() / len(entries)
-        if problem.penalty.separable:
-            smooth = replace(active, penalty=active.penalty.smooth_part())
-            added = smooth.with_penalty(0 * hessian, lam, pin)
-            basis = np.asarray(whiten(smooth, Anchor(lam, theta[entries], 0.0, hessian)).basis)
+        inner, active = used.searchsorted(entries), problem.restricted(entries).at(np.array(lam))
+        hessian = np.asarray(problem.restricted(used).loss.hessian(theta[used]))
+        hessian, at = hessian.take(inner, 0).take(inner, 1), theta[None, entries]
+        bend = active.penalty.curvature(at, at, active.lam)
+        added = np.diag(bend.diagonal[0]) if bend.matrices is None else np.array(bend.matrices()[0])
+        if elastic := problem.penalty.traits.elastic:
+            active = replace(active, penalty=PenaltyTerm(active.penalty.l2))
+        added += active.pinned(hessian) - hessian
+        if elastic:
+            basis = np.asarray(whiten(active, Point.with_hessian(at, hessian)).basis)
         else:
-            bend = np.asarray(active.penalty.hessian(theta[entries], lam))
-            added = active.with_penalty(bend, 0.0, pin)
             basis = inverse_root(hessian + added, problem.eps)
         return cls(entries=entries, hessian=hessian, added=added, basis=basis)
 

@@ -13,12 +13,12 @@ import numpy as np
 from jaxreg.design.block import Block
 from jaxreg.inference.at_fit import CurvatureAtFit
 from jaxreg.inference.jackknife import Influences, by_groups, by_rows
+from jaxreg.linalg.arrays import ratio
 from jaxreg.linalg.dense import eigh
 from jaxreg.linalg.products import crossproduct, matmul
-from jaxreg.linalg.segments import ratio
+from jaxreg.newton import derivatives
+from jaxreg.newton.derivatives import Response
 from jaxreg.objective.families import NegativeBinomial
-from jaxreg.paths import block_sums
-from jaxreg.paths.block_sums import Response
 from jaxreg.paths.regression import Regression
 
 _INVOLVED = 1e-6  # a coefficient's least share in a flat direction, above rounding
@@ -120,10 +120,10 @@ class Covariance:
 
     def _read(self, block: Block, group: np.ndarray | None) -> _Rows:
         parts = (
-            block_sums.predictor(block, self.response, self.theta[None].astype(block.y.dtype))[0],
+            derivatives.predictor(block, self.response, self.theta[None].astype(block.y.dtype))[0],
             self.response.column(block.y),
             block.weights[:, None],
-            block_sums.times(block, self.directions.astype(block.y.dtype)),
+            derivatives.times(block, self.directions.astype(block.y.dtype)),
         )
         eta, y, weights, changes = (np.array(part, float) for part in jax.device_get(parts))
         return _Rows(eta=eta, y=y, weights=weights, changes=changes, group=group)

@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxreg.inference.at_fit import CurvatureAtFit, active_entries
 from jaxreg.linalg.arrays import SQUARE_LIMIT
-from jaxreg.paths.problem import ScaledProblem
+from jaxreg.newton.problem import ScaledProblem
 from jaxreg.paths.regression import Regression
 
 _CHEAP = 1024  # coefficients whose Hessian is factored even where the fit itself needed none
+_DENSE_CELLS = 2**24
 
 
 def degrees_of_freedom(
@@ -23,14 +24,14 @@ def degrees_of_freedom(
     """
     if (
         regression.plan.compress
-        and regression.penalty.smooth
-        and regression.penalty.penalized().any()
+        and regression.penalty.traits.ridge
+        and regression.penalty.penalized.any()
     ):
-        narrow, compression = regression.compressed
-        regression, theta = narrow, compression.narrowed(theta, regression.scaling)
+        narrow, span = regression.compressed
+        regression, theta = narrow, np.asarray(span.narrowed(theta))
     joined, found = regression.joined, []
     scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(len(lams) // joined, -1)
-    same_hessian = regression.family.quadratic and regression.penalty.smooth
+    same_hessian = regression.family.quadratic and regression.penalty.traits.ridge
     by_lam: dict[float, np.ndarray] = {}
     for target, own in enumerate(scaled):
         lam = float(lams[target] / regression.moments.weight)
@@ -39,7 +40,7 @@ def degrees_of_freedom(
             entries, shares = active_entries(problem, own, lam), np.zeros(problem.size)
             if unique and _each_counts_one(problem, lam):
                 shares[entries] = 1
-            elif insist or _is_affordable(problem, len(entries), lam):
+            elif insist or _is_affordable(regression, len(entries), lam):
                 shares[entries] = CurvatureAtFit.of(problem, own, lam).degrees_of_freedom()
             else:
                 return None
@@ -49,10 +50,14 @@ def degrees_of_freedom(
 
 
 def _each_counts_one(problem: ScaledProblem, lam: float) -> bool:
-    straight = not lam or (problem.penalty.separable and not problem.penalty.curvature(lam).any())
+    straight = not lam or (problem.penalty.traits.elastic and not problem.penalty.l2.any())
     return straight and problem.family.n_outputs == 1
 
 
-def _is_affordable(problem: ScaledProblem, size: int, lam: float) -> bool:
-    small = size <= _CHEAP or (size <= SQUARE_LIMIT and problem.plan.factors(size))
-    return small and not (lam and problem.penalty.known_by_prox)
+def _is_affordable(regression: Regression, size: int, lam: float) -> bool:
+    plan = regression.plan
+    small = size <= _CHEAP or (size <= SQUARE_LIMIT and plan.gram)
+    if regression.family.couples_rows and plan.shape.stored is not None:
+        # Cox's Hessian makes each column dense, which the fit to a sparse X need not do.
+        small &= size * (plan.shape.rows or 0) <= _DENSE_CELLS
+    return small and not (lam and regression.penalty.traits.known_by_prox)

@@ -3,9 +3,10 @@
 import numpy as np
 
 from jaxreg.design.moments import Moments
+from jaxreg.linalg.pencil import SOUND, Pencil, cholesky_whitening, typical_lam
 from jaxreg.linalg.products import matmul
+from jaxreg.newton.ridge import gram_error
 from jaxreg.paths.regression import Regression
-from jaxreg.paths.ridge import RidgeFactors
 
 
 def squared_errors(theta: np.ndarray, held: Moments, eps: float) -> tuple[np.ndarray, float]:
@@ -29,11 +30,13 @@ def ridge_errors(trained: Regression, held: Moments, lams: np.ndarray) -> tuple[
     term into sums over k alone, so the matrix products are done once for all lams.
     """
     fitted, test, eps = trained.gram, trained.scaling.gram(held), trained.eps
-    lams, ridge = lams / trained.moments.weight, trained.scaled_penalty.curvature(1.0)
-    factors = RidgeFactors.of(np.asarray(fitted.zz), np.asarray(ridge), lams, eps)
-    if factors is None:
+    lams, ridge = lams / trained.moments.weight, trained.scaled_penalty.l2
+    lam = np.clip(typical_lam(ridge), lams.min(), lams.max())
+    whitening, growth = cholesky_whitening(fitted.zz + np.diag(lam * ridge + ~trained.scaling.live))
+    if not growth * eps < SOUND:
         return np.zeros((len(lams), trained.targets)), np.inf
-    (basis, s, lam), divisors = factors.pencil, factors.divisors
+    basis, s, _ = pencil = Pencil.of(whitening, ridge, lam, rotate=np.ptp(lams) > 0)
+    divisors = pencil.divisors(lams[:, None])
     a, coupling = matmul(fitted.zy, basis), matmul(basis.T, matmul(test.zz, basis))
     gaps, speed = s[:, None] - s, (abs(lams - lam)[:, None] / divisors).max(0)
     # For nearly equal d_j and d_k, the mean of 1 / d^2 is right to second order.
@@ -43,7 +46,9 @@ def ridge_errors(trained: Regression, held: Moments, lams: np.ndarray) -> tuple[
     linear = 2 * (far - a * matmul(test.zy, basis))
     errors = np.asarray(test.yy + matmul(1 / divisors, linear.T) + matmul(divisors**-2, near.T))
     noise = eps * (test.yy + matmul(1 / divisors, abs(linear).T))
-    return errors, max(factors.error.max(), _relative(np.asarray(noise), errors))
+    return errors, max(
+        gram_error(pencil, lams[:, None], eps).max(), _relative(np.asarray(noise), errors)
+    )
 
 
 def _relative(noise: np.ndarray, errors: np.ndarray) -> float:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from jaxreg.linalg.cg import conjugate_gradients, row_dots
+from jaxreg.linalg.arrays import dot
+from jaxreg.linalg.cg import conjugate_gradients
 from jaxreg.linalg.products import crossproduct, matmul, row_grams
 
 _MOST_PASSES = 200  # groups of ordinary leverage need under ten
@@ -47,7 +48,7 @@ def by_rows(
         lost |= _involved(along[decides], reach, eps)
         if jackknife:
             gains = np.where(decides, 0, 1 / (1 - leverages * ~decides))
-            moves = moves + np.einsum("il,ild->id", gains * row_dots(along, moves[:, None]), along)
+            moves = moves + np.einsum("il,ild->id", gains * np.vecdot(along, moves[:, None]), along)
         meat += crossproduct(moves * counts[:, None] ** 0.5)
     return meat, lost
 
@@ -71,19 +72,19 @@ def by_groups(
         """(I - A) v, with a row of v for each group."""
         own = np.zeros(v.shape)
         for _, roots, _, group in blocks():
-            change = row_dots(roots, v[group][:, None])
+            change = np.vecdot(roots, v[group][:, None])
             _add_by_group(own, group, np.einsum("ik,ikd->id", change, roots))
         return v - own
 
     def solved(shift: float, rhs: np.ndarray, tol: float) -> np.ndarray:
-        enough = tol**2 * (row_dots(rhs, rhs) + eps**0.5 * row_dots(rhs, rhs).mean())
+        enough = tol**2 * (dot(rhs, rhs) + eps**0.5 * dot(rhs, rhs).mean())
         return conjugate_gradients(
             times=lambda v: without_group(v) + shift * v,
             rhs=rhs,
             precondition=np.copy,
-            solved=lambda _, residual: row_dots(residual, residual) <= enough,
+            solved=lambda search: search.size <= enough,
             limit=_MOST_PASSES,
-        )[0]
+        ).x
 
     moves = np.zeros((groups, len(reach)))
     for block in blocks():

@@ -12,9 +12,10 @@ from jaxreg.inference.at_fit import CurvatureAtFit, active_entries
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, namespace
 from jaxreg.linalg.pencil import Pencil, typical_lam
 from jaxreg.linalg.products import matmul, row_grams
-from jaxreg.paths import block_sums
-from jaxreg.paths.block_sums import Response
-from jaxreg.paths.curvature import Anchor, whiten
+from jaxreg.newton import derivatives
+from jaxreg.newton.derivatives import Response
+from jaxreg.newton.hessians.whitened import whiten
+from jaxreg.newton.state import Point
 from jaxreg.paths.regression import Regression
 from jaxreg.wording import option
 
@@ -35,13 +36,13 @@ class RidgeSmoother:
         _check_size(regression.penalty.size + 1)
         self.live = np.flatnonzero(regression.scaling.inv_scale)
         problem = regression.scaled(from_rows=True).restricted(self.live)
-        ridge = problem.penalty.curvature(1.0)
+        ridge = problem.penalty.l2
         lam = float(typical_lam(ridge))
         if problem.rows > problem.size:  # a smaller lam resolves small eigenvalues better
             lam = max(min(lam, lams.max()), 1e-6 * lam)
         zz = np.asarray(regression.gram.zz)[np.ix_(self.live, self.live)]
-        anchor = Anchor(lam=lam, theta=problem.null, damping=0.0, hessian=zz)
-        pencil = Pencil.of(whiten(problem, anchor).basis, ridge, lam, rotate=True)
+        whitening = whiten(problem.at(np.array(lam)), Point.with_hessian(problem.null[None], zz))
+        pencil = Pencil.of(whitening.basis, ridge, lam, rotate=True)
         penalized = lam * pencil.spectrum
         fitted = 1 - penalized
         penalized = np.where(penalized > 10 * self.eps * penalized.max(), penalized, 0)
@@ -98,7 +99,7 @@ class OneStep:
         """For standardized rows: eta without each row, y, and each one's leverage."""
         xp, family, z = namespace(rows.y), self.response.family, rows.X.take(self.columns)
         u = xp.stack([z.matvec(basis) for basis in self.bases], axis=1)
-        eta = block_sums.predictor(rows, self.response, self.theta)[0]
+        eta = derivatives.predictor(rows, self.response, self.theta)[0]
         reach = rows.weights[:, None, None] * row_grams(u)
         eta, y, reach = jax.device_get((eta, self.response.column(rows.y), reach))
         eye = np.eye(family.n_outputs)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from jaxreg.newton.problem import ScaledProblem
 from jaxreg.objective.status import SEPARABLE
-from jaxreg.paths.losses import Request
-from jaxreg.paths.problem import Fits, ScaledProblem
+from jaxreg.paths.fits import Fits
 from jaxreg.paths.regression import Regression
 
 _MOST_COEFFICIENTS = 1024  # past this, the largest effects are named without a Hessian
@@ -15,9 +15,7 @@ _LEADING = 0.2  # where all have none, the effects of this share of the largest 
 
 
 def _inflated(problem: ScaledProblem, theta: np.ndarray) -> np.ndarray:
-    requests = [Request(at[None], anchor=0) for at in (problem.null, theta)]
-    null, fitted = (found.hessian for found in problem.loss.evaluate(requests))
-    assert null is not None and fitted is not None
+    null, fitted = (np.asarray(problem.loss.hessian(at)) for at in (problem.null, theta))
     null = null + _LOOSE * np.diag(null.diagonal())
     before, after = (np.linalg.inv(h).diagonal() for h in (null, fitted + _JITTER * null))
     return ~(abs(after) < _INFLATED * before)
@@ -32,8 +30,8 @@ def separating_columns(regression: Regression, fits: Fits, lams: np.ndarray) -> 
     theta = np.asarray(regression.scaling.to_scaled(fits.theta[at])).reshape(-1, problem.size)[
         target
     ]
-    free = (problem.inv_scale > 0) & ~(problem.penalty.penalized() & (lam > 0))
-    free |= (theta != 0) & (not problem.penalty.convex)
+    free = (problem.inv_scale > 0) & ~(problem.penalty.penalized & (lam > 0))
+    free |= (theta != 0) & (not problem.penalty.traits.convex)
     suspect, used = free.copy(), np.flatnonzero(free | (theta != 0))
     if len(used) <= _MOST_COEFFICIENTS:
         suspect[used] &= _inflated(problem.restricted(used), theta[used])

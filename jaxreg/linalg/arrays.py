@@ -1,5 +1,6 @@
 """The two kinds of array. A formula that asks its arguments for their namespace runs on both."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import TypeAlias, TypeVar
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Array: TypeAlias = jax.Array | np.ndarray
+Operator: TypeAlias = Callable[[Array], Array]  # a linear map of each row
 T = TypeVar("T")
 
 # The most coefficients for which a square matrix is ever built (128 MB in float64).
@@ -24,6 +26,24 @@ def namespace(*arrays: object) -> ModuleType:
 
 def epsilon(a: Array) -> float:
     return float(np.finfo(a.dtype).eps)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Of each row with its match, as a column."""
+    if namespace(a, b) is np:
+        return np.vecdot(a, b)[..., None]
+    return (a * b).sum(-1, keepdims=True)
+
+
+def largest(a: Array) -> Array:
+    """The largest magnitude in each row, as a column."""
+    return abs(a).max(-1, keepdims=True)
+
+
+def ratio(a: Array | float, b: Array) -> Array:
+    """a / b where b is positive, and else 0, in value and in every derivative."""
+    xp = namespace(a, b)
+    return xp.where(b > 0, a / xp.where(b > 0, b, 1), 0)
 
 
 def is_traced(tree: object) -> bool:

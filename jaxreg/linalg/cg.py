@@ -1,37 +1,51 @@
-"""Conjugate gradients on the host, for many systems at once (Hestenes and Stiefel, 1952)."""
+"""Conjugate gradients (Hestenes and Stiefel, 1952), for one system in each row."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
+from jaxreg.linalg.arrays import Array, Operator, dot, namespace, ratio
+from jaxreg.linalg.loops import repeat
 
 
-def row_dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.vecdot(a, b)
+class Search(NamedTuple):
+    x: Array
+    residual: Array  # rhs - times(x)
+    size: Array  # its square in the preconditioner's norm
+    direction: Array
+    going: Array
+    steps: Array | int
 
 
 def conjugate_gradients(
-    times: Callable[[np.ndarray], np.ndarray],
-    rhs: np.ndarray,
-    precondition: Callable[[np.ndarray], np.ndarray],
-    solved: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    times: Operator,
+    rhs: Array,
+    precondition: Operator,
+    solved: Callable[[Search], Array],
     limit: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """x with times(x) = rhs in each row, and the residual that is left.
+) -> Search:
+    """x with times(x) = rhs. A row stops once it is `solved`, or meets a flat direction."""
 
-    `precondition` is a rough inverse of `times`. A row stops once `solved(x, residual)` says so.
-    """
-    x, residual, direction = np.zeros(rhs.shape), rhs.copy(), precondition(rhs)
-    size = row_dots(residual, direction)
-    for _ in range(limit):
-        going = ~solved(x, residual) & (size > 0)
-        if not going.any():
-            break
-        product = times(direction)
-        curvature = row_dots(direction, product)
-        length = np.where(going & (curvature > 0), size / curvature, 0)[:, None]
-        x += length * direction
-        residual -= length * product
+    def judged(search: Search) -> Search:
+        return search._replace(going=search.going & (search.size > 0) & ~solved(search))
+
+    def step(search: Search) -> Search:
+        product = times(search.direction)
+        length = search.going * ratio(search.size, dot(search.direction, product))
+        residual = search.residual - length * product
         scaled = precondition(residual)
-        size, before = row_dots(residual, scaled) * (length[:, 0] > 0), size
-        direction = scaled + np.where(size > 0, size / before, 0)[:, None] * direction
-    return x, residual
+        size = dot(residual, scaled)
+        return judged(
+            Search(
+                x=search.x + length * search.direction,
+                residual=residual,
+                size=size,
+                direction=scaled + search.going * ratio(size, search.size) * search.direction,
+                going=length > 0,
+                steps=search.steps + 1,
+            )
+        )
+
+    first = precondition(rhs)
+    size, x = dot(rhs, first), namespace(rhs).zeros_like(rhs)
+    start = Search(x=x, residual=rhs, size=size, direction=first, going=size > 0, steps=0)
+    return repeat(lambda search: search.going & (search.steps < limit), step, judged(start))

@@ -1,18 +1,64 @@
 """Dense factorizations, by SciPy's LAPACK for NumPy arrays and by JAX for the rest."""
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+from scipy.linalg.lapack import dpotrf, dtrtri, dtrtrs
 
 from jaxreg.linalg import lapack
-from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.arrays import Array, namespace
 
 
-def diagonal_of(matrix: Array) -> Array:
+def diagonal_of(matrices: Array) -> Array:
     """JAX's own `diagonal` is a gather, which takes longer to compile."""
-    if isinstance(matrix, np.ndarray):
-        return matrix.diagonal()
-    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0).sum(0)
+    if isinstance(matrices, np.ndarray):
+        return matrices.diagonal(0, -2, -1)
+    return jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), matrices, 0).sum(-1)
+
+
+def masked(matrices: Array, kept: Array, diagonal: Array) -> Array:
+    """For each row of `kept`, a matrix with this diagonal and only those rows and columns."""
+    if namespace(matrices, kept, diagonal) is jnp:
+        rest = jnp.where(kept[:, None] & kept[..., None], matrices, 0)
+        return jnp.where(jnp.eye(kept.shape[1], dtype=bool), diagonal[..., None], rest)
+    stack = np.empty((*kept.shape, kept.shape[1]))
+    stack[:] = matrices
+    stack[~kept] = stack.mT[~kept] = 0
+    np.einsum("fii->fi", stack)[:] = diagonal
+    return stack
+
+
+def _for_each(routine: Callable[..., Array], *stacks: Array) -> Array:
+    if len(stacks[0]) == 1:  # which is quicker to compile
+        return routine(*(stack[0] for stack in stacks))[None]
+    return jax.vmap(routine)(*stacks)
+
+
+def cholesky(stack: Array) -> Array:
+    """Lower triangular factors, with NaN for one that fails. The host overwrites the stack."""
+    if not isinstance(stack, np.ndarray):
+        return _for_each(lapack.cholesky, stack)
+    failed = [dpotrf(matrix, False, False, True)[1] for matrix in stack.mT]
+    stack[np.flatnonzero(failed)] = np.nan
+    return stack
+
+
+def solve_triangular(roots: Array, rhs: Array, transposed: bool) -> Array:
+    """With each factor from `cholesky`, or its transpose, for one row of `rhs`."""
+    if not isinstance(roots, np.ndarray):
+        return _for_each(lapack.solve_backward if transposed else lapack.solve_forward, roots, rhs)
+    pairs = zip(roots.mT, rhs, strict=True)
+    return np.array([dtrtrs(upper, row, False, not transposed)[0] for upper, row in pairs])
+
+
+def solve(stack: Array, rhs: Array) -> Array:
+    """By LU, for each matrix of the stack and one row of `rhs`."""
+    if namespace(stack, rhs) is jnp:
+        return _for_each(lapack.solve, stack, rhs)
+    return np.linalg.solve(stack, rhs[..., None])[..., 0]
 
 
 def inverse_root(matrix: Array) -> Array:
@@ -20,16 +66,16 @@ def inverse_root(matrix: Array) -> Array:
     if not isinstance(matrix, np.ndarray):
         eye = jnp.eye(len(matrix), dtype=matrix.dtype)
         return lapack.solve_forward(lapack.cholesky(matrix), eye).T
-    root, failed = scipy.linalg.lapack.dpotrf(matrix.T)
-    if failed:
-        return np.full_like(matrix, np.nan)
-    return scipy.linalg.lapack.dtrtri(root, overwrite_c=True)[0]
+    root, failed = dpotrf(matrix.T)
+    return np.full_like(matrix, np.nan) if failed else dtrtri(root, overwrite_c=True)[0]
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
     if not isinstance(matrix, np.ndarray):
         return lapack.eigh(matrix)
+    if not np.isfinite(matrix).all():  # as in JAX, and where SciPy would raise
+        return matrix[0] * np.nan, matrix * np.nan
     return scipy.linalg.eigh(matrix.T, driver="evd", check_finite=False)
 
 

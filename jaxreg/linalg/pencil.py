@@ -25,7 +25,7 @@ class Pencil(NamedTuple):
     def of(cls, whitening: Array, diagonal: Array, lam: Array | float, rotate: bool) -> "Pencil":
         """Without `rotate` there is no eigendecomposition, and only `lam` itself is exact."""
         if not rotate:
-            return cls(whitening, matmul(diagonal, whitening**2), lam)
+            return cls(whitening, (diagonal[:, None] * whitening**2).sum(0), lam)
         spectrum, vectors = dense.eigh(matmul(whitening.T * diagonal, whitening))
         return cls(matmul(whitening, vectors), spectrum.clip(0), lam)
 
@@ -74,11 +74,9 @@ def rough_whitening(system: Array, eps: float) -> Array:
 
 
 class Whitening(NamedTuple):
-    """For a singular system, `projector` moves a solution along the null space to least norm."""
-
     basis: Array  # with a column of zeros for each null direction
-    projector: Array
-    singular: Array | bool
+    excess: Array  # projects a solution on its part in the null space that least norm would lack
+    singular: Array
 
 
 def refined_whitening(rough: Array, whitened: Array, norm: Array, eps: float) -> Whitening:
@@ -87,12 +85,12 @@ def refined_whitening(rough: Array, whitened: Array, norm: Array, eps: float) ->
     null, basis = values < eps**0.7, matmul(rough, vectors)
     span = dense.qr(basis)[0] * null  # the null vectors come first
     basis = xp.where(null, 0, basis * xp.where(null, 1, values) ** -0.5)
-    projector = _least_norm(matmul(span, span.T), norm, eps)
-    return Whitening(basis=matmul(projector, basis), projector=projector, singular=null.any())
+    excess = _excess(matmul(span, span.T), norm, eps)
+    return Whitening(basis=basis - matmul(excess, basis), excess=excess, singular=null.any())
 
 
-def _least_norm(null: Array, norm: Array, eps: float) -> Array:
-    """The oblique projector that removes `null`, an orthogonal projector, at the least norm."""
+def _excess(null: Array, norm: Array, eps: float) -> Array:
+    """The projector with the range of `null`, an orthogonal one, that is orthogonal in `norm`."""
     xp = namespace(null)
     eye = xp.eye(len(null), dtype=null.dtype)
     # Rounding must not tie a null direction to an unrelated column of a very different scale.
@@ -101,4 +99,4 @@ def _least_norm(null: Array, norm: Array, eps: float) -> Array:
     norm = xp.clip(norm * typical_lam(involved), eps**0.4, eps**-0.4)
     system = matmul(null * norm, null) + matmul((eye - null) * norm, eye - null)
     root = dense.inverse_root(system)
-    return eye - matmul(root, matmul(root.T, null * norm))
+    return matmul(root, matmul(root.T, null * norm))

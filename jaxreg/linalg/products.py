@@ -24,7 +24,7 @@ def matmul(a: jax.Array, b: Array) -> jax.Array: ...
 @overload
 def matmul(a: Array, b: Array) -> Array: ...
 def matmul(a: Array, b: Array) -> Array:
-    """a @ b. On the host, b is a vector or a matrix."""
+    """a @ b."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return _host_matmul(a, b)
     # A GPU's default would round float32 inputs to about three digits.
@@ -44,7 +44,7 @@ def weighted_totals(values: Array, weights: Array) -> Array:
 
 
 def _host_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.size * b.size <= _SINGLE_THREADED * len(b):
+    if b.ndim > 2 or a.size * b.size <= _SINGLE_THREADED * len(b):
         return a @ b
     if a.ndim != 2 or b.ndim != 2:
         product = _host_matmul(a.reshape(-1, len(b)), b.reshape(len(b), -1))

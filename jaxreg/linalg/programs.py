@@ -74,7 +74,7 @@ def can_receive(size: float) -> bool:
 
 
 def room_for(numbers: int, dtype: DTypeLike) -> int:
-    """How many rows or lanes to work on at once, if each needs so many temporary numbers."""
+    """How many rows or fits to work on at once, if each needs so many temporary numbers."""
     room = _CPU_BYTES if on_cpu() else int(card_memory() * _CARD_SHARE)
     return max(room // (max(numbers, 1) * np.dtype(dtype).itemsize), 1)
 

@@ -6,13 +6,16 @@ import numpy as np
 from jaxreg.linalg.arrays import Array, namespace
 
 
-def totals(values: Array, label: Array) -> Array:
-    """For each entry of the last axis, the sum of those with its label (0 to the axis' size)."""
+def totals(values: Array, label: Array, labels: int | None = None) -> Array:
+    """For each entry of the last axis, the sum of those with its label.
+
+    By default, labels go from 0 to the size of that axis.
+    """
+    labels = labels or len(label) + 1
     if namespace(values, label) is jnp:
-        sums = jnp.zeros((*values.shape[:-1], len(label) + 1), values.dtype)
+        sums = jnp.zeros((*values.shape[:-1], labels), values.dtype)
         return sums.at[..., label].add(values)[..., label]
-    rows = values.size // max(len(label), 1)
-    bins = (label + (len(label) + 1) * np.arange(rows)[:, None]).ravel()
+    bins = (label + labels * np.arange(values.size // max(len(label), 1))[:, None]).ravel()
     return np.bincount(bins, values.ravel()).take(bins).reshape(values.shape)
 
 
@@ -24,9 +27,3 @@ def scattered(values: Array, places: Array, size: int) -> Array:
     whole = np.zeros(shape, values.dtype)
     whole[..., places] = values
     return whole
-
-
-def ratio(a: Array | float, b: Array) -> Array:
-    """a / b where b is positive, and else 0, in value and in every derivative."""
-    xp = namespace(a, b)
-    return xp.where(b > 0, a / xp.where(b > 0, b, 1), 0)

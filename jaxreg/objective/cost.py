@@ -15,7 +15,7 @@ from jaxreg.objective import textbook
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.families.guarded import Guarded
-from jaxreg.objective.penalties import BasePenalty, BoundPenalty
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm
 from jaxreg.objective.problem import (
     Problem,
     as_array,
@@ -28,7 +28,7 @@ from jaxreg.objective.problem import (
 )
 from jaxreg.parameters import documented
 
-Formula = Callable[[Array, textbook.Data, Array, BaseFamily, BoundPenalty], Array]
+Formula = Callable[[Array, textbook.Data, Array, BaseFamily, PenaltyTerm], Array]
 
 
 def evaluate(formula: Formula, theta: Array, problem: Problem, lam: Array, m: Array) -> Array:
@@ -41,7 +41,7 @@ def evaluate(formula: Formula, theta: Array, problem: Problem, lam: Array, m: Ar
         m: Array,
         lam: Array,
         family: BaseFamily,
-        penalty: BoundPenalty,
+        penalty: PenaltyTerm,
     ) -> Array:
         data = textbook.Data(X=rows.x, y=rows.y, weights=rows.weights, offset=rows.offset, m=m)
         family = Guarded(family, rows.weights) if problem.weighted else family
@@ -67,7 +67,7 @@ def _checked(formula: Formula, theta: Array, problem: Problem, lam: Array) -> ja
 @kernel()
 def _cost(theta: Array, problem: Problem, lam: Array) -> jax.Array:
     value, slopes = _checked(textbook.cost, theta, problem, lam), theta[textbook.MASK]
-    if problem.penalty.bounded:
+    if problem.penalty.traits.bounded:
         value += jnp.where((problem.penalty.clip(slopes) != slopes).any(), jnp.inf, 0)
     return value
 

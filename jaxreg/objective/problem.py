@@ -10,11 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreg.design.device import DeviceRows, Layout
+from jaxreg.design.host_matrix import densified
 from jaxreg.linalg.arrays import Array, is_traced, namespace, refuse_jax_sparse
 from jaxreg.linalg.programs import note_shape
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
-from jaxreg.objective.penalties import BasePenalty, BoundPenalty, as_penalty
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm, as_penalty
 
 A = TypeVar("A", bound=Array)
 
@@ -26,12 +27,10 @@ class Problem:
 
     rows: DeviceRows
     family: BaseFamily
-    penalty: BoundPenalty  # on the n slopes
+    penalty: PenaltyTerm  # on the n slopes
     intercept: bool = field(metadata={"static": True})
     output_shape: tuple[int, ...] = field(metadata={"static": True})  # () for a 1-D y
     weighted: bool = field(metadata={"static": True})  # if not, every weight is 1
-    # If not, an ill-conditioned Hessian ends the fit, and its slow cure need not be compiled.
-    careful: bool = field(default=True, metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:
@@ -40,12 +39,12 @@ class Problem:
     @property
     def target_shape(self) -> tuple[int, ...]:
         """That of the separate fits. Classes are one fit, as are targets that a penalty joins."""
-        return () if self.family.n_outputs > 1 or self.penalty.joint else self.output_shape
+        return () if self.family.n_outputs > 1 or self.penalty.traits.joint else self.output_shape
 
     @property
-    def masked_penalty(self) -> BoundPenalty:
+    def masked_penalty(self) -> PenaltyTerm:
         """The penalty on all n + 1 coefficients, with the mask [0, factor_1, ..., factor_n]."""
-        return self.penalty.with_intercept(self.intercept)
+        return self.penalty.with_intercept()
 
     def hold_intercept(self, theta: Array) -> Array:
         """theta, with theta_0 at 0 if there is no intercept."""
@@ -259,10 +258,11 @@ def make_problem(
         layout=Layout(whole=True) if family.couples_rows else Layout.of(X),
     )
     penalty = as_penalty(penalty)
+    term = penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty)))
     problem = Problem(
         rows=rows,
         family=family.for_rows(y, w),
-        penalty=penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty))).as_argument(),
+        penalty=jax.tree.map(densified, term),
         intercept=bool(intercept) and not family.couples_rows,
         output_shape=columns,
         weighted=weights is not None,

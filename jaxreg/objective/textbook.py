@@ -15,7 +15,7 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.lapack import solve  # `jnp.linalg.solve`, which cannot hang under `vmap`
 from jaxreg.linalg.products import matmul  # `@`, at full precision on a GPU too
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import BoundPenalty
+from jaxreg.objective.penalties import PenaltyTerm
 
 # The penalty sees theta[MASK], which leaves out theta_0.
 MASK = np.s_[:, 1:]
@@ -35,7 +35,7 @@ def predictor(theta: Array, X: Array, offset: Array | None) -> Array:
     return eta if offset is None else eta + offset
 
 
-def cost(theta: Array, data: Data, lam: Array, family: BaseFamily, penalty: BoundPenalty) -> Array:
+def cost(theta: Array, data: Data, lam: Array, family: BaseFamily, penalty: PenaltyTerm) -> Array:
     """J = (sum_i loss(eta_i, y_i) + lam sum_{j >= 1} theta_j^2 / 2) / m, for ridge."""
     X, y, weights, offset, m = data
     loss = matmul(family.loss(predictor(theta, X, offset), y).T, weights)
@@ -43,7 +43,7 @@ def cost(theta: Array, data: Data, lam: Array, family: BaseFamily, penalty: Boun
 
 
 def hand_gradient(
-    theta: Array, data: Data, lam: Array, family: BaseFamily, penalty: BoundPenalty
+    theta: Array, data: Data, lam: Array, family: BaseFamily, penalty: PenaltyTerm
 ) -> Array:
     """dJ / dtheta_j = (sum_i (h_i - y_i) x_ij + lam theta_j) / m, with no lam for j = 0."""
     X, y, weights, offset, m = data

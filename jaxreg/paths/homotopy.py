@@ -8,7 +8,9 @@ import numpy as np
 from scipy.linalg import blas
 
 from jaxreg.linalg.products import matmul
-from jaxreg.paths.problem import Fits, ScaledProblem
+from jaxreg.newton.losses import GramLoss
+from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.state import Outcome
 
 # A column that keeps less than this share of its variance beside the support depends on it.
 _DEPENDENT = 1e-11
@@ -57,16 +59,16 @@ class _Tableau:
         return j, lams[j]
 
 
-def lasso_path(problem: ScaledProblem, zz: np.ndarray, zy: np.ndarray, lams: np.ndarray) -> Fits:
-    """Fits for falling lams. A residual is a bound, from the optimality conditions."""
-    live, fits = np.flatnonzero(problem.inv_scale), Fits.blank(len(lams), problem.size)
-    penalty, zz, zy = problem.penalty.take(live), zz.take(live, 0).take(live, 1), zy[live]
-    tableau = _Tableau(zz, zy, np.asarray(penalty.l1_weights()))
+def lasso_path(problem: ScaledProblem, lams: np.ndarray) -> Outcome:
+    """Fits for falling lams, for a loss from X'X. A residual is a bound, from the KKT conditions."""
+    assert isinstance(problem.loss, GramLoss)
+    penalty, (zz, [zy], _) = problem.penalty, map(np.asarray, problem.loss.gram)
+    tableau = _Tableau(zz, zy, np.asarray(penalty.kink))
     for j in np.flatnonzero(tableau.l1 == 0).tolist():
         if tableau.diagonal[j] > tableau.least_pivot[j]:
             tableau.sweep(j)
-    theta, growth, done = np.zeros((len(lams), len(live))), np.full(len(lams), np.inf), 0
-    for _ in range(_BREAKS_PER_COLUMN * len(live)):
+    theta, growth, done = np.zeros((len(lams), len(zy))), np.full(len(lams), np.inf), 0
+    for _ in range(_BREAKS_PER_COLUMN * len(zy)):
         j, lam = tableau.next_break()
         if lams[done] >= lam:
             end = done + int(np.count_nonzero(lams[done:] >= lam))
@@ -80,9 +82,8 @@ def lasso_path(problem: ScaledProblem, zz: np.ndarray, zy: np.ndarray, lams: np.
     # At a break itself, rounding must not leave a coefficient in.
     size = abs(theta)
     theta[(size <= 16 * problem.eps * (size.max(initial=0) + problem.unit)) & (tableau.l1 > 0)] = 0
-    fits.theta[:, live] = theta
+
     violation = penalty.violation(theta, matmul(theta, zz) - zy, lams[:, None])
-    scale = problem.error_scale(fits.theta).min(1)
-    error = np.sqrt((violation**2).sum(1)) / scale + problem.eps
-    fits.residual[:] = np.maximum(growth, 1) * error
-    return fits
+    error = np.sqrt((violation**2).sum(1)) / problem.error_scale(theta).min(1) + problem.eps
+    blank, residual = Outcome.blank(theta[:, None]), np.maximum(growth, 1) * error
+    return blank._replace(residual=residual[:, None, None], code=0 * blank.code)

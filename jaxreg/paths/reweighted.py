@@ -1,39 +1,180 @@
-"""The loss of many fits to one X, each with its own row weights. Folds and resamples share it."""
+"""Many fits of one X, each with its own row weights, as one batch. Folds and draws are such fits.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+They share the columns of the fit to all the rows. Each has its own scale for them, in which they
+all have the same penalty. One that ends with a code other than 0 is to be fitted on its own.
+
+On small tables they share Python's time, and on tall ones each pass and one Hessian.
+"""
+
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from jaxreg.design.block import Block
 from jaxreg.design.protocol import Design
-from jaxreg.paths.losses import EVERY_LANE, Evaluation, Request, RowLoss
+from jaxreg.linalg.arrays import Array, dot
+from jaxreg.linalg.dense import inverse_root
+from jaxreg.linalg.products import matmul
+from jaxreg.newton.losses import RowLoss
+from jaxreg.newton.methods import factored
+from jaxreg.newton.optima import final_code
+from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.sharing import Shared
+from jaxreg.newton.state import Point
+from jaxreg.paths import ties
+from jaxreg.paths.driver import solve_path
+from jaxreg.paths.fits import Fits
+from jaxreg.paths.optimum import restored
+from jaxreg.paths.regression import Regression
+from jaxreg.paths.solver import Solver
+
+_MOST_COEFFICIENTS, _MOST_SPARSE = 1024, 256
+_MOST_STEPS = 40  # a fit that needs more is quicker on its own
+_BORROWED = 0.1  # a step from the full fit's Hessian may be only this share of the error
+_TIED = 1e-5  # a coefficient whose critical lam is within this share of lam could as well be in use
+# A probe has about 1 in each direction. Conjugate gradients get so many steps to leave so little.
+_PROBE_STEPS, _PROBE_LEFT, _PROBE_JITTER = 40, 1e-3, 1e-8
 
 
-@dataclass(frozen=True)
-class ReweightedLoss(RowLoss):
-    """The design has a column of weights for each fit. The lanes are ordered by fit."""
+def _column_sums(block: Block) -> tuple[Array, ...]:
+    w = block.weights
+    return w.sum(0), block.X.rmatvec(w), block.X.gram_diagonal(w)
 
-    scale: np.ndarray  # (fits, coefficients) turns a fit's coefficients into the shared ones
-    lanes: int  # of each fit
 
-    @classmethod
-    def of_fits(cls, rows: RowLoss, design: Design, scale: np.ndarray, lanes: int = 1) -> Self:
-        return cls(design, rows.response, rows.width, rows.entries, scale, lanes)
+def _gram_products(block: Block, v: Array) -> tuple[Array]:
+    return (block.X.rmatvec(block.weights * block.X.matvec(v)),)
 
-    def evaluate(self, requests: Sequence[Request]) -> list[Evaluation]:
-        [request] = requests
-        assert request.place is not None
-        fit = request.place // self.lanes
-        scale, hessians = self.scale[fit], None
-        if request.anchor == EVERY_LANE:
-            loss, gradient, hessians = self.with_own_hessians(
-                request.theta * scale, request.damping, fit
+
+class Reweighted:
+    """At falling lams. A column is `standardized` if its penalty follows its sd in a fit's rows."""
+
+    def __init__(self, regression: Regression, standardized: np.ndarray, lams: np.ndarray) -> None:
+        self.regression, self.standardized, self.lams = regression, standardized & lams.all(), lams
+        self.setting = regression.setting(np.ones(2), from_rows=True)
+
+    @cached_property
+    def problem(self) -> ScaledProblem:
+        whole = self.regression.scaled(from_rows=True)
+        return whole.restricted(self.regression.free_entries(self.lams))
+
+    @property
+    def can_serve(self) -> bool:
+        """Bounds would differ between the fits' scales. So would the centres, with no intercept."""
+        regression, traits, family = (
+            self.regression,
+            self.regression.penalty.traits,
+            self.regression.family,
+        )
+        plain = traits.convex and not (traits.bounded or traits.known_by_prox)
+        plain &= not (family.needs_damping or family.couples_rows) and regression.targets == 1
+        at_hand = regression.plan.place != "mesh" and not regression.plan.streamed
+        centred = regression.intercept or not self.standardized.any()
+        most = _MOST_SPARSE if self.setting.sparse else _MOST_COEFFICIENTS
+        small = regression.plan.shape.coefficients <= most and regression.scaling.live.any()
+        return bool(plain and at_hand and centred and small)
+
+    def fits(
+        self, factors: np.ndarray, slack: np.ndarray, full: np.ndarray | None = None
+    ) -> list[Fits]:
+        """For each row of `factors`, which multiplies the weights. They may start at `full`."""
+        regression, loss, entries = self.regression, self.problem.loss, self.problem.entries
+        assert isinstance(loss, RowLoss)
+        rows, own, total = self._weighted(factors)
+        scale, each = np.tile(own, loss.classes)[:, entries], np.arange(len(factors))
+        loss = replace(
+            loss,
+            rows=loss.rows.for_fits(factors / total[:, None]),  # type: ignore[attr-defined]
+            response=loss.response._replace(weighting=each),
+            scale=scale,
+        )
+        limits = regression.tolerances._replace(
+            max_steps=min(regression.tolerances.max_steps, _MOST_STEPS)
+        )
+        problem = replace(
+            self.problem, loss=loss, live=scale > 0, slack=slack[:, None], tolerances=limits
+        )
+        guide = (
+            None if full is None else regression.scaling.to_scaled(full).reshape(1, -1)[:, entries]
+        )
+        lams, solver = self.lams[:, None] / (total * regression.moments.weight), None
+        if guide is not None and not self.setting.has_own_hessians(problem):
+            problem, solver = (
+                replace(problem, slack=_BORROWED * problem.slack),
+                self._borrowing(guide),
             )
-            assert hessians is not None
-            hessians = hessians * (scale[:, :, None] @ scale[:, None])
-        else:
-            response = self.response._replace(fits=self._padded(fit))
-            plain = RowLoss(self.design, response, self.width, self.entries)
-            loss, gradient, _ = plain.evaluate([Request(request.theta * scale)])[0]
-        return [Evaluation(loss=loss, gradient=gradient * scale, hessian=hessians)]
+        found = solve_path(problem, self.setting, lams, guide, solver)
+
+        in_play = self._in_play(problem.at(lams[-1]), found.theta)
+        lost = self._have_lost_a_direction(rows, total, (own > 0) & in_play, lams.min())
+        code, theta = (
+            final_code(found.code, found.singular | lost),
+            np.zeros((*lams.shape, own.shape[1] * loss.classes)),
+        )
+        theta[..., entries] = found.theta * scale
+        theta = restored(regression, theta.reshape(lams.size, loss.classes, -1)).reshape(
+            *lams.shape, loss.classes, -1
+        )
+        return [
+            Fits(theta[:, at], np.asarray(found.residual[:, at]), np.asarray(code[:, at]))
+            for at in each
+        ]
+
+    def _weighted(self, factors: np.ndarray) -> tuple[Design, np.ndarray, np.ndarray]:
+        """The rows; each fit's scale for each column, or 0 if that is constant; and its weight."""
+        regression, inv_scale = self.regression, self.regression.scaling.inv_scale
+        rows = regression.scaled_design.for_fits(factors)
+        total, first, second = rows.sum(_column_sums, outputs=len(factors))
+        mean, square = first[:, 1:] / total[:, None], second[:, 1:] / total[:, None]
+        variance = square - regression.intercept * mean**2
+        whole = regression.moments.variance[: len(inv_scale) - 1] * inv_scale[1:] ** 2
+        varies = variance > regression.eps**0.5 * square
+        scale = np.where(self.standardized & varies, whole / variance, 1) ** 0.5
+        scale *= varies | regression.penalty.traits.moves_constant_columns
+        return rows, np.c_[np.ones(len(total)), scale], np.asarray(total)
+
+    def _borrowing(self, full: Array) -> Solver:
+        """With the full fit's Hessian. A new one would help only the fit that it is built at."""
+        problem = self.problem.at(self.lams / self.regression.moments.weight)
+        method = factored(problem, 1)._replace(price=np.inf, constant=False, accelerated=True)
+        zero = 0 * problem.lam
+        return Solver([method], Shared.of(problem, Point(full, zero, full, zero), method.build))
+
+    def _in_play(self, problem: ScaledProblem, theta: Array) -> np.ndarray:
+        """The columns that some fit uses, or nearly so. A kink holds the rest at any curvature."""
+        used = problem.penalty.active(theta, problem.lam).any(0)
+        if problem.penalty.traits.selects:
+            critical = problem.penalty.critical_lams(
+                theta[-1], problem.loss.evaluate(theta[-1]).gradient
+            )
+            used |= critical > problem.lam * (1 - _TIED)
+        return np.isin(np.arange(problem.width), problem.entries[used.any(0)] % problem.width)
+
+    @cached_property
+    def _gram(self) -> Array:
+        return self.regression.squares.loss.hessian(np.zeros(self.problem.width))
+
+    def _have_lost_a_direction(
+        self, rows: Design, total: Array, free: np.ndarray, lam: float
+    ) -> Array:
+        """Whether columns are collinear in a fit's rows alone, as when it lacks a base level.
+
+        A borrowed Hessian would not show that, and ties are for the single fit to decide.
+        """
+        used, ridge = np.flatnonzero(free.any(0)), lam * self.regression.scaled_penalty.l2
+        whole = self._gram[np.ix_(used, used)] + np.diag(ridge[used])
+        root = np.zeros((free.shape[1], len(used)))
+        root[used] = inverse_root(whole + _PROBE_JITTER * np.eye(len(used)))
+
+        def times(v: Array) -> Array:
+            [product] = rows.sum(_gram_products, v, outputs=len(v))
+            return free * (product / total[:, None] + ridge * v)
+
+        def precondition(r: Array) -> Array:
+            return free * matmul(matmul(r, root), root.T)
+
+        probe = free * matmul(np.random.default_rng(0).normal(size=(len(free), len(used))), root.T)
+        left = ties.unrecovered(times, precondition, probe, _PROBE_LEFT**2 / 100, _PROBE_STEPS)[
+            :, used
+        ]
+        return ~(dot(left, matmul(left, whole)) <= _PROBE_LEFT**2)

@@ -12,140 +12,171 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.design.block import Block
-from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
+from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.design.standardization import Standardization
-from jaxreg.linalg import lapack
-from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator, dot
+from jaxreg.linalg.batching import map_in_chunks
+from jaxreg.linalg.cg import conjugate_gradients
+from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.dense import diagonal_of
-from jaxreg.linalg.lanes import map_lanes
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
+from jaxreg.newton.derivatives import Response, as_columns, predictor
+from jaxreg.newton.methods import Setting, by_products
+from jaxreg.newton.problem import ScaledData, ScaledProblem
+from jaxreg.newton.state import Point
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.families.guarded import Guarded
-from jaxreg.objective.penalties import BoundPenalty
+from jaxreg.objective.penalties.elastic import PenaltyTerm, least_norm
 from jaxreg.objective.problem import Problem
-from jaxreg.solvers.general import with_jitter
-from jaxreg.solvers.linear import ActiveSystem, conjugate_gradients
-from jaxreg.solvers.scaled import ScaledProblem, fitted_rows, largest
+from jaxreg.objective.status import Tolerances
+from jaxreg.solvers import dual
+from jaxreg.solvers.routes import is_wide
+from jaxreg.solvers.scaling import fitted_rows, for_solving, scaled
+
+_ALWAYS_FACTORED = (
+    512  # coefficients. With more, and far fewer rows, conjugate gradients are quick.
+)
 
 
 def _losses_and_gradients(block: Block, family: BaseFamily, thetas: Array) -> tuple[Array, Array]:
-    family = Guarded(family, block.weights)
-
-    def one(theta: Array) -> tuple[Array, Array]:
-        eta, w = block.predictor(theta), block.weights
-        loss = matmul(family.loss(eta, block.y).T, w).sum()
-        return loss, block.X.rmatvec(w[:, None] * family.gradient(eta, block.y))
-
-    return jax.vmap(one)(thetas)
+    """Unlike a solver's, these have a derivative in a weight of 0."""
+    family, w = Guarded(family, block.weights), block.weights
+    eta = predictor(block, Response(family, target=None, spread=1.0), thetas)
+    gradient = block.X.rmatvec(as_columns(w[:, None] * family.gradient(eta, block.y)))
+    return matmul(w, family.loss(eta, block.y)).sum(1), gradient.reshape(thetas.shape)
 
 
 def _conditions(
     scaling: Standardization, thetas: Array, problem: Problem, lam: Array
 ) -> tuple[Array, Array]:
-    """Each J, and its gradient, in coordinates that do not move with the problem."""
-    source, outputs = ScaledRows(fitted_rows(problem), scaling), thetas[..., 0].size
-    loss, gradient = sum_blocks(
-        _losses_and_gradients, source, problem.family, thetas, outputs=outputs
+    """Each J, and what is 0 for its active coefficients, in coordinates that do not move."""
+    rows, outputs = ScaledRows(fitted_rows(problem), scaling), thetas[..., 0].size
+    loss, gradient = rows.sum(_losses_and_gradients, problem.family, thetas, outputs=outputs)
+    penalty, weight = (
+        problem.masked_penalty.reweighted(scaling.inv_scale),
+        problem.rows.weights.sum(),
     )
-    penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
-    weight = problem.rows.weights.sum()
     share, lam = scaling.weight / weight, lam / weight
     cost = loss * share + penalty.value(thetas, lam).sum(-1)
-    return cost, penalty.condition(thetas, gradient * share, lam)
+    if penalty.traits.known_by_prox:
+        return cost, penalty.violation(thetas, gradient * share, lam)
+    return cost, gradient * share + penalty.gradient(thetas, lam)
 
 
-def _is_factored(problem: Problem) -> bool:
-    """With far fewer rows than coefficients, conjugate gradients end in few steps."""
-    m, n = problem.rows.shape
-    classes = problem.rows.y.shape[1] if problem.penalty.joint else problem.family.n_outputs
-    small = (n + 1) * classes <= min(SQUARE_LIMIT, max(4 * m * classes, 512))
-    return problem.penalty.known_by_prox or small
+def _by_cholesky(problem: ScaledProblem, theta: Array, active: Array, b: Array) -> Array:
+    """H^-1 b on the active set, for each row of b and a single fit's H."""
+    _, gradient, hessians = problem.loss.evaluate(theta, 0 * problem.lam)
+    curvature, system = (
+        problem.penalty.curvature(theta, gradient, problem.lam),
+        problem.pinned(hessians),
+    )
+    if curvature.jacobians is not None:
+        jitter = problem.eps**0.75 * diagonal_of(system[0]).clip(1e-3) + ~problem.live[0]
+        [jacobian] = curvature.jacobians(system + jnp.diag(jitter))
+        return dual.solved(lambda x: matmul(x, jacobian.T), b)
+    system += (
+        jnp.diag(curvature.diagonal[0]) if curvature.matrices is None else curvature.matrices()
+    )
+    fixed = jax.lax.stop_gradient(system)
+    diagonal = diagonal_of(fixed)
+    factors = Factors.of(fixed, diagonal, active & (diagonal > 0), problem.eps**0.75)
+    inverse = jax.vmap(lambda row: factors.solve(row[None])[0])
 
-
-def _by_cholesky(
-    problem: ScaledProblem, lam: Array, theta: Array, active: Array, b: Array
-) -> Array:
-    """H^-1 b on the active set, for one lane."""
-    hessian = problem.hessian(theta, None)
-    if problem.family.n_outputs > 1:
-        hessian += diagonal_of(hessian).mean() * problem.nullspace_matrix()
-    if problem.penalty.known_by_prox:
-        gradient = problem.loss(theta[None]).gradient[0]
-        hessian = with_jitter(hessian + jnp.diag(~problem.live))
-        jacobian = problem.penalty.condition_jacobian(theta, gradient, hessian, lam)
-        return jax.lax.custom_linear_solve(
-            partial(matmul, jacobian),
-            b,
-            solve=lambda _, b: lapack.solve(jacobian, b),
-            transpose_solve=lambda _, b: lapack.solve(jacobian.T, b),
-        )
-    hessian += problem.penalty.hessian(theta, lam)
-    fixed = jax.lax.stop_gradient(hessian)
-    system = ActiveSystem.of(fixed, diagonal_of(fixed), active, jitter=epsilon(b) ** 0.75)
-
-    def by_factor(product: Callable[[Array], Array], b: Array) -> Array:
+    def by_factor(times: Operator, b: Array) -> Array:
         """The jitter picks one solution among dependent columns. Solving again removes its bias."""
-        first = system.solve(b)
-        return first + system.solve(b - product(first))
+        first = inverse(b)
+        return first + inverse(b - times(first))
 
-    return jax.lax.custom_linear_solve(partial(matmul, hessian), b, by_factor, symmetric=True)
+    return jax.lax.custom_linear_solve(lambda x: matmul(x, system[0]), b, by_factor, symmetric=True)
 
 
-def _by_products(
-    problem: ScaledProblem, lam: Array, theta: Array, active: Array, b: Array
-) -> Array:
+def _by_products(problem: ScaledProblem, theta: Array, active: Array, b: Array) -> Array:
     """The same, by conjugate gradients."""
-    bend = problem.penalty.hessian_operator(theta, lam)
-    diagonal = problem.hessian_diagonal(theta[None])[0] + problem.penalty.curvature(lam)
-    active &= diagonal > 0
-    diagonal = jnp.where(active, diagonal, 1)
+    point = Point(theta, cost=problem.lam, gradient=theta, damping=0 * problem.lam)
+    hessian = by_products(problem, Setting(rows=0, fits=1), patient=True).build(problem, point)
+    curvature, centring = problem.penalty.curvature(theta, theta, problem.lam), problem.centring()
+    precondition = hessian.preconditioner(problem, curvature, active)  # type: ignore[attr-defined]
 
-    def product(v: Array) -> Array:
-        kept = active * v
-        image = problem.hvp(theta[None], kept[None])[0] + problem.nullspace_term(kept)
-        return jnp.where(active, image + bend(kept), v)
+    def times(v: Array) -> Array:
+        return jnp.where(active, hessian.times(active * v) + curvature.times(active * v), v)
 
-    def iterate(_: object, b: Array) -> Array:
-        goal = epsilon(b) ** 0.75 * largest(b * diagonal**-0.5)
-        return conjugate_gradients(product, diagonal, b, goal, limit=10 * len(theta))
+    def iterate(_: Operator, b: Array) -> Array:
+        b = centring(active * b)
+        enough = problem.eps**1.5 * dot(b, precondition(b))
+        return conjugate_gradients(
+            times, b, precondition, lambda s: s.size <= enough, 10 * b.shape[1]
+        ).x
 
-    return jax.lax.custom_linear_solve(product, active * b, iterate, symmetric=True)
+    return jax.lax.custom_linear_solve(times, active * b, iterate, symmetric=True)
+
+
+def _for_each_fit(
+    function: Callable[..., Array], data: ScaledData, numbers: int, lam: Array, *arrays: Array
+) -> Array:
+    """`function(target, lam, *parts)`, which holds so many numbers, for arrays shaped as theta is."""
+    count, targets = len(lam), data.problems
+    fits = (
+        jnp.tile(jnp.arange(targets), count),
+        jnp.broadcast_to(lam, (count, targets, 1)).ravel(),
+        *(a.reshape(count * targets, 1, -1) for a in arrays),
+    )
+    found = map_in_chunks(lambda fit: function(*fit), fits, room_for(numbers, lam.dtype))
+    return found.reshape(arrays[0].shape)
 
 
 def _solve_active(
-    problem: Problem, scaled: ScaledProblem, lam: Array, thetas: Array, active: Array, b: Array
+    data: ScaledData, m: int, lam: Array, thetas: Array, active: Array, b: Array
 ) -> Array:
     """H^-1 b for each lam and target."""
-    factored, targets, size = _is_factored(problem), scaled.n_targets, scaled.penalty.size
-    scaled = scaled.for_solving(with_gram=factored and problem.family.quadratic)
-
-    def one(lane: tuple[Array, ...]) -> Array:
-        own = scaled.target(lane[0]) if targets > 1 else scaled
-        return (_by_cholesky if factored else _by_products)(own, *lane[1:])
-
-    lanes = (
-        jnp.tile(jnp.arange(targets), len(lam)),
-        jnp.broadcast_to(lam, (len(lam), targets, 1)).ravel(),
-        *(a.reshape(-1, size) for a in (thetas, active, b)),
+    size, traits = data.classes * thetas.shape[-1], data.penalty.traits
+    factored = size <= min(SQUARE_LIMIT, max(4 * m * data.classes, _ALWAYS_FACTORED))
+    factored |= traits.known_by_prox
+    data = for_solving(data, with_gram=factored and data.family.quadratic)
+    numbers = (
+        4 * size * (size + m * (data.gram is None)) if factored else 4 * (size + m * data.classes)
     )
-    rows = 0 if scaled.gram is not None else problem.rows.shape[0]
-    numbers = 4 * (size * (size + rows) if factored else size + rows * problem.family.n_outputs)
-    return map_lanes(one, lanes, room_for(numbers, b.dtype)).reshape(b.shape)
+    if data.gram is not None and traits.ridge and lam.shape[1] == 1:  # the targets share a Hessian
+
+        def all_targets(fit: tuple[Array, Array, Array]) -> Array:
+            return _by_cholesky(
+                data.problem().at(fit[0]), fit[1][:1], data.scaling.live[None], fit[2]
+            )
+
+        return map_in_chunks(all_targets, (lam, thetas, b), room_for(numbers, b.dtype))
+
+    def one(target: Array, lam: Array, *parts: Array) -> Array:
+        return (_by_cholesky if factored else _by_products)(data.problem(target).at(lam), *parts)
+
+    return _for_each_fit(one, data, numbers, lam, thetas, active, b)
 
 
-def _bound_motion(slopes: Array, penalty: BoundPenalty, tangent: BoundPenalty, lam: Array) -> Array:
+def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Array) -> Array:
+    """A wide ridge's optima, as functions of the problem and lam."""
+    scaling, block = data.scaling, ScaledRows(fitted_rows(problem), data.scaling).as_block()
+    ridge = least_norm(problem.penalty).with_intercept().reweighted(scaling.inv_scale).l2
+    lam = jnp.where(problem.penalty.penalized.any(), lam, 0) / scaling.weight
+
+    def one(target: Array, lam: Array, theta: Array) -> Array:
+        column = Response(problem.family, target, spread=1.0).column
+        own = block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
+        theta = theta.reshape(data.classes, -1)
+        return dual.moving_optimum(own, problem.family, ridge, scaling.inv_scale, lam, theta)
+
+    if problem.family.quadratic and len(lam) == lam.size == 1:  # the targets share a system
+        each = jax.vmap(one, (0, None, 0))
+        return each(jnp.arange(data.problems), lam.reshape(()), thetas[0]).reshape(thetas.shape)
+    numbers = 4 * (2 * len(block.y) * data.classes) ** 2 + thetas.shape[-1] * data.classes
+    return _for_each_fit(one, data, numbers, lam, thetas)
+
+
+def _bound_motion(slopes: Array, penalty: PenaltyTerm, tangent: PenaltyTerm, lam: Array) -> Array:
     """How the slopes that a bound holds move with it."""
-    if not penalty.bounded:
+    if penalty.bounds is None or tangent.bounds is None:
         return jnp.zeros_like(slopes)
-
-    def bound(side: int) -> tuple[Array, Array]:
-        far = jnp.full_like(slopes, side * jnp.finfo(slopes.dtype).max)
-        return jax.jvp(lambda penalty: penalty.clip(far), (penalty,), (tangent,))
-
-    (lower, dlower), (upper, dupper) = bound(-1), bound(1)
+    (lower, upper), (dlower, dupper) = penalty.bounds, tangent.bounds
     motion = jnp.where(slopes <= lower, dlower, jnp.where(slopes >= upper, dupper, 0))
-    return jnp.where((slopes == 0) & (lam * penalty.l1_weights() > 0), 0, motion)
+    return jnp.where((slopes == 0) & (lam * penalty.kink > 0), 0, motion)
 
 
 @jax.custom_jvp
@@ -164,21 +195,21 @@ def _differentiable_jvp(
     (_, _, problem, lam), (_, _, dproblem, dlam) = primals, tangents
     thetas, costs = differentiable(*primals)
     # A constant column's coefficient is 0, but would not stay so if X moved.
-    scaled = ScaledProblem.of(problem)
-    scaling = scaled.standardization.revived()
-    scaled = scaled.rescaled(problem, scaling)
-
+    data, _ = scaled(problem, Tolerances.of(lam.dtype, path=False), revive=True)
+    scaling, m = data.scaling, problem.rows.shape[0]
     forced = _bound_motion(thetas[..., 1:], problem.penalty, dproblem.penalty, lam)
     point = scaling.to_scaled(thetas)
     push = jnp.pad(forced / scaling.inv_scale[1:], ((0, 0), (0, 0), (1, 0)))
     _, (dcost, dgradient) = jax.jvp(
         partial(_conditions, scaling), (point, problem, lam), (push, dproblem, dlam)
     )
-
-    active = problem.masked_penalty.active(thetas, lam) & scaling.live
-    free = _solve_active(problem, scaled, lam / scaling.weight, point, active, -dgradient)
+    if problem.penalty.traits.ridge and is_wide(problem):
+        _, free = jax.jvp(partial(_by_multipliers, data, point), (problem, lam), (dproblem, dlam))
+    else:
+        active = problem.masked_penalty.active(thetas, lam) & scaling.live
+        free = _solve_active(data, m, lam / scaling.weight, point, active, -dgradient)
     dslopes = forced + (free * scaling.inv_scale)[..., 1:]
-    dintercept = free[..., :1] - matmul(dslopes, scaling.centre[:, None])
+    dintercept = free[..., :1] * scaling.inv_scale[0] - matmul(dslopes, scaling.centre[:, None])
     if problem.family.n_outputs > 1:  # their intercepts sum to 0
         dintercept -= dintercept.mean(1, keepdims=True)
     return (thetas, costs), (jnp.concatenate([dintercept, dslopes], axis=-1), dcost)

@@ -1,4 +1,4 @@
-"""How many lanes of a caller's `vmap` may run at once."""
+"""How many fits of a caller's `vmap` may run at once."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,11 @@ from jaxreg.objective.problem import Problem
 _COPIES_OF_X, _SQUARES, _PREDICTORS = 3, 8, 6
 
 
-def lanes_at_once(
-    problem: Problem, lams: int = 1, factors: bool = True
-) -> Callable[[Problem], int]:
-    """As a function of which arrays differ from lane to lane.
+def fits_at_once(problem: Problem, lams: int = 1, factors: bool = True) -> Callable[[Problem], int]:
+    """As a function of which arrays differ from fit to fit.
 
     Least squares shares all its work on X unless the weights differ. Other families weigh the rows
-    anew for each lane's Hessian, in work that `factors` one.
+    anew for each fit's Hessian, in work that `factors` one.
     """
     (m, n), outputs, classes = problem.rows.shape, problem.rows.y.shape[1], problem.family.n_outputs
     size, dtype = min(min(n, 2 * m) + 1, SQUARE_LIMIT // classes) * classes, problem.dtype

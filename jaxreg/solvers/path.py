@@ -1,6 +1,6 @@
-"""Many lams in batches of bounded width: a few knots first, then all that lie between them."""
+"""Many lams for one target, in batches of one width, each started from those before."""
 
-from typing import NamedTuple
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,147 +8,84 @@ import numpy as np
 
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.programs import on_cpu
-from jaxreg.objective.penalties.concave import LAM_STEP
-from jaxreg.objective.status import SEPARABLE, Tolerances
-from jaxreg.solvers.curvature import Hessian, blank_hessian
-from jaxreg.solvers.newton import newton
-from jaxreg.solvers.results import Fits
-from jaxreg.solvers.scaled import ScaledProblem
+from jaxreg.newton import starts
+from jaxreg.newton.methods import Setting
+from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.starts import LAM_STEP, Neighbours
+from jaxreg.newton.state import Outcome
+from jaxreg.objective.status import SEPARABLE, Status
+from jaxreg.solvers.driver import capacity, solve_batch
 
-# Interpolation weights above this, in sum, come from repeated, zero or wildly uneven lams.
-_WILD = 20
 # So many lams share each product with X. It takes more of them to fill an accelerator.
-_CPU_LANES, _CARD_LANES = 16, 128
-_RUNGS = 88  # so many steps lead from lam_max to a ten-thousandth of it
+_CPU_WIDTH, _CARD_WIDTH = 16, 128
+_STRIDE = 4  # between the lams of a coarse grid
+_CONTINUATION = 88  # so many steps lead from lam_max to a ten-thousandth of it
 
 
-class _Reached(NamedTuple):
-    theta: Array
-    ended: Array  # whether the path has, so that smaller lams only price this theta
-
-
-def _schedule(count: int, width: int, order: int) -> tuple[np.ndarray, np.ndarray]:
-    """Batches of lams by their rank, and for each lam the `order` knots that it starts from.
-
-    The first batch spans the path. The second lies between its lams, and both are knots for the
-    rest, whose starts are then so near that one pass often certifies them.
-    """
-    knots = np.linspace(0, count - 1, min(2 * width - 1, count)).round().astype(int)
-    first = knots[np.linspace(0, len(knots) - 1, width).round().astype(int)]
-    second, rest = np.setdiff1d(knots, first), np.setdiff1d(np.arange(count), knots)
-    near = np.empty((count, order), int)
-    for lanes, known in ((first, first), (second, first), (rest, knots)):
-        start = np.clip(known.searchsorted(lanes) - order // 2, 0, len(known) - order)
-        near[lanes] = known[start[:, None] + np.arange(order)]
-    levels = (np.pad(a, (0, -len(a) % width), "edge") for a in (first, second, rest) if len(a))
-    return np.concatenate(list(levels)).reshape(-1, width), near
-
-
-def _interpolated(logs: Array, nodes: Array, values: Array) -> Array:
-    """Lagrange's polynomial in log lam, for each lane through its own nodes."""
-    order = nodes.shape[1]
-    ratios = (logs[:, None] - nodes)[:, None, :] / (nodes[:, :, None] - nodes[:, None, :])
-    weights = jnp.where(np.eye(order, dtype=bool), 1, ratios).prod(-1)
-    tame = jnp.abs(weights).sum(-1, keepdims=True) < _WILD
-    weights = jnp.where(tame, weights, np.arange(order) == (order - 1) // 2)
-    return (weights[..., None] * values).sum(1)
-
-
-def better_start(problem: ScaledProblem, lam: Array, guess: Array) -> Array:
+def better_start(problem: ScaledProblem, guess: Array | None) -> Array:
     """The guess, unless the null model costs less, or the guess may lie far out on a ray.
 
     There the curvature is lost to rounding, and separable classes could no longer be told.
     """
-    penalty = problem.penalty
-    null, guess = problem.null_model(), penalty.clip(guess * problem.live)
-    starts = jnp.stack([null, guess])
-    null_cost, cost = problem.loss(starts).value[:, 0] + penalty.value(starts, lam)
+    if guess is None:
+        return problem.null[None]
+    penalty, lam = problem.penalty, problem.lam
+    both = jnp.stack([problem.null, penalty.clip(guess * problem.live[0])])
+    null_cost, cost = problem.loss.evaluate(both).value[:, 0] + penalty.value(both, lam)
     better = cost < null_cost
     if not problem.family.shift_invariant:
-        unpenalized = problem.is_slope & problem.live & ~(penalty.penalized() & (lam > 0))
-        better &= ~(unpenalized.any() & problem.saturates(guess))
-    return jnp.where(better, guess, null)
+        unpenalized = problem.is_slope & problem.live & ~(penalty.penalized & (lam > 0))
+        better &= ~(unpenalized.any() & problem.loss.saturates(both[1:]))
+    return jnp.where(better, both[1:], both[:1])
 
 
-def _one_batch(
-    problem: ScaledProblem, lams: Array, limits: Tolerances, guess: Array | None
-) -> Fits:
-    start = problem.null_model() if guess is None else better_start(problem, lams[0], guess)
-    start = jnp.tile(start, (len(lams), 1))
-    return newton(problem, lams[:, None], start, limits, blank_hessian(problem), True)[0]
+def _batches(problem: ScaledProblem, count: int, width: int) -> tuple[np.ndarray, Neighbours]:
+    """Ranks, padded to one width, and the neighbours that each starts from."""
+    stride, known, planned = _STRIDE if width > 1 else 1, np.zeros(0, int), []
+    segments = np.array_split(np.arange(count), -(-count // (stride * width - (stride > 1))))
+    for batch in starts.schedule(segments, width, stride):
+        padded = np.pad(batch, (0, width - len(batch)), "edge")
+        planned.append((padded, starts.neighbours(problem, known, padded)))
+        known = np.union1d(known, batch)
+    return jax.tree.map(lambda *parts: np.stack(parts), *planned)
 
 
-def _in_batches(problem: ScaledProblem, lams: Array, limits: Tolerances, width: int) -> Fits:
-    # A path with kinks is no better known from more neighbours.
-    batches, near = _schedule(len(lams), width, order=8 if problem.penalty.smooth else 2)
-    falling, logs = jnp.argsort(-lams), jnp.log(lams)
-
-    def solve_batch(
-        carry: tuple[Fits, Hessian], batch: tuple[Array, Array, Array]
-    ) -> tuple[tuple[Fits, Hessian], None]:
-        (fits, hessian), (is_first, lanes, knots) = carry, batch
-        start = problem.penalty.clip(_interpolated(logs[lanes], logs[knots], fits.theta[knots]))
-        new, hessian = newton(problem, lams[lanes, None], start, limits, hessian, is_first)
-        return (jax.tree.map(lambda a, b: a.at[lanes].set(b), fits, new), hessian), None
-
-    start = Fits.running(jnp.tile(problem.null_model(), (len(lams), 1))), blank_hessian(problem)
-    plan = np.arange(len(batches)) == 0, falling[batches], falling[near[batches]]
-    return jax.lax.scan(solve_batch, start, plan)[0][0]
+def _continued(problem: ScaledProblem, lams: Array) -> Array:
+    """With lams that fall from lam_max in small steps, which define a concave penalty's answer."""
+    gradient = problem.loss.evaluate(problem.null[None]).gradient[0]
+    critical = problem.penalty.critical_lams(problem.null, gradient)
+    top = jnp.where(problem.penalty.kink > 0, critical, 0).max()
+    steps = top * LAM_STEP ** jnp.arange(_CONTINUATION, dtype=lams.dtype)
+    return jnp.append(lams, jnp.maximum(steps, lams.min()))
 
 
-def _rungs(problem: ScaledProblem, lams: Array) -> Array:
-    """Lams that fall from lam_max in steps of a fixed ratio, as far as the least of `lams`."""
-    start = problem.null_model()
-    pulls = problem.penalty.critical_lams(start, problem.loss(start[None]).gradient[0])
-    top = jnp.where(problem.penalty.l1_weights() > 0, pulls, 0).max()
-    return jnp.maximum(top * LAM_STEP ** jnp.arange(_RUNGS, dtype=lams.dtype), lams.min())
+def solve_path(
+    problem: ScaledProblem, setting: Setting, lams: Array, guess: Array | None
+) -> Outcome:
+    """Fits in the order of `lams`. Only a single lam has a `guess`."""
+    traits, count = problem.penalty.traits, len(lams)
+    together = traits.elastic and capacity(problem, setting.rows) == problem.size
+    width = (_CPU_WIDTH if on_cpu() else _CARD_WIDTH) if together else 1
+    setting = setting._replace(fits=min(count, width))
+    if count <= width and traits.convex:
+        start = jnp.tile(better_start(problem.at(lams), guess), (count, 1))
+        return solve_batch(problem.at(lams), setting, Outcome.blank(start))
 
-
-def _in_sequence(
-    problem: ScaledProblem, lams: Array, limits: Tolerances, guess: Array | None
-) -> Fits:
-    """Each lam starts from the last, as they fall. A penalty that is not convex must come so
-    from lam_max, which defines its answer, and so takes no guess."""
-    count, start = len(lams), problem.null_model()
-    if not problem.penalty.convex:
-        lams = jnp.append(lams, _rungs(problem, lams))
-    elif guess is not None:
-        start = better_start(problem, lams[0], guess)
-
-    def solve(last: _Reached, lam: Array) -> tuple[_Reached, Fits]:
-        theta, ended = last
-        own = limits._replace(max_steps=jnp.where(ended, 1, limits.max_steps))  # type: ignore[arg-type]
-        fits = newton(problem, lam[None, None], theta[None], own, blank_hessian(problem), True)[0]
-        fits = jax.tree.map(lambda a: a[0], fits)
-        fits = fits._replace(code=jnp.where(ended, SEPARABLE, fits.code))
-        # A penalty that has let go of separating columns will not catch them at a smaller lam.
-        ended = (fits.code[0] == SEPARABLE) & (not problem.penalty.convex)
-        return _Reached(theta=fits.theta, ended=ended), fits
-
+    lams = lams if traits.convex else _continued(problem, lams)
     falling = jnp.argsort(-lams)
-    fits = jax.lax.scan(solve, _Reached(theta=start, ended=jnp.array(False)), lams[falling])[1]
-    return jax.tree.map(lambda a: a[jnp.argsort(falling)[:count]], fits)
 
+    def solve_next(found: Outcome, planned: tuple[Array, Neighbours]) -> tuple[Outcome, None]:
+        (ranks, near), limits = planned, problem.tolerances
+        # A penalty that has let go of separating columns will not catch them at a smaller lam.
+        ended = (found.code == SEPARABLE).any() & (not traits.convex)
+        limits = limits._replace(max_steps=jnp.where(ended, 1, limits.max_steps))
+        batch, code = replace(problem.at(lams[falling[ranks]]), tolerances=limits), found.code[:, 0]
+        sound = ended | ((code != SEPARABLE) & (code != Status.DIVERGED))[near.ranks]
+        known = lams[falling[near.ranks]], found.theta[near.ranks], sound
+        new = solve_batch(batch, setting, Outcome.blank(starts.warm_start(batch, near, *known)))
+        new = new._replace(code=jnp.where(ended, SEPARABLE, new.code))
+        return jax.tree.map(lambda whole, part: whole.at[ranks].set(part), found, new), None
 
-def solve_path(problem: ScaledProblem, lam: Array, limits: Tolerances, guess: Array | None) -> Fits:
-    """Newton's method for each lam and target, along those two axes.
-
-    `guess` has a row for each target.
-    """
-    lams, width = (
-        jnp.broadcast_to(lam[..., 0], (len(lam), problem.n_targets)).T,
-        _CPU_LANES if on_cpu() else _CARD_LANES,
-    )
-
-    def one_target(k: Array | int) -> Fits:
-        own = problem.target(jnp.asarray(k)) if problem.n_targets > 1 else problem
-        if not problem.penalty.separable:
-            return _in_sequence(own, lams[k], limits, None if guess is None else guess[k])
-        if len(lam) > width:
-            return _in_batches(own, lams[k], limits, width)
-        return _one_batch(own, lams[k], limits, None if guess is None else guess[k])
-
-    if problem.n_targets == 1:
-        return jax.tree.map(lambda a: a[:, None], one_target(0))
-    fits = jax.lax.map(one_target, jnp.arange(problem.n_targets))
-    return jax.tree.map(lambda a: a.swapaxes(0, 1), fits)
+    blank = Outcome.blank(jnp.zeros((len(lams), problem.size), lams.dtype))
+    found, _ = jax.lax.scan(solve_next, blank, _batches(problem, len(lams), width))
+    return jax.tree.map(lambda a: a[jnp.argsort(falling)[:count]], found)

@@ -3,29 +3,10 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jaxreg.linalg.arrays import Array
-from jaxreg.objective.status import RUNNING, Status
+from jaxreg.objective.status import Status
 
-__all__ = ["Descent", "Fits", "Solution", "Status"]
-
-
-class Fits(NamedTuple):
-    """Fits along leading axes. The last axis holds the coefficients, or has size 1."""
-
-    theta: Array
-    cost: Array
-    residual: Array
-    steps: Array
-    code: Array  # a Status, RUNNING or SEPARABLE
-
-    @classmethod
-    def running(cls, theta: Array) -> "Fits":
-        """Fits that have yet to start from theta."""
-        shape = *theta.shape[:-1], 1
-        unknown, count = jnp.full(shape, jnp.inf, theta.dtype), jnp.zeros(shape, jnp.int32)
-        return cls(theta=theta, cost=unknown, residual=unknown, steps=count, code=count + RUNNING)
+__all__ = ["Descent", "Solution", "Status"]
 
 
 class Solution(NamedTuple):

@@ -1,6 +1,5 @@
 """`solve` and `sweep`: the optimum at one lam, or at many."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,27 +10,28 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array, is_traced
-from jaxreg.linalg.lanes import in_turns
+from jaxreg.linalg.batching import in_turns
 from jaxreg.linalg.programs import kernel
+from jaxreg.newton.state import Outcome
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.problem import Problem, as_array, make_problem
 from jaxreg.objective.status import Status, Tolerances, status_of
 from jaxreg.parameters import documented
 from jaxreg.solvers.implicit import differentiable
-from jaxreg.solvers.memory import lanes_at_once
-from jaxreg.solvers.results import Fits, Solution
+from jaxreg.solvers.memory import fits_at_once
+from jaxreg.solvers.results import Solution
 from jaxreg.solvers.routes import optimum
 
 
 def _may_vanish(problem: Problem, lams: ArrayLike) -> bool:
     """Whether an L1 fit may turn out unpenalized. If not, that solver need not be compiled."""
     penalty = problem.penalty
-    if penalty.smooth or penalty.bounded:
+    if penalty.traits.ridge or penalty.traits.bounded:
         return False
     if is_traced((penalty, lams)):
         return True
-    return not (np.all(np.asarray(lams)) and jax.device_get(penalty).penalized().any())
+    return not (np.all(np.asarray(lams)) and jax.device_get(penalty).penalized.any())
 
 
 class _Call(NamedTuple):
@@ -41,8 +41,8 @@ class _Call(NamedTuple):
     guess: Array | None
 
 
-def _checked_fits(call: _Call, may_vanish: bool) -> Fits:
-    """Bad values get harmless stand-ins, so that they cost no time and spoil no other lane."""
+def _checked_fits(call: _Call, may_vanish: bool) -> Outcome:
+    """Bad values get harmless stand-ins, so that they cost no time and spoil no other fit."""
     problem, lam, limits, guess = call
     good, sound = (lam >= 0) & (lam < jnp.inf), problem.penalty.valid()
     penalty = jax.tree.map(lambda part: jnp.where(sound, part, 0), problem.penalty)
@@ -58,7 +58,7 @@ def _solve(call: _Call, may_vanish: bool) -> Solution:
     """With a leading axis of lams."""
     problem, lam = call.problem, call.lam
     limits = jax.tree.map(lambda limit: jnp.asarray(limit, lam.dtype), call.limits)
-    width = lanes_at_once(problem, len(lam))
+    width = fits_at_once(problem, len(lam))
     fits = in_turns(
         partial(_checked_fits, may_vanish=may_vanish),
         jax.lax.stop_gradient(call._replace(limits=limits)),
@@ -81,17 +81,6 @@ def _solve(call: _Call, may_vanish: bool) -> Solution:
 @kernel("may_vanish")
 def _solve_one(call: _Call, may_vanish: bool) -> Solution:
     return jax.tree.map(lambda a: a[0], _solve(call._replace(lam=call.lam[None]), may_vanish))
-
-
-def _lean_first(solver: Callable[[_Call, bool], Solution], call: _Call, lam: ArrayLike) -> Solution:
-    """Outside any transformation, fallbacks are compiled only once they are needed."""
-    may_vanish = _may_vanish(call.problem, lam)
-    # Inside jit even constants make tracers, which a new array shows.
-    if call.problem.penalty.smooth and not is_traced((call, jnp.zeros(()) + 0)):
-        lean = solver(call._replace(problem=replace(call.problem, careful=False)), may_vanish)
-        if not np.asarray(lean.status).any():
-            return lean
-    return solver(call, may_vanish)
 
 
 @documented(theta="A warm start, which is used if it costs less than the null model.")
@@ -124,7 +113,7 @@ def solve(
         limits=Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps),
         guess=None if theta is None else guess,
     )
-    return _lean_first(_solve_one, call, lam)
+    return _solve_one(call, _may_vanish(problem, lam))
 
 
 @documented()
@@ -157,4 +146,4 @@ def sweep(
         )
     limits = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
     call = _Call(problem=problem, lam=grid.reshape(len(grid), -1, 1), limits=limits, guess=None)
-    return _lean_first(_solve, call, lams)
+    return _solve(call, _may_vanish(problem, lams))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.parameters import documented
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.wording import option
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment.assess import assess

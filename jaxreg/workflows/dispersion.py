@@ -7,7 +7,7 @@ from scipy.special import digamma
 from jaxreg.design.predictor import predictor
 from jaxreg.objective.families import NegativeBinomial, as_family
 from jaxreg.objective.status import SEPARABLE, Status
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.prepared import PreparedFit
 
@@ -98,7 +98,7 @@ def by_turns(
 
 def at_rest(fit: PreparedFit) -> PreparedFit:
     """With the dispersion at lam_max, or that of the mean alone if there is no such lam."""
-    if fit.penalty.selects:
+    if fit.penalty.traits.selects:
         return estimated(fit, fit.eps**-4 * float(fit.moments.weight))[0]
     null = fit.regression().scaled().null[None]
     return fit.with_family(

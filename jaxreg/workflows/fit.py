@@ -8,7 +8,7 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.status import status_of
 from jaxreg.parameters import documented
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment.assess import assess
@@ -19,6 +19,7 @@ from jaxreg.workflows.preparation import prepared
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.model import Model, Path
+from jaxreg.workflows.results.summary import penalty_in_words
 from jaxreg.workflows.selection.grid import automatic_lams
 
 
@@ -27,7 +28,7 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
     named = encoding.schema is not None and np.isscalar(offset)
     context = Context(
         family=fit.family,
-        penalty=fit.penalty.describe(),
+        penalty=penalty_in_words(fit.penalty),
         standardize=fit.options.standardize,
         offset=encoding.offset,
         rows=int(fit.moments.n_rows),
@@ -56,7 +57,7 @@ def fitted_path(fit: PreparedFit, lams: np.ndarray) -> Path:
         return as_path(fit, fit.solve(lams[:, None]), lams)
     falling, found, last = np.argsort(-lams), {}, None
     for at in falling.tolist():
-        last = dispersion.estimated(fit, lams[at], last if fit.penalty.convex else None)
+        last = dispersion.estimated(fit, lams[at], last if fit.penalty.traits.convex else None)
         found[at] = last[0].family, last[1]
     families, each = zip(*(found[at] for at in range(len(lams))), strict=True)
     fits = Fits._make(np.concatenate(parts) for parts in zip(*each, strict=True))

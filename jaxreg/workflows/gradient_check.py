@@ -158,7 +158,7 @@ def check_gradient(
         columns, share = problem.output_shape, lam / w.sum()
         shape = (X.shape[1] + 1, *columns)
         # What theta_0 would be charged, were it a slope like the others.
-        elastic = problem.penalty.separable
+        elastic = problem.penalty.traits.elastic
         unit = (
             jax.tree.map(np.asarray, as_penalty(penalty)).split(np.ones(())) if elastic else (1, 0)
         )

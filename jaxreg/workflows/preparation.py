@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import jax
 import numpy as np
@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 from jaxreg.linalg.programs import has_fast_float64, on_cpu
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family
-from jaxreg.objective.penalties import BasePenalty, BoundPenalty, as_penalty
-from jaxreg.paths.plan import Outline, Plan, make_plan
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm, as_penalty
+from jaxreg.objective.penalties.elastic import least_norm, unbounded
+from jaxreg.paths.plan import Plan, ProblemShape, make_plan
 from jaxreg.tables.schema import Schema
 from jaxreg.wording import either
 from jaxreg.workflows import robust_scale
@@ -50,7 +51,15 @@ def _without_base_levels(options: Options, schema: Schema) -> Schema:
     return Schema([replace(column, reference=column.name in names) for column in schema.columns])
 
 
-def _bound(penalty: str | BasePenalty, encoding: Encoding) -> tuple[BoundPenalty, np.ndarray]:
+def _simplified(penalty: PenaltyTerm) -> PenaltyTerm:
+    """An elastic net without the parts that do nothing, so that a simpler route can serve it."""
+    if not penalty.traits.elastic:
+        return penalty
+    l1, bounds = penalty.l1 if penalty.kink.any() else None, penalty.bounds
+    return replace(penalty, l1=l1, bounds=None if unbounded(penalty).all() else bounds)
+
+
+def _bound(penalty: str | BasePenalty, encoding: Encoding) -> tuple[PenaltyTerm, np.ndarray]:
     """The penalty on the features, and which of them an infinite factor holds at 0."""
     n = encoding.features
     given = as_penalty(penalty).for_columns(TableColumns(encoding.schema, n))
@@ -62,7 +71,7 @@ def _bound(penalty: str | BasePenalty, encoding: Encoding) -> tuple[BoundPenalty
             "0 to 1, and each lower bound must be at most its upper bound. An infinite factor "
             "holds a coefficient at 0, which its bounds must allow."
         )
-    return bound.simplified(), excluded
+    return _simplified(bound), excluded
 
 
 def _standardize(asked: bool | None, encoding: Encoding, penalty: str | BasePenalty) -> bool | None:
@@ -73,7 +82,7 @@ def _standardize(asked: bool | None, encoding: Encoding, penalty: str | BasePena
 
 
 def _planned(
-    source: Source, encoding: Encoding, penalty: BoundPenalty, fits: int, options: Options
+    source: Source, encoding: Encoding, penalty: PenaltyTerm, fits: int, options: Options
 ) -> tuple[Source, Plan]:
     """The plan, and the rows where it wants them."""
     named, mesh = isinstance(options.device, jax.Device), options.mesh
@@ -83,7 +92,7 @@ def _planned(
     stored = X.size if is_sparse(X) else None
     if stored is not None and cluster.spans_processes(mesh):
         raise ValueError("A sparse matrix is read by one process. Across machines, pass arrays.")
-    outline = Outline(
+    shape = ProblemShape(
         rows=None if X is None else cluster.total(mesh, X.shape[0]),
         columns=encoding.features,
         stored=stored,
@@ -97,9 +106,9 @@ def _planned(
         mesh=mesh is not None,
     ).under(penalty)
     # Asking for the platform starts JAX's backend, which small work should not wait for.
-    if options.device is None and outline.heavy and not on_cpu():
-        outline = replace(outline, accelerator=has_fast_float64() and placement.can_be_sent(source))
-    plan = make_plan(outline)
+    if options.device is None and shape.heavy and not on_cpu():
+        shape = replace(shape, accelerator=has_fast_float64() and placement.can_be_sent(source))
+    plan = make_plan(shape)
     return placement.sent(source) if plan.place == "device" and not in_blocks else source, plan
 
 
@@ -110,7 +119,7 @@ def with_penalty(
     bound, excluded = cluster.together(fit.mesh, lambda: _bound(penalty, fit.encoding))
     standardize = _standardize(standardize, fit.encoding, penalty)
     options = replace(fit.options, penalty=penalty, standardize=standardize)
-    plan = make_plan(fit.plan.outline.under(bound))
+    plan = make_plan(fit.plan.shape.under(bound))
     return replace(fit, penalty=bound, excluded=excluded, plan=plan, options=options)
 
 
@@ -153,15 +162,6 @@ def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.nd
     return inputs.as_lams("lam", lams, 0)[None]
 
 
-@cache
-def _reuse_freed_memory() -> None:
-    """Have glibc keep freed arrays for reuse, as it does once it has seen a large one freed.
-
-    Until then it returns each to the system, and page faults take a quarter of a first call.
-    """
-    np.empty(30 * 2**20, np.uint8)  # never touched; glibc heeds sizes up to 32 MB
-
-
 @contextmanager
 def prepared(
     X: Features, y: Targets, lams: ArrayLike | None, options: Options, *, many: bool
@@ -170,7 +170,6 @@ def prepared(
     inputs.refuse_tracers(
         X, y, lams, options.weights, options.offset, options.family, options.penalty
     )
-    _reuse_freed_memory()
     check_aligned(X=X, y=y, weights=options.weights, offset=options.offset, groups=options.groups)
     given, options = _read_formula(X, y, options)
     rest, [groups] = by_name.split_off(X, options.groups)
@@ -210,7 +209,7 @@ def prepared(
             [np.asarray(a).tolist() for a in (grid, *jax.tree.leaves(penalty))],
             options.intercept, options.standardize, options.tol, options.max_steps,
         ))  # fmt: skip
-        in_force = penalty.least_norm() if unpenalized and not penalty.bounded else penalty
+        in_force = least_norm(penalty) if unpenalized and not penalty.traits.bounded else penalty
         count = POINTS if grid is None else len(grid)
         source, plan = _planned(source, encoding, in_force, count, options)
         fit = PreparedFit(

@@ -12,13 +12,13 @@ from jaxreg.design.protocol import Design
 from jaxreg.design.standardization import Standardization
 from jaxreg.inference.separation import separating_columns
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import BasePenalty, BoundPenalty
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm
+from jaxreg.objective.penalties.elastic import unbounded
 from jaxreg.objective.status import Tolerances
+from jaxreg.paths.fits import Fits
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.plan import Plan, make_plan
-from jaxreg.paths.problem import Fits
-from jaxreg.paths.regression import Regression
-from jaxreg.paths.wide import ExplicitRows
+from jaxreg.paths.regression import ExplicitRows, Regression
 from jaxreg.wording import argument
 from jaxreg.workflows.data import cluster, inputs, placement
 from jaxreg.workflows.data.devices import DeviceChoice
@@ -28,6 +28,9 @@ from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.data.sources import Source, count_rows
 from jaxreg.workflows.data.weighting import Weighting, WeightSums
 from jaxreg.workflows.results import outcomes
+
+# A fit that is only scored stops so many times sooner. Its last step then mends most of the rest.
+_SCORE_SLACK = 50.0
 
 
 class NoFiniteFit(ValueError):
@@ -58,12 +61,12 @@ class Options:
 class PreparedFit:
     source: Source
     encoding: Encoding
-    penalty: BoundPenalty  # before standardizing
+    penalty: PenaltyTerm  # before standardizing
     options: Options
     mesh: Mesh | None
     plan: Plan
     given: tuple[Features, Targets]  # X and y before they became numbers
-    certified: bool = True  # a fold is only scored, which needs fewer digits
+    scored_only: bool = False  # as a fold is, which needs fewer digits
     parent: "PreparedFit | None" = None  # the fit whose X this one shares
     whole: "PreparedFit | None" = None  # the fit to all the rows, for a fold or a draw
     excluded: np.ndarray  # for each column, whether an infinite factor holds it at 0
@@ -143,10 +146,8 @@ class PreparedFit:
         if new is not None and self.family.couples_rows:  # its risk sets hold only the rows in use
             source = Source.of(new := new.pick(np.flatnonzero(new.weights)))
         shared = old is not None and new is not None and new.X is old.X and not self.plan.streamed
-        # A device takes more lams at a time, whose shared Hessian foretells a last step less well.
-        certified = self.plan.place == "device"
         parent, whole = self if shared else None, self.whole or self
-        fit = replace(self, source=source, certified=certified, parent=parent, whole=whole)
+        fit = replace(self, source=source, scored_only=True, parent=parent, whole=whole)
         if moments is not None:
             fit.moments = fit.checked(moments)
         return fit
@@ -167,8 +168,8 @@ class PreparedFit:
 
     def without_penalty(self) -> "PreparedFit":
         """To be fitted at lam 0. It has no bounds either, and shares what is known of the rows."""
-        penalty = BoundPenalty(l2=np.ones(self.encoding.features))
-        plan = replace(make_plan(self.plan.outline.under(penalty)), gram=self.plan.gram)
+        penalty = PenaltyTerm(l2=np.ones(self.encoding.features))
+        plan = replace(make_plan(self.plan.shape.under(penalty)), gram=self.plan.gram)
         fit = replace(self, penalty=penalty, plan=plan)
         fit.design, fit.moments = self.design, self.moments
         return fit
@@ -203,11 +204,15 @@ class PreparedFit:
     def tolerances(self, path: bool) -> Tolerances:
         return Tolerances.of(self.encoding.dtype, path, self.options.tol, self.options.max_steps)
 
+    def slack(self, scored_only: bool) -> float:
+        """What multiplies the tolerances. float32's are already as loose as a score allows."""
+        return _SCORE_SLACK if scored_only and self.encoding.dtype == np.float64 else 1.0
+
     def held(self, unpenalized: bool) -> np.ndarray:
         """The columns that stay at 0: those excluded, and base levels where a penalty is absent."""
         held, schema = self.excluded.copy(), self.encoding.schema
         if schema is not None:
-            free = self.penalty.unbounded() & (unpenalized | ~self.penalty.penalized())
+            free = unbounded(self.penalty) & (unpenalized | ~self.penalty.penalized)
             present = (self.sd > 0) & ~self.excluded
             held[schema.spare_features(np.asarray(free), present, self.options.intercept)] = True
         return np.flatnonzero(held)
@@ -215,7 +220,12 @@ class PreparedFit:
     def regression(self, path: bool = False, unpenalized: bool = False) -> Regression:
         penalty = self.penalty
         if self.options.standardize is not False:
-            penalty = penalty.reweighted(np.where(self.standardized & (self.sd > 0), self.sd, 1))
+            # With no intercept a constant column has a coefficient, which an sd of 0 leaves free.
+            stands_in = (
+                self.moments.mean[: len(self.sd)] != 0 if not self.options.intercept else False
+            )
+            scaled = self.standardized & ((self.sd > 0) | stands_in)
+            penalty = penalty.reweighted(np.where(scaled, self.sd, 1))
         return Regression(
             design=lambda: self.design,
             explicit=self._explicit,
@@ -226,7 +236,7 @@ class PreparedFit:
             held=self.held(unpenalized),
             eps=self.eps,
             tolerances=self.tolerances(path),
-            certified=self.certified,
+            slack=self.slack(self.scored_only),
             plan=self.plan,
         )
 
@@ -247,20 +257,16 @@ class PreparedFit:
         """
         self.check_room(len(lams))
         regression = regression or self.regression(path or len(lams) > 1)
-        if lams.all() or np.array_equal(regression.held, self.held(unpenalized=True)):
-            return optimum(regression, lams, guide)
-        free = optimum(self.regression(unpenalized=True), 0 * lams[:1])
-        fits = optimum(regression, np.where(lams > 0, lams, lams.max() or 1))
-        for whole, part in zip(fits, free, strict=True):
-            np.copyto(whole.T, part.T, where=(lams == 0).T)
-        return fits
+        return optimum(regression, lams, guide, None if lams.all() else self.held(unpenalized=True))
 
     def reported(self, fits: Fits, lams: np.ndarray, where: str = "") -> Fits:
         """The fits, after an error or a warning for any that did not converge."""
         if fits.code.any():
             columns = separating_columns(self.regression(unpenalized=not lams.all()), fits, lams)
             names = [self.encoding.names[j] for j in columns]
-            outcomes.report(fits, lams, self.encoding.dtype, where, names, self.penalty.advice)
+            outcomes.report(
+                fits, lams, self.encoding.dtype, where, names, self.penalty.traits.advice
+            )
         return fits
 
     def solve(self, lams: np.ndarray, path: bool = False, where: str = "") -> Fits:

@@ -12,8 +12,6 @@ from scipy import sparse
 
 import jaxreg
 from jaxreg import ConvergenceWarning, Status, fit, resample
-from jaxreg.paths.draws.row_span import RowSpan
-from jaxreg.workflows.resampling.alone import Alone
 from tests.reference import FAMILIES, extras, overdispersed, problem, survival
 
 
@@ -35,12 +33,6 @@ def assert_draws_are_fits(X, y, lam, method="bootstrap", draws=4, groups=None, *
     return result
 
 
-@pytest.fixture
-def quick(monkeypatch):
-    """No draw may need a fit of its own."""
-    monkeypatch.setattr(Alone, "fit", None)
-
-
 @pytest.mark.parametrize("standardize", [False, True])
 @pytest.mark.parametrize("name", ["gaussian", "binomial", "poisson", "multinomial"])
 @pytest.mark.parametrize(
@@ -48,19 +40,19 @@ def quick(monkeypatch):
     [(300, 6, "l2", 2), (300, 6, "l2", 0), (300, 6, "l1", 5), (3000, 70, "l2", 2),
      (3000, 70, "elasticnet", 30), (1000, 20, "group", 15), (80, 300, "l1", 8)],
 )  # fmt: skip
-def test_draws_that_share_their_passes(m, n, penalty, lam, name, standardize, quick):
+def test_draws_that_share_their_passes(m, n, penalty, lam, name, standardize):
     X, y = problem(name, m, n)
     penalty = jaxreg.GroupLasso(np.arange(n) // 4) if penalty == "group" else penalty
     options = {"family": name, "penalty": penalty, "standardize": standardize, **extras(m, name)}
     assert_draws_are_fits(X * np.linspace(1, 2, n) + 1, y, lam, draws=3, **options)
 
 
-def test_draws_whose_supports_differ_widely(quick):
+def test_draws_whose_supports_differ_widely():
     result = assert_draws_are_fits(*problem(m=3000, n=300), 70, penalty="l1", draws=8)
     assert ((result.selected > 0) & (result.selected < 1)).sum() > 100
 
 
-def test_a_rare_category_that_is_not_selected_costs_nothing(quick):
+def test_a_rare_category_that_is_not_selected():
     X, y = problem(m=2500, n=66)
     X[:, 4] = np.arange(2500) == 0
     result = assert_draws_are_fits(X, y, 50, penalty="l1", draws=8)
@@ -68,15 +60,13 @@ def test_a_rare_category_that_is_not_selected_costs_nothing(quick):
 
 
 @pytest.mark.parametrize("name", ["gaussian", "binomial"])
-def test_wide_ridge_draws(name, quick, monkeypatch):
-    if name == "gaussian":  # the kernel must serve every draw
-        monkeypatch.setattr(RowSpan, "fits", None)
+def test_wide_ridge_draws(name):
     assert_draws_are_fits(*problem(name, 40, 200), 3, family=name, **extras(40))
 
 
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize(("lam", "decades"), [(3, 0), (3, 5), (1e-9, 0), (1e9, 2)])
-def test_wide_least_squares_draws_at_any_scale(lam, decades, intercept, quick):
+def test_wide_least_squares_draws_at_any_scale(lam, decades, intercept):
     X, y = problem(m=40, n=200)
     X, weights = X * np.logspace(0, decades, 200) + 3, extras(40)["weights"] * (np.arange(40) > 2)
     X[:, 7], X[5] = 2, X[4]
@@ -85,7 +75,7 @@ def test_wide_least_squares_draws_at_any_scale(lam, decades, intercept, quick):
 
 @pytest.mark.parametrize("kind", [sparse.csr_array, jnp.asarray])
 @pytest.mark.parametrize(("m", "n", "penalty"), [(300, 6, "l1"), (3000, 70, "l2"), (80, 300, "l1")])
-def test_sparse_and_device_draws(kind, m, n, penalty, quick):
+def test_sparse_and_device_draws(kind, m, n, penalty):
     X, y = problem("binomial", m, n)
     X = kind(X.astype("float32").astype(float))
     assert_draws_are_fits(

@@ -7,7 +7,6 @@ from scipy import special
 from sklearn import metrics
 
 import jaxreg
-from jaxreg.linalg.logarithm import log1p_of_fraction
 from tests.reference import FAMILIES, extras, problem
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -96,12 +95,6 @@ def test_each_loss_has_its_published_value(name):
         power = {"poisson": 1, "gamma": 2, "tweedie": 1.5}[name]
         expected = metrics.mean_tweedie_deviance(y, np.exp(eta), power=power) / 2
     assert_allclose(jaxreg.cost(theta, X, y, 0, family=FAMILIES[name]), expected, rtol=1e-13)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_the_series_for_log1p_keeps_every_digit(dtype):
-    u = np.r_[0, np.geomspace(1e-30, 1, 999), np.linspace(0, 1, 999)].astype(dtype)
-    assert_allclose(log1p_of_fraction(jnp.asarray(u)), np.log1p(u), rtol=4 * np.finfo(dtype).eps)
 
 
 def test_junk_is_ignored_only_in_rows_of_weight_zero():

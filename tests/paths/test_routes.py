@@ -10,12 +10,12 @@ from scipy import sparse
 from scipy.special import expit
 
 import jaxreg
-from jaxreg.paths.plan import Outline, make_plan
+from jaxreg.paths.plan import ProblemShape, make_plan
 from tests.conditions import newton_error
 from tests.reference import FAMILIES, error, extras, optimum, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
-LASSO = {"quadratic": True, "smooth": False, "lasso": True}
+LASSO = {"quadratic": True, "ridge": False, "lasso": True}
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ LASSO = {"quadratic": True, "smooth": False, "lasso": True}
         (500, 10, {"quadratic": True}, "on the host: dense data, closed form from X'X"),
         (500, 10, LASSO, "on the host: dense data, the lasso's exact path from X'X"),
         (500, 20_000, LASSO, "on the host: dense data, proximal Newton on working sets"),
-        (569, 30, {"smooth": False}, "on the host: dense data, proximal Newton"),
+        (569, 30, {"ridge": False}, "on the host: dense data, proximal Newton"),
         (569, 30, {"accelerator": True}, "on the host: dense data, Newton's method"),
         (10**6, 500, {"accelerator": True}, "on the device: dense data, Newton's method"),
         (569, 30, {"given_on_device": True}, "on the device: dense data, Newton's method"),
@@ -32,16 +32,11 @@ LASSO = {"quadratic": True, "smooth": False, "lasso": True}
         (57, 6830, {"classes": 8},
          "on the host: dense data, Newton's method in the span of the rows"),
         (10**5, 10**5, {"stored": 10**7}, "on the host: sparse data, Newton's method"),
-        (None, 100, {"smooth": False}, "on the host: streamed data, proximal Newton"),
+        (None, 100, {"ridge": False}, "on the host: streamed data, proximal Newton"),
     ],
 )  # fmt: skip
 def test_the_plan(rows, columns, facts, text):
-    assert str(make_plan(Outline(rows=rows, columns=columns, **facts))) == text
-
-
-def test_a_stream_past_the_limit_is_refused():
-    with pytest.raises(ValueError, match="up to 4,096"):
-        make_plan(Outline(rows=None, columns=5000))
+    assert str(make_plan(ProblemShape(rows=rows, columns=columns, **facts))) == text
 
 
 def table(family, m, n, seed):

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
-from jaxreg.linalg.lanes import in_turns
+from jaxreg.linalg.batching import in_turns
 from tests.reference import optimum, problem
 
 pytestmark = pytest.mark.usefixtures("x64")

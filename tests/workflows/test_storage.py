@@ -1,6 +1,7 @@
 import json
 import pathlib
 import pickle
+import re
 import zipfile
 
 import jax.numpy as jnp
@@ -129,3 +130,20 @@ def test_a_model_is_pickled_through_its_file():
     assert b"model.json" in data and b"Context" not in data
     assert_equal((loaded.classify(X), loaded.cv.path.coef), (model.classify(X), model.cv.path.coef))
     assert loaded.summary() == model.summary() and loaded.note == "mine"
+
+
+def test_new_pickles_name_one_loader():
+    X, y = problem("poisson")
+    frame = pd.DataFrame({"a": X[:, 0], "c": np.where(X[:, 1] > 0, "p", "q"), "y": y})
+    options = {"formula": "y ~ bs(a, df=4) + c", "family": "poisson"}
+    model, draws = jaxreg.fit_cv(frame, **options), jaxreg.resample(frame, draws=5, **options)
+    stored = pickle.dumps([model, model.cv, draws, jaxreg.L1(lower=0)], protocol=2)
+    assert set(re.findall(rb"cjaxreg[\w.]*\n\w+", stored)) == {
+        b"cjaxreg.workflows.pickles\nrestored"
+    }
+
+    again, cv, redrawn, penalty = pickle.loads(stored)
+    assert_equal(again.predict(frame), model.predict(frame))
+    assert_equal(cv.path.predict(frame), model.cv.path.predict(frame))
+    assert_equal((redrawn.interval(), redrawn.rows(2)), (draws.interval(), draws.rows(2)))
+    assert repr(penalty) == "L1(lower=0)"

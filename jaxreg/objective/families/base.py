@@ -134,7 +134,7 @@ class BaseFamily:
         least squares.
         """
         curvature = self.hessian_diagonal(eta, y)
-        if isinstance(damping, float) and not damping:
+        if namespace(damping) is np and not np.any(damping):
             return curvature
         xp, reach = namespace(eta), self.reach(eta, y, y_spread)
         lent = abs(self.gradient(eta, y)) / xp.where(reach > 0, reach, 1)

@@ -2,15 +2,14 @@
 
 from jaxreg.objective.penalties.concave import MCP, SCAD
 from jaxreg.objective.penalties.custom import Penalty
-from jaxreg.objective.penalties.elastic import BoundPenalty
-from jaxreg.objective.penalties.general import GeneralPenalty
+from jaxreg.objective.penalties.elastic import PenaltyTerm
 from jaxreg.objective.penalties.group import GroupLasso
 from jaxreg.objective.penalties.named import L1, L2, BasePenalty, ElasticNet
 from jaxreg.objective.penalties.quadratic import Quadratic
 
 __all__ = [
-    "L1", "L2", "MCP", "SCAD", "BasePenalty", "BoundPenalty", "ElasticNet", "GeneralPenalty",
-    "GroupLasso", "Penalty", "Quadratic", "as_penalty", "penalty_name",
+    "L1", "L2", "MCP", "SCAD", "BasePenalty", "ElasticNet", "GroupLasso", "Penalty", "PenaltyTerm",
+    "Quadratic", "as_penalty", "penalty_name",
 ]  # fmt: skip
 
 _NAMED: dict[str, type[BasePenalty]] = {

@@ -11,12 +11,11 @@ from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, epsilon, is_traced, namespace
 from jaxreg.objective.families.base import as_parameter
-from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
+from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
 from jaxreg.objective.penalties.named import BasePenalty
+from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
-
-LAM_STEP = 0.9  # the least ratio of one lam to the last, on the path that defines the answer
 
 
 @jax.tree_util.register_dataclass
@@ -30,14 +29,15 @@ class FadingLasso(GeneralPenalty):
     gamma: Array
     knee: int = field(metadata=STATIC)
 
-    convex = False
-    advice = (
-        "MCP and SCAD do not hold back large coefficients, so a small lam may have no answer. "
-        "Use larger lams, or the lasso."
-    )
-
-    def describe(self) -> str:
-        return "SCAD" if self.knee else "MCP"
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            "SCAD" if self.knee else "MCP",
+            selects=True,
+            convex=False,
+            advice="MCP and SCAD do not hold back large coefficients, so a small lam may have no "
+            "answer. Use larger lams, or the lasso.",
+        )
 
     def valid(self) -> Array:
         return (self.gamma > self.knee + 1) & (self.gamma < np.inf)
@@ -68,39 +68,27 @@ class FadingLasso(GeneralPenalty):
 
     def gradient(self, theta: Array, lam: Lam) -> Array:
         fall = self._past_knee(theta, lam)[1] / (self.gamma - self.knee)
-        return self.lasso.gradient(theta, lam) - namespace(theta).sign(theta) * self.scale * fall
+        return self._lasso.gradient(theta, lam) - namespace(theta).sign(theta) * self.scale * fall
 
-    def hessian_operator(self, theta: Array, lam: Lam) -> Operator:
+    def curvature(self, theta: Array, gradient: Array, lam: Lam) -> Curvature:
         past, falling = self._past_knee(theta, lam)
-        curvature = -((past > 0) & (past == falling)).astype(theta.dtype) * self.scale**2
-        return lambda v: curvature / (self.gamma - self.knee) * v
+        bends = ((past > 0) & (past == falling)).astype(theta.dtype)
+        return Curvature.of_diagonal(-bends * self.scale**2 / (self.gamma - self.knee))
 
-    def for_step(self, theta: Array, lam: Lam, rejected: Array) -> tuple[Self, Array | float]:
-        """After a rejected step, the rebate gives way to its tangent (Zou and Li, 2008).
+    def convexified(self, theta: Array, lam: Lam, wanted: Array) -> tuple[Self, Array | float]:
+        """The rebate gives way to its tangent (Zou and Li, 2008). A large gamma gives the lasso."""
+        gamma = namespace(theta, wanted).where(wanted, epsilon(theta) ** -2, self.gamma)
+        return replace(self, gamma=gamma), wanted * self.split()[0].gradient(theta, lam)
 
-        The model's minimum may lie beyond a hill, and then no shorter step towards it goes down.
-        Under the tangent the model is convex. The lasso is the limit of a large gamma.
-        """
-        if not (is_traced(rejected) or rejected):
-            return self, 0.0
-        gamma = namespace(theta, rejected).where(rejected, epsilon(theta) ** -2, self.gamma)
-        return replace(self, gamma=gamma), rejected * self.smooth_part().gradient(theta, lam)
-
-    def smooth_part(self) -> BoundPenalty:
-        return replace(self, l1=None)
-
-    def kinks(self) -> BoundPenalty:
-        return self.lasso
-
-    def stand_in(self) -> BoundPenalty:
-        return self.lasso
+    def split(self) -> tuple[PenaltyTerm, PenaltyTerm]:
+        return replace(self, l1=None), self._lasso
 
 
 class _Concave(BasePenalty):
     knee: ClassVar[int]
     gamma: Array | float
 
-    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
         ones, gamma = xp.ones(n, dtype), xp.asarray(as_parameter("gamma", self.gamma), dtype)
         if not (is_traced(self.gamma) or self.knee + 1 < self.gamma < np.inf):
             raise ValueError(

@@ -12,14 +12,14 @@ import numpy as np
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
-from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.arrays import Array, namespace, ratio
 from jaxreg.linalg.closures import OpenFunction, opened
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel, on_the_host
-from jaxreg.linalg.segments import ratio
-from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
+from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import GeneralPenalty
 from jaxreg.objective.penalties.named import BasePenalty, Columns
+from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
 Function = Partial | OpenFunction  # a pytree
@@ -74,29 +74,36 @@ class OwnFunction(GeneralPenalty):
     function: Function
     proximal: Function | None
 
-    name = "custom"
-    moves_constant_columns = True
-    advice = "A Penalty must be convex, and twice differentiable unless it has a prox."
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            "custom",
+            known_by_prox=self.proximal is not None,
+            moves_constant_columns=True,
+            even=False,
+            advice="A Penalty must be convex, and twice differentiable unless it has a prox.",
+        )
 
     @property
-    def known_by_prox(self) -> bool:
-        return self.proximal is not None
-
     def penalized(self) -> Array:
         return self.label % self.span > 0
 
-    def shiftable(self) -> Array:
-        return ~self.penalized()
-
     def value(self, theta: Array, lam: Lam) -> Array:
-        return (lam * _mapped(_value, self.function, self.slopes(theta)).sum(-2))[..., 0]
+        return (lam * _mapped(_value, self.function, self._slopes(theta)).sum(-2))[..., 0]
 
     def gradient(self, theta: Array, lam: Lam) -> Array:
-        return lam * self.scale * self.picked(_mapped(_gradient, self.function, self.slopes(theta)))
+        return (
+            lam * self.scale * self._picked(_mapped(_gradient, self.function, self._slopes(theta)))
+        )
 
-    def hessian_operator(self, theta: Array, lam: Lam) -> Operator:
-        at = partial(_mapped, _hvp, self.function, self.slopes(theta))
-        return lambda v: lam * self.scale * self.picked(at(self.slopes(v)))
+    def curvature(self, theta: Array, gradient: Array, lam: Lam) -> Curvature:
+        if self.proximal is not None:
+            jacobians = partial(self._jacobians, theta, gradient, lam)
+            return Curvature.of_diagonal(0 * theta)._replace(jacobians=jacobians)
+        at = partial(_mapped, _hvp, self.function, self._slopes(theta))
+        return Curvature.of_operator(
+            0 * theta, lambda v: lam * self.scale * self._picked(at(self._slopes(v)))
+        )
 
     def prox_metric(self, diagonal: Array) -> Array:
         """The user's prox takes one step length for all of b."""
@@ -107,8 +114,8 @@ class OwnFunction(GeneralPenalty):
         """The prox or its derivative, either of which leaves the intercept alone."""
         assert self.proximal is not None
         step = (lam * self.scale**2 + 0 * theta).max(-1, keepdims=True)[..., None]
-        found = _mapped(rule, self.proximal, self.slopes(theta), step, *map(self.slopes, v))
-        return ratio(self.picked(found), self.scale) + (self.scale == 0) * (v[0] if v else theta)
+        found = _mapped(rule, self.proximal, self._slopes(theta), step, *map(self._slopes, v))
+        return ratio(self._picked(found), self.scale) + (self.scale == 0) * (v[0] if v else theta)
 
     def prox(self, theta: Array, lam: Lam) -> Array:
         return self._through(_prox, theta, lam)
@@ -117,19 +124,18 @@ class OwnFunction(GeneralPenalty):
         """Any would do. This one suits a loss on standardized columns."""
         return 1 / self.prox_metric(1 + self.l2)
 
-    def condition(self, theta: Array, gradient: Array, lam: Lam) -> Array:
+    def violation(self, theta: Array, gradient: Array, lam: Lam) -> Array:
         """With a prox, an optimum is a fixed point of the proximal gradient step."""
         if self.proximal is None:
-            return super().condition(theta, gradient, lam)
+            return gradient + self.gradient(theta, lam)
         rate = self._rate()
         return (theta - self.prox(theta - rate * gradient, rate * lam)) / rate
 
-    def condition_jacobian(self, theta: Array, gradient: Array, hessian: Array, lam: Lam) -> Array:
-        if self.proximal is None:
-            return super().condition_jacobian(theta, gradient, hessian, lam)
+    def _jacobians(self, theta: Array, gradient: Array, lam: Lam, hessians: Array) -> Array:
         rate, eye = self._rate(), namespace(theta).eye(self.size, dtype=theta.dtype)
-        passed = self._through(_prox_jvp, theta - rate * gradient, rate * lam, eye).T
-        return (eye - passed + matmul(passed * rate, hessian)) / rate[:, None]
+        passed = self._through(_prox_jvp, theta - rate * gradient, rate * lam, eye[:, None])
+        passed = passed.transpose(1, 2, 0)
+        return (eye - passed + matmul(passed * rate, hessians)) / rate[:, None]
 
 
 @documented(
@@ -163,7 +169,7 @@ class Penalty(BasePenalty):
         (_check_smooth if self.prox is None else _check_prox)(own, probes)
         return self
 
-    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
         b, step = jax.ShapeDtypeStruct((n,), dtype), jax.ShapeDtypeStruct((), dtype)
         return OwnFunction.on(
             xp.ones(n, dtype),
@@ -172,7 +178,7 @@ class Penalty(BasePenalty):
         )
 
 
-def _check_smooth(penalty: BoundPenalty, probes: np.ndarray) -> None:
+def _check_smooth(penalty: PenaltyTerm, probes: np.ndarray) -> None:
     def curvature(size: float) -> Array:
         """The mean of it between -size * probe and size * probe."""
         rise = penalty.gradient(size * probes, 1.0) - penalty.gradient(-size * probes, 1.0)
@@ -188,7 +194,7 @@ def _check_smooth(penalty: BoundPenalty, probes: np.ndarray) -> None:
         )
 
 
-def _check_prox(penalty: BoundPenalty, probes: np.ndarray) -> None:
+def _check_prox(penalty: PenaltyTerm, probes: np.ndarray) -> None:
     """With another step the prox gives another point, which must be no better."""
     step = np.geomspace(1e-3, 10, len(probes))[:, None]
     points = [penalty.prox(probes, share * step) for share in (1, 0.01, 0.7, 1.4)]

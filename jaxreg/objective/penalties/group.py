@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxreg.linalg.arrays import Array, epsilon, is_traced, namespace
-from jaxreg.linalg.segments import ratio, totals
+from jaxreg.linalg.arrays import Array, Operator, epsilon, is_traced, namespace, ratio
+from jaxreg.linalg.segments import totals
 from jaxreg.objective.families.base import as_parameter
-from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
+from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
 from jaxreg.objective.penalties.named import BasePenalty, Columns, PerColumn
+from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
 _ROOT_STEPS = 16  # of Newton's method, which rises to each root here from below
@@ -30,19 +31,18 @@ class GroupNorms(GeneralPenalty):
     tied: bool = field(metadata=STATIC)  # whether a group spans the classes or targets
     across_rows: bool = field(metadata=STATIC)  # and they are the rows of theta, until it is tiled
 
-    name = "group lasso"
     per_coefficient = (*GeneralPenalty.per_coefficient, "weight")
 
     @property
-    def joint(self) -> bool:
-        return self.tied
+    def traits(self) -> Traits:
+        return Traits("group lasso", selects=True, joint=self.tied)
 
     @property
-    def selects(self) -> bool:
-        return True
+    def kink(self) -> Array:
+        return self._lasso.kink + self.weight * self.scale
 
     def valid(self) -> Array:
-        return self.lasso.valid() & ((self.weight >= 0) & (self.weight < np.inf)).all()
+        return self._lasso.valid() & ((self.weight >= 0) & (self.weight < np.inf)).all()
 
     def _sums(self, values: Array) -> Array:
         """Each coefficient's group's."""
@@ -59,42 +59,46 @@ class GroupNorms(GeneralPenalty):
     def value(self, theta: Array, lam: Lam) -> Array:
         u = self.scale * theta
         shares = ratio(u * u, self._norms(u))  # which add up to the norm
-        return (lam * self.weight * shares).sum(-1) + self.lasso.value(theta, lam)
+        return (lam * self.weight * shares).sum(-1) + self._lasso.value(theta, lam)
 
     def change(self, theta: Array, step: Array, lam: Lam) -> Array:
         u, d = self.scale * theta, self.scale * step
         shares = ratio((2 * u + d) * d, self._norms(u) + self._norms(u + d))
-        return (lam * self.weight * shares).sum(-1) + self.lasso.change(theta, step, lam)
+        return (lam * self.weight * shares).sum(-1) + self._lasso.change(theta, step, lam)
 
     def gradient(self, theta: Array, lam: Lam) -> Array:
         u = self.scale * theta
         pull = lam * self.weight * self.scale * ratio(u, self._norms(u))
-        return pull + self.lasso.gradient(theta, lam)
+        return pull + self._lasso.gradient(theta, lam)
 
-    def hessian_operator(self, theta: Array, lam: Lam) -> Operator:
-        u = self.scale * theta
-        inverse = ratio(1.0, self._norms(u))
-        along, stiffness = self.scale * u * inverse, lam * self.weight * inverse
-        return lambda v: stiffness * (self.scale**2 * v - along * self._sums(along * v))
-
-    def hessian_diagonal(self, theta: Array, lam: Lam) -> Array:
-        u = self.scale * theta
-        inverse = ratio(1.0, self._norms(u))
-        return lam * self.weight * self.scale**2 * inverse * abs(1 - (u * inverse) ** 2)
-
-    def preconditioner(self, theta: Array, lam: Lam, diagonal: Array) -> Operator:
-        """Exact, by Sherman and Morrison. A small group is stiff in all directions but its own."""
+    def curvature(self, theta: Array, gradient: Array, lam: Lam) -> Curvature:
+        """A group is stiff in all directions but its own, and the more so the smaller it is."""
         u = self.scale * theta
         norm = self._norms(u)
         unit, stiffness = ratio(u, norm), ratio(lam * self.weight, norm)
-        inverse = 1 / (diagonal + stiffness * self.scale**2)
-        along = self.scale * unit * inverse
-        gain = along * ratio(stiffness, self._sums(unit**2 * diagonal * inverse))
-        return lambda v: inverse * v + gain * self._sums(along * v)
+        across, along = stiffness * self.scale**2, self.scale * unit
+
+        def matrices() -> Array:
+            outer = (stiffness * along)[..., None] * along[:, None]
+            eye = namespace(u).eye(self.size, dtype=u.dtype)
+            return across[:, None] * eye - outer * (self.label[:, None] == self.label)
+
+        def inverse_plus(diagonal: Array) -> Operator:
+            """Exact, by Sherman and Morrison."""
+            inverse = 1 / (diagonal + across)
+            gain = along * inverse * ratio(stiffness, self._sums(unit**2 * diagonal * inverse))
+            return lambda v: inverse * v + gain * self._sums(along * inverse * v)
+
+        return Curvature(
+            diagonal=across * abs(1 - unit**2),
+            times=lambda v: across * v - stiffness * along * self._sums(along * v),
+            matrices=matrices,
+            inverse_plus=inverse_plus,
+        )
 
     def prox(self, theta: Array, lam: Lam) -> Array:
         """Each coefficient shrinks to norm / (norm + cut), where norm is its group's new one."""
-        xp, theta = namespace(theta, lam), self.lasso.prox(theta, lam)
+        xp, theta = namespace(theta, lam), self._lasso.prox(theta, lam)
         u, cut = self.scale * theta, lam * self.weight * self.scale**2
         kept = self._sums(ratio(u, cut) ** 2) > 1
         # As for a trust region (More and Sorensen, 1983). With equal cuts one step is exact.
@@ -110,29 +114,21 @@ class GroupNorms(GeneralPenalty):
         return xp.where(cut > 0, theta * ratio(norm, norm + cut), theta)
 
     def violation(self, theta: Array, gradient: Array, lam: Lam) -> Array:
-        smooth = self.gradient(theta, lam) - self.lasso.gradient(theta, lam)
-        slope = self.lasso.violation(theta, gradient + smooth, lam)
+        smooth = self.gradient(theta, lam) - self._lasso.gradient(theta, lam)
+        slope = self._lasso.violation(theta, gradient + smooth, lam)
         absorbed = ratio(lam * self.weight, self._norms(ratio(slope, self.scale))).clip(max=1)
         return slope * (1 - absorbed * ~self._in_use(theta))
 
     def active(self, theta: Array, lam: Lam) -> Array:
-        return self.lasso.active(theta, lam) & (self._in_use(theta) | (lam * self.weight == 0))
+        return self._lasso.active(theta, lam) & (self._in_use(theta) | (lam * self.weight == 0))
 
-    def reach(self, theta: Array, step: Array, lam: Lam) -> Array:
+    def breakpoints(self, theta: Array, step: Array, lam: Lam) -> tuple[Array, Array]:
         """A group meets its kink where it has turned through a right angle."""
         xp, u = namespace(theta, step), self.scale * theta
         inward = -self._sums(u * self.scale * step)
-        turned = xp.where(
-            (inward > 0) & (lam * self.weight > 0), ratio(self._sums(u * u), inward), np.inf
-        )
-        return xp.minimum(turned, super().reach(theta, step, lam))
-
-    def project(self, new: Array, theta: Array, slope: Array, lam: Lam) -> Array:
-        xp, new = namespace(new, theta), self.lasso.project(new, theta, slope, lam)
-        side = xp.where(self._in_use(theta), theta, -slope)
-        return xp.where(
-            (self._sums(self.scale**2 * new * side) > 0) | (lam * self.weight == 0), new, 0
-        )
+        meets = (inward > 0) & (lam * self.weight > 0)
+        turned = xp.where(meets, ratio(self._sums(u * u), inward), np.inf)
+        return xp.minimum(turned, self._lasso.breakpoints(theta, step, lam)[0]), 0 * theta
 
     def critical_lams(self, theta: Array, gradient: Array) -> Array:
         """The root of norm2(shrunk gradient) = lam weight."""
@@ -149,18 +145,12 @@ class GroupNorms(GeneralPenalty):
             )
         return xp.where(self.weight > 0, lam, ratio(pull, slope))
 
-    def l1_weights(self) -> Array:
-        return self.lasso.l1_weights() + self.weight * self.scale
-
-    def with_companions(self, chosen: np.ndarray) -> np.ndarray:
-        return np.asarray(self._sums(1.0 * chosen) > 0)
-
     def take(self, index: Array) -> Self:
         part = self._each(lambda a: a[index])
         return replace(part, label=np.unique(part.label, return_inverse=True)[1])
 
-    def tiled(self, classes: int) -> Self:
-        return replace(super().tiled(classes), across_rows=False)
+    def for_solving(self, inv_scale: Array, classes: int) -> Self:
+        return replace(super().for_solving(inv_scale, classes), across_rows=False)
 
 
 @documented(
@@ -230,7 +220,7 @@ class GroupLasso(BasePenalty):
             )
         return [given.get(str(name), 1.0) for name in names]
 
-    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
         names, index = self._labelled(self.groups, n)
         if not is_traced(share := as_parameter("l1_ratio", self.l1_ratio)) and not 0 <= share <= 1:
             raise ValueError(f"GroupLasso's l1_ratio must be from 0 to 1; got {share}.")

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array
-from jaxreg.objective.penalties.elastic import BoundPenalty
+from jaxreg.objective.penalties.elastic import PenaltyTerm
 from jaxreg.parameters import documented
 
 T = TypeVar("T")
@@ -120,9 +120,9 @@ class BasePenalty:
             return self, np.zeros(n, bool)
         finite = copy(self).set_params(factor=np.where(infinite, 1, np.asarray(factor, float)))
         marked = copy(self).set_params(factor=1.0 * infinite)
-        return finite, np.asarray(marked.bind(n, np.float64, np).penalized())
+        return finite, np.asarray(marked.bind(n, np.float64, np).penalized)
 
-    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
         """The penalty on n slopes."""
         raise NotImplementedError
 
@@ -146,7 +146,7 @@ class _Elastic(BasePenalty):
         """Each coefficient's L2 and L1 weight."""
         raise NotImplementedError
 
-    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
         def column(name: str) -> Array:
             given, default = getattr(self, name), DEFAULTS[name]
             if isinstance(given, Mapping):
@@ -164,9 +164,9 @@ class _Elastic(BasePenalty):
 
         l2, l1 = self.split(column("factor"))
         if self.lower is None and self.upper is None:
-            return BoundPenalty(l2=l2, l1=l1)
+            return PenaltyTerm(l2=l2, l1=l1)
         bounds = column("lower"), column("upper")
-        return BoundPenalty(l2=l2, l1=l1, bounds=bounds)
+        return PenaltyTerm(l2=l2, l1=l1, bounds=bounds)
 
 
 @documented()

@@ -1,6 +1,6 @@
 """Tikhonov's penalty, as for the roughness of a spline."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Self
 
@@ -15,9 +15,10 @@ from scipy.sparse.linalg import splu
 
 from jaxreg.linalg.arrays import Array, is_traced, namespace
 from jaxreg.linalg.products import matmul
-from jaxreg.objective.penalties.elastic import BoundPenalty, Lam, Operator
+from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import GeneralPenalty
 from jaxreg.objective.penalties.named import BasePenalty, Columns
+from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
 
@@ -27,25 +28,26 @@ class QuadraticForm(GeneralPenalty):
     matrix: Array | sparse.csr_array
     diagonal: Array
 
-    name = "quadratic"
     per_coefficient = (*GeneralPenalty.per_coefficient, "diagonal")
-    moves_constant_columns = True
 
-    def as_argument(self) -> BoundPenalty:
-        return (
-            self if isinstance(self.matrix, Array) else replace(self, matrix=self.matrix.toarray())
-        )
+    @property
+    def traits(self) -> Traits:
+        return Traits("quadratic", moves_constant_columns=True)
+
+    @property
+    def penalized(self) -> Array:
+        return self.diagonal > 0
 
     def valid(self) -> Array:
         return namespace(self.diagonal).all((self.diagonal >= 0) & (self.diagonal < np.inf))
 
     def gradient(self, theta: Array, lam: Lam) -> Array:
-        b = self.slopes(theta)
+        b = self._slopes(theta)
         rows = b.reshape(-1, b.shape[-1])
         product = (
             matmul(rows, self.matrix) if isinstance(self.matrix, Array) else rows @ self.matrix
         )
-        return lam * self.scale * self.picked(product.reshape(b.shape))
+        return lam * self.scale * self._picked(product.reshape(b.shape))
 
     def value(self, theta: Array, lam: Lam) -> Array:
         return (theta * self.gradient(theta, lam)).sum(-1) / 2
@@ -53,14 +55,9 @@ class QuadraticForm(GeneralPenalty):
     def change(self, theta: Array, step: Array, lam: Lam) -> Array:
         return (step * self.gradient(theta + step / 2, lam)).sum(-1)
 
-    def hessian_operator(self, theta: Array, lam: Lam) -> Operator:
-        return lambda v: self.gradient(v, lam)
-
-    def hessian_diagonal(self, theta: Array, lam: Lam) -> Array:
-        return lam * self.scale**2 * self.diagonal + 0 * theta
-
-    def penalized(self) -> Array:
-        return self.diagonal > 0
+    def curvature(self, theta: Array, gradient: Array, lam: Lam) -> Curvature:
+        diagonal = lam * self.scale**2 * self.diagonal + 0 * theta
+        return Curvature.of_operator(diagonal, lambda v: self.gradient(v, lam))
 
 
 def _is_semidefinite(matrix: np.ndarray | sparse.csr_array, slack: float) -> bool:
@@ -117,7 +114,7 @@ class Quadratic(BasePenalty):
         order = (np.argsort(axis)[np.argsort(columns.names).argsort()] for axis in axes)
         return type(self)(np.asarray(self.matrix)[np.ix_(*order)])
 
-    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> BoundPenalty:
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
         traced, is_sparse = is_traced(self.matrix), sparse.issparse(self.matrix)
         matrix = (sparse.csr_array if is_sparse else jnp.asarray if traced else np.asarray)(
             self.matrix

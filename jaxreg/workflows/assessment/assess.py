@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxreg.inference.freedom import degrees_of_freedom
 from jaxreg.objective.status import Status
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment import likelihood

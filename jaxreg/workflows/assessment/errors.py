@@ -14,7 +14,7 @@ from jaxreg.design.block import Block
 from jaxreg.inference.covariance import Covariance, Passes
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.objective.status import SEPARABLE, Status
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.paths.regression import Regression
 from jaxreg.tables.text import listing
 from jaxreg.wording import option
@@ -51,7 +51,7 @@ class Errors(NamedTuple):
 
     def check(self, job: PreparedFit) -> None:
         """Refuse what would mislead, before any time is spent on the fit."""
-        size, sandwich = job.plan.outline.coefficients, option("covariance", "sandwich")
+        size, sandwich = job.plan.shape.coefficients, option("covariance", "sandwich")
         if self.kind not in list(KINDS):
             raise ValueError(
                 f"{option('covariance')} must be 'model', 'sandwich' or 'hc0'; got {self.kind!r}."
@@ -76,10 +76,10 @@ class Errors(NamedTuple):
 
     def of_fit(self, job: PreparedFit, fits: Fits, lams: np.ndarray) -> Assessment:
         """For the job's fit at these lams. Each figure has a first axis of targets."""
-        if not (lams.any() or job.penalty.bounded):
+        if not (lams.any() or job.penalty.traits.bounded):
             return self._unpenalized(job, fits)
         if not has_spare_rows(job):
-            size = job.plan.outline.coefficients
+            size = job.plan.shape.coefficients
             return Assessment(
                 covariance=np.full((job.targets, size, size), np.nan),
                 errors="none. The penalty biases the estimate, and there are too few rows for a "
@@ -143,7 +143,7 @@ class Errors(NamedTuple):
     def _blocks(
         self, job: PreparedFit, regression: Regression
     ) -> Iterator[tuple[Block, np.ndarray | None]]:
-        numbers = 3 * job.plan.outline.coefficients * job.family.n_outputs
+        numbers = 3 * job.plan.shape.coefficients * job.family.n_outputs
         rows, whole = placement.block_rows(numbers, job.source), job.family.couples_rows
         for batch in job.source.batches() if whole else placement.blocks(job.source, rows):
             block = placement.standardized_block(batch, job.family, regression.scaling)

@@ -23,7 +23,7 @@ from jaxreg.linalg.programs import can_receive, has_room, note_shape, room_for
 from jaxreg.objective.families import BaseFamily
 from jaxreg.paths.plan import Plan
 from jaxreg.paths.progress import listener
-from jaxreg.paths.wide import ExplicitRows
+from jaxreg.paths.regression import ExplicitRows
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.inputs import Batch, Features, is_sparse
 from jaxreg.workflows.data.sources import Source
@@ -182,7 +182,7 @@ def gram_moments(batch: Batch, family: BaseFamily, plan: Plan, most: int) -> Mom
 
 
 def place(source: Source, family: BaseFamily, plan: Plan, mesh: Mesh | None) -> Design:
-    batch, size = source.resident, block_rows(plan.outline.columns, source)
+    batch, size = source.resident, block_rows(plan.shape.columns, source)
     if batch is not None and not plan.streamed:
         if plan.place == "host":
             return on_host(batch, family)
@@ -193,7 +193,7 @@ def place(source: Source, family: BaseFamily, plan: Plan, mesh: Mesh | None) -> 
         return _on_device(batch, family, mesh, len(batch.y))
     if plan.place == "host":
         return StreamDesign(lambda: (on_host(b, family) for b in blocks(source, size)), int)
-    size = min(size, plan.outline.rows or size)  # blocks of one size share their programs
+    size = min(size, plan.shape.rows or size)  # blocks of one size share their programs
     return StreamDesign(
         lambda: (_on_device(b, family, mesh, size) for b in blocks(source, size)), power_of_two
     )

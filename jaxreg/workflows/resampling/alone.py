@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxreg.objective.status import Status
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.prepared import NoFiniteFit, PreparedFit
 
@@ -26,10 +26,10 @@ class Alone:
     def fit(self, make: Callable[[], PreparedFit], warm: bool = True, share: float = 1) -> Fits:
         """At that share of lam. A penalty that is not convex defines its answer by a cold start."""
         lam = share * self.lam
-        warm = warm and self.job.penalty.convex and not self.full.code.any()
+        warm = warm and self.job.penalty.traits.convex and not self.full.code.any()
         try:
             draw = make()
-            draw.certified = True
+            draw.scored_only = False
             if dispersion.was_estimated(self.job):
                 return dispersion.by_turns(draw, lam, (draw, self.full) if warm else None)[1]
             return draw.optima(np.array([[lam]]), guide=self.full.theta if warm else None)

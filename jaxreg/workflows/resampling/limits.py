@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.workflows.assessment.assess import for_the_model
 from jaxreg.workflows.assessment.errors import Errors, has_spare_rows, refusal_for_gaps
 from jaxreg.workflows.prepared import PreparedFit
@@ -35,7 +35,7 @@ def of_draws(
         return PERCENTILES
     if refusal := refusal_for_gaps(job):
         return Limits(refusal=refusal)
-    biased = job.penalty.bounded or bool(lams.any() and job.penalty.penalized().any())
+    biased = job.penalty.traits.bounded or bool(lams.any() and job.penalty.penalized.any())
     if not (biased or failures or scheme.units < _FEW_UNITS):
         return PERCENTILES
     cause = "The penalty biases the draws" if biased else "The draws are too few or too alike"
@@ -43,7 +43,7 @@ def of_draws(
         return Limits(
             refusal=f"{cause}. For limits, use method='bootstrap' or fit(covariance=...)."
         )
-    if job.plan.outline.coefficients > _MOST_COEFFICIENTS:
+    if job.plan.shape.coefficients > _MOST_COEFFICIENTS:
         return Limits(
             refusal=f"{cause}, and resample finds other limits for up to {_MOST_COEFFICIENTS:,} "
             "coefficients. With more rows than that, use fit(covariance='sandwich')."

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.data.sources import Source
@@ -38,7 +38,9 @@ def refits(job: PreparedFit, alone: Alone, scheme: Scheme, draws: int) -> Iterat
     """A few draws at a time, in order."""
     batch = job.source.resident
     assert batch is not None
-    one_column = batch.y.shape[1] == 1 and not (job.penalty.joint or dispersion.was_estimated(job))
+    one_column = batch.y.shape[1] == 1 and not (
+        job.penalty.traits.joint or dispersion.was_estimated(job)
+    )
     if one_column and np.ptp(batch.weights) == 0:
         size = max(_NUMBERS_AT_ONCE // max(batch.X.shape), 1)
         for start in range(0, draws, size):

@@ -11,10 +11,10 @@ from numpy.typing import DTypeLike
 
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
+from jaxreg.objective.penalties.general import with_their_groups
 from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.parameters import documented
-from jaxreg.paths.draws.shared import FullFit
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.paths.progress import uncounted
 from jaxreg.tables.text import listing
 from jaxreg.workflows.assessment.assess import assess
@@ -118,11 +118,11 @@ def _report_unidentified(where: np.ndarray, names: list[str]) -> None:
 def _units(job: PreparedFit) -> dict[str, np.ndarray]:
     """Each feature by itself, but for the terms of a table that a penalty takes whole."""
     schema, names, units = job.encoding.schema, job.encoding.names, {}
-    terms = {} if schema is None or job.penalty.separable else schema.features
+    terms = {} if schema is None or job.penalty.traits.elastic else schema.features
     left = np.ones(len(names), bool)
     for term, features in terms.items():
         first = np.isin(np.arange(len(names)), features[:1])
-        if len(features) and job.penalty.with_companions(first)[features].all():
+        if len(features) and with_their_groups(job.penalty, first)[features].all():
             units[term], left[features] = features, False
     return units | {names[j]: np.array([j]) for j in np.flatnonzero(left)}
 
@@ -179,13 +179,10 @@ def resample(
         scheme, (job, regression, fits) = _scheme(job, method, seed), at_one_lam(job, grid)
         model, alone = as_path(job, fits, grid)[0], Alone(job=job, lam=grid[0], full=fits)
         model._assessment = assess(job, model, fits, None, regression)
-        full = FullFit(
-            regression=regression, theta=fits.theta[0], lam=grid[0], standardized=job.standardized
-        )
         parts: Iterator[Fits] = (
             permuting.refits(job, alone, scheme, draws)
             if method == "permute"
-            else reweighting.refits(job, full, alone, scheme, draws)
+            else reweighting.refits(job, regression, alone, scheme, draws)
         )
         found, done = alone.failed(draws), 0
         for part in parts:
@@ -195,7 +192,7 @@ def resample(
         _report(found.code.max(1), alone.causes)
         unidentified = np.zeros((draws, job.encoding.features), bool)
         if method != "permute":
-            unidentified = reweighting.unidentified(job, full, scheme, found)
+            unidentified = reweighting.unidentified(job, regression, grid[0], scheme, found)
         _report_unidentified(unidentified, job.encoding.names)
         path = as_path(job, found, grid.repeat(draws))
         return Resamples(

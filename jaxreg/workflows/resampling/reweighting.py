@@ -1,18 +1,15 @@
 """Bootstrap samples and subsamples, as weights on one X."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
-from jaxreg.design.predictor import predictor
 from jaxreg.objective.status import Status
-from jaxreg.paths.draws import dual, row_span, screened, side_by_side
-from jaxreg.paths.draws.curvature_check import Sample
-from jaxreg.paths.draws.shared import FullFit, Route
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
+from jaxreg.paths.regression import Regression
+from jaxreg.paths.reweighted import Reweighted
 from jaxreg.workflows import dispersion
-from jaxreg.workflows.data import placement
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.resampling.alone import Alone
@@ -21,60 +18,32 @@ from jaxreg.workflows.selection.folds import refilled
 
 # Draws go so many at a time: as many as hold this many numbers, within these limits.
 _NUMBERS_AT_ONCE, _LEAST_AT_ONCE, _MOST_AT_ONCE = 2**22, 4, 256
-_TRIAL = 16  # the first draws, which show whether a route suits the data
-_PROBES = 8
+_TRIAL = 16  # the first draws, which show whether a batch suits the data
 
 
-def _sample(job: PreparedFit, full: FullFit, size: int) -> Sample:
-    """Rows are taken in proportion to their squared length, so that rare categories are seen."""
-    batch, scaling, random = job.source.resident, full.regression.scaling, np.random.default_rng(0)
-    assert batch is not None
-    chance = np.ones(len(batch.y))
-    if size < len(chance):
-        probes = random.normal(size=(_PROBES, len(scaling.inv_scale)))
-        probes = np.asarray(scaling._replace(y_centre=np.zeros(1)).to_original(probes))
-        lengths = batch.weights * (
-            np.asarray(predictor(batch.X, probes.astype(batch.y.dtype))) ** 2
-        ).sum(1)
-        chance = np.minimum(size * lengths / lengths.sum(), 1)
-    rows = np.flatnonzero(random.random(len(chance)) < chance)
-    part = placement.dense_on_host(batch, rows)
-    part = part._replace(weights=part.weights / chance[rows])
-    return Sample(rows, placement.on_host(part, job.family).standardized(scaling))
+def _as_a_batch(
+    job: PreparedFit, regression: Regression, alone: Alone
+) -> Callable[[np.ndarray], Fits] | None:
+    """What fits many draws at once, if they differ in no more than weights and columns' sds."""
+    if job.has_gaps or dispersion.was_estimated(job) or alone.full.code.any():
+        return None
+    full, standardized, span = alone.full.theta[0], job.standardized, None
+    # A draw's rows lie in the span of all. Standardizing would give each draw another span.
+    ridge = regression.penalty.traits.ridge and regression.penalty.penalized.all() and alone.lam > 0
+    if regression.plan.compress and ridge and not standardized.any():
+        regression, span = regression.compressed
+        full, standardized = (
+            np.asarray(span.narrowed(full)),
+            np.zeros(regression.penalty.size, bool),
+        )
+    batch = Reweighted(regression, standardized, np.array([alone.lam]))
 
+    def fits(factors: np.ndarray) -> Fits:
+        each = batch.fits(factors, slack=np.ones(len(factors)), full=full)
+        found = Fits._make(map(np.concatenate, zip(*each, strict=True)))
+        return found if span is None else found._replace(theta=np.asarray(span.expand(found.theta)))
 
-def _routes(job: PreparedFit, full: FullFit) -> list[Route]:
-    """The quickest first. None serves a draw that differs in more than weights and columns' sds."""
-    penalty, family = job.penalty, job.family
-    same_rows = not (job.has_gaps or family.couples_rows or dispersion.was_estimated(job))
-    plain = penalty.convex and not (
-        penalty.bounded or penalty.known_by_prox or family.needs_damping
-    )
-    centred = full.regression.intercept or not full.standardize
-    at_hand = job.mesh is None and not job.plan.streamed
-    if not (same_rows and plain and centred and at_hand) or job.targets > 1:
-        return []
-    routes: list[Route] = []
-    if row_span.suits(full):
-        if family.quadratic and full.in_float64:
-            routes.append(dual.Dual(full))
-        return [*routes, row_span.RowSpan(full)]
-    if full.problem.inv_scale.any() and side_by_side.suits(full):
-        routes.append(side_by_side.SideBySide(full, partial(_sample, job, full)))
-    if screened.suits(full):
-        routes.append(screened.Screened(full))
-    return routes
-
-
-def _follow(routes: list[Route], counts: np.ndarray, fits: Fits) -> list[Route]:
-    """Each route mends the fits that those before it left. Those that mostly succeed are kept."""
-    kept = []
-    for route in routes:
-        if len(left := np.flatnonzero(fits.code.any(1))):
-            fits.mend(left, route.fits(counts[left]))
-        if 2 * np.count_nonzero(fits.code.any(1)) <= len(left):
-            kept.append(route)
-    return kept
+    return fits if batch.can_serve else None
 
 
 def _on_its_rows(job: PreparedFit, counts: np.ndarray) -> PreparedFit:
@@ -85,13 +54,15 @@ def _on_its_rows(job: PreparedFit, counts: np.ndarray) -> PreparedFit:
     return job.reweighted(refilled(job, source, source)[0] if job.has_gaps else source)
 
 
-def unidentified(job: PreparedFit, full: FullFit, scheme: Scheme, fits: Fits) -> np.ndarray:
+def unidentified(
+    job: PreparedFit, full: Regression, lam: float, scheme: Scheme, fits: Fits
+) -> np.ndarray:
     """For each draw and feature: whether it is unpenalized, and its column is constant there alone.
 
     The draw's fit holds such a coefficient at 0, which is no estimate of it.
     """
-    free = ~(np.asarray(job.penalty.penalized()) & (full.lam > 0))
-    found = (fits.theta[..., 1:] == 0).all(1) & free & (full.regression.scaling.inv_scale[1:] > 0)
+    free = ~(np.asarray(job.penalty.penalized) & (lam > 0))
+    found = (fits.theta[..., 1:] == 0).all(1) & free & (full.scaling.inv_scale[1:] > 0)
     for draw in np.flatnonzero(found.any(1)).tolist():
         own = _on_its_rows(job, scheme.factors(draw)).regression()
         found[draw] &= own.scaling.inv_scale[1:] == 0
@@ -107,18 +78,19 @@ def _shares_of_lam(job: PreparedFit, scheme: Scheme, counts: np.ndarray) -> np.n
 
 
 def refits(
-    job: PreparedFit, full: FullFit, alone: Alone, scheme: Scheme, draws: int
+    job: PreparedFit, full: Regression, alone: Alone, scheme: Scheme, draws: int
 ) -> Iterator[Fits]:
-    """A few draws at a time, in order. Only a full fit that converged lends them its curvature."""
-    routes = [] if alone.full.code.any() else _routes(job, full)
-    numbers = max(len(scheme.position) * job.family.n_outputs, 4 * full.theta.size)
+    """A few draws at a time, in order."""
+    batch = _as_a_batch(job, full, alone)
+    numbers = max(len(scheme.position) * job.family.n_outputs, 4 * alone.full.theta.size)
     most, done = int(np.clip(_NUMBERS_AT_ONCE // numbers, _LEAST_AT_ONCE, _MOST_AT_ONCE)), 0
     while done < draws:
-        size = min(most if done else min(most, _TRIAL), draws - done) if routes else 1
+        size = min(most if done else min(most, _TRIAL), draws - done) if batch else 1
         counts = np.array([scheme.factors(draw) for draw in range(done, done + size)])
         fits, shares = alone.failed(size), _shares_of_lam(job, scheme, counts)
-        # Multiplying the loss is the same as dividing lam.
-        routes = _follow(routes, counts if (shares == 1).all() else counts / shares[:, None], fits)
+        if batch is not None:
+            fits = batch(counts / shares[:, None])  # which is the same as dividing lam
+            batch = batch if 2 * np.count_nonzero(fits.code.any(1)) <= size else None
         for at in np.flatnonzero(fits.code.any(1)):
             tied = fits.code[at].max() == Status.ILL_POSED  # then the start decides the answer
             own = alone.fit(partial(_on_its_rows, job, counts[at]), not tied, shares[at])

@@ -2,7 +2,6 @@
 
 import io
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Self
 
@@ -190,7 +189,7 @@ class Model:
             _assessment=Assessment(**_members(arrays, "fit"), errors=header.get("errors")),
         )
 
-    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...], dict[str, object]]:
+    def _pickled_parts(self) -> tuple[tuple[object, ...], dict[str, object]]:
         """A pickle holds the model file, and beside it only what such a file cannot hold."""
         family, contents, stream = self._context.family, self._contents(), io.BytesIO()
         classes, schema = contents.arrays.pop("classes", None), self._context.schema
@@ -201,7 +200,7 @@ class Model:
         own = family if isinstance(family, Family) else None
         known = {field.name for field in fields(self)}
         added = {name: value for name, value in vars(self).items() if name not in known}
-        return _unpickled, (stream.getvalue(), classes, own, *beside), added
+        return (stream.getvalue(), classes, own, *beside), added
 
     def __repr__(self) -> str:
         return f"<Model: {summary.headline(self)}>"
@@ -329,7 +328,7 @@ def _members(arrays: dict[str, np.ndarray], owner: str) -> Header:
 def _unpickled(
     file: bytes, classes: np.ndarray | None, family: Family | None, formula: Header | None = None
 ) -> Model:
-    """Pickles name this function, so its name and arguments must stay."""
+    """Pickles of format 2 name this function, so its name and arguments must stay."""
     with archive.reading(io.BytesIO(file), "This pickle") as contents:
         contents.arrays.update({} if classes is None else {"classes": classes})
         return Model._from_contents(contents, family, formula)

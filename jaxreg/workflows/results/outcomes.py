@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxreg.objective import notices
 from jaxreg.objective.status import SEPARABLE, Status
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.tables.text import listing
 from jaxreg.wording import either, option
 

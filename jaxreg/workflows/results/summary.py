@@ -4,6 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
+from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.status import Status
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable
@@ -193,3 +194,11 @@ def describe(model: Fitted, top: int | None) -> str:
         lines.append(advice)
     table = _table if model._assessment.covariance is None else _table_with_errors
     return "\n".join([*lines, *_trust(model), "", *table(model, top)])
+
+
+def penalty_in_words(penalty: PenaltyTerm) -> str:
+    traits = penalty.traits
+    if not traits.elastic:
+        return traits.name
+    kind = "L2" if not traits.selects else traits.name if penalty.l2.any() else "L1"
+    return "bounded " * traits.bounded + kind

@@ -52,7 +52,7 @@ def warn_at_edge(
     grid = np.unique(lams)
     if len(grid) < 2:
         return
-    penalized = job.penalty.penalized()
+    penalized = job.penalty.penalized
     movable = (theta[:, 1:] - job.penalty.clip(0 * job.sd)) * job.sd * penalized
     unit = job.moments.variance[len(penalized) :] ** 0.5 if job.family.shift_invariant else 1
     shrinks = (np.linalg.norm(movable, axis=1) > 2e-3 * unit).reshape(len(chosen[0]), -1).any(1)

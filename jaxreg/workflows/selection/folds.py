@@ -15,9 +15,10 @@ from jaxreg.design.predictor import predictor
 from jaxreg.inference import held_out
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import matmul
-from jaxreg.paths import relaxed, together
-from jaxreg.paths.problem import Fits
+from jaxreg.paths import relaxed
+from jaxreg.paths.fits import Fits
 from jaxreg.paths.progress import listener
+from jaxreg.paths.reweighted import Reweighted
 from jaxreg.workflows.data import cluster, placement
 from jaxreg.workflows.data.inputs import Batch, is_sparse
 from jaxreg.workflows.data.sources import Source
@@ -30,7 +31,7 @@ from jaxreg.workflows.selection.splits import Pairs, Partition
 COEFFICIENTS_AT_ONCE = 2**23
 _ROWS_AT_ONCE = 8192
 _RISKS_AT_ONCE = 2**18
-_FOLDS_TOGETHER = 10
+_FOLDS_TOGETHER = 11
 ALL_ROWS = -1
 
 
@@ -62,7 +63,7 @@ def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Momen
     room = splits.folds * job.encoding.features**2 <= 2**27
     if not (isinstance(splits, Partition) and job.plan.gram and room) or job.has_gaps:
         return None
-    in_blocks = job.plan.place == "host" or job.plan.streamed or job.plan.outline.stored is not None
+    in_blocks = job.plan.place == "host" or job.plan.streamed or job.plan.shape.stored is not None
     parts = (_moments_by_blocks if in_blocks else _moments_on_device)(job, splits)
     job.moments = job.checked(merge(list(parts.values())))
     return parts
@@ -161,24 +162,29 @@ class Folds:
     @cached_property
     def together(self) -> dict[int, Fits]:
         """On a small table: the fits that succeed side by side, by fold or as ALL_ROWS."""
-        job = self.job
-        found: dict[int, Fits] = {}
-        if self.relax or job.has_gaps or not together.can_share(job.regression(), self.lams):
+        job, (negated, back) = self.job, np.unique(-self.lams, return_inverse=True)
+        batch = Reweighted(job.regression(path=True), job.standardized, -negated)
+        plain = not (self.relax or job.has_gaps or job.plan.gram or job.plan.compress)
+        # Unpenalized columns need the checks of a single fit.
+        if not (plain and job.penalty.penalized.all() and negated.all() and batch.can_serve):
             return {}
-        for first in range(0, self.splits.folds, _FOLDS_TOGETHER):
-            fits = {ALL_ROWS: job}
-            for fold in range(first, min(first + _FOLDS_TOGETHER, self.splits.folds)):
-                train = sides(job, self.splits, fold)[0]
-                if train.weights.any():
-                    fits[fold] = job.reweighted(train)
-            solved = together.optima(
-                [fit.regression(path=True) for fit in fits.values()],
-                np.array([fit.source.weights for fit in fits.values()], float),
-                self.lams,
-                self.scale_lam,
-            )
-            found |= {at: fit for at, fit in zip(fits, solved, strict=True) if not fit.code.any()}
+        if not batch.setting.has_own_hessians(batch.problem):
+            return {}
+        found: dict[int, Fits] = {}
+        for first in range(ALL_ROWS, self.splits.folds, _FOLDS_TOGETHER):
+            folds = range(first, min(first + _FOLDS_TOGETHER, self.splits.folds))
+            factors = {fold: own for fold in folds if (own := self._factors(fold)).any()}
+            slack = np.array([job.slack(scored_only=fold != ALL_ROWS) for fold in factors])
+            solved = batch.fits(np.array(list(factors.values())), slack) if factors else []
+            pairs = zip(factors, solved, strict=True)
+            found |= {fold: fits.select(back) for fold, fits in pairs if not fits.code.any()}
         return found
+
+    def _factors(self, fold: int) -> np.ndarray:
+        """What multiplies each row's weight. To multiply them all is to divide lam."""
+        weights = self.job.source.weights.astype(float)
+        own = weights if fold == ALL_ROWS else sides(self.job, self.splits, fold)[0].weights
+        return own / weights * (weights.sum() / own.sum() if self.scale_lam and own.any() else 1)
 
     def scores(self) -> list[Score]:
         scores = [self._score(fold) for fold in range(self.splits.folds)]
@@ -207,7 +213,7 @@ class Folds:
             return self._fitted(job.reweighted(train), test, None)
         trained = job.reweighted(train, merge([part for at, part in parts.items() if at != fold]))
         held = parts[fold] if self.metric is DEVIANCE else None
-        if held is not None and job.penalty.smooth:
+        if held is not None and job.penalty.traits.ridge:
             errors, rounding = held_out.ridge_errors(
                 trained.regression(), held, self._lams(trained)
             )
@@ -227,7 +233,7 @@ class Folds:
 
     def _fitted(self, trained: PreparedFit, test: Source, held: Moments | None) -> Score:
         job, scores = self.job, []
-        size = max(COEFFICIENTS_AT_ONCE // (job.targets * job.plan.outline.coefficients), 1)
+        size = max(COEFFICIENTS_AT_ONCE // (job.targets * job.plan.shape.coefficients), 1)
         for start in range(0, len(self.lams), size):
             lams = self._lams(trained)[start : start + size, None]
             theta = trained.solve(lams, path=True, where=" in a cross-validation fold").theta

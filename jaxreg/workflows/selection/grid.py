@@ -4,9 +4,9 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.inference.at_fit import inverse_root
-from jaxreg.paths.losses import Request
-from jaxreg.paths.optimum import optimum
-from jaxreg.paths.problem import ScaledProblem
+from jaxreg.newton.losses import Linearization
+from jaxreg.newton.problem import ScaledProblem
+from jaxreg.paths.optimum import lam_max, optimum
 from jaxreg.paths.regression import Regression
 
 POINTS = 100
@@ -29,22 +29,22 @@ def _lam_max(regression: Regression, has_offset: bool) -> float:
     targets = range(regression.targets // regression.joined)
     # Where a formula gives the null model, it needs no fit.
     known = (family.shift_invariant or not has_offset) and not family.needs_damping
-    if known and penalty.l1_weights().all() and not penalty.bounded:
-        return max(problem.lam_max(problem.null) for problem in map(regression.scaled, targets))
+    if known and penalty.kink.all() and not penalty.traits.bounded:
+        return max(lam_max(problem, problem.null) for problem in map(regression.scaled, targets))
     huge = np.full((1, 1), regression.eps**-4 * regression.moments.weight)
     at_rest = np.asarray(regression.scaling.to_scaled(optimum(regression, huge).theta[0]))
     at_rest = at_rest.reshape(len(targets), -1)
-    return max(regression.scaled(target).lam_max(at_rest[target]) for target in targets)
+    return max(lam_max(regression.scaled(target), at_rest[target]) for target in targets)
 
 
 def _prox_range(problem: ScaledProblem, share: float) -> tuple[float, float]:
     """From the lam past which a proximal step from the null model changes no more."""
     null = problem.null[None]
-    gradient = problem.loss.evaluate([Request(null)])[0].gradient
+    gradient = problem.loss.evaluate(null).gradient
     low, high = abs(gradient).max() * np.array([1 / _SEARCHED, _SEARCHED])
 
     def step(lam: float) -> np.ndarray:
-        return np.asarray(problem.penalty.condition(null, gradient, lam))[0, problem.columns > 0]
+        return np.asarray(problem.penalty.violation(null, gradient, lam))[0, problem.is_slope]
 
     limit = step(high)
     slack = _SETTLED * abs(step(low) - limit).max() * limit.any()
@@ -55,17 +55,25 @@ def _prox_range(problem: ScaledProblem, share: float) -> tuple[float, float]:
     return high, high * share ** (1 + limit.any())
 
 
+def _null_hessian(problem: ScaledProblem) -> np.ndarray:
+    return np.asarray(problem.loss.hessian(problem.null, damping=problem.family.needs_damping))
+
+
+def _at_null(problem: ScaledProblem) -> Linearization:
+    return problem.loss.linearized(problem.null[None], problem.lam + problem.family.needs_damping)
+
+
 def _general_spectrum(problem: ScaledProblem) -> tuple[float, float]:
     """The range of the loss's curvature over a smooth penalty's, in the directions it sees."""
-    at = problem.null + _TYPICAL_SLOPE * problem.unit * (problem.columns > 0)
+    at = problem.null[None] + _TYPICAL_SLOPE * problem.unit * problem.is_slope
+    curvature = problem.penalty.curvature(at, at, 1.0)
     if problem.size > _MOST_DECOMPOSED:
         probe = np.sign(np.cos(np.arange(problem.size, dtype=float) ** 2))
-        bend = (probe * problem.penalty.hessian_operator(at, 1.0)(probe)).sum()
-        typical = problem.loss.linearized(problem.null[None], problem.first_damping)[0].sum() / bend
+        bend = (probe * curvature.times(probe[None])).sum()
+        typical = _at_null(problem).diagonal.sum() / bend
         return typical / _SETTLED, typical
-    request = Request(problem.null[None], 0, damping=problem.first_damping)
-    hessian, bend = problem.loss.evaluate([request])[0].hessian, problem.penalty.hessian(at, 1.0)
-    assert hessian is not None
+    assert curvature.matrices is not None
+    hessian, [bend] = _null_hessian(problem), curvature.matrices()
     root = inverse_root(hessian, problem.eps)
     values = scipy.linalg.eigvalsh(root.T @ bend @ root)
     return 1 / values[values >= _WIDEST * values[-1]][0], 1 / values[-1]
@@ -73,21 +81,15 @@ def _general_spectrum(problem: ScaledProblem) -> tuple[float, float]:
 
 def _has_small_hessian(regression: Regression) -> bool:
     plan = regression.plan
-    if plan.outline.stored is not None and not plan.streamed:
-        return plan.outline.coefficients <= 256
-    return (
-        plan.streamed or (plan.gram and not plan.outline.mesh) or plan.outline.coefficients <= 1024
-    )
+    if plan.shape.stored is not None and not plan.streamed:
+        return plan.shape.coefficients <= 256
+    return (plan.gram and not plan.shape.mesh) or plan.shape.coefficients <= _MOST_DECOMPOSED
 
 
 def _exact_spectrum(problem: ScaledProblem) -> tuple[float, float]:
     """Bounds on the null model's non-zero eigenvalues, relative to the L2 penalty."""
-    ridge = problem.penalty.curvature(1.0)
-    hessian = problem.loss.evaluate(
-        [Request(problem.null[None], 0, damping=problem.first_damping)]
-    )[0].hessian
-    assert hessian is not None
-    hessian = hessian[np.ix_(ridge > 0, ridge > 0)]
+    ridge = problem.penalty.l2
+    hessian = _null_hessian(problem)[np.ix_(ridge > 0, ridge > 0)]
     diagonal, sd = hessian.diagonal() / ridge[ridge > 0], np.sqrt(hessian.diagonal())
     if not sd.all():
         return 0.0, 0.0
@@ -99,9 +101,9 @@ def _exact_spectrum(problem: ScaledProblem) -> tuple[float, float]:
 
 def _estimated_spectrum(problem: ScaledProblem, aspect: float) -> tuple[float, float]:
     """The same by power iteration, and from the diagonal. `aspect` is columns over rows."""
-    ridge = problem.penalty.curvature(1.0)
+    ridge = problem.penalty.l2
     root = np.where(ridge > 0, ridge, np.inf) ** -0.5
-    diagonals, times = problem.loss.linearized(problem.null[None], problem.first_damping)
+    diagonals, _, times = _at_null(problem)
     diagonal = diagonals[0] * root**2
     v = np.sqrt(diagonal) * np.cos(np.arange(problem.size, dtype=float) ** 2)
     for _ in range(_POWER_ITERATIONS):
@@ -114,16 +116,16 @@ def automatic_lams(regression: Regression, has_offset: bool) -> np.ndarray:
     """A geometric grid that falls from the null model to nearly no penalty."""
     m, n = _rows(regression), regression.penalty.size
     penalty, top, bottom, share = regression.penalty, 0.0, 0.0, 1e-4 if m > n else 1e-2
-    if penalty.selects:
+    if penalty.traits.selects:
         top = _lam_max(regression, has_offset) * (1 + 1e-10)
         # As in ncvreg: a penalty that lets go of large coefficients overfits sooner.
-        bottom = top * (share if penalty.convex else 1e-3 if m > n else 0.05)
-    elif penalty.known_by_prox:
+        bottom = top * (share if penalty.traits.convex else 1e-3 if m > n else 0.05)
+    elif penalty.traits.known_by_prox:
         top, bottom = np.max(
             [_prox_range(regression.scaled(k), share) for k in range(regression.targets)], 0
         )
-    elif regression.scaled_penalty.penalized().any():
-        if not penalty.separable:
+    elif regression.scaled_penalty.penalized.any():
+        if not penalty.traits.elastic:
             largest, least = _general_spectrum(regression.scaled())
         elif _has_small_hessian(regression):
             largest, least = _exact_spectrum(regression.scaled())

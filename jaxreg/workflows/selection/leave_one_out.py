@@ -33,7 +33,9 @@ _LAMS_AT_ONCE = 8  # refits end with the stretch that passes the best score
 
 
 def is_exact(fit: PreparedFit) -> bool:
-    return fit.family.quadratic and (fit.penalty.smooth or isinstance(fit.penalty, QuadraticForm))
+    return fit.family.quadratic and (
+        fit.penalty.traits.ridge or isinstance(fit.penalty, QuadraticForm)
+    )
 
 
 def _blocks(regression: Regression, source: Source, numbers: int) -> Iterator[tuple[Batch, Block]]:
@@ -178,10 +180,10 @@ def left_out_scores(
     if fit.moments.n_rows < 2:
         raise ValueError(f"{option('cv', 'loo')} needs 2 rows or more; there is 1 sample.")
     regression, source = fit.regression(path=True), fit.source
-    if source.resident is not None and fit.penalty.smooth and fit.plan.outline.wide:
-        regression, compression = regression.compressed
-        source, theta = Source.of(source.resident._replace(X=compression.x, gaps=None)), None
-    if is_exact(fit) and fit.penalty.smooth and regression.scaling.live.any():
+    if source.resident is not None and fit.penalty.traits.ridge and fit.plan.shape.wide:
+        regression, span = regression.compressed
+        source, theta = Source.of(source.resident._replace(X=span.x, gaps=None)), None
+    if is_exact(fit) and fit.penalty.traits.ridge and regression.scaling.live.any():
         return _ridge(regression, source, lams, scorer), np.zeros(len(lams), bool)
     theta = optimum(regression, lams[:, None]).theta if theta is None else theta
     return _approximate(fit, regression, source, lams, theta, scorer)

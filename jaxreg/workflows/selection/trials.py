@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxreg.design.moments import Moments
 from jaxreg.paths import relaxed
-from jaxreg.paths.problem import Fits
+from jaxreg.paths.fits import Fits
 from jaxreg.wording import option
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.results.summary import penalty_in_words
 from jaxreg.workflows.selection import choice, folds, leave_one_out, scores
 from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
 from jaxreg.workflows.selection.grid import automatic_lams, further_lams
@@ -26,7 +27,7 @@ _MOST_EXTENSIONS = 4  # of an automatic grid. With no noise, the score would fal
 
 def _target_chunks(job: PreparedFit, size: int) -> Iterator[PreparedFit]:
     """The job for `size` targets at a time. A stream is not read again for this."""
-    if job.targets <= size or job.source.resident is None or job.penalty.joint:
+    if job.targets <= size or job.source.resident is None or job.penalty.traits.joint:
         yield job
         return
     for start in range(0, job.targets, size):
@@ -131,16 +132,16 @@ class Validation:
 
     def check(self, job: PreparedFit) -> None:
         """Refuse what has no meaning, or is not served."""
-        penalty, name = job.penalty, job.penalty.describe()
+        penalty, name = job.penalty, penalty_in_words(job.penalty)
         if self.per_target and (job.family.n_outputs > 1 or not job.encoding.columns):
             raise ValueError(
                 "per_target=True needs y of shape (rows, targets), and no multinomial."
             )
-        if self.per_target and (penalty.joint or self.relax):
+        if self.per_target and (penalty.traits.joint or self.relax):
             raise ValueError(
                 "per_target=True does not go with joint=True or relax=True. Leave one out."
             )
-        if self.relax and not penalty.selects:
+        if self.relax and not penalty.traits.selects:
             raise ValueError(
                 f"{option('relax', True)} refits the columns that a penalty selects, and the "
                 f"{name} penalty selects none. Use the lasso or another built-in penalty that does."
@@ -149,7 +150,9 @@ class Validation:
             option("relax", True): self.relax,
             option("scale_lam", True): self.scale_lam,
             f"the {job.family.name} family": job.family.couples_rows,
-            f"this {name} penalty": penalty.joint or penalty.known_by_prox or not penalty.convex,
+            f"this {name} penalty": penalty.traits.joint
+            or penalty.traits.known_by_prox
+            or not penalty.traits.convex,
         }
         for what in (what for what, found in not_left_out.items() if found and self.splits is None):
             raise ValueError(f"{option('cv', 'loo')} does not serve {what}. Use a number of folds.")
@@ -162,7 +165,7 @@ class Validation:
     def trials(self, job: PreparedFit, lams: np.ndarray | None) -> list[Trial]:
         """One for each blend. An automatic grid goes on while the best score still falls."""
         splits = self.splits
-        whole = job.targets <= _targets_at_once(job) or job.penalty.joint
+        whole = job.targets <= _targets_at_once(job) or job.penalty.traits.joint
         parts = folds.fold_moments(job, splits) if splits is not None and whole else None
         if lams is not None:
             return self._scored(job, lams, parts)

@@ -1,0 +1,119 @@
+"""The Hessian as a matrix, which each fit factors on its own free entries."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.linalg import dense
+from jaxreg.linalg.arrays import Array, epsilon, namespace
+from jaxreg.linalg.batching import map_in_chunks
+from jaxreg.linalg.cholesky import Factors
+from jaxreg.linalg.loops import repeat, zeros_like_result
+from jaxreg.linalg.products import matmul
+from jaxreg.linalg.programs import room_for
+from jaxreg.newton.hessians.protocol import NewtonSystem, Step, above_zero
+from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.state import Point
+
+_IN_CACHE = 2**16  # numbers, in the systems that the host factors at once
+_TRIES, _MORE_JITTER = 4, 100  # for a factorization that rounding has spoiled
+
+
+class _Attempt(NamedTuple):
+    step: Step
+    failures: Array  # so far; -1 after a success
+
+
+class Matrices(NamedTuple):
+    """One for each fit, or one for them all."""
+
+    stack: Array
+    diagonal: Array
+
+    @classmethod
+    def of(cls, problem: ScaledProblem, point: Point) -> "Matrices":
+        assert point.hessians is not None
+        stack = problem.pinned(point.hessians)
+        return cls(stack, diagonal=above_zero(dense.diagonal_of(stack), problem.eps))
+
+    @property
+    def cheap(self) -> bool:
+        return True
+
+    def times(self, v: Array) -> Array:
+        if len(self.stack) == 1:
+            return matmul(v, self.stack[0])
+        return matmul(self.stack, v[..., None])[..., 0]
+
+    def solve(self, problem: ScaledProblem, system: NewtonSystem) -> Step:
+        """A few fits at a time. The host leaves out those that have nothing to solve."""
+        (fits, size), shared = system.rhs.shape, len(self.stack) == 1
+
+        def some(rows: Array) -> Step:
+            own = self if shared else Matrices(self.stack[rows], self.diagonal[rows])
+            lam = problem.lam if len(problem.lam) == 1 else problem.lam[rows]
+            return own._solve(problem, lam, NewtonSystem._make(part[rows] for part in system))
+
+        if namespace(*system) is not np:
+            if fits <= (width := room_for(3 * size**2, system.rhs.dtype)):
+                return self._solve(problem, problem.lam, system)
+            found = map_in_chunks(lambda row: some(row[None]), jax.numpy.arange(fits), width)
+            return Step._make(part[:, 0] for part in found)
+        step = Step(np.zeros((fits, size)), np.zeros((fits, 1)), np.zeros((fits, 1), bool))
+        pending, width = np.flatnonzero(system.free.any(1)), max(_IN_CACHE // size**2, 1)
+        for start in range(0, len(pending), width):
+            for whole, part in zip(step, some(rows := pending[start : start + width]), strict=True):
+                whole[rows] = part
+        return step
+
+    def _solve(self, problem: ScaledProblem, lam: Array, system: NewtonSystem) -> Step:
+        xp, free = namespace(*system), system.free
+        curvature = problem.penalty.curvature(system.theta, system.gradient, lam)
+        if curvature.jacobians is not None:
+            raised = self.diagonal + problem.eps**0.75 * self.diagonal.clip(1e-3)
+            jacobians = curvature.jacobians(dense.masked(self.stack, free, raised))
+            return Step(dense.solve(jacobians, system.rhs), 0 * system.noise, system.noise < 0)
+        stack, bend = self.stack, curvature.diagonal
+        if curvature.matrices is not None:
+            bend = dense.diagonal_of(matrices := curvature.matrices())
+            stack = stack + matrices
+        if xp is not np or (used := np.flatnonzero(free.any(0))).size == problem.size:
+            return _by_cholesky(problem, stack, self.diagonal, bend, system)
+        part = system._replace(free=free[:, used], rhs=system.rhs[:, used])
+        stack = stack.take(used, 1).take(used, 2)
+        step = _by_cholesky(problem, stack, self.diagonal[:, used], bend[:, used], part)
+        direction = np.zeros(free.shape)
+        direction[:, used] = step.direction
+        return step._replace(direction=direction)
+
+
+def _by_cholesky(
+    problem: ScaledProblem, stack: Array, diagonal: Array, bend: Array, system: NewtonSystem
+) -> Step:
+    """`diagonal` is the loss's, and `bend` the penalty's."""
+    xp, (_, _, free, rhs, noise) = namespace(*system), system
+    least_jitter = 20 * problem.eps + 2 * free.shape[1] * epsilon(rhs)
+
+    def attempt(failures: Array) -> _Attempt:
+        # Where the model curves down, the next try takes the penalty to be linear.
+        total = diagonal + xp.where(failures > 0, bend.clip(0), bend)
+        jitter = least_jitter * _MORE_JITTER ** (
+            failures - (not problem.penalty.traits.convex)
+        ).clip(0)
+        factors = Factors.of(stack, total, free, jitter)
+        growth = xp.where(free & ~factors.flat, diagonal / factors.pivots, 0).max(1, keepdims=True)
+        step = Step(
+            direction=factors.solve(rhs, 10 * noise),
+            floor=problem.eps * growth,
+            singular=(factors.flat & free).any(1, keepdims=True),
+        )
+        return _Attempt(step, failures=failures + xp.isnan(growth))
+
+    def going(last: tuple[Array, _Attempt]) -> Array:
+        return (last[1].failures > last[0]) & (last[1].failures < _TRIES)
+
+    none = 0 * noise
+    first = attempt(none) if xp is np else zeros_like_result(lambda: attempt(none))
+    start = none if xp is np else none - 1, first
+    return repeat(going, lambda last: (last[1].failures, attempt(last[1].failures)), start)[1].step

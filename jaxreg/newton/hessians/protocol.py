@@ -1,0 +1,47 @@
+"""What the step asks of a Hessian."""
+
+from typing import NamedTuple, Protocol
+
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.newton.problem import ScaledProblem
+
+
+class Step(NamedTuple):
+    direction: Array
+    floor: Array  # a relative error that its size cannot show
+    singular: Array  # whether the Hessian is
+
+
+class NewtonSystem(NamedTuple):
+    """(H + the penalty's curvature at theta) x = rhs among the free entries, and x = 0 elsewhere."""
+
+    theta: Array
+    gradient: Array  # of the loss
+    free: Array
+    rhs: Array
+    noise: Array  # the rounding error in it
+
+
+class Hessian(Protocol):
+    def solve(self, problem: ScaledProblem, system: NewtonSystem) -> Step: ...
+
+
+class Multiplying(Hessian, Protocol):
+    """One that a proximal subproblem can use."""
+
+    @property
+    def diagonal(self) -> Array:
+        """Above 0."""
+
+    @property
+    def cheap(self) -> bool:
+        """Whether a solve takes no pass over the rows."""
+
+    def times(self, v: Array) -> Array: ...
+
+
+def above_zero(diagonal: Array, eps: float) -> Array:
+    """Curvature that has faded beside the rest is lost to rounding."""
+    xp = namespace(diagonal)
+    least = eps * diagonal.mean(-1, keepdims=True) + float(xp.finfo(diagonal.dtype).tiny) ** 0.5
+    return xp.maximum(diagonal, least)

@@ -1,0 +1,83 @@
+"""One Hessian for many fits and iterations: how far it can be trusted, and when to refresh it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.linalg.arrays import Array, largest, namespace, ratio
+from jaxreg.linalg.loops import choose, when
+from jaxreg.newton.anderson import Memory
+from jaxreg.newton.hessians.protocol import Multiplying
+from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.state import Point
+
+Build = Callable[[ScaledProblem, Point], Multiplying]
+
+# Standardized coefficients that have moved less than this leave the Hessian much as it was.
+_SMALL_DRIFT = 0.01
+# One that no penalty holds may be separating rows, whose curvature falls by 1 / e in such a move.
+_FADING_DRIFT = 0.1
+_FRESH_ITERATIONS = 3  # what a fit still needs after a new Hessian
+
+
+class Shared(NamedTuple):
+    """A Hessian, and the fit at which it was built."""
+
+    hessian: Multiplying
+    theta: Array
+    lam: Array
+    damping: Array
+
+    @classmethod
+    def of(cls, problem: ScaledProblem, point: Point, build: Build) -> "Shared":
+        """At the point of a single fit."""
+        hessians = problem.loss.evaluate(point.theta, point.damping).hessians
+        hessian = build(problem, point._replace(hessians=hessians))
+        return cls(hessian=hessian, theta=point.theta, lam=problem.lam, damping=point.damping)
+
+    def staleness(self, problem: ScaledProblem, theta: Array) -> Array:
+        """How many times too steep the loss's Hessian may be at each fit.
+
+        Curvature fades fastest where rows are nearly separated, and there in proportion to lam.
+        """
+        xp, drift = namespace(theta), abs(theta - self.theta) / problem.unit
+        by_lam = ratio(self.lam, problem.lam).clip(1)
+        unheld = (
+            problem.is_slope & (theta != 0) & (problem.penalty.gradient(theta, problem.lam) == 0)
+        )
+        fading = xp.exp((largest(drift * unheld) / _FADING_DRIFT).clip(max=-np.log(problem.eps)))
+        return xp.minimum(by_lam, 1 + (largest(drift) / _SMALL_DRIFT) ** 2) * fading
+
+
+class Use(NamedTuple):
+    """Each fit's part in the sharing."""
+
+    wants: Array  # a new Hessian
+    owns: Array  # the present one was built at its theta
+    memory: Memory
+
+
+def refreshed(
+    problem: ScaledProblem, point: Point, use: Use, shared: Shared, build: Build
+) -> tuple[Use, Shared]:
+    """The next Hessian is built at the middle one of the fits that want it."""
+    # A fit keeps its own Hessian until it has moved: two that took turns might never do so.
+    wants = use.wants & (problem.family.needs_damping | ~use.owns.any())
+    stale, rank = wants.any(), wants.cumsum()[:, None]
+    heir = wants & (rank == (rank[-1] + 1) // 2)
+
+    def rebuilt() -> Shared:
+        fit = heir.argmax(0)
+        own = Point(point.theta[fit], point.cost[fit], point.gradient[fit], point.damping[fit])
+        return Shared.of(problem.select(fit), own, build)
+
+    forgotten = use._replace(owns=heir, memory=Memory.empty(point.theta))
+    return choose(stale, forgotten, use), when(stale, rebuilt, shared)
+
+
+def too_slow(residual: Array, before: Array, goal: Array, price: float) -> Array:
+    """Whether the iterations that remain at this rate would cost more than a new Hessian."""
+    xp = namespace(residual)
+    rate = xp.log(xp.minimum(residual / before, 1))
+    return xp.log(goal / residual) < (price + _FRESH_ITERATIONS) * rate

@@ -1,0 +1,122 @@
+"""The compiled loop around Newton's iteration, on all coefficients or on working sets."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.loops import choose, repeat, when, zeros_like_result
+from jaxreg.linalg.segments import scattered
+from jaxreg.newton import working_set
+from jaxreg.newton.iteration import State, first_state, iterate
+from jaxreg.newton.methods import Method, Setting, methods
+from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.sharing import Shared
+from jaxreg.newton.state import Outcome
+from jaxreg.objective.status import RUNNING, Status
+
+# The capacity of a working set. Below the first, a matrix costs little beside a pass.
+_LEAST, _MOST = 128, 1024
+_CROWDED = 0.8  # a support above this share of it leaves too little room for others to enter
+
+
+class _Carry(NamedTuple):
+    state: State
+    shared: Shared | None
+    history: Array | None
+
+
+def is_narrow(m: int, n: int) -> bool:
+    """Whether a lasso can afford a matrix of all its columns."""
+    return n <= max(min(m, _MOST), _LEAST)
+
+
+def capacity(problem: ScaledProblem, m: int) -> int:
+    """How many coefficients are fitted at once: twice the most that a lasso selects."""
+    traits, size = problem.penalty.traits, problem.size
+    small = is_narrow(m, problem.width - 1) and size <= 4 * _MOST
+    wanted = min(max(2 * m * max(problem.loss.classes - 1, 1), _LEAST), _MOST)
+    return (
+        size if small or size <= 1.5 * wanted or not (traits.elastic and traits.selects) else wanted
+    )
+
+
+def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
+    """It goes on from the theta, the count of steps and any history of `start`."""
+    left = problem.tolerances.max_steps - start.steps
+    problem = replace(problem, tolerances=problem.tolerances._replace(max_steps=left))
+
+    def step(last: _Carry) -> _Carry:
+        (state, shared), history = iterate(problem, method, last.state, last.shared), last.history
+        if history is not None:
+            done = (start.steps + state.outcome.steps)[0, 0]
+            history = history.at[0, done - 1].set(state.outcome.cost[0, 0], mode="drop")
+        return _Carry(state, shared, history)
+
+    state, shared = first_state(problem, method, start.theta, stale=True), None
+    if state.use is not None:
+        one, point = problem.select(jnp.zeros(1, int)), jax.tree.map(lambda a: a[:1], state.point)
+        shared = zeros_like_result(lambda: Shared.of(one, point, method.build))
+    first = _Carry(state, shared, start.history)
+    end = repeat(lambda last: last.state.outcome.code == RUNNING, step, first)
+    return end.state.outcome._replace(
+        steps=start.steps + end.state.outcome.steps, history=end.history
+    )
+
+
+def _on_all(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome:
+    first, *others = methods(problem, setting, len(start.theta))
+    found = _newton(problem, first, start)
+    if not others:
+        return found
+    # Only a factorization tells collinear columns.
+    free = problem.live & problem.is_slope & ~(problem.penalty.penalized & (problem.lam > 0))
+    again = (found.code == Status.MAX_STEPS) | (free.sum(1, keepdims=True) > 1)
+    return when(again, lambda: choose(again, _newton(problem, others[0], start), found), found)
+
+
+class _Screening(NamedTuple):
+    found: Outcome
+    inside: Array
+    going: Array
+    crowded: Array
+
+
+def _on_working_sets(
+    problem: ScaledProblem, setting: Setting, start: Outcome, size: int
+) -> Outcome:
+    """For a single fit. A support that outgrows the set is finished on all the coefficients."""
+
+    def one_round(last: _Screening) -> _Screening:
+        found = last.found
+        missed, critical = working_set.check(problem, found.theta, last.inside)
+        needed = working_set.needed(problem, found.theta)
+        wanted = (missed & (found.steps < problem.tolerances.max_steps)) | (found.code == RUNNING)
+        crowded = wanted & (needed.sum() > _CROWDED * size)
+        priority = jnp.where(needed, jnp.inf, jnp.nan_to_num(critical[0])).astype(jnp.float32)
+        chosen = jnp.sort(jax.lax.top_k(priority, size)[1])
+
+        def fitted() -> Outcome:
+            part = found._replace(theta=found.theta[:, chosen])
+            part = _on_all(problem.restricted(chosen), setting._replace(fits=2), part)
+            return part._replace(theta=scattered(part.theta, chosen, problem.size))
+
+        found = found._replace(code=jnp.where(missed, int(Status.MAX_STEPS), found.code))
+        inside = scattered(jnp.ones(size, bool), chosen, problem.size)
+        return _Screening(
+            when(wanted & ~crowded, fitted, found), inside, wanted & ~crowded, crowded
+        )
+
+    start, yes = start._replace(theta=problem.penalty.clip(start.theta)), start.code == RUNNING
+    first = _Screening(found=start, inside=problem.live[0], going=yes, crowded=~yes)
+    found, _, _, crowded = repeat(lambda last: last.going, one_round, first)
+    return when(crowded, lambda: _on_all(problem, setting, found), found)
+
+
+def solve_batch(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome:
+    size = capacity(problem, setting.rows)
+    if size < problem.size:
+        return _on_working_sets(problem, setting, start, size)
+    return _on_all(problem, setting, start)
