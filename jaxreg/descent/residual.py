@@ -28,7 +28,7 @@ def _residual(problem: ScaledProblem, m: int, theta: Array) -> Array:
     loss, gradient, hessians = problem.loss.evaluate(theta, None if elastic else zero)
     point = Point(theta, cost=loss, gradient=gradient, damping=zero, hessians=hessians)
     step = newton_step(problem, build(problem, point), point, running=zero == 0, steps=zero)
-    return jnp.maximum(problem.relative(problem.centring()(step.direction), theta), step.floor)
+    return jnp.maximum(problem.relative(step.direction, theta), step.floor)
 
 
 def status_at(end: tuple[Problem, Array, Array], with_gram: bool) -> Array:

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+import jax
 import numpy as np
 
 from jaxreg.design.block import Block
-from jaxreg.design.host_matrix import ExplicitMatrix, HostMatrix, Stored
+from jaxreg.design.host_matrix import ExplicitMatrix, HostMatrix, Stored, pieces
 from jaxreg.design.moments import Moments, block_moments, sample_pivot
 from jaxreg.design.protocol import Sums, added
 from jaxreg.design.standardization import Standardization
-from jaxreg.design.views import DenseMatrix, MatrixView
+from jaxreg.design.views import DenseMatrix, MatrixView, SparseMatrix
 
 # A block's linear predictors stay in a core's own cache, and its part of X in the shared one.
 _OUTPUTS_IN_BLOCK = 2**15
@@ -20,6 +21,7 @@ _CELLS_IN_BLOCK = 2**20
 _LEAST_ROWS = 512  # fewer would starve BLAS
 # Up to this many cells (32 MB), a fit standardizes a copy of the rows that it gives weight to.
 _SMALL = 2**22
+_WORTH_ROUNDING = 2**18  # cells
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,24 @@ class HostDesign:
     def block(self) -> Block:
         return Block(X=self.X, y=self.y, weights=self.weights, offset=self.offset)
 
-    def blocks_at_hand(self, outputs: int) -> list[Block]:
+    @cached_property
+    def _in_float32(self) -> Self | None:
+        """Its products take half the time. Only a large dense X is worth the copy."""
+        (m, n), single = self.X.shape, np.float32
+        if isinstance(self.X, SparseMatrix) or self.y.dtype == single or m * n < _WORTH_ROUNDING:
+            return None
+        z = np.concatenate([self.X.rows(at).explicit().astype(single) for at in pieces(m, n)])
+        y, weights, offset = jax.tree.map(single, (self.y, self.weights, self.offset))
+        return replace(self, X=ExplicitMatrix(z), y=y, weights=weights, offset=offset)
+
+    def blocks_at_hand(self, outputs: int, rough: bool = False) -> list[Block]:
         if self.whole:
             return [self.block]
-        return [self._block(rows) for rows in self._slices(outputs, _LEAST_ROWS)]
+        if rough and self._in_float32 is not None:
+            return self._in_float32.blocks_at_hand(outputs)
+        # Each block also costs some work on theta, which its rows must outweigh.
+        least = min(max(_LEAST_ROWS, 4 * self.X.shape[1]), 4 * _LEAST_ROWS)
+        return [self._block(rows) for rows in self._slices(outputs, least)]
 
     def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
         return added(function(block, *args) for block in self.blocks_at_hand(outputs))

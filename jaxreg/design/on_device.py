@@ -57,7 +57,7 @@ class DeviceDesign:
     def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
         return added([fetched(self.source.sum(function, *self._in_dtype(args), outputs=outputs))])
 
-    def blocks_at_hand(self, outputs: int) -> None:
+    def blocks_at_hand(self, outputs: int, rough: bool = False) -> None:
         return None
 
     def bucket(self, count: int) -> int:

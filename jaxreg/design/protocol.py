@@ -20,8 +20,11 @@ class Rows(Protocol):
     def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
         """That of `function(block, *args)`, which holds `outputs` numbers for each row."""
 
-    def blocks_at_hand(self, outputs: int) -> list[Block] | None:
-        """All the blocks, if a solver may keep so many numbers for each row between passes."""
+    def blocks_at_hand(self, outputs: int, rough: bool = False) -> list[Block] | None:
+        """All the blocks, if a solver may keep so many numbers for each row between passes.
+
+        If they may be `rough`, they can be in float32.
+        """
 
     def take(self, columns: np.ndarray) -> Self:
         """The intercept's column, and these columns of X."""

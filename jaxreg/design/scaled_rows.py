@@ -97,7 +97,7 @@ class ScaledRows(NamedTuple):
     def sum(self, function: Callable[..., T], *args: object, outputs: int) -> T:
         return sum_blocks(function, self, *args, outputs=outputs)
 
-    def blocks_at_hand(self, outputs: int) -> list[Block] | None:
+    def blocks_at_hand(self, outputs: int, rough: bool = False) -> list[Block] | None:
         whole = self.scaling is None and self.rows.layout.mesh is None
         small = self.shape[0] <= room_for(outputs, self.rows.y.dtype)
         return [self.as_block()] if whole and small else None

@@ -35,7 +35,7 @@ class StreamDesign:
     def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
         return added(part.sum(function, *args, outputs=outputs) for part in self.parts())
 
-    def blocks_at_hand(self, outputs: int) -> None:
+    def blocks_at_hand(self, outputs: int, rough: bool = False) -> None:
         return None
 
     def bucket(self, count: int) -> int:

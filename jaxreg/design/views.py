@@ -174,6 +174,8 @@ class SparseMatrix(MatrixView):
         if not x.has_canonical_format:
             x = x.copy()
             x.sum_duplicates()
+        if max(x.nnz, m, n) < 2**31:  # products then read a quarter less
+            x.indices, x.indptr = (a.astype(np.int32, copy=False) for a in (x.indices, x.indptr))
         shift = x[:1].toarray().sum(0) * (np.bincount(x.indices, minlength=n) == m)
         if shift.any():
             x = sparse.csr_array((x.data - shift[x.indices], x.indices, x.indptr), shape=(m, n))

@@ -15,11 +15,13 @@ T = TypeVar("T")
 # The most coefficients for which a square matrix is ever built (128 MB in float64).
 SQUARE_LIMIT = 4096
 
+_ON_THE_HOST = {np.ndarray, np.float64, np.bool_, float}  # asking JAX about them would be slow
+
 
 def namespace(*arrays: object) -> ModuleType:
     """`jax.numpy` if any argument is a JAX array or tracer, and else NumPy."""
     for array in arrays:
-        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+        if type(array) not in _ON_THE_HOST and isinstance(array, jax.Array):
             return jnp
     return np
 
@@ -30,8 +32,8 @@ def epsilon(a: Array) -> float:
 
 def dot(a: Array, b: Array) -> Array:
     """Of each row with its match, as a column."""
-    if namespace(a, b) is np:
-        return np.vecdot(a, b)[..., None]
+    if namespace(a, b) is np:  # `vecdot` would wake the threads of NumPy's BLAS; see products.py
+        return np.einsum("...i,...i->...", a, b)[..., None]
     return (a * b).sum(-1, keepdims=True)
 
 
@@ -42,8 +44,8 @@ def largest(a: Array) -> Array:
 
 def ratio(a: Array | float, b: Array) -> Array:
     """a / b where b is positive, and else 0, in value and in every derivative."""
-    xp = namespace(a, b)
-    return xp.where(b > 0, a / xp.where(b > 0, b, 1), 0)
+    xp, positive = namespace(a, b), b > 0
+    return xp.where(positive, a / xp.where(positive, b, 1), 0)
 
 
 def is_traced(tree: object) -> bool:

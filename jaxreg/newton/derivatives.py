@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.block import Block
-from jaxreg.linalg.arrays import Array, epsilon, namespace
+from jaxreg.linalg.arrays import Array, dot, epsilon, namespace
 from jaxreg.linalg.products import matmul, weighted_totals
 from jaxreg.objective.families import BaseFamily
 
@@ -91,7 +91,7 @@ def row_hessians(block: Block, response: Response, eta: Array, damping: Array) -
     uncoupled = diagonal + coupling**2
 
     def among_classes(change: Array) -> Array:
-        return uncoupled * change - coupling * (coupling * change).sum(-1, keepdims=True)
+        return uncoupled * change - coupling * dot(coupling, change)
 
     return RowHessians(diagonal, coupling, among_classes)
 

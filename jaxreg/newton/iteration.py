@@ -96,7 +96,7 @@ def iterate(
         doubt *= 1 + _MOST_DAMPED * damping
 
     step = subproblem.newton_step(problem, hessian, point, running & ~lost, before.steps)
-    trial = _on_trial(problem, point, trial, problem.centring()(step.direction))
+    trial = _on_trial(problem, point, trial, step.direction)
     if use is not None and method.accelerated:
         use = use._replace(memory=(memory := use.memory.after(point.theta, trial.step)))
         plain, known = trial, moved & memory.changes.any((1, 2))[:, None]

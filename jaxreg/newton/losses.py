@@ -50,7 +50,8 @@ class Loss:
         """From one pass over the data. With `damping`, the Hessians come too."""
         raise NotImplementedError
 
-    def linearized(self, theta: Array, damping: Array) -> Linearization:
+    def linearized(self, theta: Array, damping: Array, rough: bool = False) -> Linearization:
+        """If it may be `rough`, its products can be in float32."""
         raise NotImplementedError
 
     def hessian_in_basis(self, theta: Array, damping: Array, basis: Array) -> Array:
@@ -131,10 +132,10 @@ class RowLoss(Loss):
             hessians = hessians * self.scale[:, None] * self.scale[..., None]
         return Evaluation(value[:fits, None], self._gathered(gradient, fits), hessians)
 
-    def linearized(self, theta: Array, damping: Array) -> Linearization:
+    def linearized(self, theta: Array, damping: Array, rough: bool = False) -> Linearization:
         """Where there is room, each row's Hessian is kept from one product to the next."""
         fits, (whole, lent) = len(theta), self._at(theta, damping)
-        blocks, response = self.rows.blocks_at_hand(fits * self.classes), self._response
+        blocks, response = self.rows.blocks_at_hand(fits * self.classes, rough), self._response
         kept = [
             (b, derivatives.row_hessians(b, response, derivatives.predictor(b, response, whole), lent))
             for b in blocks or ()
@@ -232,7 +233,7 @@ class GramLoss(Loss):
             value, gradient, (self.gram.zz[column][:, column] * (own[:, None] == own))[None]
         )
 
-    def linearized(self, theta: Array, damping: Array) -> Linearization:
+    def linearized(self, theta: Array, damping: Array, rough: bool = False) -> Linearization:
         zz, tile = self.gram.zz, namespace(self.gram.zz).tile
         diagonal, edge = (
             self._gathered(tile(a, self.classes), 1) for a in (diagonal_of(zz), zz[0])

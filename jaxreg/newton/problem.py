@@ -36,7 +36,8 @@ class ScaledProblem:
     tolerances: Tolerances
     null: Array  # the intercept-only start
     entries: Array  # each one's place among all the coefficients
-    inv_scale: Array  # each one's
+    is_slope: Array
+    inv_scale: Array
     width: int  # the columns of X, and one for the intercept
     unit: Array  # a change in eta that counts as large
     rows: Array | int  # those with weight
@@ -45,10 +46,6 @@ class ScaledProblem:
     @property
     def size(self) -> int:
         return len(self.entries)
-
-    @property
-    def is_slope(self) -> Array:
-        return self.entries % self.width > 0
 
     @property
     def goal(self) -> Array:
@@ -75,6 +72,7 @@ class ScaledProblem:
             live=self.live[:, chosen],
             null=self.null[chosen],
             entries=namespace(chosen).asarray(self.entries)[chosen],
+            is_slope=namespace(chosen).asarray(self.is_slope)[chosen],
             inv_scale=self.inv_scale[chosen],
         )
 
@@ -173,6 +171,7 @@ class ScaledData:
             tolerances=self.tolerances,
             null=penalty.clip(null.ravel()),
             entries=np.arange(classes * width),
+            is_slope=np.arange(classes * width) % width > 0,
             inv_scale=inv_scale,
             width=width,
             unit=self.family.unit(scaling.y_spread[own].max()),

@@ -67,7 +67,7 @@ class RowSpan(NamedTuple):
         """Coefficients of the narrow columns as those of X, of shape (..., n + 1)."""
         xp, scaling = namespace(theta), self.scaling
         slopes = xp.asarray(matmul(theta[..., 1:], self.lift * scaling.inv_scale[1:]))
-        first = theta[..., :1] * scaling.inv_scale[0] - matmul(slopes, scaling.centre)[..., None]
+        first = (theta[..., :1] - matmul(slopes, scaling.centre)[..., None]) * scaling.inv_scale[0]
         return xp.concatenate([first, slopes], axis=-1)
 
     def narrowed(self, theta: Array) -> Array:

@@ -9,6 +9,7 @@ model, so a penalty that is not convex ends at a nearby minimum.
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, dot, largest, namespace
@@ -44,7 +45,7 @@ class _Round(NamedTuple):
     blocked: Array  # by a kink, last time. Nothing may enter until a Newton step has gone through.
     floor: Array
     singular: Array
-    number: Array | int
+    number: Array
 
 
 class _Model(NamedTuple):
@@ -136,8 +137,23 @@ def _one_round(model: _Model, last: _Round) -> _Round:
         blocked=blocked,
         floor=xp.where(last.going, step.floor, last.floor),
         singular=xp.where(last.going, step.singular, last.singular),
-        number=last.number + 1,
+        number=last.number + last.going,
     )
+
+
+def _round_of_those_going(model: _Model, last: _Round) -> _Round:
+    """The host leaves the others out, once they are most of the batch."""
+    if namespace(last.going) is not np or not model.hessian.cheap or 2 * last.going.mean() > 1:
+        return _one_round(model, last)
+    rows, (problem, hessian, noise, scale) = np.flatnonzero(last.going), model
+    part = _Model(problem.select(rows), hessian.select(rows), noise[rows], scale[rows])  # type: ignore[attr-defined]
+
+    def placed(whole: np.ndarray, new: np.ndarray) -> np.ndarray:
+        whole = whole.copy()
+        whole[rows] = new
+        return whole
+
+    return jax.tree.map(placed, last, _one_round(part, jax.tree.map(lambda a: a[rows], last)))
 
 
 def _noise(problem: ScaledProblem, theta: Array, level: Array | float) -> Array:
@@ -178,8 +194,8 @@ def newton_step(
 
     never = running & False
     first = _Round(
-        start, running, entering, blocked=never, floor=0 * noise, singular=never, number=0
+        start, running, entering, blocked=never, floor=0 * noise, singular=never, number=0 * steps
     )
-    end = repeat(going, lambda last: _one_round(model, last), first)
-    floor = xp.where(end.going, 1, end.floor)
-    return Step(end.place.x - theta, floor=floor, singular=end.singular & (not traits.kinked))
+    end = repeat(going, lambda last: _round_of_those_going(model, last), first)
+    floor, step = xp.where(end.going, 1, end.floor), end.place.x - theta
+    return Step(step if hessian.cheap else problem.centring()(step), floor=floor, singular=end.singular & (not traits.kinked))

@@ -5,6 +5,7 @@ The set holds the support and the coefficients nearest to entering it, as in Tib
 """
 
 from jaxreg.linalg.arrays import Array, largest, ratio
+from jaxreg.linalg.segments import scattered
 from jaxreg.newton.problem import ScaledProblem
 
 _TIE = 1e-10, 1e-3  # the least and the most by which a gradient may pass lam, as a share of it
@@ -15,14 +16,20 @@ def needed(problem: ScaledProblem, theta: Array) -> Array:
     return ((theta != 0).any(0) | (problem.penalty.kink == 0)) & problem.live[0]
 
 
-def check(problem: ScaledProblem, theta: Array, inside: Array) -> tuple[Array, Array]:
-    """Which fits have missed a coefficient outside the set, and the lam at which each would enter.
+def critical_lams(problem: ScaledProblem, theta: Array) -> tuple[Array, Array]:
+    """The lam at which each coefficient would enter each fit, and the gradient that says so."""
+    gradient = problem.loss.evaluate(theta).gradient
+    return problem.penalty.critical_lams(theta, gradient), gradient
+
+
+def check(problem: ScaledProblem, theta: Array, chosen: Array) -> tuple[Array, Array]:
+    """Which fits have missed a coefficient that was not chosen, and all the critical lams.
 
     One outside may be as far from its condition as those inside are. Text has thousands of columns
     that tie with the support, and differ from it by that error alone.
     """
-    penalty, gradient = problem.penalty, problem.loss.evaluate(theta).gradient * problem.live
-    error = largest(ratio(penalty.violation(theta, gradient, problem.lam), penalty.kink * inside))
-    critical = penalty.critical_lams(theta, gradient) * problem.live
-    slack = ratio(2 * error, problem.lam).clip(*_TIE)
-    return largest(critical * ~inside) > problem.lam * (1 + slack), critical
+    (critical, gradient), own = critical_lams(problem, theta), problem.penalty.take(chosen)
+    violation = own.violation(theta[:, chosen], gradient[:, chosen], problem.lam)
+    slack = ratio(2 * largest(ratio(violation, own.kink)), problem.lam).clip(*_TIE)
+    outside = ~scattered(chosen >= 0, chosen, problem.size)
+    return (outside & (critical > problem.lam * (1 + slack))).any(1, keepdims=True), critical

@@ -1,7 +1,5 @@
 """A path on the host, a batch of lams at a time: screen, fit on a working set, check the rest."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT
@@ -19,36 +17,30 @@ from jaxreg.paths.solver import Solver, record
 _LEAST_SPARE, _SPARE_SHARE = 32, 0.25
 # It also takes up to so many whose critical lam has reached this share of lam.
 _MOST_ENTERING, _NEARLY_ENTERING = 256, 0.8
-_OUTPUTS = 48  # lams times classes, which share a pass and a Hessian
+# So many lams share a Hessian, and fewer if their supports differ. They span at most this ratio.
+_SMOOTH_LAMS, _SELECTING_LAMS = (16, 30), (8, 4)
+_OUTPUTS = 96  # lams times classes. More would share a pass, but start far from their answers.
 _OWN_FITS = 128  # so many with their own Hessians share Python's time, and stay in the cache
+_OWN_STRIDE = 16  # those converge from anywhere, so a coarse grid goes first
 
 
-class _Pace(NamedTuple):
-    """More lams share a pass, but start further from their answers."""
-
-    width: int  # lams in a batch
-    coarse: int  # and in the coarse grid of one segment of the path
-    stride: int = 1  # between those
-    widest: float = np.inf  # the largest ratio between a segment's lams
-
-
-def _pace(problem: ScaledProblem, setting: Setting, weightings: int, screened: bool) -> _Pace:
-    if not problem.penalty.traits.convex:  # each answer is defined by the last
-        return _Pace(width=1, coarse=1)
+def _batches(
+    problem: ScaledProblem, setting: Setting, lams: np.ndarray, screened: bool
+) -> list[np.ndarray]:
+    """The ranks of the lams that are solved together."""
+    ranks, traits = np.arange(len(lams)), problem.penalty.traits
+    if not traits.convex:  # each answer is defined by the last
+        return list(ranks[:, None])
     if setting.has_own_hessians(problem) and not screened:
-        return _Pace(width=max(_OWN_FITS // weightings, 8), coarse=7, stride=16)
-    width = max(_OUTPUTS // max(problem.loss.classes, 3), 1)
-    if problem.penalty.traits.selects:
-        return _Pace(width=max(width // 2, 4), coarse=max(width // 2, 4), widest=4)
-    return _Pace(width=width, coarse=max(width // 3, 1), stride=4, widest=60)
-
-
-def _segments(lams: np.ndarray, pace: _Pace) -> list[np.ndarray]:
-    segments, start = [], 0
-    while start < len(lams):
-        near = np.count_nonzero(lams[start:] >= lams[start] / pace.widest)
-        segments.append(np.arange(start, start := start + min(near, pace.coarse * pace.stride)))
-    return segments
+        return starts.schedule([ranks], max(_OWN_FITS // lams.shape[1], 8), _OWN_STRIDE)
+    most, widest = _SELECTING_LAMS if traits.selects else _SMOOTH_LAMS
+    most = min(most, max(_OUTPUTS // problem.loss.classes, 1))
+    batches = []
+    while len(ranks):
+        near = np.count_nonzero(lams[ranks[:most], 0] >= lams[ranks[0], 0] / widest)
+        batches.append(ranks[:near])
+        ranks = ranks[near:]
+    return batches
 
 
 class _Path:
@@ -69,11 +61,11 @@ class _Path:
         weightings, lams = self.lams.shape[1], self.lams[batch]
         problem = self.part.select(np.tile(np.arange(weightings), len(batch))).at(lams)
         found = self.solver.solve(problem, self._start(problem, batch))
-        theta = np.zeros((lams.size, self.problem.size))
-        theta[:, self.entries] = found.theta
-        places = np.ix_(batch, np.arange(weightings))
-        flat = tuple(np.broadcast_to(at, lams.shape).ravel() for at in places)
-        record(self.found, flat, found._replace(theta=theta))
+        again = batch[self.found.code[batch, 0, 0] != RUNNING]
+        self.found.theta[again] = 0  # type: ignore[index]
+        theta, *rest = (part.reshape(*lams.shape, -1) for part in found[:-1])  # type: ignore[union-attr]
+        self.found.theta[np.ix_(batch, np.arange(weightings), self.entries)] = theta  # type: ignore[index]
+        record(self.found._replace(theta=None), batch, Outcome(theta, *rest))  # type: ignore[arg-type]
 
     def _start(self, problem: ScaledProblem, batch: np.ndarray) -> np.ndarray:
         theta, code, weightings = self.found.theta, self.found.code[..., 0], self.lams.shape[1]
@@ -98,16 +90,13 @@ class _Path:
         while True:
             self._screen(kept, critical, self.lams[batch[-1], 0], len(batch))
             self.fit(batch)
-            inside, lams = (
-                np.isin(np.arange(problem.size), self.entries, kind="table"),
-                self.lams[batch],
-            )
-            missed, each = working_set.check(problem.at(lams), theta[batch], inside)
+            lams = self.lams[batch]
+            missed, each = working_set.check(problem.at(lams), theta[batch], self.entries)
             missed = missed[:, 0] & (self.found.code[batch, 0, 0] != SEPARABLE)
             if not missed.any():
                 return np.asarray(each[-1])
-            # If nothing has passed, the set must grow, or it could be chosen again.
-            kept = working_set.needed(problem, theta[batch]) | (inside & missed.all())
+            kept = working_set.needed(problem, theta[batch])
+            kept[self.entries] |= missed.all()  # the set must grow, or it could be chosen again
             critical, batch = (
                 (each[missed] * (lams[missed][-1] / lams[missed])).max(0),
                 batch[missed],
@@ -137,14 +126,14 @@ def solve_path(
     traits, path = problem.penalty.traits, _Path(problem, setting, lams, guide)
     screened = traits.selects and problem.size > FEW_COEFFICIENTS and lams.all() and not solver
     screened &= not setting.streamed or setting.gram or problem.size > SQUARE_LIMIT
-    pace = _pace(problem, setting, lams.shape[1], screened)
+    batches = _batches(problem, setting, lams, screened)
     if screened:
         first = problem.null[None] if guide is None else guide[:1]
-        critical = working_set.check(problem.at(lams[0]), first, problem.live[0])[1][0]
+        critical = working_set.critical_lams(problem, first)[0][0]
     else:
-        path.work_on(np.arange(problem.size), min(pace.width, len(lams)) * lams.shape[1])
+        path.work_on(np.arange(problem.size), max(map(len, batches)) * lams.shape[1])
         path.solver = solver or path.solver
-    for batch in starts.schedule(_segments(lams[:, 0], pace), pace.width, pace.stride):
+    for batch in batches:
         if not traits.convex and batch[0] and (path.found.code[batch[0] - 1] == SEPARABLE).all():
             # A penalty that has let go of separating columns will not catch them at a smaller lam.
             record(path.found, batch, Outcome(*(part[batch - 1] for part in path.found[:-1])))

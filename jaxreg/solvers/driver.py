@@ -79,7 +79,7 @@ def _on_all(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome
 
 class _Screening(NamedTuple):
     found: Outcome
-    inside: Array
+    chosen: Array
     going: Array
     crowded: Array
 
@@ -91,7 +91,7 @@ def _on_working_sets(
 
     def one_round(last: _Screening) -> _Screening:
         found = last.found
-        missed, critical = working_set.check(problem, found.theta, last.inside)
+        missed, critical = working_set.check(problem, found.theta, last.chosen)
         needed = working_set.needed(problem, found.theta)
         wanted = (missed & (found.steps < problem.tolerances.max_steps)) | (found.code == RUNNING)
         crowded = wanted & (needed.sum() > _CROWDED * size)
@@ -104,13 +104,12 @@ def _on_working_sets(
             return part._replace(theta=scattered(part.theta, chosen, problem.size))
 
         found = found._replace(code=jnp.where(missed, int(Status.MAX_STEPS), found.code))
-        inside = scattered(jnp.ones(size, bool), chosen, problem.size)
         return _Screening(
-            when(wanted & ~crowded, fitted, found), inside, wanted & ~crowded, crowded
+            when(wanted & ~crowded, fitted, found), chosen, wanted & ~crowded, crowded
         )
 
     start, yes = start._replace(theta=problem.penalty.clip(start.theta)), start.code == RUNNING
-    first = _Screening(found=start, inside=problem.live[0], going=yes, crowded=~yes)
+    first = _Screening(found=start, chosen=jnp.arange(size, dtype=jnp.int32), going=yes, crowded=~yes)
     found, _, _, crowded = repeat(lambda last: last.going, one_round, first)
     return when(crowded, lambda: _on_all(problem, setting, found), found)
 

@@ -30,7 +30,7 @@ from jaxreg.workflows.data.weighting import Weighting, WeightSums
 from jaxreg.workflows.results import outcomes
 
 # A fit that is only scored stops so many times sooner. Its last step then mends most of the rest.
-_SCORE_SLACK = 50.0
+_SCORE_SLACK = 150.0
 
 
 class NoFiniteFit(ValueError):

@@ -16,7 +16,7 @@ from jaxreg.newton.hessians.protocol import NewtonSystem, Step, above_zero
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
-_IN_CACHE = 2**16  # numbers, in the systems that the host factors at once
+_IN_CACHE = 2**17  # numbers, in the systems that the host factors at once
 _TRIES, _MORE_JITTER = 4, 100  # for a factorization that rounding has spoiled
 
 
@@ -46,22 +46,26 @@ class Matrices(NamedTuple):
             return matmul(v, self.stack[0])
         return matmul(self.stack, v[..., None])[..., 0]
 
+    def select(self, fits: Array) -> "Matrices":
+        return self if len(self.stack) == 1 else Matrices(self.stack[fits], self.diagonal[fits])
+
     def solve(self, problem: ScaledProblem, system: NewtonSystem) -> Step:
         """A few fits at a time. The host leaves out those that have nothing to solve."""
-        (fits, size), shared = system.rhs.shape, len(self.stack) == 1
+        fits, size = system.rhs.shape
 
         def some(rows: Array) -> Step:
-            own = self if shared else Matrices(self.stack[rows], self.diagonal[rows])
             lam = problem.lam if len(problem.lam) == 1 else problem.lam[rows]
-            return own._solve(problem, lam, NewtonSystem._make(part[rows] for part in system))
+            return self.select(rows)._solve(problem, lam, NewtonSystem._make(part[rows] for part in system))
 
         if namespace(*system) is not np:
             if fits <= (width := room_for(3 * size**2, system.rhs.dtype)):
                 return self._solve(problem, problem.lam, system)
             found = map_in_chunks(lambda row: some(row[None]), jax.numpy.arange(fits), width)
             return Step._make(part[:, 0] for part in found)
+        if fits <= (width := max(_IN_CACHE // size**2, 1)):
+            return self._solve(problem, problem.lam, system)
         step = Step(np.zeros((fits, size)), np.zeros((fits, 1)), np.zeros((fits, 1), bool))
-        pending, width = np.flatnonzero(system.free.any(1)), max(_IN_CACHE // size**2, 1)
+        pending = np.flatnonzero(system.free.any(1))
         for start in range(0, len(pending), width):
             for whole, part in zip(step, some(rows := pending[start : start + width]), strict=True):
                 whole[rows] = part
@@ -78,7 +82,7 @@ class Matrices(NamedTuple):
         if curvature.matrices is not None:
             bend = dense.diagonal_of(matrices := curvature.matrices())
             stack = stack + matrices
-        if xp is not np or (used := np.flatnonzero(free.any(0))).size == problem.size:
+        if xp is not np or len(used := np.flatnonzero(free.any(0))) in (0, problem.size):
             return _by_cholesky(problem, stack, self.diagonal, bend, system)
         part = system._replace(free=free[:, used], rhs=system.rhs[:, used])
         stack = stack.take(used, 1).take(used, 2)

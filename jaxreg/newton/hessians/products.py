@@ -21,6 +21,7 @@ _FORCING = 0.03, 0.2
 # whatever the others do. That is an estimate, which nearly collinear columns can defeat.
 _OWN_CURVATURE = 0.02
 _MARGIN = 0.3  # the last solve leaves this share of the tolerance
+_OUTWEIGHS_FLOAT32 = 1e-5  # a ridge above this hides float32's rounding of a bounded curvature
 _JITTER = 1e-4  # a preconditioner need not resolve smaller eigenvalues
 
 
@@ -43,7 +44,10 @@ class Products(NamedTuple):
     def of(
         cls, problem: ScaledProblem, point: Point, axes: Pencil | None, limit: int, patient: bool
     ) -> "Products":
-        hessian = problem.loss.linearized(point.theta, point.damping)
+        ridge = problem.lam.min() * problem.penalty.l2 + ~problem.is_slope
+        on_host = namespace(point.theta) is np and problem.family.lipschitz is not None
+        rough = on_host and not problem.family.needs_damping and ridge.min() > _OUTWEIGHS_FLOAT32
+        hessian = problem.loss.linearized(point.theta, point.damping, rough)
         diagonal = above_zero(hessian.diagonal, problem.eps)
         return cls(hessian=hessian, diagonal=diagonal, axes=axes, limit=limit, patient=patient)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxreg.linalg import dense, pencil
 from jaxreg.linalg.arrays import Array, namespace, ratio
-from jaxreg.linalg.loops import when
+from jaxreg.linalg.loops import chosen_lazily, when
 from jaxreg.linalg.pencil import Pencil, Whitening
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.hessians.protocol import NewtonSystem, Step
@@ -59,7 +59,7 @@ class Whitened(NamedTuple):
     def step(self, theta: Array, rhs: Array, lam: Array) -> Array:
         """The Newton step, and along a null space the move to least norm."""
         step = self.pencil.solve(rhs, self.pencil.divisors(lam))
-        return step - matmul(theta, self.excess.T)
+        return chosen_lazily(self.singular, lambda: step - matmul(theta, self.excess.T), step)
 
     def solve(self, problem: ScaledProblem, system: NewtonSystem) -> Step:
         xp, lam = namespace(*system), problem.lam
@@ -67,7 +67,7 @@ class Whitened(NamedTuple):
             self.reaches(lam, problem.eps),
             self.step(system.theta, system.rhs, lam),
         )
-        direction = xp.where(reaches & system.free, direction, 0)
+        direction = problem.centring()(xp.where(reaches & system.free, direction, 0))
         # Below its own lam the factor is too steep, or its divisors are lost to rounding.
         steepness = ratio(self.pencil.lam, lam) * xp.where(self.rotated, problem.eps**0.25, 1)
         floor = xp.where(reaches, steepness * problem.relative(direction, system.theta), 1)
