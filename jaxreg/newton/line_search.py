@@ -42,6 +42,7 @@ def _next_damping(problem: ScaledProblem, trial: Trial, moved: Array) -> Array:
 def search(problem: ScaledProblem, point: Point, trial: Trial) -> tuple[Point, Trial, Array]:
     """One pass over the data. It also says which fits have moved."""
     xp, own_hessians = namespace(point.theta), point.hessians is not None
+    wanted = trial.length
     if not problem.family.shift_invariant:
         excess = ratio(largest(trial.step), _ABSURD * (largest(point.theta) + problem.unit))
         trial = trial._replace(length=xp.minimum(trial.length, 1 / excess.clip(1)))
@@ -53,7 +54,7 @@ def search(problem: ScaledProblem, point: Point, trial: Trial) -> tuple[Point, T
     new = Point(theta, cost=cost, gradient=gradient, damping=trial.damping, hessians=hessians)
 
     moved = _is_better(problem, point, new, trial)
-    length = xp.where(moved, xp.minimum(2 * trial.length, 1), _BACKTRACK * trial.length)
+    length = xp.where(moved, xp.minimum(2 * wanted, 1), _BACKTRACK * trial.length)
     trial = trial._replace(length=length, damping=_next_damping(problem, trial, moved))
     point = choose(moved, new, point)
     return point if own_hessians else point._replace(damping=trial.damping), trial, moved

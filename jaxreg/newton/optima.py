@@ -6,7 +6,7 @@ from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.penalties import PenaltyTerm
-from jaxreg.objective.status import Status
+from jaxreg.objective.status import SEPARABLE, Status
 
 
 def restored(theta: Array, scaling: Standardization, penalty: PenaltyTerm, classes: int) -> Array:
@@ -31,6 +31,15 @@ def has_too_few_rows(penalty: PenaltyTerm, live: Array, lam: Array, rows: Array 
     every, unpenalized = live[1:].sum(), (live[1:] & ~penalty.penalized).sum()
     free = namespace(lam, live).where(lam > 0, unpenalized, every)
     return (free > 0) & (free + live[0] > rows) & (not penalty.traits.bounded)
+
+
+def with_separation_shared(code: Array, lam: Array, penalty: PenaltyTerm) -> Array:
+    """For fits along the first axis. Under a convex penalty, an optimum exists at all lams or none.
+
+    Far out on a ray, one fit may have lost to rounding what another has seen.
+    """
+    seen = ((code == SEPARABLE) & (lam > 0)).any(0) & penalty.traits.convex
+    return namespace(seen).where(seen, SEPARABLE, code)
 
 
 def final_code(code: Array, one_of_many: Array) -> Array:

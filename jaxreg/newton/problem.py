@@ -52,6 +52,11 @@ class ScaledProblem:
         """The residual at which each fit stops."""
         return self.tolerances.inner_tol * self.slack
 
+    @property
+    def unpenalized(self) -> Array:
+        """For each fit, the slopes that nothing holds back."""
+        return self.live & self.is_slope & ~(self.penalty.penalized & (self.lam > 0))
+
     def at(self, lam: Array) -> Self:
         return replace(self, lam=lam.reshape(-1, 1))
 

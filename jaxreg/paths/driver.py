@@ -1,5 +1,7 @@
 """A path on the host, a batch of lams at a time: screen, fit on a working set, check the rest."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT
@@ -11,7 +13,7 @@ from jaxreg.objective.penalties.general import with_their_groups
 from jaxreg.objective.status import RUNNING, SEPARABLE, Status
 from jaxreg.paths.plan import FEW_COEFFICIENTS
 from jaxreg.paths.progress import listener
-from jaxreg.paths.solver import Solver, record
+from jaxreg.paths.solver import Solver, may_have_run_off, record
 
 # A working set holds coefficients that are still 0: at least so many, or this share of the support.
 _LEAST_SPARE, _SPARE_SHARE = 32, 0.25
@@ -22,6 +24,7 @@ _SMOOTH_LAMS, _SELECTING_LAMS = (16, 30), (8, 4)
 _OUTPUTS = 96  # lams times classes. More would share a pass, but start far from their answers.
 _OWN_FITS = 128  # so many with their own Hessians share Python's time, and stay in the cache
 _OWN_STRIDE = 16  # those converge from anywhere, so a coarse grid goes first
+_STEPS_ON_A_RAY = 20  # with no optimum to be had, these settle the coefficients that stay finite
 
 
 def _batches(
@@ -60,6 +63,10 @@ class _Path:
     def fit(self, batch: np.ndarray) -> None:
         weightings, lams = self.lams.shape[1], self.lams[batch]
         problem = self.part.select(np.tile(np.arange(weightings), len(batch))).at(lams)
+        if self._separable().all():
+            limits = problem.tolerances
+            limits = limits._replace(max_steps=min(limits.max_steps, _STEPS_ON_A_RAY))
+            problem = replace(problem, tolerances=limits)
         found = self.solver.solve(problem, self._start(problem, batch))
         again = batch[self.found.code[batch, 0, 0] != RUNNING]
         self.found.theta[again] = 0  # type: ignore[index]
@@ -67,9 +74,14 @@ class _Path:
         self.found.theta[np.ix_(batch, np.arange(weightings), self.entries)] = theta  # type: ignore[index]
         record(self.found._replace(theta=None), batch, Outcome(theta, *rest))  # type: ignore[arg-type]
 
+    def _separable(self) -> np.ndarray:
+        """The weightings that are known to have no optimum."""
+        return np.asarray((self.found.code[..., 0] == SEPARABLE).any(0))
+
     def _start(self, problem: ScaledProblem, batch: np.ndarray) -> np.ndarray:
         theta, code, weightings = self.found.theta, self.found.code[..., 0], self.lams.shape[1]
-        if (code[batch] == Status.CONVERGED).all():  # on a smaller working set
+        ended = code[batch] == Status.CONVERGED  # on a smaller working set
+        if (ended | (code[batch] == Status.MAX_STEPS) & (not may_have_run_off(problem))).all():
             return theta[batch][..., self.entries].reshape(-1, problem.size)
         if self.guide is not None:
             return self.guide[batch[:, None], self.entries].repeat(weightings, 0)
@@ -78,7 +90,8 @@ class _Path:
         )
         near = starts.Neighbours._make(part.repeat(weightings, 0) for part in near)
         at = near.ranks, np.tile(np.arange(weightings), len(batch))[:, None]
-        sound = (code[at] != SEPARABLE) & (code[at] != Status.DIVERGED)
+        sound = code[at] != Status.DIVERGED
+        near = near._replace(used=np.where(self._separable()[at[1]], near.nearest, near.used))
         known = theta[at[0][..., None], at[1][..., None], self.entries]
         return np.asarray(starts.warm_start(problem, near, self.lams[at], known, sound))
 
@@ -87,8 +100,9 @@ class _Path:
         problem, theta = self.problem, self.found.theta[:, 0]
         last = theta[max(batch[0] - 1, 0)][None] + (batch[0] == 0) * problem.null
         kept = working_set.needed(problem, last if self.guide is None else self.guide[batch])
+        used = np.count_nonzero(kept)
         while True:
-            self._screen(kept, critical, self.lams[batch[-1], 0], len(batch))
+            self._screen(kept, used, critical, self.lams[batch[-1], 0], len(batch))
             self.fit(batch)
             lams = self.lams[batch]
             missed, each = working_set.check(problem.at(lams), theta[batch], self.entries)
@@ -96,16 +110,17 @@ class _Path:
             if not missed.any():
                 return np.asarray(each[-1])
             kept = working_set.needed(problem, theta[batch])
+            used = np.count_nonzero(kept)
             kept[self.entries] |= missed.all()  # the set must grow, or it could be chosen again
             critical, batch = (
                 (each[missed] * (lams[missed][-1] / lams[missed])).max(0),
                 batch[missed],
             )
 
-    def _screen(self, kept: np.ndarray, critical: np.ndarray, lam: float, width: int) -> None:
+    def _screen(self, kept: np.ndarray, used: int, critical: np.ndarray, lam: float, width: int) -> None:
         """The coefficients that must be kept, and those nearest to entering."""
         critical = np.where(kept, -1, critical)
-        entering, used = critical > _NEARLY_ENTERING * lam, np.count_nonzero(kept)
+        entering = critical > _NEARLY_ENTERING * lam
         if len(self.entries) and not np.delete(kept | entering, self.entries).any():
             return
         most = max(min(_MOST_ENTERING, self.setting.rows // 4), used)

@@ -64,7 +64,8 @@ def _by_plan(regression: Regression, lams: np.ndarray, guide: np.ndarray | None)
     short = optima.has_too_few_rows(
         regression.penalty, scaling.live, lams, regression.moments.n_rows
     )
-    code = optima.final_code(found.code[..., 0], found.singular[..., 0] | short)
+    code = optima.with_separation_shared(found.code[..., 0], lams, regression.penalty)
+    code = optima.final_code(code, found.singular[..., 0] | short)
     theta = restored(narrow, found.theta.reshape(len(lams), -1, narrow.penalty.size + 1))
     theta = theta if span is None else np.asarray(span.expand(theta))
     return Fits(theta, *(a.repeat(narrow.joined, 1) for a in (found.residual[..., 0], code)))

@@ -32,6 +32,7 @@ from jaxreg.paths.solver import Solver
 _MOST_COEFFICIENTS, _MOST_SPARSE = 1024, 256
 _MOST_STEPS = 40  # a fit that needs more is quicker on its own
 _BORROWED = 0.1  # a step from the full fit's Hessian may be only this share of the error
+_FAR = 3  # a row whose eta has moved further may have kept less than that share of its curvature
 _TIED = 1e-5  # a coefficient whose critical lam is within this share of lam could as well be in use
 # A probe has about 1 in each direction. Conjugate gradients get so many steps to leave so little.
 _PROBE_STEPS, _PROBE_LEFT, _PROBE_JITTER = 40, 1e-3, 1e-8
@@ -40,6 +41,11 @@ _PROBE_STEPS, _PROBE_LEFT, _PROBE_JITTER = 40, 1e-3, 1e-8
 def _column_sums(block: Block) -> tuple[Array, ...]:
     w = block.weights
     return w.sum(0), block.X.rmatvec(w), block.X.gram_diagonal(w)
+
+
+def _far_weight(block: Block, moves: Array, fits: Array) -> tuple[Array]:
+    far = abs(block.X.matvec(moves)) > _FAR
+    return ((block.weights[:, fits] * far).sum(0),)
 
 
 def _gram_products(block: Block, v: Array) -> tuple[Array]:
@@ -107,11 +113,11 @@ class Reweighted:
 
         in_play = self._in_play(problem.at(lams[-1]), found.theta)
         lost = self._have_lost_a_direction(rows, total, (own > 0) & in_play, lams.min())
-        code, theta = (
-            final_code(found.code, found.singular | lost),
-            np.zeros((*lams.shape, own.shape[1] * loss.classes)),
-        )
+        theta = np.zeros((*lams.shape, own.shape[1] * loss.classes))
         theta[..., entries] = found.theta * scale
+        if solver is not None and not regression.family.quadratic:
+            lost |= self._have_moved_far(rows, theta[0], regression.scaling.to_scaled(full))
+        code = final_code(found.code, found.singular | lost)
         theta = restored(regression, theta.reshape(lams.size, loss.classes, -1)).reshape(
             *lams.shape, loss.classes, -1
         )
@@ -149,6 +155,13 @@ class Reweighted:
             )
             used |= critical > problem.lam * (1 - _TIED)
         return np.isin(np.arange(problem.width), problem.entries[used.any(0)] % problem.width)
+
+    def _have_moved_far(self, rows: Design, theta: Array, full: Array) -> Array:
+        """Whether the full fit's Hessian may be far too steep, as for rows that a fit separates."""
+        moves = (theta - full.ravel()).reshape(-1, self.problem.width)
+        fits = np.arange(len(theta)).repeat(len(moves) // len(theta))
+        [weight] = rows.sum(_far_weight, moves, fits, outputs=len(moves))
+        return weight.reshape(len(theta), -1).any(1, keepdims=True)
 
     @cached_property
     def _gram(self) -> Array:

@@ -18,6 +18,11 @@ def record(whole: Outcome, places: object, part: Outcome) -> None:
             array[places] = values  # type: ignore[index]
 
 
+def may_have_run_off(problem: ScaledProblem) -> bool:
+    """Whether a failed fit may lie far out on a ray, where another try could not tell."""
+    return bool(problem.unpenalized.any()) or not problem.penalty.traits.convex
+
+
 class Solver:
     """It lasts as long as a working set, so that one batch hands its Hessian to the next."""
 
@@ -30,6 +35,7 @@ class Solver:
         failed = (found.code == Status.MAX_STEPS) & (found.steps < problem.tolerances.max_steps)
         if len(self.methods) > 1 and len(again := np.flatnonzero(failed)):
             self.methods = self.methods[1:]
+            start = start if may_have_run_off(problem) else np.asarray(found.theta)
             record(found, again, self._run(problem.select(again), start[again]))
         return found
 

@@ -72,8 +72,7 @@ def _on_all(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome
     if not others:
         return found
     # Only a factorization tells collinear columns.
-    free = problem.live & problem.is_slope & ~(problem.penalty.penalized & (problem.lam > 0))
-    again = (found.code == Status.MAX_STEPS) | (free.sum(1, keepdims=True) > 1)
+    again = (found.code == Status.MAX_STEPS) | (problem.unpenalized.sum(1, keepdims=True) > 1)
     return when(again, lambda: choose(again, _newton(problem, others[0], start), found), found)
 
 

@@ -34,8 +34,7 @@ def better_start(problem: ScaledProblem, guess: Array | None) -> Array:
     null_cost, cost = problem.loss.evaluate(both).value[:, 0] + penalty.value(both, lam)
     better = cost < null_cost
     if not problem.family.shift_invariant:
-        unpenalized = problem.is_slope & problem.live & ~(penalty.penalized & (lam > 0))
-        better &= ~(unpenalized.any() & problem.loss.saturates(both[1:]))
+        better &= ~(problem.unpenalized.any() & problem.loss.saturates(both[1:]))
     return jnp.where(better, both[1:], both[:1])
 
 

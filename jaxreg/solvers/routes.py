@@ -113,5 +113,6 @@ def optimum(
 
         found = when(lam == 0, with_unpenalized, penalized)
     short = optima.has_too_few_rows(penalty, data.scaling.live, lam, data.rows)
-    code = optima.final_code(found.code, found.singular | short)
+    code = optima.with_separation_shared(found.code, lam, penalty) if len(lam) > 1 else found.code
+    code = optima.final_code(code, found.singular | short)
     return found._replace(code=jnp.where(finite, code, int(Status.INVALID_INPUT)))

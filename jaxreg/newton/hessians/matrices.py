@@ -22,7 +22,7 @@ _TRIES, _MORE_JITTER = 4, 100  # for a factorization that rounding has spoiled
 
 class _Attempt(NamedTuple):
     step: Step
-    failures: Array  # so far; -1 after a success
+    failures: Array  # of the factorization, so far
 
 
 class Matrices(NamedTuple):
@@ -107,11 +107,10 @@ def _by_cholesky(
         ).clip(0)
         factors = Factors.of(stack, total, free, jitter)
         growth = xp.where(free & ~factors.flat, diagonal / factors.pivots, 0).max(1, keepdims=True)
-        step = Step(
-            direction=factors.solve(rhs, 10 * noise),
-            floor=problem.eps * growth,
-            singular=(factors.flat & free).any(1, keepdims=True),
-        )
+        flat = (factors.flat & free).any(1, keepdims=True)
+        # A ridge gives up there. Its whitened Hessian can tell a small eigenvalue from 0.
+        floor = xp.where(flat & problem.penalty.traits.ridge, np.nan, problem.eps * growth)
+        step = Step(direction=factors.solve(rhs, 10 * noise), floor=floor, singular=flat)
         return _Attempt(step, failures=failures + xp.isnan(growth))
 
     def going(last: tuple[Array, _Attempt]) -> Array:

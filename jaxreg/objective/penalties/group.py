@@ -20,6 +20,8 @@ from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
 _ROOT_STEPS = 16  # of Newton's method, which rises to each root here from below
+# A step that heads for a group's 0 takes all its members there at once, to within this share.
+_TOGETHER = 0.01
 
 
 @jax.tree_util.register_dataclass
@@ -81,7 +83,8 @@ class GroupNorms(GeneralPenalty):
         def matrices() -> Array:
             outer = (stiffness * along)[..., None] * along[:, None]
             eye = namespace(u).eye(self.size, dtype=u.dtype)
-            return across[:, None] * eye - outer * (self.label[:, None] == self.label)
+            raised = across * (1 + 100 * epsilon(u))  # or rounding could bend a tiny group down
+            return raised[:, None] * eye - outer * (self.label[:, None] == self.label)
 
         def inverse_plus(diagonal: Array) -> Operator:
             """Exact, by Sherman and Morrison."""
@@ -128,7 +131,8 @@ class GroupNorms(GeneralPenalty):
         inward = -self._sums(u * self.scale * step)
         meets = (inward > 0) & (lam * self.weight > 0)
         turned = xp.where(meets, ratio(self._sums(u * u), inward), np.inf)
-        return xp.minimum(turned, self._lasso.breakpoints(theta, step, lam)[0]), 0 * theta
+        alone = self._lasso.breakpoints(theta, step, lam)[0]
+        return xp.where(alone < (1 - _TOGETHER) * turned, alone, turned), 0 * theta
 
     def critical_lams(self, theta: Array, gradient: Array) -> Array:
         """The root of norm2(shrunk gradient) = lam weight."""
