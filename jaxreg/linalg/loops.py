@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 from jaxreg.linalg.arrays import Array, namespace
 
@@ -32,13 +33,23 @@ def repeat(going: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
     return state
 
 
+@custom_vmap
+def _anywhere(flag: Array) -> Array:
+    """The flag, or under `vmap` one flag for the whole batch."""
+    return flag
+
+
+@_anywhere.def_vmap
+def _anywhere_in_batch(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _anywhere(flags.any()), False
+
+
 def when(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if any flag is set. Under vmap a `cond` runs both branches, so this is a loop."""
+    """`compute()` if any flag is set. A plain `cond` would always run both branches under `vmap`."""
     if namespace(needed) is not jnp:
         return compute() if needed.any() else otherwise
-    return jax.lax.while_loop(
-        lambda state: state[0], lambda _: (jnp.array(False), compute()), (needed.any(), otherwise)
-    )[1]
+    flag = needed.any()
+    return jax.lax.cond(_anywhere(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise)
 
 
 def chosen_lazily(condition: Array, compute: Callable[[], T], old: T) -> T:

@@ -6,6 +6,7 @@ quadratic regularization for expression arrays").
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxreg.design.standardization import Standardization
@@ -21,9 +22,9 @@ def weakest_columns(ridge: Array, live: Array, rows: int) -> Array:
     """Those that stay as they are, the unpenalized among them. A compiled count must be the most."""
     xp = namespace(ridge, live)
     strength = xp.where(live, ridge, np.inf)
-    order = xp.argsort(strength)
-    if xp is not np:
-        return order[:rows]
+    if xp is not np:  # on a CPU, top_k is quick in float32 alone
+        return jax.lax.top_k(-xp.log(strength).astype(np.float32), rows)[1]
+    order = np.argsort(strength)
     typical = strength[order[min(rows, len(order) - 1)]]
     return order[
         : np.count_nonzero((strength[order[:rows]] <= _WEAK * typical) & live[order[:rows]])

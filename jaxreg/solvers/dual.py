@@ -19,20 +19,19 @@ from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.families.guarded import Guarded
 
 
-def solved(linear: Operator, b: Array) -> Array:
-    """x with linear(x) = b, by LU."""
-    matrix = jax.jacfwd(linear)(b).reshape(b.size, b.size)
-    return jax.lax.custom_linear_solve(
-        partial(matmul, matrix),
-        b.ravel(),
-        solve=lambda _, b: lapack.solve(matrix, b),
-        transpose_solve=lambda _, b: lapack.solve(matrix.T, b),
-    ).reshape(b.shape)
+def linear_solver(linear: Operator, like: Array) -> Callable[[Operator, Array], Array]:
+    """What finds x with times(x) = b, for any `times` that has the value of `linear`."""
+    matrix = jax.lax.stop_gradient(jax.jacfwd(linear)(like).reshape(like.size, like.size))
+    inverse = lapack.solve(matrix, jnp.eye(like.size, dtype=like.dtype))
 
+    def by(inverse: Array, times: Operator, b: Array) -> Array:
+        """A product with an inverse is as accurate as a solve once it has been refined."""
+        first = matmul(inverse, b.ravel()).reshape(b.shape)
+        return first + matmul(inverse, (b - times(first)).ravel()).reshape(b.shape)
 
-def moving_root(conditions: Operator, root: Array) -> Array:
-    """A root of the conditions, which moves with all that they close over."""
-    return jax.lax.custom_root(conditions, jax.lax.stop_gradient(root), lambda _, x: x, solved)
+    return partial(
+        jax.lax.custom_linear_solve, solve=partial(by, inverse), transpose_solve=partial(by, inverse.T)
+    )
 
 
 def moving_optimum(
@@ -53,7 +52,9 @@ def moving_optimum(
     at = jax.lax.stop_gradient(theta.T[kept])
 
     def slope(eta: Array) -> Array:
-        return block.weights[:, None] * Guarded(family, block.weights).gradient(eta, block.y)
+        # Unguarded, the curvature of least squares is seen to be the same for all targets.
+        own = family if family.quadratic else Guarded(family, block.weights)
+        return block.weights[:, None] * own.gradient(eta, block.y)
 
     def conditions(slope: Callable[[Array], Array], unknowns: Array) -> Array:
         own, alpha = jnp.split(unknowns, [m + 1])
@@ -70,5 +71,8 @@ def moving_optimum(
     eta = matmul(z, theta.T) + offset
     (there, bend), origin = jax.linearize(slope, eta), jnp.zeros((2 * m + 1, len(theta)), z.dtype)
     first, linear = jax.linearize(partial(conditions, lambda e: there + bend(e - eta)), origin)
-    own, alpha = jnp.split(moving_root(partial(conditions, slope), solved(linear, -first)), [m + 1])
+    solve = linear_solver(linear, origin)
+    root = jax.lax.stop_gradient(solve(linear, -first))
+    root = jax.lax.custom_root(partial(conditions, slope), root, lambda _, x: x, solve)
+    own, alpha = jnp.split(root, [m + 1])
     return (-matmul(alpha.T, z) * prior).at[:, kept].set(own.T)

@@ -74,7 +74,8 @@ def _by_cholesky(problem: ScaledProblem, theta: Array, active: Array, b: Array) 
     if curvature.jacobians is not None:
         jitter = problem.eps**0.75 * diagonal_of(system[0]).clip(1e-3) + ~problem.live[0]
         [jacobian] = curvature.jacobians(system + jnp.diag(jitter))
-        return dual.solved(lambda x: matmul(x, jacobian.T), b)
+        times = partial(matmul, b=jacobian.T)
+        return dual.linear_solver(times, b)(times, b)
     system += (
         jnp.diag(curvature.diagonal[0]) if curvature.matrices is None else curvature.matrices()
     )

@@ -41,6 +41,7 @@ class _Call(NamedTuple):
     guess: Array | None
 
 
+@kernel("may_vanish")
 def _checked_fits(call: _Call, may_vanish: bool) -> Outcome:
     """Bad values get harmless stand-ins, so that they cost no time and spoil no other fit."""
     problem, lam, limits, guess = call
