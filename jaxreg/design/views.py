@@ -1,7 +1,7 @@
 """NumPy and SciPy matrices. Standardizing is a view: it acts on the products, and not on X."""
 
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Self
 
 import numpy as np
@@ -194,7 +194,12 @@ class SparseMatrix(MatrixView):
         return np.ascontiguousarray((self.x @ slopes.T).T)
 
     def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
-        return (x.T @ s).T
+        return ((self._transposed if x is self.x else x.T) @ s).T
+
+    @cached_property
+    def _transposed(self) -> sparse.csc_array:
+        """A view, which takes longer to make than a small product does."""
+        return self.x.T
 
     def _squared(self) -> sparse.csr_array:
         return sparse.csr_array((self.x.data**2, self.x.indices, self.x.indptr), shape=self.shape)

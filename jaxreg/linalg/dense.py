@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from scipy.linalg.lapack import dpotrf, dtrtri, dtrtrs
+from scipy.linalg.blas import dtrsv
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import Array, namespace
@@ -41,17 +42,17 @@ def cholesky(stack: Array) -> Array:
     """Lower triangular factors, with NaN for one that fails. The host overwrites the stack."""
     if not isinstance(stack, np.ndarray):
         return _for_each(lapack.cholesky, stack)
-    failed = [dpotrf(matrix, False, False, True)[1] for matrix in stack.mT]
+    failed = [dpotrf(matrix, True, False, True)[1] for matrix in stack.mT]
     stack[np.flatnonzero(failed)] = np.nan
-    return stack
+    return stack.mT
 
 
 def solve_triangular(roots: Array, rhs: Array, transposed: bool) -> Array:
     """With each factor from `cholesky`, or its transpose, for one row of `rhs`."""
     if not isinstance(roots, np.ndarray):
         return _for_each(lapack.solve_backward if transposed else lapack.solve_forward, roots, rhs)
-    pairs = zip(roots.mT, rhs, strict=True)
-    return np.array([dtrtrs(upper, row, False, not transposed)[0] for upper, row in pairs])
+    pairs = zip(roots, rhs, strict=True)
+    return np.array([dtrsv(root, row, 1, 0, True, transposed) for root, row in pairs])
 
 
 def solve(stack: Array, rhs: Array) -> Array:
@@ -66,8 +67,8 @@ def inverse_root(matrix: Array) -> Array:
     if not isinstance(matrix, np.ndarray):
         eye = jnp.eye(len(matrix), dtype=matrix.dtype)
         return lapack.solve_forward(lapack.cholesky(matrix), eye).T
-    root, failed = dpotrf(matrix.T)
-    return np.full_like(matrix, np.nan) if failed else dtrtri(root, overwrite_c=True)[0]
+    root, failed = dpotrf(matrix.T, lower=True)
+    return matrix * np.nan if failed else dtrtri(root, lower=True, overwrite_c=True)[0].T
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from jaxreg.newton.sharing import Build
 _OWN_SIZE, _OWN_FLOPS = 64, 2e6
 _OWN_STREAMED = 128  # where reading the rows takes longer than any arithmetic on them
 # Past so many coefficients, conjugate gradients are tried before a factorization.
-_FACTORED, _FACTORED_SPARSE, _FACTORED_ON_A_PATH = 512, 256, 1024
+_FACTORED, _FACTORED_SPARSE, _FACTORED_ON_A_PATH = 512, 512, 1024
 _ROTATED = 256  # up to this size, an eigendecomposition that makes a factor exact in lam is cheap
 _LONG_RUN = 2000  # products in one solve, where there is nothing to fall back on
 # A pass costs as much as so many columns of a Hessian: to read X, and for each fit.

@@ -22,7 +22,7 @@ _MOST_ENTERING, _NEARLY_ENTERING = 256, 0.8
 # So many lams share a Hessian, and fewer if their supports differ. They span at most this ratio.
 _SMOOTH_LAMS, _SELECTING_LAMS = (16, 30), (8, 4)
 _OUTPUTS = 96  # lams times classes. More would share a pass, but start far from their answers.
-_OWN_FITS = 128  # so many with their own Hessians share Python's time, and stay in the cache
+_OWN_FITS = 256  # so many with their own Hessians share Python's time, and stay in the cache
 _OWN_STRIDE = 16  # those converge from anywhere, so a coarse grid goes first
 _STEPS_ON_A_RAY = 20  # with no optimum to be had, these settle the coefficients that stay finite
 
