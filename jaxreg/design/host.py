@@ -92,7 +92,8 @@ class HostDesign:
         return self.views[-1]
 
     def take(self, columns: np.ndarray) -> Self:
-        return replace(self, X=self.X.take(columns))
+        X = self.X.take(columns)
+        return replace(self, X=X, views=[X] if isinstance(X, MatrixView) else [])
 
     @cached_property
     def block(self) -> Block:
@@ -143,6 +144,7 @@ class HostDesign:
 
 def _constants_found(moments: Moments, dtype: np.dtype) -> Moments:
     """A sparse column that is constant on the weighted rows alone leaves a rounding error."""
-    noise = 64 * np.finfo(dtype).eps * moments.second / moments.weight
-    varies, centred = ~(moments.variance <= noise), moments.about(moments.mean)
-    return centred._replace(first=centred.first * varies, second=centred.second * varies)
+    constant = moments.variance <= 64 * np.finfo(dtype).eps * moments.second / moments.weight
+    centred = moments.about(moments.mean)
+    centred.first[constant] = centred.second[constant] = 0
+    return centred

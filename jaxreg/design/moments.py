@@ -48,6 +48,12 @@ class Moments(NamedTuple):
         change = move[:n, None] * first + self.first[:n, None] * move
         return moved._replace(xx=self.xx + change[:, :n], xy=self.xy + change[:, n:])
 
+    def take(self, columns: np.ndarray, n: int) -> "Moments":
+        """Those of some of X's n columns, and of y, without their products."""
+        kept = np.append(columns, np.arange(n, len(self.pivot)))
+        pivot, first, second = (a[kept] for a in (self.pivot, self.first, self.second))
+        return self._replace(pivot=pivot, first=first, second=second, xx=None, xy=None)
+
     def plus(self, other: "Moments") -> "Moments":
         """With the sums of other rows about the same pivot."""
         pairs = zip(self[1:], other[1:], strict=True)

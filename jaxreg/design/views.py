@@ -179,7 +179,9 @@ class SparseMatrix(MatrixView):
         shift = x[:1].toarray().sum(0) * (np.bincount(x.indices, minlength=n) == m)
         if shift.any():
             x = sparse.csr_array((x.data - shift[x.indices], x.indices, x.indptr), shape=(m, n))
-        return cls(x, shift.astype(np.float64), np.ones(n + 1))
+        # With millions of columns, even these two would count.
+        shift = shift.astype(np.float64) if shift.any() else np.broadcast_to(0.0, n)
+        return cls(x, shift, np.broadcast_to(1.0, n + 1))
 
     def block_rows(self, wanted: int) -> int:
         return self.x.shape[0]  # slicing would copy

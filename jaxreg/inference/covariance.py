@@ -22,13 +22,16 @@ from jaxreg.objective.families import NegativeBinomial
 from jaxreg.paths.regression import Regression
 
 _INVOLVED = 1e-6  # a coefficient's least share in a flat direction, above rounding
+_GRAM_ERROR = 1e-10  # what rounding in Z'WZ may do to the covariance
+_SPARSE_NUMBERS = 32  # about what is held for each row and class while that is summed
 _KEPT_NUMBERS = 2**24  # so many are held from one pass to the next (128 MB)
 
 
 class Passes(NamedTuple):
     """The training rows."""
 
-    blocks: Callable[[], Iterable[tuple[Block, np.ndarray | None]]]  # each with its rows' groups
+    # Each with its rows' groups, for work that holds so many numbers for each row.
+    blocks: Callable[[int], Iterable[tuple[Block, np.ndarray | None]]]
     total: Callable[[np.ndarray], np.ndarray]  # adds up over the processes that hold rows
 
 
@@ -56,14 +59,14 @@ class Covariance:
         self.weight, problem = float(regression.moments.weight), regression.scaled(target)
         # Beside the null model's curvature, that of a direction which has run away is next to 0.
         self.curvature = CurvatureAtFit.of(problem, problem.null if separable else theta, 0.0)
-        self.faint = regression.eps**0.4
+        self.faint, self.separable = regression.eps**0.4, separable
         self.directions = self._on_all_entries(self.curvature.basis.T)
         self._kept: list[_Rows] | None = None
 
     def from_model(self) -> np.ndarray:
         """The inverse of Fisher's information, at a scale of 1."""
         expected, n = not self.with_dispersion, len(self.directions)
-        information = self._sum(lambda rows: self._information(rows, expected))
+        information = self._information(expected)
         inverse, loose = self._inverse(information)
         reach = matmul(inverse[:, :n], self._unscaled(self.directions))
         return _sandwich(reach, information / self.weight, loose)
@@ -73,7 +76,7 @@ class Covariance:
 
         If `repeated`, a weight counts independent rows, and else it scales one.
         """
-        n, hessian = len(self.directions), self._sum(lambda rows: self._information(rows, False))
+        n, hessian = len(self.directions), self._information(expected=False)
         inverse, loose = self._inverse(hessian)
         # The jackknife works in a basis in which the rows' own informations add up to I.
         values, vectors = eigh(
@@ -114,7 +117,8 @@ class Covariance:
     def _rows(self) -> Iterable[_Rows]:
         if self._kept is not None:
             return self._kept
-        read = (self._read(block, group) for block, group in self.passes.blocks())
+        blocks = self.passes.blocks(3 * self.theta.size * self.family.n_outputs)
+        read = (self._read(block, group) for block, group in blocks)
         self._kept = list(read) if self._is_small else None
         return self._kept or read
 
@@ -131,7 +135,27 @@ class Covariance:
     def _sum(self, of_rows: Callable[[_Rows], np.ndarray]) -> np.ndarray:
         return self.passes.total(np.asarray(sum(map(of_rows, self._rows()))))
 
-    def _information(self, rows: _Rows, expected: bool) -> np.ndarray:
+    def _information(self, expected: bool) -> np.ndarray:
+        """From Z'WZ, which is quick for indicators, unless forming that would lose digits."""
+        basis, spread = self.curvature.basis, self.curvature.hessian.diagonal()
+        error = self.regression.eps * (spread[:, None] * basis**2).sum(0).max(initial=0)
+        plain = not (self.with_dispersion or self._is_cox or self.separable)
+        if plain and error < _GRAM_ERROR and self.regression.plan.shape.stored is not None:
+            blocks = self.passes.blocks(_SPARSE_NUMBERS * self.family.n_outputs)
+            gram = np.asarray(sum(self._weighted_gram(block, expected) for block, _ in blocks))
+            if np.isfinite(gram := self.passes.total(gram)).all():  # no row curves downwards
+                return matmul(basis.T, matmul(gram, basis))
+        return self._sum(lambda rows: self._information_in_basis(rows, expected))
+
+    def _weighted_gram(self, block: Block, expected: bool) -> np.ndarray:
+        eta = derivatives.predictor(block, self.response, self.theta[None].astype(block.y.dtype))
+        y, w = self.response.column(block.y), block.weights[:, None]
+        y, chances = self.family.expected_y(eta[0], y) if expected else y, self.family.coupling(eta[0])
+        coupling = None if chances is None else chances * w**0.5
+        curvature = w * self.family.hessian_diagonal(eta[0], y)
+        return np.asarray(block.X.class_gram(curvature, coupling, self.curvature.entries), float)
+
+    def _information_in_basis(self, rows: _Rows, expected: bool) -> np.ndarray:
         eta, y, weights, changes, _ = rows
         bent = self.family.hvp(eta, self.family.expected_y(eta, y) if expected else y, changes)
         flat = changes.reshape(len(changes), eta.size)

@@ -12,7 +12,7 @@ from jaxreg.newton.problem import ScaledProblem
 from jaxreg.paths.regression import Regression
 
 _CHEAP = 1024  # coefficients whose Hessian is factored even where the fit itself needed none
-_DENSE_CELLS = 2**24
+_DENSE_CELLS = 2**24  # of a sparse X that may be made dense for this, which takes about a second
 
 
 def degrees_of_freedom(
@@ -22,13 +22,9 @@ def degrees_of_freedom(
 
     `unique` says that the columns are known not to be collinear.
     """
-    if (
-        regression.plan.compress
-        and regression.penalty.traits.ridge
-        and regression.penalty.penalized.any()
-    ):
-        narrow, span = regression.compressed
-        regression, theta = narrow, np.asarray(span.narrowed(theta))
+    if regression.penalty.penalized.any():
+        regression, span = regression.reduced
+        theta = theta if span is None else np.asarray(span.narrowed(theta))
     joined, found = regression.joined, []
     scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(len(lams) // joined, -1)
     same_hessian = regression.family.quadratic and regression.penalty.traits.ridge

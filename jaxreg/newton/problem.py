@@ -165,7 +165,7 @@ class ScaledData:
         own = slice(None) if self.problems == 1 else target
         penalty, width = self.penalty.for_solving(scaling.inv_scale, classes), len(scaling.live)
         null = self.null_intercept[own].reshape(-1, 1) * (np.arange(width) == 0)
-        inv_scale = xp.tile(scaling.inv_scale, classes)
+        inv_scale, entries = xp.concatenate([scaling.inv_scale] * classes), np.arange(null.size)
         return ScaledProblem(
             loss=self.loss(None if self.problems == 1 else target),
             family=self.family,
@@ -175,8 +175,8 @@ class ScaledData:
             slack=np.ones((1, 1), null.dtype),
             tolerances=self.tolerances,
             null=penalty.clip(null.ravel()),
-            entries=np.arange(classes * width),
-            is_slope=np.arange(classes * width) % width > 0,
+            entries=entries,
+            is_slope=entries % width > 0,
             inv_scale=inv_scale,
             width=width,
             unit=self.family.unit(scaling.y_spread[own].max()),

@@ -56,14 +56,12 @@ def _unpenalized(regression: Regression, held: np.ndarray | None) -> Regression:
 
 
 def _by_plan(regression: Regression, lams: np.ndarray, guide: np.ndarray | None) -> Fits:
-    scaling, plan, is_ridge = regression.scaling, regression.plan, regression.penalty.traits.ridge
-    narrow, span = regression.compressed if plan.compress and is_ridge else (regression, None)
+    (narrow, span), moments = regression.reduced, regression.moments
     guide = guide if span is None or guide is None else np.asarray(span.narrowed(guide))
-    solve = _closed_form if narrow.plan.gram and is_ridge else _each_target
-    found = solve(narrow, lams / scaling.weight, guide)
-    short = optima.has_too_few_rows(
-        regression.penalty, scaling.live, lams, regression.moments.n_rows
-    )
+    solve = _closed_form if narrow.plan.gram and narrow.penalty.traits.ridge else _each_target
+    found = solve(narrow, lams / moments.weight, guide)
+    counted = regression if regression.plan.compress else narrow
+    short = optima.has_too_few_rows(counted.penalty, counted.scaling.live, lams, moments.n_rows)
     code = optima.with_separation_shared(found.code[..., 0], lams, regression.penalty)
     code = optima.final_code(code, found.singular[..., 0] | short)
     theta = restored(narrow, found.theta.reshape(len(lams), -1, narrow.penalty.size + 1))

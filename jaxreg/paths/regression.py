@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxreg.design.moments import Moments
 from jaxreg.design.protocol import Design
 from jaxreg.design.standardization import Gram, Standardization
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.segments import scattered
 from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.newton.row_span import RowSpan
@@ -29,6 +30,19 @@ class ExplicitRows(NamedTuple):
     y: np.ndarray
     weights: np.ndarray
     offset: np.ndarray | None
+
+
+class LiveColumns(NamedTuple):
+    """Those of X's n that are fitted. Like a `RowSpan`, it maps theta to and from fewer columns."""
+
+    columns: np.ndarray
+    n: int
+
+    def narrowed(self, theta: np.ndarray) -> np.ndarray:
+        return theta[..., np.append(0, self.columns + 1)]
+
+    def expand(self, theta: np.ndarray) -> np.ndarray:
+        return np.asarray(scattered(theta, np.append(0, self.columns + 1), self.n + 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,8 +144,31 @@ class Regression:
         return np.flatnonzero(np.tile(live, self.family.n_outputs * self.joined))
 
     @cached_property
+    def reduced(self) -> tuple["Regression", RowSpan | LiveColumns | None]:
+        """The same fitted values from fewer columns, where the data allow that."""
+        plan, traits, n = self.plan, self.penalty.traits, self.penalty.size
+        if plan.compress and traits.ridge:
+            return self.compressed
+        sparse = plan.shape.stored is not None and plan.place == "host" and not plan.streamed
+        if not (sparse and traits.elastic) or traits.bounded or plan.gram:
+            return self, None
+        live = (self.moments.second[:n] != 0) | (self.moments.pivot[:n] != 0)
+        live[self.held] = False
+        if not 0 < 2 * np.count_nonzero(live) < n:  # as with hashed words, most may be empty
+            return self, None
+        columns = np.flatnonzero(live)
+        narrow = replace(
+            self,
+            design=cache(lambda: self.design().take(columns)),
+            moments=self.moments.take(columns, n),
+            penalty=self.penalty.take(columns),
+            held=self.held[:0],
+        )
+        return narrow, LiveColumns(columns=columns, n=n)
+
+    @cached_property
     def compressed(self) -> tuple["Regression", RowSpan]:
-        """The same fitted values from few columns. Only rows with weight are kept."""
+        """In the span of the rows. Only those with weight are kept."""
         z, y, weights, offset = self.explicit(self.scaling)
         span = RowSpan.of(z.astype(float), self.penalty.l2, self.scaling, self.eps)
         x = np.ascontiguousarray(span.x, y.dtype)

@@ -31,6 +31,8 @@ from jaxreg.workflows.results import outcomes
 
 # A fit that is only scored stops so many times sooner. Its last step then mends most of the rest.
 _SCORE_SLACK = 150.0
+# A fit holds its answers so many times over, and so many numbers for each column, however empty.
+_COPIES_OF_THETA, _NUMBERS_A_COLUMN = 4, 10
 
 
 class NoFiniteFit(ValueError):
@@ -242,7 +244,8 @@ class PreparedFit:
 
     def check_room(self, lams: int) -> None:
         shape = lams, self.targets * self.family.n_outputs, self.encoding.features
-        inputs.check_room(shape, 8, 4, way_out="Use fewer lams, targets or classes.")
+        copies = _COPIES_OF_THETA + _NUMBERS_A_COLUMN // (shape[0] * shape[1])
+        inputs.check_room(shape, 8, copies, way_out="Use fewer lams, targets or classes.")
 
     def optima(
         self,

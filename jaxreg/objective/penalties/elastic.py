@@ -145,7 +145,8 @@ class PenaltyTerm:
 
     def with_intercept(self) -> Self:
         """With theta_0 in front, which has no penalty and no bound."""
-        xp, padded = namespace(self.l2), self._each(lambda a: namespace(a).pad(a, (1, 0)))
+        xp = namespace(self.l2)
+        padded = self._each(lambda a: namespace(a).concatenate([np.zeros(1, a.dtype), a]))
         if padded.bounds is None:
             return padded
         first, (lower, upper) = np.arange(padded.size) == 0, padded.bounds
@@ -164,7 +165,7 @@ class PenaltyTerm:
             live = inv_scale > 0
             ends = (xp.where(live, end / xp.where(live, inv_scale, 1), 0) for end in scaled.bounds)
             scaled = replace(scaled, bounds=(next(ends), next(ends)))
-        return scaled._each(lambda part: namespace(part).tile(part, classes))
+        return scaled if classes == 1 else scaled._each(lambda a: namespace(a).tile(a, classes))
 
 
 def unbounded(penalty: PenaltyTerm) -> Array:

@@ -141,9 +141,8 @@ class Errors(NamedTuple):
         return text + known(job.weighting).describe() + student
 
     def _blocks(
-        self, job: PreparedFit, regression: Regression
+        self, job: PreparedFit, regression: Regression, numbers: int
     ) -> Iterator[tuple[Block, np.ndarray | None]]:
-        numbers = 3 * job.plan.shape.coefficients * job.family.n_outputs
         rows, whole = placement.block_rows(numbers, job.source), job.family.couples_rows
         for batch in job.source.batches() if whole else placement.blocks(job.source, rows):
             block = placement.standardized_block(batch, job.family, regression.scaling)
