@@ -1,4 +1,4 @@
-"""`python -m bench.inside_jit`: a research step through jaxreg, and as written by hand, in float32."""
+"""`python -m bench.inside_jit`: a research step through jaxreg and by hand, in float32."""
 
 import argparse
 import time

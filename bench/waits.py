@@ -140,12 +140,16 @@ ROWS = {
         ours=lambda X, y: jaxreg.fit_path(X, y, PROBE_LAMS, family="multinomial").theta,
         peer="scikit-learn",
         theirs=lambda X, y: _timed(lambda: _scikit_learn_path(X, y, PROBE_LAMS, tol=1e-6)),
-        costs=lambda X, y, path: _log_losses(X, y, path) + PROBE_LAMS * (path[:, 1:] ** 2).sum((1, 2)) / 2,
+        costs=lambda X, y, path: (
+            _log_losses(X, y, path) + PROBE_LAMS * (path[:, 1:] ** 2).sum((1, 2)) / 2
+        ),
         goal=4,
     ),
     "probe-choice": Row(
         data=lambda: embeddings(10_000, 384, 50),
-        ours=lambda X, y: jaxreg.fit_cv(X, y, PROBE_LAMS[:8], family="multinomial", cv=[_split(y)]).theta,
+        ours=lambda X, y: (
+            jaxreg.fit_cv(X, y, PROBE_LAMS[:8], family="multinomial", cv=[_split(y)]).theta
+        ),
         peer="scikit-learn",
         theirs=lambda X, y: _timed(_scikit_learn_choice, X, y),
         costs=None,
@@ -153,9 +157,11 @@ ROWS = {
     ),
     "factors": Row(
         data=policies,
-        ours=lambda frame, y: jaxreg.fit_path(
-            frame, y, FACTOR_LAMS, family="poisson", penalty="elasticnet", standardize=False
-        ).theta,
+        ours=lambda frame, y: (
+            jaxreg.fit_path(
+                frame, y, FACTOR_LAMS, family="poisson", penalty="elasticnet", standardize=False
+            ).theta
+        ),
         peer="glum",
         theirs=lambda frame, y: _timed(_glum_path, frame, y),
         costs=_factor_costs,
@@ -169,7 +175,7 @@ ROWS = {
         costs=_text_costs,
         goal=1,
     ),
-}  # fmt: skip
+}
 
 
 def _contend(name: str, ours: bool) -> tuple[float, np.ndarray, int]:

@@ -134,7 +134,7 @@ def test_blocks_follow_the_lams_the_classes_and_the_card():
     assert sweep.lower(X, y).compile().memory_analysis().temp_size_in_bytes < CARD / 4
 
 
-def test_the_lanes_of_a_lasso_are_factored_in_one_batch():
+def test_the_lams_of_a_lasso_are_factored_in_one_batch():
     text = lowered(
         lambda *a: jaxreg.sweep(*a, penalty=jaxreg.L1(lower=-9)), *problem(), np.ones(100)
     )
@@ -247,8 +247,10 @@ def test_data_too_large_for_the_card(name, monkeypatch):
         jaxreg.resample(X, y, family=name, draws=2, device=d) for d in (None, jax.devices()[0])
     ]
     assert_allclose(draws[0].theta, draws[1].theta, atol=1e-6)
-    with pytest.raises(ValueError, match=r"no room.*Leave out device"):
-        jaxreg.fit(np.ones((20, 5000)), y[:20], device=jax.devices()[0])
+    X, y = problem(name, 20, 5000)
+    wide = jaxreg.fit(X, y, 50, family=name, device=jax.devices()[0])
+    assert "sent in blocks" in wide.summary()
+    assert_allclose(50 * wide.coef, X.T @ (y - wide.predict(X)), atol=1e-6)
 
 
 def _largest_array(programs_seen):

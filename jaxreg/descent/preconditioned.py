@@ -53,14 +53,14 @@ def _descend(call: tuple[Problem, Array, Array], steps: int, history: bool) -> O
         unknown = jnp.full((1, 1 + steps * history), jnp.inf, theta.dtype)
         found = solve_batch(own.at(lam), setting, start._replace(history=unknown))
         # J keeps its last value once the fit has ended. Near the end, only rounding can raise it.
-        return found._replace(history=jax.lax.cummin(found.history, 1) - found.cost)  # type: ignore[arg-type]
+        return found._replace(history=jax.lax.cummin(jnp.asarray(found.history), 1) - found.cost)
 
     def solver(data: ScaledData, m: int, lam: Array, guess: Array | None) -> Outcome:
         return each_target(one_target, replace(data, formula=Partial(_by_autodiff)), m, lam, guess)
 
     # The first iteration only evaluates the start. Bad values get no other.
     valid = problem.valid() & ((lam >= 0) & (lam < jnp.inf)).all()
-    limits = Tolerances.of(problem.dtype, path=False)._replace(max_steps=1 + steps * valid)
+    limits = Tolerances.of(problem.dtype, path=False).with_steps(1 + steps * valid)
     found = optimum(problem.folded(), lam[None], limits, theta, may_vanish=False, solver=solver)
     return found._replace(code=jnp.where(valid, found.code, int(Status.INVALID_INPUT)))
 
@@ -78,8 +78,8 @@ def descend(problem: Problem, lam: Array, theta: Array, steps: int, history: boo
     code = jnp.where(found.code == Status.ILL_POSED, int(Status.CONVERGED), found.code)
     status = status_of(code).max().astype(jnp.int32)
     valid, joined = status != Status.INVALID_INPUT, problem.penalty.traits.joint
-    thetas = jnp.where(valid, found.theta, jnp.nan)
-    thetas, cost = differentiable(thetas, found.cost.sum((1, 2)), problem, lam[None])
+    ends = jnp.where(valid, found.theta, jnp.nan)
+    thetas, cost = differentiable(ends, found.cost.sum((1, 2)), problem, lam[None])
     above = jnp.asarray(found.history)[0, : 1 if joined else None, 1:].sum(0)
     return Descent(
         theta=problem.to_user_layout(thetas[0]),

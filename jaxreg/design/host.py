@@ -121,6 +121,10 @@ class HostDesign:
     def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
         return added(function(block, *args) for block in self.blocks_at_hand(outputs))
 
+    def held_for_grams(self, columns: int) -> int:
+        """They are made in pieces."""
+        return 0
+
     def bucket(self, count: int) -> int:
         return count
 

@@ -60,6 +60,9 @@ class DeviceDesign:
     def blocks_at_hand(self, outputs: int, rough: bool = False) -> None:
         return None
 
+    def held_for_grams(self, columns: int) -> int:
+        return columns
+
     def bucket(self, count: int) -> int:
         return power_of_two(count)
 

@@ -29,6 +29,9 @@ class Rows(Protocol):
     def take(self, columns: np.ndarray) -> Self:
         """The intercept's column, and these columns of X."""
 
+    def held_for_grams(self, columns: int) -> int:
+        """What Gram matrices of so many columns in all add to `outputs`."""
+
     def bucket(self, count: int) -> int:
         """The size to pad an axis to, where each new shape would compile a program."""
 

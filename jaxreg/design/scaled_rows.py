@@ -102,6 +102,9 @@ class ScaledRows(NamedTuple):
         small = self.shape[0] <= room_for(outputs, self.rows.y.dtype)
         return [self.as_block()] if whole and small else None
 
+    def held_for_grams(self, columns: int) -> int:
+        return columns
+
     def bucket(self, count: int) -> int:
         return count
 

@@ -58,7 +58,9 @@ class Covariance:
         self.theta, self.with_dispersion = theta.reshape(self.family.n_outputs, -1), with_dispersion
         self.weight, problem = float(regression.moments.weight), regression.scaled(target)
         # Beside the null model's curvature, that of a direction which has run away is next to 0.
-        self.curvature = CurvatureAtFit.of(problem, problem.null if separable else theta, 0.0)
+        self.curvature = CurvatureAtFit.of(
+            problem, np.asarray(problem.null) if separable else theta, 0.0
+        )
         self.faint, self.separable = regression.eps**0.4, separable
         self.directions = self._on_all_entries(self.curvature.basis.T)
         self._kept: list[_Rows] | None = None
@@ -122,14 +124,15 @@ class Covariance:
         self._kept = list(read) if self._is_small else None
         return self._kept or read
 
+    def _predicted(self, block: Block) -> list[np.ndarray]:
+        """eta, y and the weights."""
+        eta = derivatives.predictor(block, self.response, self.theta[None].astype(block.y.dtype))
+        parts = eta[0], self.response.column(block.y), block.weights[:, None]
+        return [np.array(part, float) for part in jax.device_get(parts)]
+
     def _read(self, block: Block, group: np.ndarray | None) -> _Rows:
-        parts = (
-            derivatives.predictor(block, self.response, self.theta[None].astype(block.y.dtype))[0],
-            self.response.column(block.y),
-            block.weights[:, None],
-            derivatives.times(block, self.directions.astype(block.y.dtype)),
-        )
-        eta, y, weights, changes = (np.array(part, float) for part in jax.device_get(parts))
+        eta, y, weights = self._predicted(block)
+        changes = np.asarray(derivatives.times(block, self.directions.astype(block.y.dtype)), float)
         return _Rows(eta=eta, y=y, weights=weights, changes=changes, group=group)
 
     def _sum(self, of_rows: Callable[[_Rows], np.ndarray]) -> np.ndarray:
@@ -148,11 +151,10 @@ class Covariance:
         return self._sum(lambda rows: self._information_in_basis(rows, expected))
 
     def _weighted_gram(self, block: Block, expected: bool) -> np.ndarray:
-        eta = derivatives.predictor(block, self.response, self.theta[None].astype(block.y.dtype))
-        y, w = self.response.column(block.y), block.weights[:, None]
-        y, chances = self.family.expected_y(eta[0], y) if expected else y, self.family.coupling(eta[0])
-        coupling = None if chances is None else chances * w**0.5
-        curvature = w * self.family.hessian_diagonal(eta[0], y)
+        eta, y, weights = self._predicted(block)
+        y, chances = self.family.expected_y(eta, y) if expected else y, self.family.coupling(eta)
+        coupling = None if chances is None else chances * weights**0.5
+        curvature = weights * self.family.hessian_diagonal(eta, y)
         return np.asarray(block.X.class_gram(curvature, coupling, self.curvature.entries), float)
 
     def _information_in_basis(self, rows: _Rows, expected: bool) -> np.ndarray:

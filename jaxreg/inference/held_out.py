@@ -47,7 +47,7 @@ def ridge_errors(trained: Regression, held: Moments, lams: np.ndarray) -> tuple[
     errors = np.asarray(test.yy + matmul(1 / divisors, linear.T) + matmul(divisors**-2, near.T))
     noise = eps * (test.yy + matmul(1 / divisors, abs(linear).T))
     return errors, max(
-        gram_error(pencil, lams[:, None], eps).max(), _relative(np.asarray(noise), errors)
+        float(gram_error(pencil, lams[:, None], eps).max()), _relative(np.asarray(noise), errors)
     )
 
 

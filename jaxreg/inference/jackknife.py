@@ -78,13 +78,14 @@ def by_groups(
 
     def solved(shift: float, rhs: np.ndarray, tol: float) -> np.ndarray:
         enough = tol**2 * (dot(rhs, rhs) + eps**0.5 * dot(rhs, rhs).mean())
-        return conjugate_gradients(
-            times=lambda v: without_group(v) + shift * v,
+        end = conjugate_gradients(
+            times=lambda v: without_group(np.asarray(v)) + shift * v,
             rhs=rhs,
             precondition=np.copy,
             solved=lambda search: search.size <= enough,
             limit=_MOST_PASSES,
-        ).x
+        )
+        return np.asarray(end.x)
 
     moves = np.zeros((groups, len(reach)))
     for block in blocks():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,12 +37,22 @@ def dot(a: Array, b: Array) -> Array:
     return (a * b).sum(-1, keepdims=True)
 
 
+def absolute(a: Array) -> Array:
+    """`abs`, whose result a type checker cannot follow for two kinds of array."""
+    return a.__abs__()
+
+
+def any_in_row(flags: Array) -> Array:
+    """As a column."""
+    return cast(Array, flags.any(-1, keepdims=True))
+
+
 def largest(a: Array) -> Array:
     """The largest magnitude in each row, as a column."""
-    return abs(a).max(-1, keepdims=True)
+    return absolute(a).max(-1, keepdims=True)
 
 
-def ratio(a: Array | float, b: Array) -> Array:
+def ratio(a: Array | float, b: Array | float) -> Array:
     """a / b where b is positive, and else 0, in value and in every derivative."""
     xp, positive = namespace(a, b), b > 0
     return xp.where(positive, a / xp.where(positive, b, 1), 0)

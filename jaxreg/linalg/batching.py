@@ -23,7 +23,9 @@ def map_in_chunks(function: Callable[[A], T], batch: A, width: int) -> T:
     `jax.lax.map` would compile the function a second time for the remainder.
     """
     count = len(jax.tree.leaves(batch)[0])
-    if width == 1 or count == 1:  # which is quicker to trace, and lets each element skip what it does not need
+    if (
+        width == 1 or count == 1
+    ):  # which is quicker to trace, and lets each element skip what it does not need
         return jax.lax.map(function, batch) if count > 1 else _for_the_only(function, batch)
     if count <= width:
         return jax.vmap(function)(batch)

@@ -45,11 +45,16 @@ def _anywhere_in_batch(size: int, mapped: list[bool], flags: Array) -> tuple[Arr
 
 
 def when(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if any flag is set. A plain `cond` would always run both branches under `vmap`."""
+    """`compute()` if any flag is set.
+
+    Under `vmap` a plain `cond` runs both branches, and XLA lifts the work out of a one-turn loop.
+    """
     if namespace(needed) is not jnp:
         return compute() if needed.any() else otherwise
-    flag = needed.any()
-    return jax.lax.cond(_anywhere(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise)
+    flag = jnp.any(needed)
+    return jax.lax.cond(
+        _anywhere(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise
+    )
 
 
 def chosen_lazily(condition: Array, compute: Callable[[], T], old: T) -> T:

@@ -5,7 +5,7 @@ From its last few steps, each fit learns how its own curvature differs from a sh
 
 from typing import NamedTuple
 
-from jaxreg.linalg.arrays import Array, dot, namespace, ratio
+from jaxreg.linalg.arrays import Array, any_in_row, dot, namespace, ratio
 
 _DEPTH = 4
 _REACH = 4  # the longest correction, in plain steps
@@ -23,6 +23,10 @@ class Memory(NamedTuple):
         xp, (fits, size) = namespace(theta), theta.shape
         none, pairs = xp.zeros_like(theta), xp.zeros((fits, _DEPTH, size), theta.dtype)
         return cls(step=none, end=none, changes=pairs, moves=pairs)
+
+    @property
+    def has_learnt(self) -> Array:
+        return any_in_row(self.changes.reshape(len(self.step), -1) != 0)
 
     def after(self, theta: Array, step: Array) -> "Memory":
         xp, changes, moves = namespace(theta), self.changes[:, 1:], self.moves[:, 1:]

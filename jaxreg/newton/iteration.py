@@ -10,6 +10,7 @@ from jaxreg.linalg.arrays import Array, dot, namespace
 from jaxreg.linalg.loops import choose, chosen_lazily
 from jaxreg.newton import line_search, sharing, stopping, subproblem
 from jaxreg.newton.anderson import Memory
+from jaxreg.newton.hessians.protocol import Hessian
 from jaxreg.newton.methods import Method
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Shared, Use
@@ -68,66 +69,115 @@ def _accelerated(problem: ScaledProblem, point: Point, plain: Trial, memory: Mem
     return choose(trial.decrease > _USEFUL * plain.decrease, trial, plain)
 
 
-def iterate(
-    problem: ScaledProblem, method: Method, state: State, shared: Shared | None
-) -> tuple[State, Shared | None]:
-    xp, family, before = namespace(state.point.theta), problem.family, state.outcome
-    running, use = before.code == RUNNING, state.use
-    point, trial, moved = line_search.search(problem, state.point, state.trial)
+class _Curvature(NamedTuple):
+    """The Hessian that an iteration steps by."""
 
-    # A start that overflows gives way to the null model. If that does too, all is lost.
-    lost = point.cost == xp.inf
-    hopeless = lost & (before.steps > 0)
-    point = point._replace(theta=xp.where(lost, problem.null, point.theta))
-    first_cost = xp.where(state.point.cost == xp.inf, abs(point.cost), state.first_cost)
+    hessian: Hessian
+    exact: Array  # for each fit, whether it is its own at this theta
+    understated: Array | float  # by how many times its steps may fall short of the error
 
-    # The Hessian: each fit's own, or a shared one whose steps may understate the error.
-    exact, doubt, damping = running, 1.0, point.damping
-    if use is None:
-        hessian = method.build(problem, point)
-    else:
-        kept = use.owns & ~moved & running
-        use = use._replace(wants=use.wants & running, owns=kept)
-        use, shared = sharing.refreshed(problem, point, use, shared, method.build)  # type: ignore[arg-type]
-        hessian, exact, damping = shared.hessian, use.owns | method.constant, shared.damping
-        doubt = doubt if family.quadratic else shared.staleness(problem, point.theta)
-        trial = trial._replace(length=xp.where(use.owns & ~kept, 1, trial.length))
-    if not family.needs_damping:
-        doubt *= 1 + _MOST_DAMPED * damping
 
-    step = subproblem.newton_step(problem, hessian, point, running & ~lost, before.steps)
-    trial = _on_trial(problem, point, trial, step.direction)
-    if use is not None and method.accelerated:
-        use = use._replace(memory=(memory := use.memory.after(point.theta, trial.step)))
-        plain, known = trial, moved & memory.changes.any((1, 2))[:, None]
-        trial = chosen_lazily(known, lambda: _accelerated(problem, point, plain, memory), plain)
-    floor = xp.maximum(step.floor, stopping.support_error(problem, point.theta))
-    residual = xp.where(lost, xp.inf, xp.maximum(trial.size * doubt, floor))
+def _own_curvature(problem: ScaledProblem, method: Method, point: Point) -> _Curvature:
+    return _Curvature(
+        hessian=method.build(problem, point),
+        exact=point.damping >= 0,
+        understated=_damped(problem, point.damping),
+    )
 
-    watched, progress = running & (before.steps >= _PATIENCE), state.progress
-    idle = chosen_lazily(watched, lambda: stopping.is_idle(problem, point, trial, first_cost), lost)
+
+def _shared_curvature(
+    problem: ScaledProblem, method: Method, point: Point, use: Use, shared: Shared
+) -> _Curvature:
+    stale = 1.0 if problem.family.quadratic else shared.staleness(problem, point.theta)
+    return _Curvature(
+        hessian=shared.hessian,
+        exact=use.owns | method.constant,
+        understated=stale * _damped(problem, shared.damping),
+    )
+
+
+def _damped(problem: ScaledProblem, damping: Array) -> Array | float:
+    """How many times too steep damping may have made a Hessian."""
+    return 1.0 if problem.family.needs_damping else 1 + _MOST_DAMPED * damping
+
+
+def _judged(
+    problem: ScaledProblem, state: State, residual: Array, fresh: Array, singular: Array
+) -> tuple[Outcome, Progress, Array]:
+    """Each fit's outcome at a new point and trial, its progress, and whether its step is idle.
+
+    Progress is only read from `fresh` steps, which a fit has found with a Hessian of its own.
+    """
+    before, point, trial, first_cost, progress, _ = state
+    watched = (before.code == RUNNING) & (before.steps >= _PATIENCE)
+    idle = chosen_lazily(
+        watched, lambda: stopping.is_idle(problem, point, trial, first_cost), watched
+    )
     progress = chosen_lazily(
-        watched & exact & moved,
-        lambda: progress.after(problem, point.cost, trial.step, idle),
+        watched & fresh,
+        lambda: state.progress.after(problem, point.cost, trial.step, idle),
         progress,
     )
     code = stopping.verdict(problem, residual, trial, progress, before.steps + 1)
-    met = code == Status.CONVERGED
+    met, xp = code == Status.CONVERGED, namespace(code)
+    theta = chosen_lazily(
+        met, lambda: stopping.last_step(problem, point.theta, trial.step), point.theta
+    )
+    # The null model has overflowed too, if the cost is still infinite after the first step.
+    overflowed = (point.cost == xp.inf) & (before.steps > 0)
     outcome = Outcome(
-        theta=chosen_lazily(
-            met, lambda: stopping.last_step(problem, point.theta, trial.step), point.theta
-        ),
+        theta=theta,
         cost=point.cost - met * trial.decrease / 2,
         residual=residual,
         steps=before.steps + 1,
-        code=xp.where(hopeless, int(Status.DIVERGED), code),
-        singular=step.singular,
+        code=xp.where(overflowed, int(Status.DIVERGED), code),
+        singular=singular,
     )
-    if use is not None and method.price is not None:
+    return outcome, progress, idle
+
+
+def iterate(
+    problem: ScaledProblem, method: Method, state: State, shared: Shared | None
+) -> tuple[State, Shared | None]:
+    xp, before, use = namespace(state.point.theta), state.outcome, state.use
+    running = before.code == RUNNING
+
+    # 1. Try the last step. A start that overflows gives way to the null model.
+    point, trial, moved = line_search.search(problem, state.point, state.trial)
+    lost = point.cost == xp.inf
+    point = point._replace(theta=xp.where(lost, problem.null, point.theta))
+    first_cost = xp.where(state.point.cost == xp.inf, xp.abs(point.cost), state.first_cost)
+
+    # 2. Choose the Hessian.
+    if use is None:
+        curvature = _own_curvature(problem, method, point)
+    else:
+        kept = use.owns & ~moved & running
+        use = use._replace(wants=use.wants & running, owns=kept)
+        use, shared = sharing.refreshed(problem, point, use, shared, method.build)
+        curvature = _shared_curvature(problem, method, point, use, shared)
+        trial = trial._replace(length=xp.where(use.owns & ~kept, 1, trial.length))
+
+    # 3. Find the next step.
+    step = subproblem.newton_step(problem, curvature.hessian, point, running & ~lost, before.steps)
+    trial = plain = _on_trial(problem, point, trial, step.direction)
+    if use is not None and method.accelerated:
+        use = use._replace(memory=(memory := use.memory.after(point.theta, trial.step)))
+        known = moved & memory.has_learnt
+        trial = chosen_lazily(known, lambda: _accelerated(problem, point, plain, memory), plain)
+
+    # 4. Stop the fits that are done.
+    floor = xp.maximum(step.floor, stopping.support_error(problem, point.theta))
+    residual = xp.where(lost, xp.inf, xp.maximum(trial.size * curvature.understated, floor))
+    state = state._replace(point=point, trial=trial, first_cost=first_cost)
+    outcome, progress, idle = _judged(
+        problem, state, residual, curvature.exact & moved, step.singular
+    )
+
+    # 5. Let those that fare badly ask for a new shared Hessian.
+    if use is not None and method.price is not None and not method.constant:
         slow = sharing.too_slow(residual, before.residual, problem.goal, method.price)
-        slow |= ~moved | idle | family.needs_damping
-        use = use._replace(
-            wants=slow & (moved | ~use.owns | family.needs_damping) & (not method.constant)
-        )
-    state = State(choose(running, outcome, before), point, trial, first_cost, progress, use)
-    return state, shared
+        wants = xp.where(moved, slow | idle, ~use.owns) | problem.family.needs_damping
+        use = use._replace(wants=wants)
+    outcome = choose(running, outcome, before)
+    return state._replace(outcome=outcome, progress=progress, use=use), shared

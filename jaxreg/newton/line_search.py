@@ -1,6 +1,6 @@
 """Backtracking: each iteration tries one length, and accepts it or shortens it."""
 
-from jaxreg.linalg.arrays import Array, dot, largest, namespace, ratio
+from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace, ratio
 from jaxreg.linalg.loops import choose, chosen_lazily
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point, Trial
@@ -17,7 +17,7 @@ LEAST_DAMPING = 0.02  # after a rejected step
 def _is_better(problem: ScaledProblem, old: Point, new: Point, trial: Trial) -> Array:
     def gains_unseen() -> Array:
         change = problem.penalty.change(old.theta, trial.step, problem.lam)[:, None]
-        short, rounding = trial.length * trial.size < _SHORT, 10 * problem.eps * abs(old.cost)
+        short, rounding = trial.length * trial.size < _SHORT, 10 * problem.eps * absolute(old.cost)
         if not problem.penalty.traits.convex:  # a part of the step may cost more than its share
             short &= trial.length == 1
         level = (trial.decrease <= rounding) & (new.cost <= old.cost + rounding)

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxreg.design.block import Block
 from jaxreg.design.protocol import Rows, Sums, added
 from jaxreg.design.standardization import Gram
 from jaxreg.linalg.arrays import Array, Operator, dot, namespace
@@ -124,8 +125,12 @@ class RowLoss(Loss):
     def evaluate(self, theta: Array, damping: Array | None = None) -> Evaluation:
         fits, size = theta.shape
         entries = None if damping is None or self.entries is None else self._padded(self.entries)
+        at = (self._scattered(theta), None) if damping is None else self._at(theta, damping)
+        # Several fits take a Gram matrix for each pair of classes.
+        grams = 0 if damping is None else 1 if fits == 1 else self.rows.bucket(fits) * self.classes
+        columns = grams * self.rows.bucket(size)
         value, gradient, *rest = self._sum(
-            derivatives.evaluation, self.formula, *self._at(theta, damping), entries, fits=fits
+            derivatives.evaluation, self.formula, *at, entries, fits=fits, gram_columns=columns
         )
         hessians = rest[0][:fits, :size, :size] if rest else None
         if hessians is not None and self.scale is not None:
@@ -134,25 +139,27 @@ class RowLoss(Loss):
 
     def linearized(self, theta: Array, damping: Array, rough: bool = False) -> Linearization:
         """Where there is room, each row's Hessian is kept from one product to the next."""
-        fits, (whole, lent) = len(theta), self._at(theta, damping)
+        fits, (whole, damped) = len(theta), self._at(theta, damping)
         blocks, response = self.rows.blocks_at_hand(fits * self.classes, rough), self._response
-        kept = [
-            (b, derivatives.row_hessians(b, response, derivatives.predictor(b, response, whole), lent))
-            for b in blocks or ()
-        ]  # fmt: skip
+
+        def with_hessians(block: Block) -> tuple[Block, derivatives.RowHessians]:
+            eta = derivatives.predictor(block, response, whole)
+            return block, derivatives.row_hessians(block, response, eta, damped)
+
+        kept = [with_hessians(block) for block in blocks or ()]
 
         def times(v: Array) -> Array:
             count, v = len(v), self._scattered(v)
             if kept:
                 [product] = added(derivatives.hessian_product(*pair, v) for pair in kept)
             else:
-                [product] = self._sum(derivatives.hessian_product_at, whole, lent, v, fits=fits)
+                [product] = self._sum(derivatives.hessian_product_at, whole, damped, v, fits=fits)
             return self._gathered(product, count)
 
         if kept:
             edges = added(derivatives.hessian_edges(*pair) for pair in kept)
         else:
-            edges = self._sum(derivatives.hessian_edges_at, whole, lent, fits=fits)
+            edges = self._sum(derivatives.hessian_edges_at, whole, damped, fits=fits)
         diagonal, edge = (self._gathered(part, fits) for part in edges)
         diagonal = diagonal if self.scale is None else diagonal * self.scale
         return Linearization(diagonal=diagonal, edge=edge, times=times)
@@ -175,11 +182,13 @@ class RowLoss(Loss):
             weighting=None if weighting is None else self._padded(weighting)
         )
 
-    def _at(self, theta: Array, damping: Array | None) -> tuple[Array, Array]:
-        return self._scattered(theta), None if damping is None else self._padded(damping)[..., None]  # type: ignore[return-value]
+    def _at(self, theta: Array, damping: Array) -> tuple[Array, Array]:
+        return self._scattered(theta), self._padded(damping)[..., None]
 
-    def _sum(self, function: Callable[..., Sums], *args: object, fits: int) -> Sums:
-        outputs = self.rows.bucket(fits) * self.classes
+    def _sum(
+        self, function: Callable[..., Sums], *args: object, fits: int, gram_columns: int = 0
+    ) -> Sums:
+        outputs = self.rows.bucket(fits) * self.classes + self.rows.held_for_grams(gram_columns)
         return self.rows.sum(function, self._response, *args, outputs=outputs)
 
     def _padded(self, a: Array) -> Array:

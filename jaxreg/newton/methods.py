@@ -10,16 +10,16 @@ from jaxreg.newton.hessians.whitened import Whitened
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Build
 
-# Up to so many coefficients, and so many multiplications, each fit builds its own Hessian each time.
+# Up to so many coefficients and multiplications, each fit builds its own Hessian in each pass.
 _OWN_SIZE, _OWN_FLOPS = 64, 2e6
 _OWN_STREAMED = 128  # where reading the rows takes longer than any arithmetic on them
 # Past so many coefficients, conjugate gradients are tried before a factorization.
-_FACTORED, _FACTORED_SPARSE, _FACTORED_ON_A_PATH = 512, 512, 1024
+_FACTORED, _FACTORED_ON_A_PATH = 512, 1024
 _ROTATED = 256  # up to this size, an eigendecomposition that makes a factor exact in lam is cheap
 _LONG_RUN = 2000  # products in one solve, where there is nothing to fall back on
 # A pass costs as much as so many columns of a Hessian: to read X, and for each fit.
 _COLUMNS_READ, _COLUMNS_A_FIT = 10, 4
-_CHEAP = 3
+_CHEAP = 3  # iterations: a batch that starts with a stale Hessian loses about so many
 _MOST_PRICE = 20  # keeps slow fits from using up their steps
 
 
@@ -96,19 +96,9 @@ def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method
         if traits.ridge and setting.fits == 1:
             return [Method(shared.build, own_matrices=True)]
         return [Method(Matrices.of, own_matrices=True), *[shared] * traits.ridge]
-    most = (
-        _FACTORED_SPARSE
-        if setting.sparse
-        else _FACTORED_ON_A_PATH
-        if setting.fits > 1
-        else _FACTORED
-    )
-    if (
-        size <= most
-        or setting.gram
-        or setting.streamed
-        or setting.unpenalized
-        or traits.known_by_prox
-    ):
+    dense_path = setting.fits > 1 and not setting.sparse
+    # Products need the rows at hand, and a penalty that keeps their system well conditioned.
+    must_factor = setting.gram or setting.streamed or setting.unpenalized or traits.known_by_prox
+    if must_factor or size <= (_FACTORED_ON_A_PATH if dense_path else _FACTORED):
         return [shared]
     return [by_products(problem, setting, patient=False), shared]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, dot, largest, namespace, ratio
+from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace, ratio
 from jaxreg.linalg.loops import choose, repeat
 from jaxreg.linalg.pencil import SOUND, Pencil, typical_lam
 from jaxreg.newton.hessians.whitened import Whitened
@@ -33,7 +33,19 @@ def worth_mending(data: ScaledData, lam: Array) -> Array:
     return xp.minimum(wanted, inner_tol)
 
 
-def _solve_near(data: ScaledData, lam: Array, goal: Array, own: Array, pending: Array) -> Outcome:
+def _from_rows(data: ScaledData, theta: Array, wanted: Array) -> tuple[Array, Array]:
+    """The loss and gradient at each lam. The host leaves 0 where no target has `wanted` them."""
+    loss = replace(data, gram=None).loss(None)
+    if namespace(theta) is not np:
+        return loss.evaluate(theta)[:2]
+    value, gradient, chosen = np.zeros((len(theta), 1)), np.zeros(theta.shape), wanted.any((1, 2))
+    value[chosen], gradient[chosen], _ = loss.evaluate(theta[chosen])
+    return value, gradient
+
+
+def _solve_near(
+    data: ScaledData, lam: Array, goal: Array | float, own: Array, pending: Array
+) -> Outcome:
     """Factor at the lam `own`, and solve for all. Those that it cannot serve stay RUNNING."""
     assert data.gram is not None
     xp, (zz, zy, yy), problem = namespace(lam), data.gram, data.problem().at(own)
@@ -49,9 +61,7 @@ def _solve_near(data: ScaledData, lam: Array, goal: Array, own: Array, pending: 
     def refined(state: tuple[Outcome, Array]) -> tuple[Outcome, Array]:
         """Iterative refinement on the rows (Bjorck, 1967) mends what forming Z'Z has lost."""
         (old, going), theta = state, state[0].theta
-        chosen = np.flatnonzero(going.any((1, 2))) if xp is np else slice(None)
-        part = replace(data, gram=None).loss(None).evaluate(theta[chosen].reshape(-1, zy.size))
-        loss, gradient = (scattered_rows(a, chosen, len(theta)) for a in part[:2])
+        loss, gradient = _from_rows(data, theta.reshape(len(theta), -1), going)
         gradient = gradient.reshape(theta.shape) + lam * ridge * theta
         step = problem.live * factors.step(theta, -gradient, lam)
         scale = error_scale(theta, problem.is_slope, data.scaling.y_spread[:, None], data.eps)
@@ -72,22 +82,14 @@ def _solve_near(data: ScaledData, lam: Array, goal: Array, own: Array, pending: 
     )
     fits, _ = repeat(lambda state: state[1], refined, (fits, unfinished(fits)))
     far = (lam > _NEAR * own) | (own > _NEAR * lam)
-    retry = (~trusted & (abs(lam - own) > 0)) | (far & (fits.residual > inner_tol))
+    retry = (~trusted & (absolute(lam - own) > 0)) | (far & (fits.residual > inner_tol))
     code = xp.where(fits.residual <= tol, int(Status.CONVERGED), int(Status.MAX_STEPS))
     return fits._replace(
         cost=fits.cost.clip(0), code=xp.where(retry, RUNNING, code).astype(xp.int32)
     )
 
 
-def scattered_rows(a: Array, rows: np.ndarray | slice, count: int) -> Array:
-    if isinstance(rows, slice):
-        return a
-    whole = np.zeros((count, *a.shape[1:]))
-    whole[rows] = a
-    return whole
-
-
-def solve(data: ScaledData, lam: Array, goal: Array) -> Outcome:
+def solve(data: ScaledData, lam: Array, goal: Array | float) -> Outcome:
     """Fits along the axes (lam, target), for lam of shape (lams, 1 or targets, 1).
 
     The rows are read only for a fit whose error from Z'Z may be above `goal`.
@@ -97,7 +99,7 @@ def solve(data: ScaledData, lam: Array, goal: Array) -> Outcome:
         return _solve_near(data, lam, goal, lam.ravel(), xp.ones(shape, bool))
     # A factorization reaches furthest from the lam at which the penalty curves as the loss does.
     typical = typical_lam(data.penalty.l2 * data.scaling.inv_scale[1:] ** 2)
-    distance = xp.nan_to_num(abs(xp.log(lam / typical)))
+    distance = xp.nan_to_num(absolute(xp.log(lam / typical)))
 
     def serve_more(fits: Outcome) -> Outcome:
         pending = fits.code == RUNNING

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg import dense
-from jaxreg.linalg.arrays import Array, largest, namespace, ratio
+from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
 from jaxreg.linalg.products import matmul
 
 # A column whose penalty is under this share of the typical one would drown the others.
@@ -19,7 +19,7 @@ _WEAK = 1e-2
 
 
 def weakest_columns(ridge: Array, live: Array, rows: int) -> Array:
-    """Those that stay as they are, the unpenalized among them. A compiled count must be the most."""
+    """Those that stay as they are, such as the unpenalized. A compiled count is the most."""
     xp = namespace(ridge, live)
     strength = xp.where(live, ridge, np.inf)
     if xp is not np:  # on a CPU, top_k is quick in float32 alone
@@ -55,7 +55,7 @@ class RowSpan(NamedTuple):
         kept = weakest_columns(ridge, inv_scale > 0, m)
         prior = priors(ridge, inv_scale, kept, eps)
         q, r = dense.qr((z * prior**0.5).T)
-        spans = largest(r) > 10 * m * eps * abs(r).max()
+        spans = largest(r) > 10 * m * eps * absolute(r).max()
         return cls(
             x=xp.concatenate([z[:, kept], (r * spans).T], axis=1),
             ridge=namespace(ridge).pad(ridge[kept], (0, len(r)), constant_values=1),

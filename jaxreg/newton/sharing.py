@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, largest, namespace, ratio
+from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
 from jaxreg.linalg.loops import choose, when
 from jaxreg.newton.anderson import Memory
-from jaxreg.newton.hessians.protocol import Multiplying
+from jaxreg.newton.hessians.protocol import Hessian
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
-Build = Callable[[ScaledProblem, Point], Multiplying]
+Build = Callable[[ScaledProblem, Point], Hessian]
 
 # Standardized coefficients that have moved less than this leave the Hessian much as it was.
 _SMALL_DRIFT = 0.01
@@ -24,7 +24,7 @@ _FRESH_ITERATIONS = 3  # what a fit still needs after a new Hessian
 class Shared(NamedTuple):
     """A Hessian, and the fit at which it was built."""
 
-    hessian: Multiplying
+    hessian: Hessian
     theta: Array
     lam: Array
     damping: Array
@@ -41,7 +41,7 @@ class Shared(NamedTuple):
 
         Curvature fades fastest where rows are nearly separated, and there in proportion to lam.
         """
-        xp, drift = namespace(theta), abs(theta - self.theta) / problem.unit
+        xp, drift = namespace(theta), absolute(theta - self.theta) / problem.unit
         by_lam = ratio(self.lam, problem.lam).clip(1)
         unheld = (
             problem.is_slope & (theta != 0) & (problem.penalty.gradient(theta, problem.lam) == 0)
@@ -59,12 +59,12 @@ class Use(NamedTuple):
 
 
 def refreshed(
-    problem: ScaledProblem, point: Point, use: Use, shared: Shared, build: Build
+    problem: ScaledProblem, point: Point, use: Use, shared: Shared | None, build: Build
 ) -> tuple[Use, Shared]:
     """The next Hessian is built at the middle one of the fits that want it."""
     # A fit keeps its own Hessian until it has moved: two that took turns might never do so.
     wants = use.wants & (problem.family.needs_damping | ~use.owns.any())
-    stale, rank = wants.any(), wants.cumsum()[:, None]
+    stale, rank = namespace(wants).any(wants), wants.cumsum()[:, None]
     heir = wants & (rank == (rank[-1] + 1) // 2)
 
     def rebuilt() -> Shared:
@@ -73,7 +73,8 @@ def refreshed(
         return Shared.of(problem.select(fit), own, build)
 
     forgotten = use._replace(owns=heir, memory=Memory.empty(point.theta))
-    return choose(stale, forgotten, use), when(stale, rebuilt, shared)
+    shared = rebuilt() if shared is None else when(stale, rebuilt, shared)
+    return choose(stale, forgotten, use), shared
 
 
 def too_slow(residual: Array, before: Array, goal: Array, price: float) -> Array:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.arrays import Array, any_in_row, namespace
 from jaxreg.newton.problem import ScaledProblem
 
 # Weights that add up to more than this in size would magnify the errors of the answers too much.
@@ -55,7 +55,7 @@ def warm_start(
 ) -> Array:
     """Lagrange's polynomial through the neighbours, which have these lams and answers.
 
-    If one is not `sound`, as when it lies far out on a ray, the start is the null model.
+    If one is not `sound`, the start is the null model.
     """
     xp, traits = namespace(theta), problem.penalty.traits
     at, wanted = lams, problem.lam
@@ -69,5 +69,5 @@ def warm_start(
     guess = (weights[..., None] * theta).sum(1)
     if traits.selects:  # a coefficient takes no sign that its neighbours lack
         guess *= (guess[:, None] * theta > 0).any(1) | (problem.penalty.kink == 0)
-    usable = near.used.any(1) & (sound | ~near.used).all(1)
-    return xp.where(usable[:, None], guess, problem.null)
+    usable = any_in_row(near.used) & ~any_in_row(near.used & ~sound)
+    return xp.where(usable, guess, problem.null)

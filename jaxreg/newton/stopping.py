@@ -1,10 +1,10 @@
-"""When a fit ends: at the optimum, at the limit of rounding, or on the endless ray of separation."""
+"""When a fit ends: at the optimum, at the limit of rounding, or on the ray of separation."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, dot, largest, namespace
+from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point, Trial
 from jaxreg.objective.status import RUNNING, SEPARABLE, Status
@@ -29,7 +29,7 @@ class Progress(NamedTuple):
         size, before = dot(step, step) ** 0.5, dot(self.step, self.step) ** 0.5
         shrank = size < _SAME_SIZE * before
         on_ray = idle & ~shrank & (dot(step, self.step) > _SAME_DIRECTION * size * before)
-        fell = self.cost - cost > 100 * problem.eps * abs(cost)
+        fell = self.cost - cost > 100 * problem.eps * absolute(cost)
         return Progress(
             step=step,
             cost=cost,
@@ -46,9 +46,9 @@ def is_idle(problem: ScaledProblem, point: Point, trial: Trial, first_cost: Arra
     )
     idle = negligible & (trial.size > problem.tolerances.tol) & (not problem.family.shift_invariant)
     # Other coefficients adjust by about as much as the step gains, and are no part of the ray.
-    ray = step * (abs(step) > problem.eps**0.33 * largest(step))
-    resistance = abs(penalty.change(point.theta, ray, problem.lam))[:, None]
-    return idle & (resistance <= _RESISTED * abs(trial.decrease))
+    ray = step * (absolute(step) > problem.eps**0.33 * largest(step))
+    resistance = absolute(penalty.change(point.theta, ray, problem.lam))[:, None]
+    return idle & (resistance <= _RESISTED * absolute(trial.decrease))
 
 
 def support_error(problem: ScaledProblem, theta: Array) -> Array | float:
@@ -64,7 +64,7 @@ def support_error(problem: ScaledProblem, theta: Array) -> Array | float:
     least = xp.where(crowded & (problem.lam * penalty.kink > 0), firmness, np.inf)
     return (
         problem.eps
-        * (problem.unit + abs(theta).sum(1, keepdims=True))
+        * (problem.unit + absolute(theta).sum(1, keepdims=True))
         / least.min(1, keepdims=True)
     )
 
@@ -87,7 +87,7 @@ def last_step(problem: ScaledProblem, theta: Array, step: Array) -> Array:
     xp, end, penalty = namespace(theta), theta + step, problem.penalty
     if penalty.traits.selects:
         # At a lam where a coefficient is about to enter, rounding must not let it in.
-        error = xp.minimum(abs(step) / 4, problem.tolerances.inner_tol * problem.unit)
-        error = largest(error + 16 * problem.eps * (abs(end) + problem.unit))
-        end = xp.where((abs(end) <= error) & (problem.lam * penalty.kink > 0), 0, end)
+        error = xp.minimum(absolute(step) / 4, problem.tolerances.inner_tol * problem.unit)
+        error = largest(error + 16 * problem.eps * (absolute(end) + problem.unit))
+        end = xp.where((absolute(end) <= error) & (problem.lam * penalty.kink > 0), 0, end)
     return penalty.clip(end)

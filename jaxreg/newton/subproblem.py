@@ -7,14 +7,15 @@ model, so a penalty that is not convex ends at a nearby minimum.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, dot, largest, namespace
+from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace
 from jaxreg.linalg.loops import chosen_lazily, repeat
-from jaxreg.newton.hessians.protocol import Multiplying, NewtonSystem, Step
+from jaxreg.newton.hessians.matrices import Matrices
+from jaxreg.newton.hessians.protocol import Hessian, Multiplying, NewtonSystem, Step
 from jaxreg.newton.line_search import LEAST_DAMPING
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
@@ -128,7 +129,7 @@ def _one_round(model: _Model, last: _Round) -> _Round:
     settled = ~blocked & ~(outside > xp.maximum(2 * inside, noise))
     if not penalty.traits.elastic:
         settled &= ~(inside > xp.maximum(_FORCING * largest(rhs), noise))
-    size = largest((abs(place.x - last.place.x) + abs(step.direction)) / scale)
+    size = largest((absolute(place.x - last.place.x) + absolute(step.direction)) / scale)
     done = settled | (~last.blocked & ~(size > _MARGIN * problem.goal)) | xp.isnan(step.floor)
     return _Round(
         place=end,
@@ -146,7 +147,9 @@ def _round_of_those_going(model: _Model, last: _Round) -> _Round:
     if namespace(last.going) is not np or not model.hessian.cheap or 2 * last.going.mean() > 1:
         return _one_round(model, last)
     rows, (problem, hessian, noise, scale) = np.flatnonzero(last.going), model
-    part = _Model(problem.select(rows), hessian.select(rows), noise[rows], scale[rows])  # type: ignore[attr-defined]
+    part = _Model(
+        problem.select(rows), cast(Matrices, hessian).select(rows), noise[rows], scale[rows]
+    )
 
     def placed(whole: np.ndarray, new: np.ndarray) -> np.ndarray:
         whole = whole.copy()
@@ -157,25 +160,33 @@ def _round_of_those_going(model: _Model, last: _Round) -> _Round:
 
 
 def _noise(problem: ScaledProblem, theta: Array, level: Array | float) -> Array:
-    """float64's rounding in a gradient. float32 must show its own as a residual, and not hide it."""
-    size = problem.unit + abs(theta).sum(1, keepdims=True)
+    """float64's rounding in a gradient. float32's must show as a residual, and not be hidden."""
+    size = problem.unit + absolute(theta).sum(1, keepdims=True)
     return 4 * float(np.finfo(float).eps) * level**0.5 * size
 
 
 def newton_step(
-    problem: ScaledProblem, hessian: Multiplying, point: Point, running: Array, steps: Array
+    problem: ScaledProblem, hessian: Hessian, point: Point, running: Array, steps: Array
 ) -> Step:
     """For the fits that are `running`, which have taken so many steps."""
-    xp, (theta, _, gradient, damping, _) = namespace(point.theta), point
-    level = hessian.diagonal.mean(1, keepdims=True)
-    noise, traits = _noise(problem, theta, level), problem.penalty.traits
-    if traits.ridge:
-        free = problem.live & running
-        rhs = -problem.penalty.violation(theta, gradient, problem.lam) * free
-        return hessian.solve(
-            problem, NewtonSystem(theta, gradient, free=free, rhs=rhs, noise=noise)
-        )
+    noise = _noise(problem, point.theta, level=hessian.diagonal.mean(1, keepdims=True))
+    if not problem.penalty.traits.ridge:
+        return _by_rounds(problem, cast(Multiplying, hessian), point, running, steps, noise)
+    free = problem.live & running
+    rhs = -problem.penalty.violation(point.theta, point.gradient, problem.lam) * free
+    system = NewtonSystem(point.theta, point.gradient, free=free, rhs=rhs, noise=noise)
+    return hessian.solve(problem, system)
 
+
+def _by_rounds(
+    problem: ScaledProblem,
+    hessian: Multiplying,
+    point: Point,
+    running: Array,
+    steps: Array,
+    noise: Array,
+) -> Step:
+    (theta, _, gradient, damping, _), traits = point, problem.penalty.traits
     # After a rejected step, the model's minimum may lie beyond a hill in the penalty.
     penalty, slope = problem.penalty.convexified(
         theta, problem.lam, damping.max() > LEAST_DAMPING / 2
@@ -197,5 +208,9 @@ def newton_step(
         start, running, entering, blocked=never, floor=0 * noise, singular=never, number=0 * steps
     )
     end = repeat(going, lambda last: _round_of_those_going(model, last), first)
-    floor, step = xp.where(end.going, 1, end.floor), end.place.x - theta
-    return Step(step if hessian.cheap else problem.centring()(step), floor=floor, singular=end.singular & (not traits.kinked))
+    floor, step = namespace(theta).where(end.going, 1, end.floor), end.place.x - theta
+    return Step(
+        step if hessian.cheap else problem.centring()(step),
+        floor=floor,
+        singular=end.singular & (not traits.kinked),
+    )

@@ -4,7 +4,7 @@ The set holds the support and the coefficients nearest to entering it, as in Tib
 "Strong rules for discarding predictors in lasso-type problems" (2012).
 """
 
-from jaxreg.linalg.arrays import Array, largest, ratio
+from jaxreg.linalg.arrays import Array, any_in_row, largest, ratio
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton.problem import ScaledProblem
 
@@ -32,4 +32,4 @@ def check(problem: ScaledProblem, theta: Array, chosen: Array) -> tuple[Array, A
     violation = own.violation(theta[:, chosen], gradient[:, chosen], problem.lam)
     slack = ratio(2 * largest(ratio(violation, own.kink)), problem.lam).clip(*_TIE)
     outside = ~scattered(chosen >= 0, chosen, problem.size)
-    return (outside & (critical > problem.lam * (1 + slack))).any(1, keepdims=True), critical
+    return any_in_row(outside & (critical > problem.lam * (1 + slack))), critical

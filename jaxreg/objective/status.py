@@ -1,7 +1,7 @@
 """How a fit ends, and the one stopping rule."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,6 +34,10 @@ class Tolerances(NamedTuple):
     tol: float
     inner_tol: float
     max_steps: int
+
+    def with_steps(self, steps: int | Array) -> "Tolerances":
+        """A compiled program may work out its limit as it runs."""
+        return self._replace(max_steps=cast(int, steps))
 
     @classmethod
     def of(

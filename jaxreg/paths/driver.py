@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array
 from jaxreg.newton import starts, working_set
 from jaxreg.newton.methods import Setting, methods
 from jaxreg.newton.problem import ScaledProblem
-from jaxreg.newton.state import Outcome
 from jaxreg.objective.penalties.general import with_their_groups
 from jaxreg.objective.status import RUNNING, SEPARABLE, Status
+from jaxreg.paths.fits import ScaledFits
 from jaxreg.paths.plan import FEW_COEFFICIENTS
 from jaxreg.paths.progress import listener
-from jaxreg.paths.solver import Solver, may_have_run_off, record
+from jaxreg.paths.solver import Solver, may_have_run_off
 
 # A working set holds coefficients that are still 0: at least so many, or this share of the support.
 _LEAST_SPARE, _SPARE_SHARE = 32, 0.25
@@ -53,7 +53,7 @@ class _Path:
         self, problem: ScaledProblem, setting: Setting, lams: np.ndarray, guide: np.ndarray | None
     ) -> None:
         self.problem, self.setting, self.lams, self.guide = problem, setting, lams, guide
-        self.found = Outcome.blank(np.zeros((*lams.shape, problem.size)))
+        self.found = ScaledFits.blank(*lams.shape, problem.size)
         self.entries, self.part, self.solver = np.zeros(0, int), problem, Solver([])
 
     def work_on(self, entries: np.ndarray, width: int) -> None:
@@ -61,18 +61,17 @@ class _Path:
         self.solver = Solver(methods(self.part, self.setting, width))
 
     def fit(self, batch: np.ndarray) -> None:
-        weightings, lams = self.lams.shape[1], self.lams[batch]
-        problem = self.part.select(np.tile(np.arange(weightings), len(batch))).at(lams)
+        weightings, lams = np.arange(self.lams.shape[1]), self.lams[batch]
+        problem = self.part.select(np.tile(weightings, len(batch))).at(lams)
         if self._separable().all():
-            limits = problem.tolerances
-            limits = limits._replace(max_steps=min(limits.max_steps, _STEPS_ON_A_RAY))
-            problem = replace(problem, tolerances=limits)
-        found = self.solver.solve(problem, self._start(problem, batch))
-        again = batch[self.found.code[batch, 0, 0] != RUNNING]
-        self.found.theta[again] = 0  # type: ignore[index]
-        theta, *rest = (part.reshape(*lams.shape, -1) for part in found[:-1])  # type: ignore[union-attr]
-        self.found.theta[np.ix_(batch, np.arange(weightings), self.entries)] = theta  # type: ignore[index]
-        record(self.found._replace(theta=None), batch, Outcome(theta, *rest))  # type: ignore[arg-type]
+            steps = min(problem.tolerances.max_steps, _STEPS_ON_A_RAY)
+            problem = replace(problem, tolerances=problem.tolerances.with_steps(steps))
+        new = self.solver.solve(problem, self._start(problem, batch))
+        theta, *rest = (part.reshape(*lams.shape, -1) for part in new)
+        self.found.theta[batch[self.found.code[batch, 0, 0] != RUNNING]] = 0  # an earlier try
+        self.found.theta[np.ix_(batch, weightings, self.entries)] = theta
+        for whole, part in zip(self.found[1:], rest, strict=True):
+            whole[batch] = part
 
     def _separable(self) -> np.ndarray:
         """The weightings that are known to have no optimum."""
@@ -82,7 +81,7 @@ class _Path:
         theta, code, weightings = self.found.theta, self.found.code[..., 0], self.lams.shape[1]
         ended = code[batch] == Status.CONVERGED  # on a smaller working set
         if (ended | (code[batch] == Status.MAX_STEPS) & (not may_have_run_off(problem))).all():
-            return theta[batch][..., self.entries].reshape(-1, problem.size)
+            return np.reshape(theta[batch][..., self.entries], (-1, problem.size))
         if self.guide is not None:
             return self.guide[batch[:, None], self.entries].repeat(weightings, 0)
         near = starts.neighbours(
@@ -98,36 +97,37 @@ class _Path:
     def screen_and_fit(self, batch: np.ndarray, critical: np.ndarray) -> np.ndarray:
         """From each coefficient's critical lam before the batch, to the same after it."""
         problem, theta = self.problem, self.found.theta[:, 0]
-        last = theta[max(batch[0] - 1, 0)][None] + (batch[0] == 0) * problem.null
-        kept = working_set.needed(problem, last if self.guide is None else self.guide[batch])
-        used = np.count_nonzero(kept)
+        last = theta[batch[0] - 1] if batch[0] else problem.null
+        known, tried = last[None] if self.guide is None else self.guide[batch], self.entries[:0]
         while True:
-            self._screen(kept, used, critical, self.lams[batch[-1], 0], len(batch))
+            self._screen(known, tried, critical, batch)
             self.fit(batch)
-            lams = self.lams[batch]
-            missed, each = working_set.check(problem.at(lams), theta[batch], self.entries)
-            missed = missed[:, 0] & (self.found.code[batch, 0, 0] != SEPARABLE)
+            lams, known = self.lams[batch], theta[batch]
+            missing, each = map(
+                np.asarray, working_set.check(problem.at(lams), known, self.entries)
+            )
+            missed = missing[:, 0] & (self.found.code[batch, 0, 0] != SEPARABLE)
             if not missed.any():
                 return np.asarray(each[-1])
-            kept = working_set.needed(problem, theta[batch])
-            used = np.count_nonzero(kept)
-            kept[self.entries] |= missed.all()  # the set must grow, or it could be chosen again
-            critical, batch = (
-                (each[missed] * (lams[missed][-1] / lams[missed])).max(0),
-                batch[missed],
-            )
+            # If no fit has ended, the set must grow, or it could be chosen again.
+            tried = self.entries if missed.all() else self.entries[:0]
+            critical = (each[missed] * (lams[missed][-1] / lams[missed])).max(0)
+            batch = batch[missed]
 
-    def _screen(self, kept: np.ndarray, used: int, critical: np.ndarray, lam: float, width: int) -> None:
-        """The coefficients that must be kept, and those nearest to entering."""
-        critical = np.where(kept, -1, critical)
-        entering = critical > _NEARLY_ENTERING * lam
-        if len(self.entries) and not np.delete(kept | entering, self.entries).any():
+    def _screen(
+        self, known: Array, tried: np.ndarray, critical: np.ndarray, batch: np.ndarray
+    ) -> None:
+        """Work on the coefficients that `known` uses, those `tried`, and the next to enter."""
+        chosen = np.array(working_set.needed(self.problem, known))
+        used, chosen[tried] = int(chosen.sum()), True
+        critical = np.where(chosen, -1, critical)
+        entering = critical > _NEARLY_ENTERING * self.lams[batch[-1], 0]
+        if len(self.entries) and not np.delete(chosen | entering, self.entries).any():
             return
         most = max(min(_MOST_ENTERING, self.setting.rows // 4), used)
-        spare = max(_LEAST_SPARE, int(used * _SPARE_SHARE), min(np.count_nonzero(entering), most))
-        chosen = kept.copy()
-        chosen[np.argpartition(-critical, min(spare, len(kept) - 1))[:spare]] = True
-        self.work_on(np.flatnonzero(with_their_groups(self.problem.penalty, chosen)), width)
+        spare = max(_LEAST_SPARE, int(used * _SPARE_SHARE), min(int(entering.sum()), most))
+        chosen[np.argpartition(-critical, min(spare, len(chosen) - 1))[:spare]] = True
+        self.work_on(np.flatnonzero(with_their_groups(self.problem.penalty, chosen)), len(batch))
 
 
 def solve_path(
@@ -136,22 +136,22 @@ def solve_path(
     lams: np.ndarray,
     guide: np.ndarray | None = None,
     solver: Solver | None = None,
-) -> Outcome:
+) -> ScaledFits:
     """Fits for lams of shape (count, weightings), which fall. `guide` holds rough answers."""
     traits, path = problem.penalty.traits, _Path(problem, setting, lams, guide)
-    screened = traits.selects and problem.size > FEW_COEFFICIENTS and lams.all() and not solver
+    screened = traits.selects and problem.size > FEW_COEFFICIENTS and 0 not in lams and not solver
     screened &= not setting.streamed or setting.gram or problem.size > SQUARE_LIMIT
     batches = _batches(problem, setting, lams, screened)
     if screened:
         first = problem.null[None] if guide is None else guide[:1]
-        critical = working_set.critical_lams(problem, first)[0][0]
+        critical = np.asarray(working_set.critical_lams(problem, first)[0][0])
     else:
         path.work_on(np.arange(problem.size), max(map(len, batches)) * lams.shape[1])
         path.solver = solver or path.solver
     for batch in batches:
         if not traits.convex and batch[0] and (path.found.code[batch[0] - 1] == SEPARABLE).all():
             # A penalty that has let go of separating columns will not catch them at a smaller lam.
-            record(path.found, batch, Outcome(*(part[batch - 1] for part in path.found[:-1])))
+            path.found.put(batch, path.found.select(batch - 1))
         elif screened:
             critical = path.screen_and_fit(batch, critical)
         else:

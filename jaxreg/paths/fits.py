@@ -4,9 +4,46 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.newton.state import Outcome
+from jaxreg.objective.status import RUNNING
+
+
+class ScaledFits(NamedTuple):
+    """In standardized coordinates. Each fit has a row of theta, and a row of one in the others."""
+
+    theta: np.ndarray
+    residual: np.ndarray
+    code: np.ndarray  # a Status, RUNNING or SEPARABLE
+    singular: np.ndarray  # whether a Hessian has shown that the optimum is one of many
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "ScaledFits":
+        return cls._make(np.asarray(getattr(outcome, name)) for name in cls._fields)
+
+    @classmethod
+    def blank(cls, *shape: int) -> "ScaledFits":
+        """With a theta of this shape."""
+        each = (*shape[:-1], 1)
+        return cls(
+            theta=np.zeros(shape),
+            residual=np.full(each, np.inf),
+            code=np.full(each, RUNNING, np.int32),
+            singular=np.zeros(each, bool),
+        )
+
+    def select(self, rows: np.ndarray) -> "ScaledFits":
+        return ScaledFits._make(part[rows] for part in self)
+
+    def put(self, rows: np.ndarray, new: "ScaledFits") -> None:
+        for whole, part in zip(self, new, strict=True):
+            whole[rows] = part
+
 
 class Fits(NamedTuple):
-    """theta has the axes (lam or draw, target or class, n + 1), and the rest (the same, target)."""
+    """In the units of X.
+
+    theta has the axes (lam or draw, target or class, n + 1), and the rest (the same, target).
+    """
 
     theta: np.ndarray
     residual: np.ndarray

@@ -10,7 +10,8 @@ from scipy.linalg import blas
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.losses import GramLoss
 from jaxreg.newton.problem import ScaledProblem
-from jaxreg.newton.state import Outcome
+from jaxreg.objective.status import Status
+from jaxreg.paths.fits import ScaledFits
 
 # A column that keeps less than this share of its variance beside the support depends on it.
 _DEPENDENT = 1e-11
@@ -59,8 +60,8 @@ class _Tableau:
         return j, lams[j]
 
 
-def lasso_path(problem: ScaledProblem, lams: np.ndarray) -> Outcome:
-    """Fits for falling lams, for a loss from X'X. A residual is a bound, from the KKT conditions."""
+def lasso_path(problem: ScaledProblem, lams: np.ndarray) -> ScaledFits:
+    """Fits for falling lams, from X'X. A residual is a bound, from the KKT conditions."""
     assert isinstance(problem.loss, GramLoss)
     penalty, (zz, [zy], _) = problem.penalty, map(np.asarray, problem.loss.gram)
     tableau = _Tableau(zz, zy, np.asarray(penalty.kink))
@@ -85,5 +86,10 @@ def lasso_path(problem: ScaledProblem, lams: np.ndarray) -> Outcome:
 
     violation = penalty.violation(theta, matmul(theta, zz) - zy, lams[:, None])
     error = np.sqrt((violation**2).sum(1)) / problem.error_scale(theta).min(1) + problem.eps
-    blank, residual = Outcome.blank(theta[:, None]), np.maximum(growth, 1) * error
-    return blank._replace(residual=residual[:, None, None], code=0 * blank.code)
+    residual = (np.maximum(growth, 1) * error)[:, None, None]
+    return ScaledFits(
+        theta=theta[:, None],
+        residual=residual,
+        code=np.full(residual.shape, Status.CONVERGED, np.int32),
+        singular=np.zeros(residual.shape, bool),
+    )

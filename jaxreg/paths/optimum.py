@@ -4,20 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array
+from jaxreg.linalg.segments import scattered
 from jaxreg.newton import optima, ridge
+from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.starts import LAM_STEP
-from jaxreg.newton.state import Outcome
 from jaxreg.objective.penalties.elastic import least_norm
 from jaxreg.objective.status import Status
 from jaxreg.paths import homotopy, ties
 from jaxreg.paths.driver import solve_path
-from jaxreg.paths.fits import Fits
+from jaxreg.paths.fits import Fits, ScaledFits
 from jaxreg.paths.plan import make_plan
 from jaxreg.paths.progress import listener
 from jaxreg.paths.regression import Regression
-from jaxreg.paths.solver import record
 
 
 def optimum(
@@ -63,22 +63,22 @@ def _by_plan(regression: Regression, lams: np.ndarray, guide: np.ndarray | None)
     counted = regression if regression.plan.compress else narrow
     short = optima.has_too_few_rows(counted.penalty, counted.scaling.live, lams, moments.n_rows)
     code = optima.with_separation_shared(found.code[..., 0], lams, regression.penalty)
-    code = optima.final_code(code, found.singular[..., 0] | short)
+    code = np.asarray(optima.final_code(code, found.singular[..., 0] | short))
     theta = restored(narrow, found.theta.reshape(len(lams), -1, narrow.penalty.size + 1))
     theta = theta if span is None else np.asarray(span.expand(theta))
     return Fits(theta, *(a.repeat(narrow.joined, 1) for a in (found.residual[..., 0], code)))
 
 
-def _closed_form(regression: Regression, lams: np.ndarray, _: np.ndarray | None) -> Outcome:
+def _closed_form(regression: Regression, lams: np.ndarray, _: np.ndarray | None) -> ScaledFits:
     """Its last digits are never worth reading a stream again."""
     data, lam = regression.data(), lams[..., None]
     goal = data.tolerances.inner_tol if regression.plan.streamed else ridge.worth_mending(data, lam)
-    found = ridge.solve(data, lam, goal)
+    found = ScaledFits.of(ridge.solve(data, lam, goal))
     listener.get()(found.code.size)
     return found
 
 
-def _each_target(regression: Regression, lams: np.ndarray, guide: np.ndarray | None) -> Outcome:
+def _each_target(regression: Regression, lams: np.ndarray, guide: np.ndarray | None) -> ScaledFits:
     targets, paths = regression.targets // regression.joined, []
     lams = np.broadcast_to(lams, (len(lams), targets))
     if guide is not None:
@@ -88,52 +88,57 @@ def _each_target(regression: Regression, lams: np.ndarray, guide: np.ndarray | N
         start = None if guide is None else guide[first, target]
         found = _one_target(regression, target, 0.0 - negated, start)
         in_order = np.array_equal(back, np.arange(len(back)))
-        paths.append([part if in_order else part[back] for part in found[:-1]])
-    return Outcome(*(paths[0] if targets == 1 else map(np.hstack, zip(*paths, strict=True))))
+        paths.append(found if in_order else found.select(back))
+    return paths[0] if targets == 1 else ScaledFits._make(map(np.hstack, zip(*paths, strict=True)))
 
 
 def _one_target(
     regression: Regression, target: int, lams: np.ndarray, guide: np.ndarray | None
-) -> Outcome:
+) -> ScaledFits:
     """For falling lams."""
     whole, entries = regression.scaled(target), regression.free_entries(lams)
-    theta = np.zeros((len(lams), 1, whole.size))
     if not len(entries):
-        return Outcome.blank(theta)._replace(
-            residual=theta[..., :1] + 0, code=np.zeros((len(lams), 1, 1), int)
-        )
-    problem, guide = whole.restricted(entries), None if guide is None else guide[:, entries]
-    setting = regression.setting(lams)
+        nothing = ScaledFits.blank(len(lams), 1, whole.size)
+        nothing.residual[:], nothing.code[:] = 0, Status.CONVERGED
+        return nothing
+    problem, setting = whole.restricted(entries), regression.setting(lams)
     if setting.gram and regression.plan.shape.lasso and lams.all():
-        found = homotopy.lasso_path(problem, lams)
-        doubtful = ~(found.residual <= problem.goal)[:, 0, 0] | (problem.eps > np.finfo(float).eps)
-        listener.get()(np.count_nonzero(~doubtful))
-        if doubtful.any():  # Newton's method mends the lams at which rounding has built up
-            start = found.theta[doubtful, 0] if found.residual.max() < np.inf else None
-            record(found, doubtful, solve_path(problem, setting, lams[doubtful, None], start))
-    elif guide is None and not problem.penalty.traits.convex:
-        steps, wanted = _from_lam_max(problem, lams)
-        found = Outcome(
-            *(part[wanted] for part in solve_path(problem, setting, steps[:, None])[:-1])
-        )
+        found = _by_homotopy(problem, setting, lams)
     else:
-        found = solve_path(problem, setting, lams[:, None], guide)
+        found = _by_newton(problem, setting, lams, None if guide is None else guide[:, entries])
     if setting.gram and (failed := found.code[:, 0, 0] != Status.CONVERGED).any():
         # X'X has lost digits that the rows still hold.
         problem = regression.scaled(target, from_rows=True).restricted(entries)
-        again = solve_path(
-            problem, setting._replace(gram=False), lams[failed, None], found.theta[failed, 0]
-        )
-        record(found, failed, again)
+        setting, start = setting._replace(gram=False), found.theta[failed, 0]
+        found.put(failed, _by_newton(problem, setting, lams[failed], start))
     if len(entries) < whole.size:
-        theta[..., entries] = found.theta
-        found = found._replace(theta=theta)
+        found = found._replace(theta=np.asarray(scattered(found.theta, entries, whole.size)))
     if setting.unpenalized and problem.penalty.traits.ridge and problem.size <= SQUARE_LIMIT:
         return found  # its factorization has seen to any ties
     return ties.with_least_norm(lambda: regression.squares, whole, bool(lams.all()), found)
 
 
-def lam_max(problem: ScaledProblem, at_rest: np.ndarray) -> float:
+def _by_homotopy(problem: ScaledProblem, setting: Setting, lams: np.ndarray) -> ScaledFits:
+    """Newton's method mends the lams at which rounding has built up."""
+    found = homotopy.lasso_path(problem, lams)
+    doubtful = ~(found.residual <= problem.goal)[:, 0, 0] | (problem.eps > np.finfo(float).eps)
+    listener.get()(int(np.count_nonzero(~doubtful)))
+    if doubtful.any():
+        start = found.theta[doubtful, 0] if found.residual.max() < np.inf else None
+        found.put(doubtful, _by_newton(problem, setting, lams[doubtful], start))
+    return found
+
+
+def _by_newton(
+    problem: ScaledProblem, setting: Setting, lams: np.ndarray, guide: np.ndarray | None
+) -> ScaledFits:
+    if guide is not None or problem.penalty.traits.convex:
+        return solve_path(problem, setting, lams[:, None], guide)
+    steps, wanted = _from_lam_max(problem, lams)
+    return solve_path(problem, setting, steps[:, None]).select(wanted)
+
+
+def lam_max(problem: ScaledProblem, at_rest: Array) -> float:
     """The least lam at which no penalized coefficient would leave this point."""
     gradient = problem.loss.evaluate(at_rest[None]).gradient[0]
     critical = problem.penalty.critical_lams(at_rest, gradient)
@@ -142,7 +147,7 @@ def lam_max(problem: ScaledProblem, at_rest: np.ndarray) -> float:
 
 def _from_lam_max(problem: ScaledProblem, lams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Small steps from lam_max, which define a concave penalty's answer, and where `lams` are."""
-    edges = np.append(max(lam_max(problem, np.asarray(problem.null)), lams[0]), lams)
+    edges = np.append(max(lam_max(problem, problem.null), lams[0]), lams)
     counts = np.ceil(np.log(edges[1:] / edges[:-1]) / np.log(LAM_STEP)).clip(1).astype(int)
     steps = [np.geomspace(edges[at], lam, counts[at] + 1)[1:] for at, lam in enumerate(lams)]
     return np.concatenate(steps), counts.cumsum() - 1

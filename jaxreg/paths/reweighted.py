@@ -8,14 +8,16 @@ On small tables they share Python's time, and on tall ones each pass and one Hes
 
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.design.protocol import Design
-from jaxreg.linalg.arrays import Array, dot
+from jaxreg.linalg.arrays import Array, absolute, any_in_row, dot
 from jaxreg.linalg.dense import inverse_root
 from jaxreg.linalg.products import matmul
+from jaxreg.linalg.segments import scattered
 from jaxreg.newton.losses import RowLoss
 from jaxreg.newton.methods import factored
 from jaxreg.newton.optima import final_code
@@ -44,7 +46,7 @@ def _column_sums(block: Block) -> tuple[Array, ...]:
 
 
 def _far_weight(block: Block, moves: Array, fits: Array) -> tuple[Array]:
-    far = abs(block.X.matvec(moves)) > _FAR
+    far = absolute(block.X.matvec(moves)) > _FAR
     return ((block.weights[:, fits] * far).sum(0),)
 
 
@@ -67,11 +69,8 @@ class Reweighted:
     @property
     def can_serve(self) -> bool:
         """Bounds would differ between the fits' scales. So would the centres, with no intercept."""
-        regression, traits, family = (
-            self.regression,
-            self.regression.penalty.traits,
-            self.regression.family,
-        )
+        regression = self.regression
+        traits, family = regression.penalty.traits, regression.family
         plain = traits.convex and not (traits.bounded or traits.known_by_prox)
         plain &= not (family.needs_damping or family.couples_rows) and regression.targets == 1
         at_hand = regression.plan.place != "mesh" and not regression.plan.streamed
@@ -84,47 +83,46 @@ class Reweighted:
         self, factors: np.ndarray, slack: np.ndarray, full: np.ndarray | None = None
     ) -> list[Fits]:
         """For each row of `factors`, which multiplies the weights. They may start at `full`."""
-        regression, loss, entries = self.regression, self.problem.loss, self.problem.entries
-        assert isinstance(loss, RowLoss)
+        regression, classes = self.regression, self.problem.loss.classes
         rows, own, total = self._weighted(factors)
-        scale, each = np.tile(own, loss.classes)[:, entries], np.arange(len(factors))
-        loss = replace(
-            loss,
-            rows=loss.rows.for_fits(factors / total[:, None]),  # type: ignore[attr-defined]
-            response=loss.response._replace(weighting=each),
-            scale=scale,
-        )
-        limits = regression.tolerances._replace(
-            max_steps=min(regression.tolerances.max_steps, _MOST_STEPS)
-        )
-        problem = replace(
-            self.problem, loss=loss, live=scale > 0, slack=slack[:, None], tolerances=limits
-        )
-        guide = (
-            None if full is None else regression.scaling.to_scaled(full).reshape(1, -1)[:, entries]
-        )
-        lams, solver = self.lams[:, None] / (total * regression.moments.weight), None
+        scale = np.tile(own, classes)[:, self.problem.entries]
+        problem = self._batch(factors / total[:, None], scale, slack)
+        lams = self.lams[:, None] / (total * regression.moments.weight)
+
+        start = None if full is None else np.asarray(regression.scaling.to_scaled(full))
+        guide = None if start is None else start.reshape(1, -1)[:, problem.entries]
+        solver = None
         if guide is not None and not self.setting.has_own_hessians(problem):
-            problem, solver = (
-                replace(problem, slack=_BORROWED * problem.slack),
-                self._borrowing(guide),
-            )
+            problem = replace(problem, slack=_BORROWED * problem.slack)
+            solver = self._borrowing(guide)
         found = solve_path(problem, self.setting, lams, guide, solver)
+        theta = np.asarray(scattered(found.theta * scale, problem.entries, classes * problem.width))
 
         in_play = self._in_play(problem.at(lams[-1]), found.theta)
         lost = self._have_lost_a_direction(rows, total, (own > 0) & in_play, lams.min())
-        theta = np.zeros((*lams.shape, own.shape[1] * loss.classes))
-        theta[..., entries] = found.theta * scale
-        if solver is not None and not regression.family.quadratic:
-            lost |= self._have_moved_far(rows, theta[0], regression.scaling.to_scaled(full))
-        code = final_code(found.code, found.singular | lost)
-        theta = restored(regression, theta.reshape(lams.size, loss.classes, -1)).reshape(
-            *lams.shape, loss.classes, -1
-        )
+        if start is not None and solver is not None and not regression.family.quadratic:
+            lost |= self._have_moved_far(rows, theta[0], start)
+        code = np.asarray(final_code(found.code, found.singular | lost))
+        theta = restored(regression, theta.reshape(lams.size, classes, -1))
+        theta = theta.reshape(*lams.shape, classes, -1)
         return [
-            Fits(theta[:, at], np.asarray(found.residual[:, at]), np.asarray(code[:, at]))
-            for at in each
+            Fits(theta=theta[:, at], residual=found.residual[:, at], code=code[:, at])
+            for at in range(len(factors))
         ]
+
+    def _batch(self, factors: np.ndarray, scale: np.ndarray, slack: np.ndarray) -> ScaledProblem:
+        """The problem with a fit for each row of the arguments."""
+        loss, limits = cast(RowLoss, self.problem.loss), self.problem.tolerances
+        loss = replace(
+            loss,
+            rows=cast(Design, loss.rows).for_fits(factors),
+            response=loss.response._replace(weighting=np.arange(len(factors))),
+            scale=scale,
+        )
+        limits = limits.with_steps(min(limits.max_steps, _MOST_STEPS))
+        return replace(
+            self.problem, loss=loss, live=scale > 0, slack=slack[:, None], tolerances=limits
+        )
 
     def _weighted(self, factors: np.ndarray) -> tuple[Design, np.ndarray, np.ndarray]:
         """The rows; each fit's scale for each column, or 0 if that is constant; and its weight."""
@@ -161,7 +159,7 @@ class Reweighted:
         moves = (theta - full.ravel()).reshape(-1, self.problem.width)
         fits = np.arange(len(theta)).repeat(len(moves) // len(theta))
         [weight] = rows.sum(_far_weight, moves, fits, outputs=len(moves))
-        return weight.reshape(len(theta), -1).any(1, keepdims=True)
+        return any_in_row(weight.reshape(len(theta), -1) > 0)
 
     @cached_property
     def _gram(self) -> Array:

@@ -10,9 +10,10 @@ from jaxreg.linalg.cg import conjugate_gradients
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.hessians.whitened import whiten
 from jaxreg.newton.problem import ScaledProblem
-from jaxreg.newton.state import Outcome, Point
+from jaxreg.newton.state import Point
 from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.status import Status
+from jaxreg.paths.fits import ScaledFits
 
 _PROBES = 3
 _MOST_STEPS = 1000  # of conjugate gradients, in the search for a flat direction
@@ -83,8 +84,8 @@ def _movable(problem: ScaledProblem, theta: Array) -> Array:
 
 
 def with_least_norm(
-    squares: Callable[[], ScaledProblem], problem: ScaledProblem, in_force: bool, found: Outcome
-) -> Outcome:
+    squares: Callable[[], ScaledProblem], problem: ScaledProblem, in_force: bool, found: ScaledFits
+) -> ScaledFits:
     """Fits whose unpenalized columns are collinear become `singular`, and move to least norm.
 
     With too many such columns to factor, they stay where they are.

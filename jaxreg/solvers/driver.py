@@ -46,13 +46,15 @@ def capacity(problem: ScaledProblem, m: int) -> int:
 def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
     """It goes on from the theta, the count of steps and any history of `start`."""
     left = problem.tolerances.max_steps - start.steps
-    problem = replace(problem, tolerances=problem.tolerances._replace(max_steps=left))
+    problem = replace(problem, tolerances=problem.tolerances.with_steps(left))
 
     def step(last: _Carry) -> _Carry:
         (state, shared), history = iterate(problem, method, last.state, last.shared), last.history
         if history is not None:
             done = (start.steps + state.outcome.steps)[0, 0]
-            history = history.at[0, done - 1].set(state.outcome.cost[0, 0], mode="drop")
+            history = (
+                jnp.asarray(history).at[0, done - 1].set(state.outcome.cost[0, 0], mode="drop")
+            )
         return _Carry(state, shared, history)
 
     state, shared = first_state(problem, method, start.theta, stale=True), None
@@ -108,7 +110,9 @@ def _on_working_sets(
         )
 
     start, yes = start._replace(theta=problem.penalty.clip(start.theta)), start.code == RUNNING
-    first = _Screening(found=start, chosen=jnp.arange(size, dtype=jnp.int32), going=yes, crowded=~yes)
+    first = _Screening(
+        found=start, chosen=jnp.arange(size, dtype=jnp.int32), going=yes, crowded=~yes
+    )
     found, _, _, crowded = repeat(lambda last: last.going, one_round, first)
     return when(crowded, lambda: _on_all(problem, setting, found), found)
 

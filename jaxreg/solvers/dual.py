@@ -1,7 +1,8 @@
 """The derivative of a wide ridge fit, through one multiplier for each row.
 
-At the optimum, theta = -D^-1 Z' alpha with lam alpha_i = w_i loss'(eta_i). The system in alpha is as
-well conditioned as Z Z'. The one in theta has the eigenvalue lam as well, and loses float32's digits.
+At the optimum, theta = -D^-1 Z' alpha with lam alpha_i = w_i loss'(eta_i). The system in alpha is
+as well conditioned as Z Z'. The one in theta also has the eigenvalue lam, and loses float32's
+digits.
 """
 
 from collections.abc import Callable
@@ -30,7 +31,9 @@ def linear_solver(linear: Operator, like: Array) -> Callable[[Operator, Array], 
         return first + matmul(inverse, (b - times(first)).ravel()).reshape(b.shape)
 
     return partial(
-        jax.lax.custom_linear_solve, solve=partial(by, inverse), transpose_solve=partial(by, inverse.T)
+        jax.lax.custom_linear_solve,
+        solve=partial(by, inverse),
+        transpose_solve=partial(by, inverse.T),
     )
 
 

@@ -7,6 +7,7 @@ differentiation for fast hyperparameter selection in non-smooth convex learning"
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
 from jaxreg.newton.derivatives import Response, as_columns, predictor
+from jaxreg.newton.hessians.products import Products
 from jaxreg.newton.methods import Setting, by_products
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.newton.state import Point
@@ -34,9 +36,8 @@ from jaxreg.solvers import dual
 from jaxreg.solvers.routes import is_wide
 from jaxreg.solvers.scaling import fitted_rows, for_solving, scaled
 
-_ALWAYS_FACTORED = (
-    512  # coefficients. With more, and far fewer rows, conjugate gradients are quick.
-)
+# With more coefficients than this, and far fewer rows, conjugate gradients are quick.
+_ALWAYS_FACTORED = 512
 
 
 def _losses_and_gradients(block: Block, family: BaseFamily, thetas: Array) -> tuple[Array, Array]:
@@ -67,6 +68,7 @@ def _conditions(
 def _by_cholesky(problem: ScaledProblem, theta: Array, active: Array, b: Array) -> Array:
     """H^-1 b on the active set, for each row of b and a single fit's H."""
     _, gradient, hessians = problem.loss.evaluate(theta, 0 * problem.lam)
+    assert hessians is not None
     curvature, system = (
         problem.penalty.curvature(theta, gradient, problem.lam),
         problem.pinned(hessians),
@@ -95,9 +97,10 @@ def _by_cholesky(problem: ScaledProblem, theta: Array, active: Array, b: Array) 
 def _by_products(problem: ScaledProblem, theta: Array, active: Array, b: Array) -> Array:
     """The same, by conjugate gradients."""
     point = Point(theta, cost=problem.lam, gradient=theta, damping=0 * problem.lam)
-    hessian = by_products(problem, Setting(rows=0, fits=1), patient=True).build(problem, point)
+    method = by_products(problem, Setting(rows=0, fits=1), patient=True)
+    hessian = cast(Products, method.build(problem, point))
     curvature, centring = problem.penalty.curvature(theta, theta, problem.lam), problem.centring()
-    precondition = hessian.preconditioner(problem, curvature, active)  # type: ignore[attr-defined]
+    precondition = hessian.preconditioner(problem, curvature, active)
 
     def times(v: Array) -> Array:
         return jnp.where(active, hessian.times(active * v) + curvature.times(active * v), v)
@@ -115,7 +118,7 @@ def _by_products(problem: ScaledProblem, theta: Array, active: Array, b: Array) 
 def _for_each_fit(
     function: Callable[..., Array], data: ScaledData, numbers: int, lam: Array, *arrays: Array
 ) -> Array:
-    """`function(target, lam, *parts)`, which holds so many numbers, for arrays shaped as theta is."""
+    """`function(target, lam, *parts)`, holding so many numbers, for arrays shaped as theta."""
     count, targets = len(lam), data.problems
     fits = (
         jnp.tile(jnp.arange(targets), count),

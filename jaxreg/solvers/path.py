@@ -77,7 +77,7 @@ def solve_path(
         (ranks, near), limits = planned, problem.tolerances
         # A penalty that has let go of separating columns will not catch them at a smaller lam.
         ended = (found.code == SEPARABLE).any() & (not traits.convex)
-        limits = limits._replace(max_steps=jnp.where(ended, 1, limits.max_steps))
+        limits = limits.with_steps(jnp.where(ended, 1, limits.max_steps))
         batch, code = replace(problem.at(lams[falling[ranks]]), tolerances=limits), found.code[:, 0]
         sound = ended | ((code != SEPARABLE) & (code != Status.DIVERGED))[near.ranks]
         known = lams[falling[near.ranks]], found.theta[near.ranks], sound

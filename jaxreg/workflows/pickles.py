@@ -35,7 +35,8 @@ def restored(name: str, *parts: object) -> object:
     kind = _CLASSES[name]
     if kind is Model:
         return _unpickled(*parts)  # type: ignore[arg-type]
-    return kind(*parts) if issubclass(kind, tuple) else object.__new__(kind)
+    is_record = issubclass(kind, tuple)
+    return kind(*parts) if is_record else object.__new__(kind)
 
 
 def _reduced(thing: object) -> tuple[object, tuple[object, ...], object]:
@@ -43,11 +44,9 @@ def _reduced(thing: object) -> tuple[object, tuple[object, ...], object]:
     if isinstance(thing, Model):
         parts, added = thing._pickled_parts()
         return restored, (name, *parts), added
-    return (
-        (restored, (name, *thing), None)
-        if isinstance(thing, tuple)
-        else (restored, (name,), vars(thing))
-    )
+    if isinstance(thing, tuple):
+        return restored, (name, *thing), None
+    return restored, (name,), vars(thing)
 
 
 for _kind in _CLASSES.values():

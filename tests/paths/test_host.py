@@ -1,7 +1,10 @@
 """What NumPy data on a CPU never waits for: compiling, memory, or a computation that runs on."""
 
+import io
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
 
 import jax
@@ -13,7 +16,8 @@ from scipy import sparse
 from scipy.special import softmax
 
 import jaxreg
-from jaxreg.paths.progress import listener
+from jaxreg.paths import solver
+from jaxreg.workflows import progress
 from tests.reference import FAMILIES, optimum, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
@@ -103,20 +107,46 @@ def test_what_cannot_fit_is_refused():
         jaxreg.fit_path(X, np.arange(4000) % 1000, family="multinomial")
 
 
-def test_an_interrupt_ends_the_work():
-    rng = np.random.default_rng(0)
-    X = sparse.random_array((5000, 20_000), density=0.001, rng=rng, format="csr")
-    ticks = []
+@pytest.fixture
+def terminal(monkeypatch):
+    """Work that takes one long step, and ends once the bar has appeared."""
 
-    def interrupt(fits):
-        ticks.append(fits)
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    screen = Terminal()
+
+    def fit(then):
+        def long_step(*args):
+            deadline = time.monotonic() + 30
+            while "Fitting" not in screen.getvalue() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return then(*args)
+
+        monkeypatch.setattr(sys, "stderr", screen)
+        monkeypatch.setattr(solver, "iterate", long_step)
+        return jaxreg.fit(*problem("binomial"), family="binomial")
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "_PATIENCE", 0.0)
+    return screen, fit
+
+
+def test_progress_shows_during_one_long_step(terminal):
+    screen, fit = terminal
+    shown, iterate = [], solver.iterate
+    fit(then=lambda *args: shown.append("Fitting" in screen.getvalue()) or iterate(*args))
+    assert shown[0]
+
+
+def test_an_interrupt_leaves_nothing_running(terminal):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    # The whole fit runs on the caller's thread, so nothing is left to run on.
-    token, before = listener.set(interrupt), len(jax.live_arrays())
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            jaxreg.fit(X, rng.random(5000) < 0.5, family="binomial")
-    finally:
-        listener.reset(token)
-    assert ticks == [0] and len(jax.live_arrays()) <= before
+    before = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        terminal[1](then=interrupt)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(5)
+        assert not thread.is_alive()

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 import jaxreg
+from jaxreg.newton import methods, ridge, working_set
+from jaxreg.newton.row_span import RowSpan
+from jaxreg.paths import homotopy, solver
 from jaxreg.paths.plan import ProblemShape, make_plan
+from jaxreg.paths.regression import LiveColumns
 from tests.conditions import newton_error
 from tests.reference import FAMILIES, error, extras, optimum, problem
 
@@ -55,8 +59,98 @@ def table(family, m, n, seed):
     return Z * 10 ** rng.uniform(-1, 1, n) + 20 * (rng.random(n) < 0.2), 1.0 * y
 
 
-# Hessians for each lane; one shared; working sets; and more columns than rows.
 SHAPES = {"small": (200, 12), "tall": (1500, 40), "many": (400, 140), "wide": (40, 300)}
+
+
+@pytest.fixture
+def routes(monkeypatch):
+    """The names of those that have run."""
+    ran = set()
+
+    def spy(owner, name, route):
+        original = getattr(owner, name)
+
+        def noted(*args, **options):
+            ran.add(route(*args) if callable(route) else route)
+            return original(*args, **options)
+
+        monkeypatch.setattr(owner, name, noted)
+
+    def hessian(problem, method, *_):
+        return "own" if method.own_matrices else "shared" if method.price else "products"
+
+    spy(solver, "iterate", hessian)
+    spy(working_set, "check", "working set")
+    spy(homotopy, "lasso_path", "homotopy")
+    spy(ridge, "solve", "closed form")
+    spy(RowSpan, "expand", "row span")
+    spy(LiveColumns, "expand", "live columns")
+    spy(methods, "principal_axes", "principal axes")
+    return ran
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("family", "shape", "penalty", "expected"),
+    [
+        ("gaussian", "tall", "l2", {"closed form"}),
+        ("gaussian", "wide", "l2", {"closed form", "row span"}),
+        ("gaussian", "small", "l1", {"homotopy"}),
+        ("binomial", "small", "l1", {"own"}),
+        ("binomial", "tall", "l1", {"shared"}),
+        ("binomial", "many", "l2", {"shared"}),
+        ("binomial", "many", "l1", {"working set"}),
+        ("multinomial", "wide", "l2", {"shared", "row span"}),
+    ],
+)
+def test_each_shape_takes_its_route(family, shape, penalty, expected, routes):
+    X, y = table(family, *SHAPES[shape], seed=len(family) + len(shape))
+    jaxreg.fit_path(X, y, [30, 10], family=family, penalty=penalty)
+    assert expected <= routes and "products" not in routes
+
+
+def embeddings(m, n, classes):
+    """Rows of length 1 whose principal axes differ much in scale."""
+    rng = np.random.default_rng(0)
+    y = np.arange(m) % classes
+    X = (0.4 * rng.normal(size=(classes, n))[y] + rng.normal(size=(m, n))) / np.arange(1, n + 1)
+    X = X @ np.linalg.qr(rng.normal(size=(n, n)))[0] + 0.1 * rng.normal(size=n)
+    return X / np.linalg.norm(X, axis=1, keepdims=True), y
+
+
+def softmax_gradient(X, y, theta, lam):
+    """Over lam times the largest slope, which bounds a relative error in the slopes."""
+    errors = softmax(theta[0] + X @ theta[1:], axis=1) - np.eye(theta.shape[1])[y]
+    gradient = (X - X.mean(0)).T @ errors + lam * theta[1:]
+    return abs(gradient).max() / (lam * abs(theta[1:]).max())
+
+
+@pytest.mark.parametrize("given", ["array", "stream"])
+def test_a_linear_probe_past_the_size_of_any_matrix(given, routes):
+    X, y = embeddings(900, 140, 30)
+    data = (X, y) if given == "array" else (jaxreg.Stream(lambda: iter([(X, y)])), None)
+    model = jaxreg.fit(*data, 0.1, family="multinomial")
+    assert routes == {"products", "principal axes"} and model.theta.size > 4096
+    assert softmax_gradient(X, y, model.theta, 0.1) < 1e-6
+
+
+def test_a_linear_probe_inside_jit(x64):
+    X, y = embeddings(900, 140, 30)
+    found = jaxreg.solve(X, y, 0.1, family="multinomial")
+    assert found.converged and softmax_gradient(X, y, np.asarray(found.theta), 0.1) < 1e-6
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("penalty", ["l1", "l2"])
+def test_empty_sparse_columns_are_left_out(penalty, routes):
+    X, y = problem("binomial", 300, 600)
+    X *= np.random.default_rng(0).random(X.shape) < 0.05
+    places = np.arange(600) * 500
+    spread = sparse.csr_array(X) @ sparse.csr_array((np.ones(600), (range(600), places)))
+    wide, narrow = (jaxreg.fit(x, y, 1, family="binomial", penalty=penalty) for x in (spread, X))
+    assert "live columns" in routes and np.count_nonzero(wide.coef) == np.count_nonzero(narrow.coef)
+    assert_allclose(wide.coef[places], narrow.coef, atol=1e-6)
+    assert wide.df == pytest.approx(narrow.df)
 
 
 @pytest.mark.parametrize("ratio", [0.0, 0.5, 1.0])

@@ -138,3 +138,20 @@ def test_the_derivative_with_many_columns():
     X, y = X - X.mean(0), y - y.mean()
     inverse = np.linalg.inv(X @ X.T + 50 * np.eye(20))
     assert_allclose(slope, -X[:, 0] @ inverse @ inverse @ y, rtol=1e-6)
+
+
+@pytest.mark.parametrize("lam", [0.01, 10.0])
+def test_a_wide_ridge_keeps_its_gradient_in_float32(lam):
+    rng = np.random.default_rng(0)
+    X, y, query = rng.normal(0.5, 1, (25, 512)).clip(0), rng.normal(size=25), rng.normal(size=512)
+
+    def by_woodbury(X):
+        Z = X - X.mean(0)
+        return query @ Z.T @ jnp.linalg.solve(Z @ Z.T + lam * jnp.eye(25), y - y.mean())
+
+    def ours(X):
+        return np.float32(query) @ jaxreg.solve(X, np.float32(y), lam).theta[1:]
+
+    found, truth = jax.grad(ours)(np.float32(X)), jax.grad(by_woodbury)(X)
+    assert found.dtype == np.float32
+    assert np.linalg.norm(found - truth) < 1e-4 * np.linalg.norm(truth)

@@ -30,14 +30,14 @@ PURE = {
 @pytest.mark.parametrize("name", PURE)
 def test_vmap_over_y_lam_and_weights(name):
     X, y = problem("binomial")
-    lanes = np.array([y, 1 - y]), np.array([1.0, 4.0]), np.random.default_rng(0).random((2, 500))
+    batch = np.array([y, 1 - y]), np.array([1.0, 4.0]), np.random.default_rng(0).random((2, 500))
 
     def function(y, lam, weights):
         return PURE[name](X, y, lam, weights=weights)
 
-    together = jax.jit(jax.vmap(function))(*lanes)
+    together = jax.jit(jax.vmap(function))(*batch)
     assert together.dtype == np.float32 and not jax.config.jax_enable_x64
-    assert_allclose(together, [function(*lane) for lane in zip(*lanes, strict=True)], atol=2e-4)
+    assert_allclose(together, [function(*each) for each in zip(*batch, strict=True)], atol=2e-4)
 
 
 @pytest.mark.parametrize("name", PURE)

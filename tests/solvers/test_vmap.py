@@ -1,4 +1,4 @@
-"""A `vmap` shares one X, and gives each lane its own answer."""
+"""A `vmap` shares one X, and gives each fit its own answer."""
 
 from functools import partial
 
@@ -9,10 +9,11 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.loops import when
 from tests.reference import optimum, problem
 
 pytestmark = pytest.mark.usefixtures("x64")
-LANES, M, N = 200, 4000, 50  # X takes 1.6 MB
+FITS, M, N = 200, 4000, 50  # X takes 1.6 MB
 LOGISTIC = {"family": "binomial"}
 
 
@@ -32,14 +33,14 @@ LOGISTIC = {"family": "binomial"}
 def test_many_lanes_need_no_copy_of_x_each(function, mapped):
     (X, y), rng = problem("binomial", M, N), np.random.default_rng(0)
     fixed = {"y": y, "weights": None, "factor": None}
-    lanes = rng.random((LANES, N if mapped == "factor" else M))
+    batch = rng.random((FITS, N if mapped == "factor" else M))
 
-    def one(X, lane):
-        given = fixed | {mapped: lane}
+    def one(X, each):
+        given = fixed | {mapped: each}
         penalty = jaxreg.L2(factor=given["factor"])
         return function(X, given["y"], 2.0, weights=given["weights"], penalty=penalty)
 
-    program = jax.jit(jax.vmap(one, (None, 0))).lower(X, lanes).compile()
+    program = jax.jit(jax.vmap(one, (None, 0))).lower(X, batch).compile()
     assert program.memory_analysis().temp_size_in_bytes < 150e6
 
 
@@ -48,9 +49,9 @@ def test_bootstrapped_lassos_are_the_fits_to_their_rows():
     counts = rng.multinomial(M, np.full(M, 1 / M), 23).astype(float)
     fits = jax.vmap(lambda w: jaxreg.solve(X, y, 200.0, penalty="l1", weights=w))(counts)
     assert fits.converged.all()
-    for lane in (0, 11, 22):
+    for each in (0, 11, 22):
         assert_allclose(
-            fits.theta[lane], optimum(X, y, 200, ratio=1, weights=counts[lane]), atol=1e-7
+            fits.theta[each], optimum(X, y, 200, ratio=1, weights=counts[each]), atol=1e-7
         )
 
 
@@ -69,3 +70,20 @@ def test_taking_turns_changes_no_value_or_derivative(width):
     turns = partial(in_turns, plain, width=lambda _: width)
     assert_allclose(table(turns, shared), table(plain, shared))
     assert_allclose(*(jax.grad(lambda s, f=f: table(f, s).sum())(shared) for f in (turns, plain)))
+
+
+def test_a_branch_that_no_fit_needs_is_not_run():
+    ran = []
+
+    def one(x):
+        def costly():
+            jax.debug.callback(lambda: ran.append(1))
+            return 2 * x
+
+        return when(x > 5, costly, x)
+
+    program = jax.jit(jax.vmap(jax.vmap(one)))
+    assert program(np.ones((2, 2))).tolist() == [[1, 1], [1, 1]] and not ran
+    assert program(np.array([[1.0, 6], [2, 3]])).tolist() == [[1, 12], [2, 3]] and ran
+    # A loop of at most one turn would also pass that, yet XLA may lift pure work out of a loop.
+    assert " conditional(" in program.lower(np.ones((2, 2))).compile().as_text()

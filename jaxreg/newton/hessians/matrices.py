@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxreg.linalg import dense
-from jaxreg.linalg.arrays import Array, epsilon, namespace
+from jaxreg.linalg.arrays import Array, any_in_row, epsilon, namespace
 from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.loops import repeat, zeros_like_result
@@ -55,7 +55,9 @@ class Matrices(NamedTuple):
 
         def some(rows: Array) -> Step:
             lam = problem.lam if len(problem.lam) == 1 else problem.lam[rows]
-            return self.select(rows)._solve(problem, lam, NewtonSystem._make(part[rows] for part in system))
+            return self.select(rows)._solve(
+                problem, lam, NewtonSystem._make(part[rows] for part in system)
+            )
 
         if namespace(*system) is not np:
             if fits <= (width := room_for(3 * size**2, system.rhs.dtype)):
@@ -107,7 +109,7 @@ def _by_cholesky(
         ).clip(0)
         factors = Factors.of(stack, total, free, jitter)
         growth = xp.where(free & ~factors.flat, diagonal / factors.pivots, 0).max(1, keepdims=True)
-        flat = (factors.flat & free).any(1, keepdims=True)
+        flat = any_in_row(factors.flat & free)
         # A ridge gives up there. Its whitened Hessian can tell a small eigenvalue from 0.
         floor = xp.where(flat & problem.penalty.traits.ridge, np.nan, problem.eps * growth)
         step = Step(direction=factors.solve(rhs, 10 * noise), floor=floor, singular=flat)

@@ -15,7 +15,7 @@ from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 from jaxreg.objective.penalties.traits import Curvature
 
-# Newton's method leaves about the square of a step, so a solve may leave as much, within this range.
+# Newton's method leaves about the square of a step, so a solve may leave as much, in this range.
 _FORCING = 0.03, 0.2
 # Where no ridge bounds the error, a coefficient is taken to keep this share of its curvature
 # whatever the others do. That is an estimate, which nearly collinear columns can defeat.
@@ -47,7 +47,7 @@ class Products(NamedTuple):
         ridge = problem.lam.min() * problem.penalty.l2 + ~problem.is_slope
         on_host = namespace(point.theta) is np and problem.family.lipschitz is not None
         rough = on_host and not problem.family.needs_damping and ridge.min() > _OUTWEIGHS_FLOAT32
-        hessian = problem.loss.linearized(point.theta, point.damping, rough)
+        hessian = problem.loss.linearized(point.theta, point.damping, bool(rough))
         diagonal = above_zero(hessian.diagonal, problem.eps)
         return cls(hessian=hessian, diagonal=diagonal, axes=axes, limit=limit, patient=patient)
 

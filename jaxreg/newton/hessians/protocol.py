@@ -13,7 +13,7 @@ class Step(NamedTuple):
 
 
 class NewtonSystem(NamedTuple):
-    """(H + the penalty's curvature at theta) x = rhs among the free entries, and x = 0 elsewhere."""
+    """(H + the penalty's curvature at theta) x = rhs on the free entries, and x = 0 elsewhere."""
 
     theta: Array
     gradient: Array  # of the loss
@@ -23,15 +23,14 @@ class NewtonSystem(NamedTuple):
 
 
 class Hessian(Protocol):
+    @property
+    def diagonal(self) -> Array: ...
+
     def solve(self, problem: ScaledProblem, system: NewtonSystem) -> Step: ...
 
 
 class Multiplying(Hessian, Protocol):
-    """One that a proximal subproblem can use."""
-
-    @property
-    def diagonal(self) -> Array:
-        """Above 0."""
+    """One that a proximal subproblem can use. Its diagonal is above 0."""
 
     @property
     def cheap(self) -> bool:

@@ -13,7 +13,7 @@ from jaxreg.newton.state import Point
 
 
 def whiten(problem: ScaledProblem, point: Point) -> Whitening:
-    """A basis in which a single fit's Hessian is I: by Cholesky, or if that is unsound, from rows."""
+    """A basis in which one fit's Hessian is I: by Cholesky, or if that is unsound, from rows."""
     assert point.hessians is not None
     xp, ridge, hessian = namespace(point.hessians), problem.penalty.l2, point.hessians[0]
     diagonal = problem.lam[0] * ridge + ~problem.live.any(0)
@@ -48,8 +48,14 @@ class Whitened(NamedTuple):
     def of(cls, problem: ScaledProblem, point: Point, rotate: bool) -> "Whitened":
         basis, excess, singular = whiten(problem, point)
         factors = Pencil.of(basis, problem.penalty.l2, problem.lam[0, 0], rotate)
-        rotated, diagonal = singular & False | rotate, dense.diagonal_of(point.hessians)  # type: ignore[arg-type]
-        return cls(factors, excess=excess, singular=singular, rotated=rotated, diagonal=diagonal)
+        assert point.hessians is not None
+        return cls(
+            pencil=factors,
+            excess=excess,
+            singular=singular,
+            rotated=namespace(basis).asarray(rotate),
+            diagonal=dense.diagonal_of(point.hessians),
+        )
 
     def reaches(self, lam: Array, eps: float) -> Array:
         """Whether a step for this lam is worth taking."""

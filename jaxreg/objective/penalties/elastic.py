@@ -8,7 +8,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.arrays import Array, absolute, namespace
 from jaxreg.objective.penalties.traits import Curvature, Traits
 
 # One number, or a column with one for each row of theta.
@@ -68,7 +68,9 @@ class PenaltyTerm:
         xp, total = namespace(theta, step), self.l2 * step * (theta + step / 2)
         if self.l1 is not None:
             end = theta + step
-            total += self.l1 * xp.where(theta * end > 0, xp.sign(end) * step, abs(end) - abs(theta))
+            total += self.l1 * xp.where(
+                theta * end > 0, xp.sign(end) * step, absolute(end) - absolute(theta)
+            )
         return (lam * total).sum(-1)
 
     def gradient(self, theta: Array, lam: Lam) -> Array:
@@ -118,7 +120,7 @@ class PenaltyTerm:
 
     def critical_lams(self, theta: Array, gradient: Array) -> Array:
         """For each coefficient at rest at theta, the lam below which the loss would move it."""
-        xp, size = namespace(theta, gradient), abs(gradient)
+        xp, size = namespace(theta, gradient), absolute(gradient)
         if self.bounds is not None:
             size *= xp.where(gradient > 0, theta > self.bounds[0], theta < self.bounds[1])
         return size / (self.kink + np.finfo(size.dtype).tiny)

@@ -22,7 +22,6 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.programs import can_receive, has_room, note_shape, room_for
 from jaxreg.objective.families import BaseFamily
 from jaxreg.paths.plan import Plan
-from jaxreg.paths.progress import listener
 from jaxreg.paths.regression import ExplicitRows
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.inputs import Batch, Features, is_sparse
@@ -89,7 +88,6 @@ def blocks(source: Source, size: int) -> Iterator[Batch]:
     for batch in source.batches():
         rows = np.flatnonzero(batch.weights)
         for start in range(0, len(rows), size):
-            listener.get()(0)
             part = slice(start, start + size)
             yield batch.pick(part if len(rows) == len(batch.y) else rows[part])
 

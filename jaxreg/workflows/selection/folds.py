@@ -41,7 +41,6 @@ def _moments_by_blocks(job: PreparedFit, splits: Partition) -> dict[int, Moments
         order, ends = folds.argsort(kind="stable"), np.bincount(folds).cumsum()
         for fold, rows in enumerate(np.split(order, ends[:-1])):
             for start in range(0, len(rows), _ROWS_AT_ONCE):
-                listener.get()(0)
                 piece = batch.pick(rows[start : start + _ROWS_AT_ONCE])
                 new = placement.gram_moments(piece, job.family, job.plan, _ROWS_AT_ONCE)
                 parts[fold] = merge([parts[fold], new]) if fold in parts else new

@@ -4,6 +4,7 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.inference.at_fit import inverse_root
+from jaxreg.linalg.arrays import absolute
 from jaxreg.newton.losses import Linearization
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.paths.optimum import lam_max, optimum
@@ -41,16 +42,18 @@ def _prox_range(problem: ScaledProblem, share: float) -> tuple[float, float]:
     """From the lam past which a proximal step from the null model changes no more."""
     null = problem.null[None]
     gradient = problem.loss.evaluate(null).gradient
-    low, high = abs(gradient).max() * np.array([1 / _SEARCHED, _SEARCHED])
+    low, high = absolute(gradient).max() * np.array([1 / _SEARCHED, _SEARCHED])
 
     def step(lam: float) -> np.ndarray:
         return np.asarray(problem.penalty.violation(null, gradient, lam))[0, problem.is_slope]
 
     limit = step(high)
-    slack = _SETTLED * abs(step(low) - limit).max() * limit.any()
+    slack = _SETTLED * absolute(step(low) - limit).max() * limit.any()
     for _ in range(_BISECTIONS):
         middle = (low * high) ** 0.5
-        low, high = (low, middle) if abs(step(middle) - limit).max() <= slack else (middle, high)
+        low, high = (
+            (low, middle) if absolute(step(middle) - limit).max() <= slack else (middle, high)
+        )
     # One that never reaches 0 may shrink as ridge does, over twice as many decades.
     return high, high * share ** (1 + limit.any())
 
@@ -109,7 +112,7 @@ def _estimated_spectrum(problem: ScaledProblem, aspect: float) -> tuple[float, f
     for _ in range(_POWER_ITERATIONS):
         v = root * times((root * v / np.sqrt((v * v).sum()))[None])[0]
     largest = max(np.sqrt((v * v).sum()), diagonal.max())
-    return largest, float(np.median(diagonal[ridge > 0])) * max(aspect, 0.1)
+    return float(largest), float(np.median(diagonal[ridge > 0])) * max(aspect, 0.1)
 
 
 def automatic_lams(regression: Regression, has_offset: bool) -> np.ndarray:
