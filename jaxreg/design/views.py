@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -28,6 +28,8 @@ class MatrixView(HostMatrix):
     shift: np.ndarray  # (n,)
     inv_scale: np.ndarray  # (n + 1,)
 
+    fits_that_repay_picking: ClassVar[int] = 1
+
     @staticmethod
     def of(X: Stored) -> "MatrixView":
         n = X.shape[1]
@@ -50,7 +52,7 @@ class MatrixView(HostMatrix):
         return type(self)(self._columns(columns), self.shift[columns], inv_scale)
 
     def matvec(self, theta: Array) -> np.ndarray:
-        if len(theta) > 1 and self.x.shape[1] > _MANY_COLUMNS:
+        if self.x.shape[1] > _MANY_COLUMNS and len(theta) >= self.fits_that_repay_picking:
             used = np.flatnonzero(theta[:, 1:].any(0))
             if len(used) < _FEW_USED * self.x.shape[1]:
                 return self.take(used).matvec(theta[:, np.append(0, used + 1)])
@@ -166,6 +168,7 @@ class DenseMatrix(MatrixView):
 
 class SparseMatrix(MatrixView):
     x: sparse.csr_array
+    fits_that_repay_picking = 2  # since that reads every entry
 
     @classmethod
     def without_large_means(cls, X: sparse.csr_array) -> Self:

@@ -143,6 +143,11 @@ class Regression:
             live[self.mirrors] = False
         return np.flatnonzero(np.tile(live, self.family.n_outputs * self.joined))
 
+    def reweighted(self, factors: np.ndarray) -> "Regression":
+        """With each row's weight multiplied by its factor, and the same penalty."""
+        design = self.design().for_fits(factors)
+        return replace(self, design=lambda: design, moments=design.moments(self.plan.gram))
+
     @cached_property
     def reduced(self) -> tuple["Regression", RowSpan | LiveColumns | None]:
         """The same fitted values from fewer columns, where the data allow that."""

@@ -1,12 +1,13 @@
 """Bootstrap samples and subsamples, as weights on one X."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
 
 from jaxreg.objective.status import Status
 from jaxreg.paths.fits import Fits
+from jaxreg.paths.optimum import optimum
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.reweighted import Reweighted
 from jaxreg.workflows import dispersion
@@ -27,23 +28,28 @@ def _as_a_batch(
     """What fits many draws at once, if they differ in no more than weights and columns' sds."""
     if job.has_gaps or dispersion.was_estimated(job) or alone.full.code.any():
         return None
-    full, standardized, span = alone.full.theta[0], job.standardized, None
-    # A draw's rows lie in the span of all. Standardizing would give each draw another span.
+    # Standardizing would give each draw another span.
     ridge = regression.penalty.traits.ridge and regression.penalty.penalized.all() and alone.lam > 0
-    if regression.plan.compress and ridge and not standardized.any():
-        regression, span = regression.compressed
-        full, standardized = (
-            np.asarray(span.narrowed(full)),
-            np.zeros(regression.penalty.size, bool),
-        )
-    batch = Reweighted(regression, standardized, np.array([alone.lam]))
+    if regression.plan.compress and ridge and not job.standardized.any():
+        return None if job.family.couples_rows else partial(_in_the_span, regression, alone)
+    batch = Reweighted(regression, job.standardized, np.array([alone.lam]))
 
     def fits(factors: np.ndarray) -> Fits:
-        each = batch.fits(factors, slack=np.ones(len(factors)), full=full)
-        found = Fits._make(map(np.concatenate, zip(*each, strict=True)))
-        return found if span is None else found._replace(theta=np.asarray(span.expand(found.theta)))
+        return _joined(batch.fits(factors, slack=np.ones(len(factors)), full=alone.full.theta[0]))
 
     return fits if batch.can_serve else None
+
+
+def _in_the_span(regression: Regression, alone: Alone, factors: np.ndarray) -> Fits:
+    """A draw's rows lie in the span of all, which is found once."""
+    narrow, span = regression.compressed
+    lam, guide = np.array([[alone.lam]]), np.asarray(span.narrowed(alone.full.theta))
+    found = _joined(optimum(narrow.reweighted(own), lam, guide) for own in factors)
+    return found._replace(theta=np.asarray(span.expand(found.theta)))
+
+
+def _joined(parts: Iterable[Fits]) -> Fits:
+    return Fits._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _on_its_rows(job: PreparedFit, counts: np.ndarray) -> PreparedFit:
