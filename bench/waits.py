@@ -90,13 +90,18 @@ def _glum_path(frame, y):
     from glum import GeneralizedLinearRegressor
 
     options = {"family": "poisson", "l1_ratio": L1_RATIO, "alpha_search": True}
-    model = GeneralizedLinearRegressor(alpha=FACTOR_LAMS / len(y), **options).fit(frame, y)
+    model = GeneralizedLinearRegressor(alpha=list(FACTOR_LAMS / len(y)), **options).fit(frame, y)
     return np.c_[model.intercept_path_, model.coef_path_]
 
 
 def _factor_costs(frame, y, path):
-    X = sparse.csr_array(pd.get_dummies(frame, sparse=True).astype("Sparse[float]").sparse.to_coo())
-    eta, b = path[:, 0] + X @ path[:, 1:].T, path[:, 1:]
+    b, eta, done = path[:, 1:], path[:, 0], 0
+    for _, column in frame.items():
+        if column.dtype == "category":
+            eta = eta + b.T[done + column.cat.codes.to_numpy(int)]
+            done += len(column.cat.categories)
+        else:
+            eta, done = eta + np.outer(column, b[:, done]), done + 1
     penalty = (L1_RATIO * abs(b) + (1 - L1_RATIO) * b**2 / 2).sum(1)
     return (np.exp(eta) - y[:, None] * eta).sum(0) + FACTOR_LAMS * penalty
 

@@ -19,6 +19,8 @@ from jaxreg.paths.solver import Solver, may_have_run_off
 _LEAST_SPARE, _SPARE_SHARE = 32, 0.25
 # It also takes up to so many whose critical lam has reached this share of lam.
 _MOST_ENTERING, _NEARLY_ENTERING = 256, 0.8
+# Or as many as the support holds; in a sparse X, whose rare columns are cheap, so many times that.
+_SPARSE_GROWTH = 4
 # So many lams share a Hessian, and fewer if their supports differ. They span at most this ratio.
 _SMOOTH_LAMS, _SELECTING_LAMS = (16, 30), (8, 4)
 _OUTPUTS = 96  # lams times classes. More would share a pass, but start far from their answers.
@@ -124,7 +126,8 @@ class _Path:
         entering = critical > _NEARLY_ENTERING * self.lams[batch[-1], 0]
         if len(self.entries) and not np.delete(chosen | entering, self.entries).any():
             return
-        most = max(min(_MOST_ENTERING, self.setting.rows // 4), used)
+        growth = _SPARSE_GROWTH if self.setting.sparse else 1
+        most = max(min(_MOST_ENTERING, self.setting.rows // 4), growth * used)
         spare = max(_LEAST_SPARE, int(used * _SPARE_SHARE), min(int(entering.sum()), most))
         chosen[np.argpartition(-critical, min(spare, len(chosen) - 1))[:spare]] = True
         self.work_on(np.flatnonzero(with_their_groups(self.problem.penalty, chosen)), len(batch))

@@ -32,6 +32,7 @@ from jaxreg.paths.regression import Regression
 from jaxreg.paths.solver import Solver
 
 _MOST_COEFFICIENTS, _MOST_SPARSE = 1024, 256
+_ROWS_A_COLUMN = 3  # with fewer, the fits' Hessians differ too much to borrow one
 _MOST_STEPS = 40  # a fit that needs more is quicker on its own
 _BORROWED = 0.1  # a step from the full fit's Hessian may be only this share of the error
 _FAR = 3  # a row whose eta has moved further may have kept less than that share of its curvature
@@ -77,7 +78,10 @@ class Reweighted:
         centred = regression.intercept or not self.standardized.any()
         most = _MOST_SPARSE if self.setting.sparse else _MOST_COEFFICIENTS
         small = regression.plan.shape.coefficients <= most and regression.scaling.live.any()
-        return bool(plain and at_hand and centred and small)
+        if not (plain and at_hand and centred and small):
+            return False
+        tall = self.setting.rows > _ROWS_A_COLUMN * self.problem.width
+        return tall or self.setting.has_own_hessians(self.problem)
 
     def fits(
         self, factors: np.ndarray, slack: np.ndarray, full: np.ndarray | None = None

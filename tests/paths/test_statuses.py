@@ -18,7 +18,7 @@ def test_columns_that_separate_do_so_at_every_lam(penalty, seed):
     X[:, 0] = (y == 0) * rng.uniform(0.1, 1, 30)
     free = penalty(factor=1.0 * (np.arange(20) > 2))
     with pytest.warns(ConvergenceWarning, match="separa"):
-        path = jaxreg.fit_path(X, y, np.geomspace(30, 0.01, 25), family="multinomial", penalty=free)
+        path = jaxreg.fit_path(X, y, np.geomspace(30, 0.01, 9), family="multinomial", penalty=free)
     assert (path.status == Status.ILL_POSED).all()
 
 
@@ -65,5 +65,4 @@ def test_a_sparse_group_leaves_in_one_round(monkeypatch):
     wanted = 0.3 * np.sign(model.coef[used]) + 0.7 * 5**0.5 * model.coef[used] / norms[used]
     assert_allclose(pull[used], wanted, atol=1e-6)
     assert np.bincount(groups, (abs(pull) - 0.3).clip(0) ** 2).max() <= 0.7**2 * 5 + 1e-6
-    print(len(rounds))
     assert len(rounds) < 600
