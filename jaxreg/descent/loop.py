@@ -102,7 +102,7 @@ def _run(
     return jax.lax.scan(step, start, jnp.arange(method.steps))
 
 
-class _Call(NamedTuple):
+class _DescentCall(NamedTuple):
     problem: Problem
     lam: Array
     theta: Array
@@ -111,7 +111,7 @@ class _Call(NamedTuple):
 
 
 @kernel("method")
-def _descend_in_turns(call: _Call, method: _Method) -> Descent:
+def _descend_in_turns(call: _DescentCall, method: _Method) -> Descent:
     """Under a `vmap` over weights, each fit holds its own copy of every row-sized temporary."""
     at_once = room_for(_ROW_ARRAYS * call.problem.rows.y.size, call.problem.dtype)
     return in_turns(
@@ -121,7 +121,7 @@ def _descend_in_turns(call: _Call, method: _Method) -> Descent:
     )
 
 
-def _descend(call: _Call, method: _Method) -> Descent:
+def _descend(call: _DescentCall, method: _Method) -> Descent:
     problem, lam, theta, rate, key = call
     problem, with_gram = problem.without_junk(), _uses_gram(problem, method)
     theta, weight = (
@@ -231,6 +231,6 @@ def gradient_descent(
     rate = None if learning_rate is None else as_scalar("learning_rate", learning_rate, dtype)
     size = None if batch_size is None else min(operator.index(batch_size), m)
     method = _Method(steps=int(steps), optimizer=optimizer, batch_size=size, history=bool(history))
-    call = _Call(problem=problem, lam=problem.as_lam(lam), theta=theta, rate=rate, key=key)
+    call = _DescentCall(problem=problem, lam=problem.as_lam(lam), theta=theta, rate=rate, key=key)
     traced = optimizer is not None and holds_tracers(optimizer, theta)
     return _descend(call, method) if traced else _descend_in_turns(call, method)

@@ -47,16 +47,18 @@ def _descend(call: tuple[Problem, Array, Array], steps: int, history: bool) -> O
     problem, lam, theta = call
 
     def one_target(
-        own: ScaledProblem, setting: Setting, lam: Array, guess: Array | None
+        own: ScaledProblem, setting: Setting, lam: Array, warm_start: Array | None
     ) -> Outcome:
-        start = Outcome.blank(better_start(own.at(lam), guess))
+        start = Outcome.blank(better_start(own.at(lam), warm_start))
         unknown = jnp.full((1, 1 + steps * history), jnp.inf, theta.dtype)
         found = solve_batch(own.at(lam), setting, start._replace(history=unknown))
         # J keeps its last value once the fit has ended. Near the end, only rounding can raise it.
         return found._replace(history=jax.lax.cummin(jnp.asarray(found.history), 1) - found.cost)
 
-    def solver(data: ScaledData, m: int, lam: Array, guess: Array | None) -> Outcome:
-        return each_target(one_target, replace(data, formula=Partial(_by_autodiff)), m, lam, guess)
+    def solver(data: ScaledData, m: int, lam: Array, warm_start: Array | None) -> Outcome:
+        return each_target(
+            one_target, replace(data, formula=Partial(_by_autodiff)), m, lam, warm_start
+        )
 
     # The first iteration only evaluates the start. Bad values get no other.
     valid = problem.valid() & ((lam >= 0) & (lam < jnp.inf)).all()

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Layout:
+class RowSplit:
     """The one-axis mesh that rows are spread over, if any."""
 
     mesh: Mesh | AbstractMesh | None = None
@@ -25,7 +25,7 @@ class Layout:
         return 1 if self.mesh is None else self.mesh.size
 
     @classmethod
-    def of(cls, X: Array) -> "Layout":
+    def of(cls, X: Array) -> "RowSplit":
         sharding = jax.typeof(X).sharding
         mesh = sharding.mesh
         if len(mesh.axis_names) != 1 or mesh.size == 1 or len(X) % mesh.size:
@@ -40,7 +40,7 @@ class DeviceRows(NamedTuple):
     y: Array  # (m, targets or classes)
     weights: Array  # (m,)
     offset: Array | None  # (m, 1), or the shape of y
-    layout: Layout = Layout()
+    layout: RowSplit = RowSplit()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -48,7 +48,7 @@ class DeviceRows(NamedTuple):
 
     def pick(self, select: Callable[[Array], Array]) -> "DeviceRows":
         """Some of the rows, on one device."""
-        return jax.tree.map(select, self._replace(layout=Layout()))
+        return jax.tree.map(select, self._replace(layout=RowSplit()))
 
     def net_of_offset(self) -> "DeviceRows":
         """The same problem with no offset, for a loss that depends on eta - y alone."""
@@ -63,7 +63,7 @@ def on_each_device(
     if mesh is None:
         return function(rows, *args)
     axis = mesh.axis_names[0]
-    split, whole, rows = PartitionSpec(axis), PartitionSpec(), rows._replace(layout=Layout())
+    split, whole, rows = PartitionSpec(axis), PartitionSpec(), rows._replace(layout=RowSplit())
     if mesh.axis_types[0] == AxisType.Explicit:
         rows = jax.sharding.reshard(rows, NamedSharding(mesh, split))
 

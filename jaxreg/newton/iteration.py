@@ -14,7 +14,7 @@ from jaxreg.newton.hessians.protocol import Hessian
 from jaxreg.newton.methods import Method
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Shared, Use
-from jaxreg.newton.state import Outcome, Point, Trial
+from jaxreg.newton.state import Outcome, Point, TrialStep
 from jaxreg.newton.stopping import Progress
 from jaxreg.objective.penalties.elastic import stopped
 from jaxreg.objective.status import RUNNING, Status
@@ -27,7 +27,7 @@ _PATIENCE = 4  # most fits have converged by this step, and need no watching bef
 class State(NamedTuple):
     outcome: Outcome
     point: Point
-    trial: Trial
+    trial: TrialStep
     first_cost: Array
     progress: Progress
     use: Use | None  # of a shared Hessian
@@ -44,20 +44,22 @@ def first_state(problem: ScaledProblem, method: Method, start: Array, stale: Arr
     return State(
         outcome=outcome,
         point=Point(theta, cost=outcome.cost, gradient=still, damping=damping, hessians=hessians),
-        trial=Trial(step=still, size=zero, decrease=zero, length=zero + 1, damping=damping),
+        trial=TrialStep(step=still, size=zero, decrease=zero, length=zero + 1, damping=damping),
         first_cost=zero,
         progress=Progress(step=still, cost=outcome.cost, stalls=count, ray_steps=count),
         use=None if method.price is None else use,
     )
 
 
-def _on_trial(problem: ScaledProblem, point: Point, trial: Trial, step: Array) -> Trial:
+def _on_trial(problem: ScaledProblem, point: Point, trial: TrialStep, step: Array) -> TrialStep:
     change = problem.penalty.change(point.theta, step, problem.lam)[:, None]
     size = problem.relative(step, point.theta)
     return trial._replace(step=step, size=size, decrease=-dot(point.gradient, step) - change)
 
 
-def _accelerated(problem: ScaledProblem, point: Point, plain: Trial, memory: Memory) -> Trial:
+def _accelerated(
+    problem: ScaledProblem, point: Point, plain: TrialStep, memory: Memory
+) -> TrialStep:
     """The step with Anderson's correction, if it then still goes downhill."""
     extra, penalty = memory.correction(), problem.penalty
     step = plain.step + extra

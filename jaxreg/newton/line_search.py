@@ -3,7 +3,7 @@
 from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace, ratio
 from jaxreg.linalg.loops import choose, chosen_lazily
 from jaxreg.newton.problem import ScaledProblem
-from jaxreg.newton.state import Point, Trial
+from jaxreg.newton.state import Point, TrialStep
 
 _ARMIJO = 1e-4  # the share of the predicted decrease that a step must achieve
 # Near the optimum the cost is all rounding, so a step this short is judged by the slope at its
@@ -14,7 +14,7 @@ _ABSURD = 10  # where curvature has faded, a step is cut to this many times the 
 LEAST_DAMPING = 0.02  # after a rejected step
 
 
-def _is_better(problem: ScaledProblem, old: Point, new: Point, trial: Trial) -> Array:
+def _is_better(problem: ScaledProblem, old: Point, new: Point, trial: TrialStep) -> Array:
     def gains_unseen() -> Array:
         change = problem.penalty.change(old.theta, trial.step, problem.lam)[:, None]
         short, rounding = trial.length * trial.size < _SHORT, 10 * problem.eps * absolute(old.cost)
@@ -29,7 +29,7 @@ def _is_better(problem: ScaledProblem, old: Point, new: Point, trial: Trial) -> 
     return finite & chosen_lazily(~enough, gains_unseen, enough)
 
 
-def _next_damping(problem: ScaledProblem, trial: Trial, moved: Array) -> Array:
+def _next_damping(problem: ScaledProblem, trial: TrialStep, moved: Array) -> Array:
     """As Levenberg and Marquardt do: up after a rejected step, and down after a good one."""
     less, more = trial.damping / 4, (8 * trial.damping).clip(LEAST_DAMPING, 1)
     if problem.family.needs_damping:
@@ -39,7 +39,9 @@ def _next_damping(problem: ScaledProblem, trial: Trial, moved: Array) -> Array:
     return namespace(moved).where(moved, less, more)
 
 
-def search(problem: ScaledProblem, point: Point, trial: Trial) -> tuple[Point, Trial, Array]:
+def search(
+    problem: ScaledProblem, point: Point, trial: TrialStep
+) -> tuple[Point, TrialStep, Array]:
     """One pass over the data. It also says which fits have moved."""
     xp, own_hessians = namespace(point.theta), point.hessians is not None
     wanted = trial.length

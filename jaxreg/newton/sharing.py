@@ -65,14 +65,14 @@ def refreshed(
     # A fit keeps its own Hessian until it has moved: two that took turns might never do so.
     wants = use.wants & (problem.family.needs_damping | ~use.owns.any())
     stale, rank = namespace(wants).any(wants), wants.cumsum()[:, None]
-    heir = wants & (rank == (rank[-1] + 1) // 2)
+    middle = wants & (rank == (rank[-1] + 1) // 2)
 
     def rebuilt() -> Shared:
-        fit = heir.argmax(0)
+        fit = middle.argmax(0)
         own = Point(point.theta[fit], point.cost[fit], point.gradient[fit], point.damping[fit])
         return Shared.of(problem.select(fit), own, build)
 
-    forgotten = use._replace(owns=heir, memory=Memory.empty(point.theta))
+    forgotten = use._replace(owns=middle, memory=Memory.empty(point.theta))
     shared = rebuilt() if shared is None else when(stale, rebuilt, shared)
     return choose(stale, forgotten, use), shared
 

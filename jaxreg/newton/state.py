@@ -22,7 +22,7 @@ class Point(NamedTuple):
         return cls(theta, cost=zero, gradient=0 * theta, damping=zero, hessians=hessian[None])
 
 
-class Trial(NamedTuple):
+class TrialStep(NamedTuple):
     step: Array
     size: Array  # as the stopping rule measures it
     decrease: Array  # the fall in cost that the whole step predicts, to first order

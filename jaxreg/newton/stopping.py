@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace
 from jaxreg.newton.problem import ScaledProblem
-from jaxreg.newton.state import Point, Trial
+from jaxreg.newton.state import Point, TrialStep
 from jaxreg.objective.status import RUNNING, SEPARABLE, Status
 
 # So many steps in a row must gain nothing, or follow a ray, before a fit gives up.
@@ -38,7 +38,7 @@ class Progress(NamedTuple):
         )
 
 
-def is_idle(problem: ScaledProblem, point: Point, trial: Trial, first_cost: Array) -> Array:
+def is_idle(problem: ScaledProblem, point: Point, trial: TrialStep, first_cost: Array) -> Array:
     """Whether a step that no penalty resists gains next to nothing, as with separable classes."""
     penalty, step = problem.penalty, trial.step
     negligible = (
@@ -70,7 +70,7 @@ def support_error(problem: ScaledProblem, theta: Array) -> Array | float:
 
 
 def verdict(
-    problem: ScaledProblem, residual: Array, trial: Trial, progress: Progress, steps: Array
+    problem: ScaledProblem, residual: Array, trial: TrialStep, progress: Progress, steps: Array
 ) -> Array:
     """Each fit's code. One that has slowed need only meet `tol`."""
     xp, (tol, _, max_steps) = namespace(residual), problem.tolerances

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreg.design.device import DeviceRows, Layout
+from jaxreg.design.device import DeviceRows, RowSplit
 from jaxreg.design.host_matrix import densified
 from jaxreg.linalg.arrays import Array, is_traced, namespace, refuse_jax_sparse
 from jaxreg.linalg.programs import note_shape
@@ -255,7 +255,7 @@ def make_problem(
         y=family.fitted_part(y),
         weights=w,
         offset=as_offset(offset, (m,), columns),
-        layout=Layout(whole=True) if family.couples_rows else Layout.of(X),
+        layout=RowSplit(whole=True) if family.couples_rows else RowSplit.of(X),
     )
     penalty = as_penalty(penalty)
     term = penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty)))

@@ -52,9 +52,13 @@ class _Path:
     """Fits along the axes (lam, weighting)."""
 
     def __init__(
-        self, problem: ScaledProblem, setting: Setting, lams: np.ndarray, guide: np.ndarray | None
+        self,
+        problem: ScaledProblem,
+        setting: Setting,
+        lams: np.ndarray,
+        warm_start: np.ndarray | None,
     ) -> None:
-        self.problem, self.setting, self.lams, self.guide = problem, setting, lams, guide
+        self.problem, self.setting, self.lams, self.warm_start = problem, setting, lams, warm_start
         self.found = ScaledFits.blank(*lams.shape, problem.size)
         self.entries, self.part, self.solver = np.zeros(0, int), problem, Solver([])
 
@@ -84,8 +88,8 @@ class _Path:
         ended = code[batch] == Status.CONVERGED  # on a smaller working set
         if (ended | (code[batch] == Status.MAX_STEPS) & (not may_have_run_off(problem))).all():
             return np.reshape(theta[batch][..., self.entries], (-1, problem.size))
-        if self.guide is not None:
-            return self.guide[batch[:, None], self.entries].repeat(weightings, 0)
+        if self.warm_start is not None:
+            return self.warm_start[batch[:, None], self.entries].repeat(weightings, 0)
         near = starts.neighbours(
             problem, np.setdiff1d(np.flatnonzero(code[:, 0] != RUNNING), batch), batch
         )
@@ -100,7 +104,10 @@ class _Path:
         """From each coefficient's critical lam before the batch, to the same after it."""
         problem, theta = self.problem, self.found.theta[:, 0]
         last = theta[batch[0] - 1] if batch[0] else problem.null
-        known, tried = last[None] if self.guide is None else self.guide[batch], self.entries[:0]
+        known, tried = (
+            last[None] if self.warm_start is None else self.warm_start[batch],
+            self.entries[:0],
+        )
         while True:
             self._screen(known, tried, critical, batch)
             self.fit(batch)
@@ -137,16 +144,16 @@ def solve_path(
     problem: ScaledProblem,
     setting: Setting,
     lams: np.ndarray,
-    guide: np.ndarray | None = None,
+    warm_start: np.ndarray | None = None,
     solver: Solver | None = None,
 ) -> ScaledFits:
-    """Fits for lams of shape (count, weightings), which fall. `guide` holds rough answers."""
-    traits, path = problem.penalty.traits, _Path(problem, setting, lams, guide)
+    """Fits for lams of shape (count, weightings), which fall. `warm_start` holds rough answers."""
+    traits, path = problem.penalty.traits, _Path(problem, setting, lams, warm_start)
     screened = traits.selects and problem.size > FEW_COEFFICIENTS and 0 not in lams and not solver
     screened &= not setting.streamed or setting.gram or problem.size > SQUARE_LIMIT
     batches = _batches(problem, setting, lams, screened)
     if screened:
-        first = problem.null[None] if guide is None else guide[:1]
+        first = problem.null[None] if warm_start is None else warm_start[:1]
         critical = np.asarray(working_set.critical_lams(problem, first)[0][0])
     else:
         path.work_on(np.arange(problem.size), max(map(len, batches)) * lams.shape[1])

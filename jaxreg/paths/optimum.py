@@ -23,21 +23,21 @@ from jaxreg.paths.regression import Regression
 def optimum(
     regression: Regression,
     lams: np.ndarray,
-    guide: np.ndarray | None = None,
+    warm_start: np.ndarray | None = None,
     held_at_zero: np.ndarray | None = None,
 ) -> Fits:
     """Fits for lams of shape (count, 1 or targets), in any order.
 
-    `guide` is a rough theta to start from. At lam 0 other columns may be held at 0.
+    `warm_start` is a rough theta to start from. At lam 0 other columns may be held at 0.
     """
     lams = lams * regression.penalty.penalized.any()
     with np.errstate(all="ignore"):
         if lams.all():
-            return _by_plan(regression, lams, guide)
+            return _by_plan(regression, lams, warm_start)
         free = _unpenalized(regression, held_at_zero)
         if not lams.any():
-            return _by_plan(free, lams, guide)
-        fits = _by_plan(regression, np.where(lams > 0, lams, lams.max()), guide)
+            return _by_plan(free, lams, warm_start)
+        fits = _by_plan(regression, np.where(lams > 0, lams, lams.max()), warm_start)
         for whole, part in zip(fits, _by_plan(free, 0 * lams[:1], None), strict=True):
             np.copyto(whole.T, part.T, where=(lams == 0).T)
         return fits
@@ -55,11 +55,13 @@ def _unpenalized(regression: Regression, held: np.ndarray | None) -> Regression:
     return replace(regression, penalty=penalty, plan=plan)
 
 
-def _by_plan(regression: Regression, lams: np.ndarray, guide: np.ndarray | None) -> Fits:
+def _by_plan(regression: Regression, lams: np.ndarray, warm_start: np.ndarray | None) -> Fits:
     (narrow, span), moments = regression.reduced, regression.moments
-    guide = guide if span is None or guide is None else np.asarray(span.narrowed(guide))
+    warm_start = (
+        warm_start if span is None or warm_start is None else np.asarray(span.narrowed(warm_start))
+    )
     solve = _closed_form if narrow.plan.gram and narrow.penalty.traits.ridge else _each_target
-    found = solve(narrow, lams / moments.weight, guide)
+    found = solve(narrow, lams / moments.weight, warm_start)
     counted = regression if regression.plan.compress else narrow
     short = optima.has_too_few_rows(counted.penalty, counted.scaling.live, lams, moments.n_rows)
     code = optima.with_separation_shared(found.code[..., 0], lams, regression.penalty)
@@ -78,14 +80,18 @@ def _closed_form(regression: Regression, lams: np.ndarray, _: np.ndarray | None)
     return found
 
 
-def _each_target(regression: Regression, lams: np.ndarray, guide: np.ndarray | None) -> ScaledFits:
+def _each_target(
+    regression: Regression, lams: np.ndarray, warm_start: np.ndarray | None
+) -> ScaledFits:
     targets, paths = regression.targets // regression.joined, []
     lams = np.broadcast_to(lams, (len(lams), targets))
-    if guide is not None:
-        guide = np.asarray(regression.scaling.to_scaled(guide)).reshape(len(guide), targets, -1)
+    if warm_start is not None:
+        warm_start = np.asarray(regression.scaling.to_scaled(warm_start)).reshape(
+            len(warm_start), targets, -1
+        )
     for target in range(targets):
         negated, first, back = np.unique(-lams[:, target], return_index=True, return_inverse=True)
-        start = None if guide is None else guide[first, target]
+        start = None if warm_start is None else warm_start[first, target]
         found = _one_target(regression, target, 0.0 - negated, start)
         in_order = np.array_equal(back, np.arange(len(back)))
         paths.append(found if in_order else found.select(back))
@@ -93,7 +99,7 @@ def _each_target(regression: Regression, lams: np.ndarray, guide: np.ndarray | N
 
 
 def _one_target(
-    regression: Regression, target: int, lams: np.ndarray, guide: np.ndarray | None
+    regression: Regression, target: int, lams: np.ndarray, warm_start: np.ndarray | None
 ) -> ScaledFits:
     """For falling lams."""
     whole, entries = regression.scaled(target), regression.free_entries(lams)
@@ -105,7 +111,9 @@ def _one_target(
     if setting.gram and regression.plan.shape.lasso and lams.all():
         found = _by_homotopy(problem, setting, lams)
     else:
-        found = _by_newton(problem, setting, lams, None if guide is None else guide[:, entries])
+        found = _by_newton(
+            problem, setting, lams, None if warm_start is None else warm_start[:, entries]
+        )
     if setting.gram and (failed := found.code[:, 0, 0] != Status.CONVERGED).any():
         # X'X has lost digits that the rows still hold.
         problem = regression.scaled(target, from_rows=True).restricted(entries)
@@ -130,10 +138,10 @@ def _by_homotopy(problem: ScaledProblem, setting: Setting, lams: np.ndarray) -> 
 
 
 def _by_newton(
-    problem: ScaledProblem, setting: Setting, lams: np.ndarray, guide: np.ndarray | None
+    problem: ScaledProblem, setting: Setting, lams: np.ndarray, warm_start: np.ndarray | None
 ) -> ScaledFits:
-    if guide is not None or problem.penalty.traits.convex:
-        return solve_path(problem, setting, lams[:, None], guide)
+    if warm_start is not None or problem.penalty.traits.convex:
+        return solve_path(problem, setting, lams[:, None], warm_start)
     steps, wanted = _from_lam_max(problem, lams)
     return solve_path(problem, setting, steps[:, None]).select(wanted)
 

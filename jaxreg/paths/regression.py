@@ -130,7 +130,7 @@ class Regression:
         return replace(self.data(), family=Gaussian(), penalty=least_norm(self.penalty)).problem()
 
     @cached_property
-    def mirrors(self) -> np.ndarray:
+    def duplicates(self) -> np.ndarray:
         n, scaling = self.penalty.size, self.scaling
         square = self.moments.variance[:n] + (self.moments.mean[:n] - scaling.centre) ** 2
         spread = np.append(0, square**0.5) * scaling.inv_scale
@@ -140,7 +140,7 @@ class Regression:
         """The coefficients that are fitted. Of duplicate columns, a lasso gets only the first."""
         live = np.array(self.scaling.live)
         if self.penalty.traits.selects and lams.all():
-            live[self.mirrors] = False
+            live[self.duplicates] = False
         return np.flatnonzero(np.tile(live, self.family.n_outputs * self.joined))
 
     def reweighted(self, factors: np.ndarray) -> "Regression":

@@ -94,12 +94,12 @@ class Reweighted:
         lams = self.lams[:, None] / (total * regression.moments.weight)
 
         start = None if full is None else np.asarray(regression.scaling.to_scaled(full))
-        guide = None if start is None else start.reshape(1, -1)[:, problem.entries]
+        warm_start = None if start is None else start.reshape(1, -1)[:, problem.entries]
         solver = None
-        if guide is not None and not self.setting.has_own_hessians(problem):
+        if warm_start is not None and not self.setting.has_own_hessians(problem):
             problem = replace(problem, slack=_BORROWED * problem.slack)
-            solver = self._borrowing(guide)
-        found = solve_path(problem, self.setting, lams, guide, solver)
+            solver = self._borrowing(warm_start)
+        found = solve_path(problem, self.setting, lams, warm_start, solver)
         theta = np.asarray(scattered(found.theta * scale, problem.entries, classes * problem.width))
 
         in_play = self._in_play(problem.at(lams[-1]), found.theta)

@@ -50,7 +50,7 @@ def _plain(data: ScaledData, lam: Array) -> tuple[Array, Array]:
     return theta - step, jnp.where(growth.max() * data.eps < _WELL_CONDITIONED, residual, jnp.inf)
 
 
-def _plain_or_whitened(data: ScaledData, m: int, lam: Array, guess: None) -> Outcome:
+def _plain_or_whitened(data: ScaledData, m: int, lam: Array, warm_start: None) -> Outcome:
     data = for_solving(data, with_gram=True)
     theta, residual = _plain(data, lam[0])
     blank = Outcome.blank(theta[None])

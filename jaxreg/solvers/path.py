@@ -22,15 +22,15 @@ _STRIDE = 4  # between the lams of a coarse grid
 _CONTINUATION = 88  # so many steps lead from lam_max to a ten-thousandth of it
 
 
-def better_start(problem: ScaledProblem, guess: Array | None) -> Array:
-    """The guess, unless the null model costs less, or the guess may lie far out on a ray.
+def better_start(problem: ScaledProblem, warm_start: Array | None) -> Array:
+    """The warm start, unless the null model costs less, or it may lie far out on a ray.
 
     There the curvature is lost to rounding, and separable classes could no longer be told.
     """
-    if guess is None:
+    if warm_start is None:
         return problem.null[None]
     penalty, lam = problem.penalty, problem.lam
-    both = jnp.stack([problem.null, penalty.clip(guess * problem.live[0])])
+    both = jnp.stack([problem.null, penalty.clip(warm_start * problem.live[0])])
     null_cost, cost = problem.loss.evaluate(both).value[:, 0] + penalty.value(both, lam)
     better = cost < null_cost
     if not problem.family.shift_invariant:
@@ -59,15 +59,15 @@ def _continued(problem: ScaledProblem, lams: Array) -> Array:
 
 
 def solve_path(
-    problem: ScaledProblem, setting: Setting, lams: Array, guess: Array | None
+    problem: ScaledProblem, setting: Setting, lams: Array, warm_start: Array | None
 ) -> Outcome:
-    """Fits in the order of `lams`. Only a single lam has a `guess`."""
+    """Fits in the order of `lams`. Only a single lam has a `warm_start`."""
     traits, count = problem.penalty.traits, len(lams)
     together = traits.elastic and capacity(problem, setting.rows) == problem.size
     width = (_CPU_WIDTH if on_cpu() else _CARD_WIDTH) if together else 1
     setting = setting._replace(fits=min(count, width))
     if count <= width and traits.convex:
-        start = jnp.tile(better_start(problem.at(lams), guess), (count, 1))
+        start = jnp.tile(better_start(problem.at(lams), warm_start), (count, 1))
         return solve_batch(problem.at(lams), setting, Outcome.blank(start))
 
     lams = lams if traits.convex else _continued(problem, lams)

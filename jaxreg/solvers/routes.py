@@ -1,6 +1,6 @@
 """Choose the route from the shape of the problem, and bring its answer back to the units of X.
 
-lam has shape (lams, 1 or targets, 1), and a guess at theta (targets or classes, n + 1). Fits lie
+lam has shape (lams, 1 or targets, 1), and a warm start (targets or classes, n + 1). Fits lie
 along the axes (lam, target), but for theta: (lam, target or class, n + 1).
 """
 
@@ -24,9 +24,9 @@ from jaxreg.solvers.driver import is_narrow
 from jaxreg.solvers.path import solve_path
 from jaxreg.solvers.scaling import for_solving, scaled
 
-# One target's fits, from its problem, its lams and any guess.
+# One target's fits, from its problem, its lams and any start.
 TargetSolver = Callable[[ScaledProblem, Setting, Array, Array | None], Outcome]
-# All the fits, in standardized coordinates, from the data, the number of rows, lam and any guess.
+# All the fits, in standardized coordinates, from the data, the number of rows, lam and any start.
 Solver = Callable[[ScaledData, int, Array, Array | None], Outcome]
 
 
@@ -37,7 +37,7 @@ def is_wide(problem: Problem) -> bool:
 
 
 def each_target(
-    solver: TargetSolver, data: ScaledData, m: int, lam: Array, guess: Array | None
+    solver: TargetSolver, data: ScaledData, m: int, lam: Array, warm_start: Array | None
 ) -> Outcome:
     n, selects = data.penalty.size, data.penalty.traits.selects
     gram = data.family.quadratic and (is_narrow(m, n) if selects else n < SQUARE_LIMIT)
@@ -45,7 +45,7 @@ def each_target(
     lams = jnp.broadcast_to(lam[..., 0], (len(lam), data.problems))
 
     def one(target: Array | int) -> Outcome:
-        own = None if guess is None else guess.reshape(data.problems, -1)[target]
+        own = None if warm_start is None else warm_start.reshape(data.problems, -1)[target]
         return solver(data.problem(target), setting, lams[:, target], own)
 
     if data.problems == 1:
@@ -53,15 +53,17 @@ def each_target(
     return jax.tree.map(lambda a: a.swapaxes(0, 1), jax.lax.map(one, jnp.arange(data.problems)))
 
 
-def closed_or_iterated(data: ScaledData, m: int, lam: Array, guess: Array | None) -> Outcome:
+def closed_or_iterated(data: ScaledData, m: int, lam: Array, warm_start: Array | None) -> Outcome:
     if data.family.quadratic and data.penalty.traits.ridge and data.penalty.size < SQUARE_LIMIT:
         return ridge.solve(for_solving(data, with_gram=True), lam, ridge.worth_mending(data, lam))
-    return each_target(solve_path, data, m, lam, guess)
+    return each_target(solve_path, data, m, lam, warm_start)
 
 
-def _as_it_is(solver: Solver, data: ScaledData, m: int, lam: Array, guess: Array | None) -> Outcome:
+def _as_it_is(
+    solver: Solver, data: ScaledData, m: int, lam: Array, warm_start: Array | None
+) -> Outcome:
     scaling, penalty, lam = data.scaling, data.penalty, lam / data.scaling.weight
-    found = solver(data, m, lam, None if guess is None else scaling.to_scaled(guess))
+    found = solver(data, m, lam, None if warm_start is None else scaling.to_scaled(warm_start))
     theta, cost = found.theta.reshape(len(lam), len(data.null_intercept), -1), found.cost
     if penalty.traits.bounded:  # bounds may hold a constant column away from 0, at a price
         held = penalty.clip(0 * theta[..., 1:]) * ~scaling.live[1:]
@@ -74,18 +76,18 @@ def _as_it_is(solver: Solver, data: ScaledData, m: int, lam: Array, guess: Array
 
 
 def _under_ridge(
-    solver: Solver, problem: Problem, data: ScaledData, lam: Array, guess: Array | None
+    solver: Solver, problem: Problem, data: ScaledData, lam: Array, warm_start: Array | None
 ) -> Outcome:
     """Where no penalty is in force, the L2 factors only say which optimum has the least norm."""
     rows, m, scaling = problem.rows, problem.rows.shape[0], data.scaling
     data = replace(data, penalty=least_norm(problem.penalty))
     if not is_wide(problem):
-        return _as_it_is(solver, data, m, lam, guess)
+        return _as_it_is(solver, data, m, lam, warm_start)
     z = jnp.where(rows.weights[:, None] > 0, (rows.x - scaling.centre) * scaling.inv_scale[1:], 0)
     span = RowSpan.of(z, data.penalty.l2, scaling, data.eps)
     narrow = replace(problem, rows=rows._replace(x=span.x), penalty=PenaltyTerm(span.ridge))
-    guess = None if guess is None else span.narrowed(guess)
-    found = _as_it_is(solver, scaled(narrow, data.tolerances)[0], m, lam, guess)
+    warm_start = None if warm_start is None else span.narrowed(warm_start)
+    found = _as_it_is(solver, scaled(narrow, data.tolerances)[0], m, lam, warm_start)
     return found._replace(theta=span.expand(found.theta))
 
 
@@ -93,7 +95,7 @@ def optimum(
     problem: Problem,
     lam: Array,
     limits: Tolerances,
-    guess: Array | None,
+    warm_start: Array | None,
     may_vanish: bool,
     solver: Solver = closed_or_iterated,
 ) -> Outcome:
@@ -101,11 +103,11 @@ def optimum(
     (data, finite), penalty, m = scaled(problem, limits), problem.penalty, problem.rows.shape[0]
     lam = jnp.where(penalty.penalized.any(), lam, 0)
     if penalty.traits.ridge:
-        found = _under_ridge(solver, problem, data, lam, guess)
+        found = _under_ridge(solver, problem, data, lam, warm_start)
     elif not may_vanish:
-        found = _as_it_is(solver, data, m, lam, guess)
+        found = _as_it_is(solver, data, m, lam, warm_start)
     else:
-        penalized = _as_it_is(solver, data, m, jnp.where(lam > 0, lam, lam.max() + 1), guess)
+        penalized = _as_it_is(solver, data, m, jnp.where(lam > 0, lam, lam.max() + 1), warm_start)
 
         def with_unpenalized() -> Outcome:
             zero = jnp.zeros((1, 1, 1), lam.dtype)

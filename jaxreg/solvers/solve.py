@@ -38,17 +38,17 @@ class _Call(NamedTuple):
     problem: Problem
     lam: Array  # (lams, 1 or targets, 1)
     limits: Tolerances
-    guess: Array | None
+    warm_start: Array | None
 
 
 @kernel("may_vanish")
 def _checked_fits(call: _Call, may_vanish: bool) -> Outcome:
     """Bad values get harmless stand-ins, so that they cost no time and spoil no other fit."""
-    problem, lam, limits, guess = call
+    problem, lam, limits, warm_start = call
     good, sound = (lam >= 0) & (lam < jnp.inf), problem.penalty.valid()
     penalty = jax.tree.map(lambda part: jnp.where(sound, part, 0), problem.penalty)
     lam = jnp.where(good, lam, jnp.where(good, lam, 1).max())
-    fits = optimum(replace(problem.folded(), penalty=penalty), lam, limits, guess, may_vanish)
+    fits = optimum(replace(problem.folded(), penalty=penalty), lam, limits, warm_start, may_vanish)
     return fits._replace(
         code=jnp.where(good & problem.valid(), fits.code, int(Status.INVALID_INPUT))
     )
@@ -107,12 +107,12 @@ def solve(
     >>> solution.theta.round(3).tolist(), bool(solution.converged)
     ([1.0, 1.0], True)
     """
-    problem, guess = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
+    problem, warm_start = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
     call = _Call(
         problem=problem,
         lam=problem.as_lam(lam),
         limits=Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps),
-        guess=None if theta is None else guess,
+        warm_start=None if theta is None else warm_start,
     )
     return _solve_one(call, _may_vanish(problem, lam))
 
@@ -146,5 +146,7 @@ def sweep(
             f"got shape {grid.shape}."
         )
     limits = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
-    call = _Call(problem=problem, lam=grid.reshape(len(grid), -1, 1), limits=limits, guess=None)
+    call = _Call(
+        problem=problem, lam=grid.reshape(len(grid), -1, 1), limits=limits, warm_start=None
+    )
     return _solve(call, _may_vanish(problem, lams))

@@ -42,7 +42,7 @@ def _chosen_fit(trial: Trial, chosen: np.ndarray) -> Fits:
     # One more step gives the digits that `fit` would have, where that costs no pass of a stream.
     rough = found.residual.max() > job.tolerances(path=False).inner_tol and trial.blend == 1
     if rough and not (found.code.any() or job.plan.streamed):
-        polished = job.optima(lams[chosen][None], guide=found.theta)
+        polished = job.optima(lams[chosen][None], warm_start=found.theta)
         if not polished.code.any():
             found = polished
             fits.theta[chosen], fits.residual[chosen] = found.theta, found.residual

@@ -61,7 +61,7 @@ def estimated(
     return job, job.reported(fits, np.array([[lam]]))
 
 
-def _as_guide(fits: Fits) -> np.ndarray | None:
+def _as_warm_start(fits: Fits) -> np.ndarray | None:
     """From far out along a ray, separation could no longer be told."""
     return None if (fits.code == SEPARABLE).any() else fits.theta
 
@@ -76,15 +76,15 @@ def by_turns(
             "NegativeBinomial(dispersion)."
         )
     lams, tol = np.array([[lam]]), fit.tolerances(path=False).tol
-    job, guide = (
+    job, warm_start = (
         (fit.with_family(NegativeBinomial(1.0)), None)
         if last is None
-        else (last[0], _as_guide(last[1]))
+        else (last[0], _as_warm_start(last[1]))
     )
     for _ in range(_MOST_TURNS):
-        fits = job.optima(lams, guide=guide)
+        fits = job.optima(lams, warm_start=warm_start)
         before, after = job.family.dispersion, _most_likely(job, fits.theta[0])  # type: ignore[attr-defined]
-        guide = _as_guide(fits)
+        warm_start = _as_warm_start(fits)
         # A coefficient with no estimate leaves the means, and so the dispersion, well defined.
         failed = np.isin(fits.code, (Status.MAX_STEPS, Status.DIVERGED)).any()
         # What matters is the change in each row's variance, mean * (1 + dispersion * mean).

@@ -251,7 +251,7 @@ class PreparedFit:
         self,
         lams: np.ndarray,
         path: bool = False,
-        guide: np.ndarray | None = None,
+        warm_start: np.ndarray | None = None,
         regression: Regression | None = None,
     ) -> Fits:
         """Fits for lams of shape (count, 1 or targets), whose statuses have yet to be reported.
@@ -260,7 +260,9 @@ class PreparedFit:
         """
         self.check_room(len(lams))
         regression = regression or self.regression(path or len(lams) > 1)
-        return optimum(regression, lams, guide, None if lams.all() else self.held(unpenalized=True))
+        return optimum(
+            regression, lams, warm_start, None if lams.all() else self.held(unpenalized=True)
+        )
 
     def reported(self, fits: Fits, lams: np.ndarray, where: str = "") -> Fits:
         """The fits, after an error or a warning for any that did not converge."""

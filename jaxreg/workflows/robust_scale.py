@@ -41,12 +41,16 @@ def settled(fit: PreparedFit) -> PreparedFit:
         raise ValueError(
             "Huber's delta is found for one target. Fit them one at a time, or pass Huber(delta)."
         )
-    delta, n, guide = _delta(fit, None) or 1.0, fit.encoding.features, None
+    delta, n, warm_start = _delta(fit, None) or 1.0, fit.encoding.features, None
     if n <= _MOST_COLUMNS and fit.moments.n_rows >= _ROWS_A_COLUMN * (n + 1):
         pilot, least = fit.without_penalty(), _EXACT * delta
         for _ in range(_MOST_TURNS):
-            guide = pilot.with_family(Huber(delta)).optima(np.zeros((1, 1)), guide=guide).theta
-            before, delta = delta, max(_delta(fit, guide[0]), least)
+            warm_start = (
+                pilot.with_family(Huber(delta))
+                .optima(np.zeros((1, 1)), warm_start=warm_start)
+                .theta
+            )
+            before, delta = delta, max(_delta(fit, warm_start[0]), least)
             if abs(delta - before) <= _SETTLED * before:
                 break
     return fit.with_family(Huber(delta))

@@ -61,7 +61,7 @@ def test_duplicates_that_a_bound_holds_are_unique():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("n", [6, 200])
 @pytest.mark.parametrize("name", ["gaussian", "binomial", "multinomial"])
-def test_the_first_of_mirror_columns_takes_the_whole_effect(name, n, kind):
+def test_the_first_of_duplicate_columns_takes_the_whole_effect(name, n, kind):
     X, y = problem(name, n=n)
     X[:, 0] = X[:, 0] > 0
     X[:, 3], X[:, 4], X[:, 5] = 1 - X[:, 0], -X[:, 1], X[:, 1]
@@ -80,7 +80,7 @@ def test_a_two_level_factor_uses_its_first_level():
     assert model.cv.path.coef[:, 0].any() and not model.cv.path.coef[:, 1].any()
 
 
-def test_mirrors_with_other_prices_or_bounds_stay_apart():
+def test_duplicates_with_other_prices_or_bounds_stay_apart():
     X, y = problem()
     X[:, 5] = X[:, 0]
     cheaper = fit(X, y, 5.0, penalty=L1(factor=[1, 1, 1, 1, 1, 0.5])).coef
@@ -107,7 +107,7 @@ def test_sparse_ridge_on_columns_of_every_scale(name, m, n, span):
         assert error(model.theta, np.r_[0, truth], X) < 1e-6
 
 
-def test_the_levels_of_a_large_factor_are_no_mirrors():
+def test_the_levels_of_a_large_factor_are_no_duplicates():
     level = np.repeat(np.arange(8000), 4)
     X = sparse.csr_array((np.ones(32_000), (np.arange(32_000), level)))
     y = 1.0 * np.random.default_rng(0).integers(0, 2, 32_000)
@@ -116,7 +116,7 @@ def test_the_levels_of_a_large_factor_are_no_mirrors():
     assert_allclose(model.coef, (total - total.clip(-1, 1)) / 4, atol=1e-6)
 
 
-def test_mirrors_do_not_hold_up_a_rough_fit():
+def test_duplicates_do_not_hold_up_a_rough_fit():
     X, y = problem("binomial", n=200)
     with pytest.warns(ConvergenceWarning, match="did not converge"):
         fit(np.c_[X, X[:, :5]], y, 1.0, family="binomial", penalty="l1", max_steps=2)

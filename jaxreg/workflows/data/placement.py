@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxreg.design.block import Block
-from jaxreg.design.device import DeviceRows, Layout
+from jaxreg.design.device import DeviceRows, RowSplit
 from jaxreg.design.device_sparse import DeviceSparseMatrix
 from jaxreg.design.host import HostDesign
 from jaxreg.design.host_matrix import densified
@@ -159,7 +159,7 @@ def _on_device(batch: Batch, family: BaseFamily, mesh: Mesh | None, rows: int) -
         y=_put(y, mesh, rows, y[0] if len(y) else 1),
         weights=_put(batch.weights, mesh, rows),
         offset=None if offset is None else _put(offset, mesh, rows),
-        layout=Layout(mesh),
+        layout=RowSplit(mesh),
     )
     return DeviceDesign.of(placed)
 

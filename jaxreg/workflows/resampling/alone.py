@@ -32,7 +32,7 @@ class Alone:
             draw.scored_only = False
             if dispersion.was_estimated(self.job):
                 return dispersion.by_turns(draw, lam, (draw, self.full) if warm else None)[1]
-            return draw.optima(np.array([[lam]]), guide=self.full.theta if warm else None)
+            return draw.optima(np.array([[lam]]), warm_start=self.full.theta if warm else None)
         except NoFiniteFit as error:
             self.causes.append(str(error).partition(". ")[0])
             return self.failed(1)

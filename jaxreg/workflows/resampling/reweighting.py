@@ -43,8 +43,8 @@ def _as_a_batch(
 def _in_the_span(regression: Regression, alone: Alone, factors: np.ndarray) -> Fits:
     """A draw's rows lie in the span of all, which is found once."""
     narrow, span = regression.compressed
-    lam, guide = np.array([[alone.lam]]), np.asarray(span.narrowed(alone.full.theta))
-    found = _joined(optimum(narrow.reweighted(own), lam, guide) for own in factors)
+    lam, warm_start = np.array([[alone.lam]]), np.asarray(span.narrowed(alone.full.theta))
+    found = _joined(optimum(narrow.reweighted(own), lam, warm_start) for own in factors)
     return found._replace(theta=np.asarray(span.expand(found.theta)))
 
 

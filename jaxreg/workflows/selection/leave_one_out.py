@@ -56,7 +56,7 @@ def _ridge(regression: Regression, source: Source, lams: np.ndarray, scorer: Sco
 
 
 def _refitted(
-    fit: PreparedFit, owner: int, position: int, lams: np.ndarray, guide: np.ndarray | None
+    fit: PreparedFit, owner: int, position: int, lams: np.ndarray, warm_start: np.ndarray | None
 ) -> np.ndarray:
     """theta at each lam, without the row at that position in the process `owner`."""
     here = position if cluster.process(fit.mesh) == owner else -1
@@ -65,7 +65,7 @@ def _refitted(
         return batch._replace(weights=batch.weights * (batch.position != here))
 
     others = fit.reweighted(fit.source.map(without_row))
-    fits = others.optima(lams[:, None], path=True, guide=guide)
+    fits = others.optima(lams[:, None], path=True, warm_start=warm_start)
     return others.reported(fits, lams[:, None], " with a row left out").theta
 
 
@@ -115,8 +115,8 @@ def _score_by_refits(
     for owner, by_row in enumerate(cluster.gather(fit.mesh, places)):
         for position, own in by_row.items():
             chosen = sorted(own)
-            guide = None if theta is None else theta[chosen]
-            refits = _refitted(fit, owner, position, lams[chosen], guide)
+            warm_start = None if theta is None else theta[chosen]
+            refits = _refitted(fit, owner, position, lams[chosen], warm_start)
             if owner != cluster.process(fit.mesh):
                 continue
             row = rows[position]
@@ -140,7 +140,7 @@ def _approximate(
     """`regression` and `source` may be the fit's own in the span of its rows."""
     scaled = np.asarray(regression.scaling.to_scaled(theta)).reshape(len(lams), fit.targets, -1)
     mean, se = np.full((2, len(lams), fit.targets), np.nan)
-    unscored, guide = np.zeros(len(lams), bool), theta if source is fit.source else None
+    unscored, warm_start = np.zeros(len(lams), bool), theta if source is fit.source else None
     mean[:] = -np.inf if scorer.metric.larger_is_better else np.inf  # for those with no score
     for stretch in np.split(np.argsort(-lams), range(_LAMS_AT_ONCE, len(lams), _LAMS_AT_ONCE)):
         scorers, doubtful = {}, list[_Doubtful]()
@@ -152,7 +152,7 @@ def _approximate(
             scorers[at, target], doubtful = own, doubtful + found * (not unscored[at])
             listener.get()(1)
         with uncounted():
-            _score_by_refits(fit, lams, guide, doubtful, scorers)
+            _score_by_refits(fit, lams, warm_start, doubtful, scorers)
         for (at, target), own in scorers.items():
             if not unscored[at]:
                 score = own.result()

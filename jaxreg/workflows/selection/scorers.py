@@ -15,7 +15,7 @@ class _HeldOutRows:
         raise TypeError("A scorer given as metric= can pass X to the estimator, but not read it.")
 
 
-class _Regressor(RegressorMixin, BaseEstimator):
+class _KnownValues(RegressorMixin, BaseEstimator):
     def __init__(self, mean: np.ndarray) -> None:
         self.mean = mean
 
@@ -23,7 +23,7 @@ class _Regressor(RegressorMixin, BaseEstimator):
         return self.mean[:, 0]
 
 
-class _Classifier(ClassifierMixin, BaseEstimator):
+class _KnownClasses(ClassifierMixin, BaseEstimator):
     def __init__(self, mean: np.ndarray, eta: np.ndarray, classes: np.ndarray) -> None:
         self.mean, self.eta, self.classes_ = mean, eta, classes
 
@@ -51,9 +51,9 @@ def scored(
         {"sample_weight": weights} if np.ptp(weights) else {},
     )
     if classes is None or (y % 1).any():  # proportions are scored as numbers
-        estimator, truth = _Regressor(mean), y[:, 0]
+        estimator, truth = _KnownValues(mean), y[:, 0]
     else:
-        estimator = _Classifier(mean, eta, classes)
+        estimator = _KnownClasses(mean, eta, classes)
         truth = classes[y.argmax(1) if family.n_outputs > 1 else y[:, 0].astype(int)]
     try:
         return scorer(estimator, _HeldOutRows(), truth, **weighted), 0.0
