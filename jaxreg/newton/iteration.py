@@ -82,7 +82,7 @@ class _Curvature(NamedTuple):
 def _own_curvature(problem: ScaledProblem, method: Method, point: Point) -> _Curvature:
     return _Curvature(
         hessian=method.build(problem, point),
-        exact=point.damping >= 0,
+        exact=namespace(point.cost).ones(point.cost.shape, bool),
         understated=_damped(problem, point.damping),
     )
 

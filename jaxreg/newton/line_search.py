@@ -14,6 +14,10 @@ _ABSURD = 10  # where curvature has faded, a step is cut to this many times the 
 LEAST_DAMPING = 0.02  # after a rejected step
 
 
+def longest_step(problem: ScaledProblem, theta: Array) -> Array:
+    return _ABSURD * (largest(theta) + problem.unit)
+
+
 def _is_better(problem: ScaledProblem, old: Point, new: Point, trial: TrialStep) -> Array:
     def gains_unseen() -> Array:
         change = problem.penalty.change(old.theta, trial.step, problem.lam)[:, None]
@@ -46,7 +50,7 @@ def search(
     xp, own_hessians = namespace(point.theta), point.hessians is not None
     wanted = trial.length
     if not problem.family.shift_invariant:
-        excess = ratio(largest(trial.step), _ABSURD * (largest(point.theta) + problem.unit))
+        excess = ratio(largest(trial.step), longest_step(problem, point.theta))
         trial = trial._replace(length=xp.minimum(trial.length, 1 / excess.clip(1)))
     theta = problem.penalty.clip(point.theta + trial.length * trial.step)
     loss, gradient, hessians = problem.loss.evaluate(theta, trial.damping if own_hessians else None)

@@ -32,7 +32,7 @@ class Setting(NamedTuple):
     sparse: bool = False
     streamed: bool = False
     unpenalized: bool = False  # lam is 0
-    compiled: bool = False  # so it may be
+    compiled: bool = False  # so lam and the penalty's factors are not known, and may be 0
 
     def has_own_hessians(self, problem: ScaledProblem) -> bool:
         traits, size = problem.penalty.traits, problem.size
@@ -97,8 +97,11 @@ def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method
             return [Method(shared.build, own_matrices=True)]
         return [Method(Matrices.of, own_matrices=True), *[shared] * traits.ridge]
     dense_path = setting.fits > 1 and not setting.sparse
-    # Products need the rows at hand, and a penalty that keeps their system well conditioned.
+    # Products need the rows at hand. Only a factor tells collinear or separating free columns.
     must_factor = setting.gram or setting.streamed or setting.unpenalized or traits.known_by_prox
+    must_factor |= not setting.compiled and bool(
+        (problem.is_slope & ~problem.penalty.penalized).any()
+    )
     if must_factor or size <= (_FACTORED_ON_A_PATH if dense_path else _FACTORED):
         return [shared]
     return [by_products(problem, setting, patient=False), shared]

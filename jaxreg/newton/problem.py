@@ -53,6 +53,11 @@ class ScaledProblem:
         return self.tolerances.inner_tol * self.slack
 
     @property
+    def is_returned(self) -> Array:
+        """For each fit, whether the user sees it. One that is only scored has slack."""
+        return self.slack <= 1
+
+    @property
     def unpenalized(self) -> Array:
         """For each fit, the slopes that nothing holds back."""
         return self.live & self.is_slope & ~(self.penalty.penalized & (self.lam > 0))

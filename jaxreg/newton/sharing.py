@@ -1,9 +1,8 @@
 """One Hessian for many fits and iterations: how far it can be trusted, and when to refresh it."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
-
-import numpy as np
 
 from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
 from jaxreg.linalg.loops import choose, when
@@ -46,7 +45,7 @@ class Shared(NamedTuple):
         unheld = (
             problem.is_slope & (theta != 0) & (problem.penalty.gradient(theta, problem.lam) == 0)
         )
-        fading = xp.exp((largest(drift * unheld) / _FADING_DRIFT).clip(max=-np.log(problem.eps)))
+        fading = xp.exp((largest(drift * unheld) / _FADING_DRIFT).clip(max=-math.log(problem.eps)))
         return xp.minimum(by_lam, 1 + (largest(drift) / _SMALL_DRIFT) ** 2) * fading
 
 

@@ -22,6 +22,13 @@ class Neighbours(NamedTuple):
     nearest: Array  # marks the one to use alone if the rest cannot be trusted
 
 
+def lam_max(problem: ScaledProblem, at_rest: Array) -> Array:
+    """The least lam at which no penalized coefficient would leave this point."""
+    gradient = problem.loss.evaluate(at_rest[None]).gradient[0]
+    critical = problem.penalty.critical_lams(at_rest, gradient)
+    return namespace(critical).where(problem.penalty.kink > 0, critical, 0).max()
+
+
 def schedule(segments: list[np.ndarray], width: int, stride: int) -> list[np.ndarray]:
     """Batches of ranks. A segment has a coarse grid, a stride apart, and then ever finer ones."""
     batches: list[np.ndarray] = []

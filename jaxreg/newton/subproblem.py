@@ -16,7 +16,7 @@ from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace
 from jaxreg.linalg.loops import chosen_lazily, repeat
 from jaxreg.newton.hessians.matrices import Matrices
 from jaxreg.newton.hessians.protocol import Hessian, Multiplying, NewtonSystem, Step
-from jaxreg.newton.line_search import LEAST_DAMPING
+from jaxreg.newton.line_search import LEAST_DAMPING, longest_step
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
@@ -24,7 +24,7 @@ _FORCING = 0.2  # a penalty that curves is solved until its KKT violation has fa
 _MARGIN = 0.1  # a step of this share of the tolerance ends the search
 _OVERSHOOT = 1.5  # a proximal step lowers the model while this is under 2
 _BACKTRACK = 0.25
-_SHORTEST_PROJECTION = 0.01  # a shorter step goes straight to the first kink
+_FURTHEST = 16  # after the whole step, a search goes at most so many times as far as the first kink
 _LEAST_ROUNDS, _ROUNDS_AN_ENTRY = 30, 2  # each may have to enter, and to leave
 
 
@@ -106,7 +106,7 @@ def _projected_search(model: _Model, place: _Place, step: Array) -> tuple[_Place
         # An elastic net is sure to fall up to the first kink. A tiny change is all rounding.
         doubtful = length > first if traits.elastic else length * size > problem.eps**0.5
         again = chosen_lazily(doubtful, lambda: model.rise(place, new) > 0, doubtful)
-        shorter = length * _BACKTRACK * ((length > _SHORTEST_PROJECTION) | (length <= first))
+        shorter = xp.minimum(length * _BACKTRACK, _FURTHEST * first)
         shorter = xp.maximum(shorter, xp.where(length > first, first, 0))
         return _Length(again, xp.where(again, shorter, length), new)
 
@@ -197,6 +197,8 @@ def _by_rounds(
 
     def going(last: _Round) -> Array:
         going = last.going & (last.number < _LEAST_ROUNDS + _ROUNDS_AN_ENTRY * problem.size)
+        # Where curvature has faded, the model may fall without end. The line search would cut that.
+        going &= largest(last.place.x - theta) < longest_step(problem, theta)
         if hessian.cheap:
             return going
         # Rounds that read the rows are few, until the model is worth solving.

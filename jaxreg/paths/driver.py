@@ -134,7 +134,7 @@ class _Path:
         if len(self.entries) and not np.delete(chosen | entering, self.entries).any():
             return
         growth = _SPARSE_GROWTH if self.setting.sparse else 1
-        most = max(min(_MOST_ENTERING, self.setting.rows // 4), growth * used)
+        most = max(min(max(_MOST_ENTERING, growth * used), self.setting.rows // 4), used)
         spare = max(_LEAST_SPARE, int(used * _SPARE_SHARE), min(int(entering.sum()), most))
         chosen[np.argpartition(-critical, min(spare, len(chosen) - 1))[:spare]] = True
         self.work_on(np.flatnonzero(with_their_groups(self.problem.penalty, chosen)), len(batch))

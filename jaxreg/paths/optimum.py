@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.linalg.arrays import SQUARE_LIMIT, Array
+from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton import optima, ridge
 from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledProblem
-from jaxreg.newton.starts import LAM_STEP
+from jaxreg.newton.starts import LAM_STEP, lam_max
 from jaxreg.objective.penalties.elastic import least_norm
-from jaxreg.objective.status import Status
+from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.paths import homotopy, ties
 from jaxreg.paths.driver import solve_path
 from jaxreg.paths.fits import Fits, ScaledFits
@@ -66,7 +66,7 @@ def _by_plan(regression: Regression, lams: np.ndarray, warm_start: np.ndarray | 
     short = optima.has_too_few_rows(counted.penalty, counted.scaling.live, lams, moments.n_rows)
     code = optima.with_separation_shared(found.code[..., 0], lams, regression.penalty)
     code = np.asarray(optima.final_code(code, found.singular[..., 0] | short))
-    theta = restored(narrow, found.theta.reshape(len(lams), -1, narrow.penalty.size + 1))
+    theta = restored_in_place(narrow, found.theta.reshape(len(lams), -1, narrow.penalty.size + 1))
     theta = theta if span is None else np.asarray(span.expand(theta))
     return Fits(theta, *(a.repeat(narrow.joined, 1) for a in (found.residual[..., 0], code)))
 
@@ -119,11 +119,30 @@ def _one_target(
         problem = regression.scaled(target, from_rows=True).restricted(entries)
         setting, start = setting._replace(gram=False), found.theta[failed, 0]
         found.put(failed, _by_newton(problem, setting, lams[failed], start))
+    in_doubt = problem.size > SQUARE_LIMIT or (found.code == Status.MAX_STEPS).any()
+    if in_doubt and lams.all() and _is_separable(problem, setting):
+        found.code[:] = SEPARABLE
     if len(entries) < whole.size:
         found = found._replace(theta=np.asarray(scattered(found.theta, entries, whole.size)))
     if setting.unpenalized and problem.penalty.traits.ridge and problem.size <= SQUARE_LIMIT:
         return found  # its factorization has seen to any ties
     return ties.with_least_norm(lambda: regression.squares, whole, bool(lams.all()), found)
+
+
+def _is_separable(problem: ScaledProblem, setting: Setting) -> bool:
+    """Only the unpenalized columns can separate, so a small fit to them alone tells."""
+    free = np.flatnonzero(~problem.penalty.penalized)
+    if (
+        not problem.is_slope[free].any()
+        or len(free) > SQUARE_LIMIT
+        or problem.family.shift_invariant
+    ):
+        return False
+    part = problem.restricted(free)
+    found = solve_path(part, setting._replace(fits=1, unpenalized=True), np.zeros((1, 1)))
+    # One long step may leap past the ray, to where all is lost in rounding.
+    leapt = found.code == Status.MAX_STEPS and part.loss.saturates(found.theta[0])
+    return bool(found.code == SEPARABLE or leapt)
 
 
 def _by_homotopy(problem: ScaledProblem, setting: Setting, lams: np.ndarray) -> ScaledFits:
@@ -146,23 +165,16 @@ def _by_newton(
     return solve_path(problem, setting, steps[:, None]).select(wanted)
 
 
-def lam_max(problem: ScaledProblem, at_rest: Array) -> float:
-    """The least lam at which no penalized coefficient would leave this point."""
-    gradient = problem.loss.evaluate(at_rest[None]).gradient[0]
-    critical = problem.penalty.critical_lams(at_rest, gradient)
-    return float(critical[problem.penalty.kink > 0].max(initial=0))
-
-
 def _from_lam_max(problem: ScaledProblem, lams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Small steps from lam_max, which define a concave penalty's answer, and where `lams` are."""
-    edges = np.append(max(lam_max(problem, problem.null), lams[0]), lams)
+    edges = np.append(max(float(lam_max(problem, problem.null)), lams[0]), lams)
     counts = np.ceil(np.log(edges[1:] / edges[:-1]) / np.log(LAM_STEP)).clip(1).astype(int)
     steps = [np.geomspace(edges[at], lam, counts[at] + 1)[1:] for at, lam in enumerate(lams)]
     return np.concatenate(steps), counts.cumsum() - 1
 
 
-def restored(regression: Regression, theta: np.ndarray) -> np.ndarray:
-    """`optima.restored`, in place. Only the columns in use are touched."""
+def restored_in_place(regression: Regression, theta: np.ndarray) -> np.ndarray:
+    """As `optima.restored`. Only the columns in use are touched."""
     scaling, penalty = regression.scaling, regression.penalty
     used = np.flatnonzero(theta[..., 1:].any((0, 1)) | (penalty.clip(np.zeros(penalty.size)) != 0))
     kept = np.append(0, used + 1)

@@ -11,7 +11,7 @@ from jaxreg.newton.methods import methods
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.objective.penalties.elastic import least_norm
 from jaxreg.objective.status import RUNNING, SEPARABLE, Status
-from jaxreg.paths.optimum import restored
+from jaxreg.paths.optimum import restored_in_place
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.solver import Solver
 
@@ -57,7 +57,7 @@ def refits(regression: Regression, theta: np.ndarray) -> np.ndarray:
     scaled = np.array(plain.scaling.to_scaled(theta)).reshape(len(theta), plain.targets, -1)
     for target in range(plain.targets):
         _refit_path(plain, plain.scaled(target), scaled[:, target])
-    return restored(plain, scaled.reshape(theta.shape))
+    return restored_in_place(plain, scaled.reshape(theta.shape))
 
 
 def blended(theta: np.ndarray, unpenalized: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ from jaxreg.newton.state import Point
 from jaxreg.paths import ties
 from jaxreg.paths.driver import solve_path
 from jaxreg.paths.fits import Fits
-from jaxreg.paths.optimum import restored
+from jaxreg.paths.optimum import restored_in_place
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.solver import Solver
 
@@ -107,7 +107,7 @@ class Reweighted:
         if start is not None and solver is not None and not regression.family.quadratic:
             lost |= self._have_moved_far(rows, theta[0], start)
         code = np.asarray(final_code(found.code, found.singular | lost))
-        theta = restored(regression, theta.reshape(lams.size, classes, -1))
+        theta = restored_in_place(regression, theta.reshape(lams.size, classes, -1))
         theta = theta.reshape(*lams.shape, classes, -1)
         return [
             Fits(theta=theta[:, at], residual=found.residual[:, at], code=code[:, at])

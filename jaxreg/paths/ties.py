@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator, dot
 from jaxreg.linalg.cg import conjugate_gradients
+from jaxreg.linalg.pencil import Whitening
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.hessians.whitened import whiten
 from jaxreg.newton.problem import ScaledProblem
@@ -68,11 +69,18 @@ def _has_flat_direction(squares: ScaledProblem) -> bool:
     return size > eps**0.5 and dot(lost, times(lost)).item() < eps**0.7 * size
 
 
-def _excess(squares: ScaledProblem) -> Array | None:
-    """See `Whitening`. None if the columns are not collinear."""
+def _whitening(squares: ScaledProblem) -> Whitening:
     origin = np.zeros(squares.size)
-    whitening = whiten(squares, Point.with_hessian(origin[None], squares.loss.hessian(origin)))
-    return whitening.excess if whitening.singular else None
+    return whiten(squares, Point.with_hessian(origin[None], squares.loss.hessian(origin)))
+
+
+def _unresolved(problem: ScaledProblem, columns: Whitening, found: ScaledFits) -> ScaledFits:
+    """A plain Cholesky factor takes nearly collinear columns for collinear, and hides its error."""
+    error = problem.eps * float((columns.basis**2).sum(0).max())
+    if problem.penalty.traits.ridge or error <= problem.tolerances.tol * problem.slack.max():
+        return found
+    code = np.where(found.code == Status.CONVERGED, Status.MAX_STEPS, found.code)
+    return found._replace(residual=np.maximum(found.residual, error), code=code)
 
 
 def _movable(problem: ScaledProblem, theta: Array) -> Array:
@@ -90,7 +98,7 @@ def with_least_norm(
 
     With too many such columns to factor, they stay where they are.
     """
-    free = (problem.live[0] & ~(problem.penalty.penalized & in_force))[: problem.width]
+    free = np.asarray(problem.live[0] & ~(problem.penalty.penalized & in_force))[: problem.width]
     if free[1:].sum() < 2:
         return found
     if free.sum() > SQUARE_LIMIT:
@@ -98,18 +106,22 @@ def with_least_norm(
         return found._replace(singular=found.singular | flat)
 
     @cache
-    def excess(columns: bytes) -> Array | None:
-        chosen = np.frombuffer(columns, bool)
-        return (
-            _excess(squares().restricted(np.flatnonzero(chosen))) if chosen[1:].sum() > 1 else None
-        )
+    def whitening(columns: bytes) -> Whitening:
+        return _whitening(squares().restricted(np.flatnonzero(np.frombuffer(columns, bool))))
 
+    def excess(chosen: np.ndarray) -> Array | None:
+        """See `Whitening`. None if the columns are not collinear."""
+        collinear = chosen[1:].sum() > 1 and whitening(chosen.tobytes()).singular
+        return whitening(chosen.tobytes()).excess if collinear else None
+
+    if not problem.penalty.traits.bounded:  # a bound may hold such columns
+        found = _unresolved(problem, whitening(free.tobytes()), found)
     thetas, singular = np.array(found.theta), np.array(found.singular)
     for at in np.flatnonzero(found.code == Status.CONVERGED):
         theta, own = thetas[at, 0], free
-        if problem.penalty.traits.bounded and excess(free.tobytes()) is not None:
-            own = free & _movable(problem, theta).reshape(-1, len(free)).all(0)
-        if (along := excess(own.tobytes())) is not None:
+        if problem.penalty.traits.bounded and excess(free) is not None:
+            own = free & np.reshape(_movable(problem, theta), (-1, len(free))).all(0)
+        if (along := excess(own)) is not None:
             moved, singular[at] = theta.reshape(-1, len(free)).copy(), True
             moved[:, own] -= matmul(moved[:, own], along.T)
             inside = problem.penalty.clip(moved.ravel())

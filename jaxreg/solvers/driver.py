@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.arrays import Array, any_in_row
 from jaxreg.linalg.loops import choose, repeat, when, zeros_like_result
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton import working_set
@@ -73,8 +73,8 @@ def _on_all(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome
     found = _newton(problem, first, start)
     if not others:
         return found
-    # Only a factorization tells collinear columns.
-    again = (found.code == Status.MAX_STEPS) | (problem.unpenalized.sum(1, keepdims=True) > 1)
+    # Only now is it known whether there are free columns, which `methods` would have factored.
+    again = (found.code == Status.MAX_STEPS) | any_in_row(problem.unpenalized)
     return when(again, lambda: choose(again, _newton(problem, others[0], start), found), found)
 
 

@@ -51,9 +51,7 @@ def _batches(problem: ScaledProblem, count: int, width: int) -> tuple[np.ndarray
 
 def _continued(problem: ScaledProblem, lams: Array) -> Array:
     """With lams that fall from lam_max in small steps, which define a concave penalty's answer."""
-    gradient = problem.loss.evaluate(problem.null[None]).gradient[0]
-    critical = problem.penalty.critical_lams(problem.null, gradient)
-    top = jnp.where(problem.penalty.kink > 0, critical, 0).max()
+    top = starts.lam_max(problem, problem.null)
     steps = top * LAM_STEP ** jnp.arange(_CONTINUATION, dtype=lams.dtype)
     return jnp.append(lams, jnp.maximum(steps, lams.min()))
 

@@ -1,5 +1,6 @@
 """Fits whose status was hard to get right."""
 
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -66,3 +67,38 @@ def test_a_sparse_group_leaves_in_one_round(monkeypatch):
     assert_allclose(pull[used], wanted, atol=1e-6)
     assert np.bincount(groups, (abs(pull) - 0.3).clip(0) ** 2).max() <= 0.7**2 * 5 + 1e-6
     assert len(rounds) < 600
+
+
+def with_a_year(degree, penalty):
+    """Fits with its raw powers and with centred ones, all unpenalized, beside many columns."""
+    rng = np.random.default_rng(0)
+    X, year = rng.normal(size=(2500, 560)), rng.uniform(1990, 2020, 2500)
+    y = X[:, 9] + np.sin(year / 5) + rng.logistic(size=2500) > 0
+    penalty = penalty(factor=1.0 * (np.arange(560) >= degree))
+    for centre in (0, 2005):
+        X[:, :degree] = (year[:, None] - centre) ** np.arange(1, degree + 1)
+        model = jaxreg.fit(X, y, 0.1, family="binomial", penalty=penalty)
+        yield model.status, model.predict(X)
+
+
+def test_a_ridge_resolves_the_powers_of_a_year():
+    (status, raw), (_, centred) = with_a_year(3, jaxreg.L2)
+    assert status == Status.CONVERGED
+    assert_allclose(raw, centred, atol=1e-6)
+
+
+def test_a_lasso_says_that_it_cannot_resolve_them():
+    with pytest.warns(ConvergenceWarning, match="collinear"):
+        (raw, _), (centred, _) = with_a_year(4, jaxreg.L1)
+    assert (raw, centred) == (Status.MAX_STEPS, Status.CONVERGED)
+
+
+@pytest.mark.parametrize(("n", "classes"), [(60, 10), (150, 30)])
+def test_a_free_column_that_separates_one_of_many_classes(n, classes):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(600, n)), rng.integers(classes, size=600)
+    X[:, 0] = np.isin(np.arange(600), np.flatnonzero(y == 1)[:3])
+    penalty = jaxreg.L2(factor=1.0 * (np.arange(n) > 0))
+    with pytest.warns(ConvergenceWarning, match="separa"):
+        model = jaxreg.fit(X, y, 10, family="multinomial", penalty=penalty)
+    assert model.status == Status.ILL_POSED

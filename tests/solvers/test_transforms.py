@@ -91,3 +91,14 @@ def test_a_captured_array_is_not_rounded_for_fit():
     )
     with pytest.raises(TypeError, match="solve"):
         jax.jit(lambda lam: jaxreg.fit(X, y, lam))(1.0)
+
+
+@pytest.mark.parametrize("penalty", ["l2", "l1", "group", "mcp"])
+@pytest.mark.parametrize("shape", [(60, 5), (2000, 700), (30, 400)])
+def test_float32_stays_so_where_float64_is_allowed(shape, penalty, x64):
+    def cost(X, y):
+        lams = np.float32([3, 1])
+        return jaxreg.sweep(X, y, lams, family="binomial", penalty=penalty).theta.sum()
+
+    data = (jax.ShapeDtypeStruct(each, "float32") for each in (shape, shape[:1]))
+    assert jax.eval_shape(jax.grad(cost), *data).dtype == np.float32

@@ -17,9 +17,10 @@ from jaxreg.objective.penalties.traits import Curvature
 
 # Newton's method leaves about the square of a step, so a solve may leave as much, in this range.
 _FORCING = 0.03, 0.2
-# Where no ridge bounds the error, a coefficient is taken to keep this share of its curvature
-# whatever the others do. That is an estimate, which nearly collinear columns can defeat.
-_OWN_CURVATURE = 0.02
+# Where no ridge bounds the error, a coefficient is taken to keep a share of its curvature whatever
+# the others do: this much if the fit is only scored, and next to none if it is returned. Conjugate
+# gradients then go on until they have found even nearly collinear columns.
+_OWN_CURVATURE, _LEAST_OWN_CURVATURE = 0.02, 1e-5
 _MARGIN = 0.3  # the last solve leaves this share of the tolerance
 _OUTWEIGHS_FLOAT32 = 1e-5  # a ridge above this hides float32's rounding of a bounded curvature
 _JITTER = 1e-4  # a preconditioner need not resolve smaller eigenvalues
@@ -98,8 +99,10 @@ class Products(NamedTuple):
         ridge, rhs = problem.lam * problem.penalty.l2, problem.centring()(rhs)
         # A fit that is returned counts on its ridge alone, as does one whose loss may be flat.
         crowded = 2 * free.sum(1, keepdims=True) > problem.rows * problem.loss.classes
-        by_ridge = (ridge > 0) & (crowded | (problem.slack == 1))
-        least = scale * xp.where(by_ridge, ridge, ridge + _OWN_CURVATURE * self.diagonal)
+        returned = problem.is_returned & problem.is_slope
+        lowest = max(_LEAST_OWN_CURVATURE, problem.eps**0.33)  # float32's rounding would be all
+        own = xp.where(returned, lowest * self.diagonal, _OWN_CURVATURE * self.diagonal)
+        least = scale * xp.where((ridge > 0) & (crowded | returned), ridge, ridge + own)
         first = dot(rhs, precondition(rhs))
 
         def error(search: Search) -> Array:
@@ -115,4 +118,4 @@ class Products(NamedTuple):
 
         end = conjugate_gradients(times, rhs, precondition, solved, self.limit)
         floor = error(end) if self.patient else xp.where(end.going, np.nan, error(end))
-        return Step(end.x, floor=floor, singular=floor < 0)
+        return Step(end.x, floor=floor, singular=xp.zeros(floor.shape, bool))

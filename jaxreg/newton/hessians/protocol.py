@@ -8,7 +8,7 @@ from jaxreg.newton.problem import ScaledProblem
 
 class Step(NamedTuple):
     direction: Array
-    floor: Array  # a relative error that its size cannot show
+    floor: Array  # a relative error that its size cannot show; NaN if this Hessian has failed
     singular: Array  # whether the Hessian is
 
 

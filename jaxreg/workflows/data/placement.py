@@ -92,14 +92,6 @@ def blocks(source: Source, size: int) -> Iterator[Batch]:
             yield batch.pick(part if len(rows) == len(batch.y) else rows[part])
 
 
-def dense_on_host(batch: Batch, rows: np.ndarray) -> Batch:
-    """Some rows, which leave a device a block at a time."""
-    size = block_rows(batch.X.shape[1], Source.of(batch))
-    parts = (batch.X[part] for part in np.split(rows, range(size, len(rows), size)))
-    X = np.concatenate([np.asarray(densified(part), batch.y.dtype) for part in parts])
-    return batch._replace(X=batch.y).pick(rows)._replace(X=X)
-
-
 def _response(batch: Batch, family: BaseFamily) -> tuple[np.ndarray, np.ndarray | None]:
     """y and the offset. A loss of eta - y has its offset taken from y, once."""
     if family.shift_invariant and batch.offset is not None:

@@ -7,7 +7,8 @@ from jaxreg.inference.at_fit import inverse_root
 from jaxreg.linalg.arrays import absolute
 from jaxreg.newton.losses import Linearization
 from jaxreg.newton.problem import ScaledProblem
-from jaxreg.paths.optimum import lam_max, optimum
+from jaxreg.newton.starts import lam_max
+from jaxreg.paths.optimum import optimum
 from jaxreg.paths.regression import Regression
 
 POINTS = 100
@@ -31,11 +32,11 @@ def _lam_max(regression: Regression, has_offset: bool) -> float:
     # Where a formula gives the null model, it needs no fit.
     known = (family.shift_invariant or not has_offset) and not family.needs_damping
     if known and penalty.kink.all() and not penalty.traits.bounded:
-        return max(lam_max(problem, problem.null) for problem in map(regression.scaled, targets))
+        return max(float(lam_max(each, each.null)) for each in map(regression.scaled, targets))
     huge = np.full((1, 1), regression.eps**-4 * regression.moments.weight)
     at_rest = np.asarray(regression.scaling.to_scaled(optimum(regression, huge).theta[0]))
     at_rest = at_rest.reshape(len(targets), -1)
-    return max(lam_max(regression.scaled(target), at_rest[target]) for target in targets)
+    return max(float(lam_max(regression.scaled(at), at_rest[at])) for at in targets)
 
 
 def _prox_range(problem: ScaledProblem, share: float) -> tuple[float, float]:
