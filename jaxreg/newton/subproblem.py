@@ -198,7 +198,7 @@ def _by_rounds(
     def going(last: _Round) -> Array:
         going = last.going & (last.number < _LEAST_ROUNDS + _ROUNDS_AN_ENTRY * problem.size)
         # Where curvature has faded, the model may fall without end. The line search would cut that.
-        going &= largest(last.place.x - theta) < longest_step(problem, theta)
+        going &= largest(last.place.x - theta) <= longest_step(problem, theta)
         if hessian.cheap:
             return going
         # Rounds that read the rows are few, until the model is worth solving.

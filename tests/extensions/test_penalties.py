@@ -68,7 +68,7 @@ def test_a_wide_group_lasso(seed, kind):
         )
 
 
-@pytest.mark.parametrize("n", [6, 200])
+@pytest.mark.parametrize("n", [6, pytest.param(200, marks=pytest.mark.slow)])
 def test_joined_targets_equal_the_multitask_lasso(n):
     X, y = problem(m=150, n=n)
     y, penalty = np.c_[y, X[:, 1] - y[::-1], 3 * X[:, 0]], GroupLasso(joint=True)
@@ -181,6 +181,7 @@ CASE_NAMES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASE_NAMES)
 def test_the_pure_functions_agree_with_the_fit(case):
     make, name = CASES[case]

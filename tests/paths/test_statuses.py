@@ -1,6 +1,5 @@
 """Fits whose status was hard to get right."""
 
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose

@@ -106,7 +106,7 @@ def test_the_step_comes_from_autodiff_of_the_loss():
     )
 
 
-def test_each_lane_has_its_own_status(x64):
+def test_each_fit_has_its_own_status(x64):
     X, y = problem("binomial")
     labels = np.array([y, y, X[:, 0] > 0, y + 1])
 

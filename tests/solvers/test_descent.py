@@ -65,7 +65,7 @@ def test_minibatches_follow_their_key():
         jaxreg.gradient_descent(X, y, 2.0, batch_size=50)
 
 
-def test_each_lane_has_its_own_status():
+def test_each_fit_has_its_own_status():
     X, y = problem()
     run = jax.vmap(lambda lam, rate: jaxreg.gradient_descent(X, y, lam, learning_rate=rate))(
         np.array([1.0, 1.0, -1.0, 1.0]), np.array([0.1, 3.0, 0.1, 1e-6])

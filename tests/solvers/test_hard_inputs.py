@@ -86,7 +86,9 @@ def test_fewer_rows_than_columns(n):
 
 
 @pytest.mark.parametrize(
-    ("name", "ratio"), [("gaussian", 1), ("binomial", 1), ("gaussian", 0.01)], ids=str
+    ("name", "ratio"),
+    [pytest.param("gaussian", 1, marks=pytest.mark.slow), ("binomial", 1), ("gaussian", 0.01)],
+    ids=str,
 )
 def test_wide_l1_meets_the_optimality_conditions(name, ratio):
     """With so small a ratio, the support outgrows the working set."""

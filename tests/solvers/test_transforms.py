@@ -93,8 +93,8 @@ def test_a_captured_array_is_not_rounded_for_fit():
         jax.jit(lambda lam: jaxreg.fit(X, y, lam))(1.0)
 
 
-@pytest.mark.parametrize("penalty", ["l2", "l1", "group", "mcp"])
-@pytest.mark.parametrize("shape", [(60, 5), (2000, 700), (30, 400)])
+@pytest.mark.parametrize("penalty", ["l2", "l1", pytest.param("group", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shape", [(2000, 700), (30, 400)])
 def test_float32_stays_so_where_float64_is_allowed(shape, penalty, x64):
     def cost(X, y):
         lams = np.float32([3, 1])

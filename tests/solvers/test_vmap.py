@@ -30,7 +30,7 @@ LOGISTIC = {"family": "binomial"}
         (partial(jaxreg.gradient, np.zeros(N + 1), **LOGISTIC), "weights"),
     ],
 )
-def test_many_lanes_need_no_copy_of_x_each(function, mapped):
+def test_many_fits_need_no_copy_of_x_each(function, mapped):
     (X, y), rng = problem("binomial", M, N), np.random.default_rng(0)
     fixed = {"y": y, "weights": None, "factor": None}
     batch = rng.random((FITS, N if mapped == "factor" else M))

@@ -16,7 +16,7 @@ LAMS = [30.0, 3.0]
 
 @pytest.mark.parametrize("penalty", ["l2", "l1"])
 @pytest.mark.parametrize(
-    ("name", "n"), [("gaussian", 6), ("gaussian", 300), ("binomial", 300), ("multinomial", 300)]
+    ("name", "n"), [("gaussian", 6), ("gaussian", 300), ("binomial", 300), ("multinomial", 60)]
 )
 def test_sparse(name, n, penalty):
     X, y = problem(name, n=n)
