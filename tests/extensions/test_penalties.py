@@ -181,8 +181,10 @@ CASE_NAMES = [
 ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASE_NAMES)
+@pytest.mark.parametrize(
+    "case",
+    [name if name == "group" else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
+)
 def test_the_pure_functions_agree_with_the_fit(case):
     make, name = CASES[case]
     (X, y), w = problem(name), extras()["weights"]
