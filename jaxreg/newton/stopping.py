@@ -48,6 +48,8 @@ def is_idle(problem: ScaledProblem, point: Point, trial: TrialStep, first_cost: 
     # Other coefficients adjust by about as much as the step gains, and are no part of the ray.
     ray = step * (absolute(step) > problem.eps**0.33 * largest(step))
     resistance = absolute(penalty.change(point.theta, ray, problem.lam))[:, None]
+    if penalty.traits.selects:  # where one coefficient gives way to another, a kink ends the ray
+        resistance += dot(absolute(penalty.gradient(point.theta, problem.lam)), absolute(ray))
     return idle & (resistance <= _RESISTED * absolute(trial.decrease))
 
 

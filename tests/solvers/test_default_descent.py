@@ -82,12 +82,12 @@ def test_raw_breast_cancer_at_many_lams():
 
 @pytest.mark.parametrize("penalty", ["l2", pytest.param("l1", marks=pytest.mark.slow)])
 def test_wide_data_builds_no_square_matrix(penalty):
-    X, y = problem("binomial", 30, 1500)
-    X, options = X * np.logspace(-1, 1, 1500) + 3, {"family": "binomial", "penalty": penalty}
+    X, y = problem("binomial", 30, 4200)
+    X, options = X * np.logspace(-1, 1, 4200) + 3, {"family": "binomial", "penalty": penalty}
     theta = descended(X, y, 1.0, True, **options)
     assert newton_error(X, y, theta, 1.0, "binomial", RATIOS[penalty]) < 1e-6
     program = jax.make_jaxpr(lambda X: jaxreg.gradient_descent(X, y, 1.0, **options))(X)
-    assert "[1501,1501]" not in str(program)
+    assert "[4201,4201]" not in str(program)
 
 
 def test_the_step_comes_from_autodiff_of_the_loss():
