@@ -5,7 +5,18 @@ from jaxreg.descent.loop import gradient_descent
 from jaxreg.descent.steps import gradient_step
 from jaxreg.objective.cost import cost, gradient, hand_gradient, predict
 from jaxreg.objective.families import Cox, Family, Huber, Multinomial, NegativeBinomial, Tweedie
-from jaxreg.objective.penalties import L1, L2, MCP, SCAD, ElasticNet, GroupLasso, Penalty, Quadratic
+from jaxreg.objective.penalties import (
+    L1,
+    L2,
+    MCP,
+    SCAD,
+    Banded,
+    ElasticNet,
+    GroupLasso,
+    Penalty,
+    Quadratic,
+)
+from jaxreg.solvers.cross_validate import cross_validate
 from jaxreg.solvers.normal import normal_equation
 from jaxreg.solvers.results import Descent, Solution, Status
 from jaxreg.solvers.solve import solve, sweep

@@ -16,13 +16,13 @@ SHARED = {
     "theta": "The intercept, then a coefficient for each column of X; with many targets or "
     "classes, a column for each.",
     "lam": "The strength of the penalty, 0 or more, against the sum of the rows' losses. In the "
-    "pure functions it may have one value for each target.",
+    "pure functions it may have one value for each target, or under `Banded` for each group.",
     "lams": "Values of lam, in any order. In the fit calls, None gives 100 that fall from the "
     "null model.",
     "family": "The loss: 'gaussian' (or 'linear'), 'binomial' (or 'logistic'), 'multinomial', "
     "'poisson', 'gamma', 'negative_binomial', 'cox', or a family object.",
-    "penalty": "'l2' (or 'ridge'), 'l1' (or 'lasso'), 'elasticnet', 'group', 'mcp', 'scad', or a "
-    "penalty object.",
+    "penalty": "'l2' (or 'ridge'), 'l1' (or 'lasso'), 'elasticnet', 'group', 'banded', 'mcp', "
+    "'scad', or a penalty object.",
     "weights": "A weight of 0 or more for each row, where 2 is a repeated row. With a frame, the "
     "fit calls also take a column's name.",
     "offset": "A known term of each row's linear predictor, such as the log of an exposure. With "
@@ -45,8 +45,9 @@ SHARED = {
     "of row numbers.",
     "groups": "A label for each row, or a column's name. Rows that share one stay in one fold.",
     "rule": "'min' for the best lam, or '1se' for the largest within one standard error of it.",
-    "metric": "'deviance', 'mae', 'error_rate', 'auc', a loss `metric(y, prediction)`, or a "
-    "scikit-learn scorer or its name. For Cox, 'deviance' or 'concordance'.",
+    "metric": "'deviance', 'mae', 'error_rate', 'auc', 'r2', 'correlation', a loss "
+    "`metric(y, prediction)`, or a scikit-learn scorer or its name. For Cox, 'deviance' or "
+    "'concordance'.",
     "per_target": "Choose a lam, and one of a list of penalties, for each column of y.",
     "relax": "Blend each fit with the unpenalized fit on its support, and choose the blend too.",
     "scale_lam": "Give each fold the same lam over its total weight, as glmnet does, and not the "

@@ -9,6 +9,7 @@ from jaxreg.extras import require
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+MOST_GROUPS = 40
 _NAMED = 8
 _MOST_LINES = 500
 _COUNTS = 9  # along the top edge
@@ -139,4 +140,24 @@ def effect_intervals(
     ax.hlines(rows, lower, upper, lw=4, alpha=0.4, label=band)
     ax.plot(estimate, rows, "o", markersize=4, label="fit to all rows")
     ax.legend(frameon=False, fontsize="small", ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return ax
+
+
+def group_lams(
+    names: list[str], lams: np.ndarray, df: np.ndarray | None, shown: np.ndarray, ax: "Axes | None"
+) -> "Axes":
+    """Both have a row for each target. Many are drawn as their median and their middle half."""
+    many, rows = len(lams) > 1, np.arange(len(shown))
+    label = "lam" + ": median and quartiles of the targets" * many + " (larger shrinks more)"
+    ax = _named_rows([names[j] for j in shown], label, ax)
+    lower, middle, upper = np.quantile(lams[:, shown], [0.25, 0.5, 0.75], axis=0)
+    ax.hlines(rows, lower, upper, lw=4, alpha=0.4)
+    ax.plot(middle, rows, "o", markersize=5)
+    if lams.all():
+        ax.set_xscale("log")
+    if df is not None:
+        right = ax.secondary_yaxis("right")
+        right.set_yticks(rows, [f"{value:.1f} df" for value in np.median(df[:, shown], 0)])
+        right.tick_params(length=0)
+        right.spines["right"].set_visible(False)
     return ax

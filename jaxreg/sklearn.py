@@ -275,7 +275,7 @@ class _Classifier(ClassifierMixin, _GLM):
 
 @dataclass(repr=False, eq=False)
 class _OneLam(_GLM):
-    lam: float = 1.0
+    lam: ArrayLike = 1.0
 
     @_fitting
     def fit(

@@ -67,7 +67,7 @@ def fit(
         str | None,
         _takes(
             "NAME",
-            "l2 (ridge, the default), l1 (lasso), elasticnet, group, mcp or scad. "
+            "l2 (ridge, the default), l1 (lasso), elasticnet, group, banded, mcp or scad. "
             "A,B chooses between two.",
         ),
     ] = None,
@@ -107,7 +107,8 @@ def fit(
     folds: Annotated[str | None, _takes("N", "A number of folds (5 by default), or loo.")] = None,
     rule: Annotated[str, _takes("NAME", "min, or 1se for a simpler model.")] = "min",
     metric: Annotated[
-        str, _takes("NAME", "deviance, mae, error_rate, auc, concordance or a scikit-learn scorer.")
+        str,
+        _takes("NAME", "deviance, mae, error_rate, auc, r2, correlation, concordance or a scorer."),
     ] = "deviance",
     relax: Annotated[bool, Option("--relax", help="Blend in the unpenalized refit.")] = False,
     scale_lam: Annotated[

@@ -36,7 +36,7 @@ def _penalties(options: SimpleNamespace) -> list[BasePenalty]:
         penalties = list(map(as_penalty, names.split(",")))
     except ValueError:
         raise ValueError(
-            "--penalty must be l2 (ridge), l1 (lasso), elasticnet, group, mcp or scad."
+            "--penalty must be l2 (ridge), l1 (lasso), elasticnet, group, banded, mcp or scad."
         ) from None
     given = _given(options, "l1_ratio", "gamma", "joint")
     _unused(given, {name for each in penalties for name in vars(each)}, f"--penalty {names}")

@@ -39,6 +39,8 @@ def print_model(model: Model, as_json: bool, top: int) -> None:
         "standardize": context.standardize,
         "rows": context.rows,
         "lam": model.lam,
+        "groups": context.notes.get("groups"),
+        "group_df": model._assessment.group_df,
         "dispersion": model.dispersion,
         "status": model.status.name,
         "residual": model.residual,

@@ -209,6 +209,7 @@ def gradient_descent(
     ([1.0, 1.0], 'CONVERGED')
     """
     problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
+    problem, lam = problem.at(problem.as_lam(lam))
     if operator.index(steps) < 0:
         raise ValueError(f"steps must be 0 or more; got {steps}.")
     if batch_size is not None and problem.family.couples_rows:
@@ -224,13 +225,11 @@ def gradient_descent(
     if batch_size is not None and (key is None or operator.index(batch_size) < 1):
         raise ValueError("Minibatches need a batch_size of 1 or more and key=jax.random.key(seed).")
     if learning_rate is None and optimizer is None and batch_size is None and steps:
-        return preconditioned.descend(
-            problem, problem.as_lam(lam), theta, int(steps), bool(history)
-        )
+        return preconditioned.descend(problem, lam, theta, int(steps), bool(history))
     m, dtype = problem.rows.shape[0], problem.dtype
     rate = None if learning_rate is None else as_scalar("learning_rate", learning_rate, dtype)
     size = None if batch_size is None else min(operator.index(batch_size), m)
     method = _Method(steps=int(steps), optimizer=optimizer, batch_size=size, history=bool(history))
-    call = _DescentCall(problem=problem, lam=problem.as_lam(lam), theta=theta, rate=rate, key=key)
+    call = _DescentCall(problem=problem, lam=lam, theta=theta, rate=rate, key=key)
     traced = optimizer is not None and holds_tracers(optimizer, theta)
     return _descend(call, method) if traced else _descend_in_turns(call, method)

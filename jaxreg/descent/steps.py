@@ -75,4 +75,4 @@ def gradient_step(
     """
     problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
     rate = as_scalar("learning_rate", learning_rate, problem.dtype)
-    return _step(theta, problem, problem.as_lam(lam), rate)
+    return _step(theta, *problem.at(problem.as_lam(lam)), rate)

@@ -16,6 +16,7 @@ from jaxreg.newton import derivatives
 from jaxreg.newton.derivatives import Response
 from jaxreg.newton.hessians.whitened import whiten
 from jaxreg.newton.state import Point
+from jaxreg.objective.leverage import largest_eigenvalue
 from jaxreg.paths.regression import Regression
 from jaxreg.wording import option
 
@@ -107,6 +108,4 @@ class OneStep:
         leverage = leverage * (1 - np.finfo(float).eps ** 0.75)  # 1 would leave no prediction
         move = reach @ family.gradient(eta, y)[..., None]
         move = move / (1 - leverage) if len(eye) == 1 else np.linalg.solve(eye - leverage, move)
-        # The trace of a power bounds each row's largest eigenvalue from above.
-        top = np.trace(np.linalg.matrix_power(leverage, 8), axis1=1, axis2=2).clip(0) ** (1 / 8)
-        return np.asarray(eta + move[..., 0]), y, np.nan_to_num(top, nan=1)
+        return np.asarray(eta + move[..., 0]), y, np.asarray(largest_eigenvalue(leverage))

@@ -1,14 +1,16 @@
 """Which Hessian the step uses. Only this depends on the size of the problem."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from jaxreg.linalg.arrays import SQUARE_LIMIT
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator, dot, namespace
+from jaxreg.linalg.cg import conjugate_gradients
 from jaxreg.newton.hessians.matrices import Matrices
 from jaxreg.newton.hessians.products import Products, principal_axes
 from jaxreg.newton.hessians.whitened import Whitened
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Build
+from jaxreg.newton.state import Point
 
 # Up to so many coefficients and multiplications, each fit builds its own Hessian in each pass.
 _OWN_SIZE, _OWN_FLOPS = 64, 2e6
@@ -105,3 +107,27 @@ def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method
     if must_factor or size <= (_FACTORED_ON_A_PATH if dense_path else _FACTORED):
         return [shared]
     return [by_products(problem, setting, patient=False), shared]
+
+
+def hessian_by_products(
+    problem: ScaledProblem, theta: Array, active: Array, accuracy: float
+) -> tuple[Operator, Operator]:
+    """J's Hessian at one fit, among the `active` entries: the product with it, and its inverse."""
+    point = Point(theta, cost=problem.lam, gradient=theta, damping=0 * problem.lam)
+    method = by_products(problem, Setting(rows=0, fits=1), patient=True)
+    hessian = cast(Products, method.build(problem, point))
+    curvature, centring = problem.penalty.curvature(theta, theta, problem.lam), problem.centring()
+    precondition = hessian.preconditioner(problem, curvature, active)
+
+    def times(v: Array) -> Array:
+        product = hessian.times(active * v) + curvature.times(active * v)
+        return namespace(product).where(active, product, v)
+
+    def inverse(b: Array) -> Array:
+        b = centring(active * b)
+        enough = accuracy**2 * dot(b, precondition(b))
+        return conjugate_gradients(
+            times, b, precondition, lambda s: s.size <= enough, 10 * b.shape[1]
+        ).x
+
+    return times, inverse

@@ -106,7 +106,7 @@ def cost(
     0.5
     """
     problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
-    return _cost(theta, problem, problem.as_lam(lam))
+    return _cost(theta, *problem.at(problem.as_lam(lam)))
 
 
 @documented()
@@ -124,7 +124,7 @@ def gradient(
 ) -> jax.Array:
     """`jax.grad` of `cost` in theta. The L1 term contributes sign(theta), with sign(0) = 0."""
     problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
-    return _gradient(theta, problem, problem.as_lam(lam))
+    return _gradient(theta, *problem.at(problem.as_lam(lam)))
 
 
 @documented()
@@ -145,7 +145,7 @@ def hand_gradient(
     The slope is h - y for linear, logistic, Poisson and softmax regression.
     """
     problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
-    return _hand_gradient(theta, problem, problem.as_lam(lam))
+    return _hand_gradient(theta, *problem.at(problem.as_lam(lam)))
 
 
 def linear_predictor(

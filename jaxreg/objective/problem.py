@@ -15,7 +15,9 @@ from jaxreg.linalg.arrays import Array, is_traced, namespace, refuse_jax_sparse
 from jaxreg.linalg.programs import note_shape
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
-from jaxreg.objective.penalties import BasePenalty, PenaltyTerm, as_penalty
+from jaxreg.objective.penalties import Banded, BasePenalty, PenaltyTerm, as_penalty
+from jaxreg.objective.penalties.banded import lam_layout
+from jaxreg.objective.penalties.grouping import Grouping
 
 A = TypeVar("A", bound=Array)
 
@@ -28,6 +30,8 @@ class Problem:
     rows: DeviceRows
     family: BaseFamily
     penalty: PenaltyTerm  # on the n slopes
+    bands: Array | None  # under `Banded`, each slope's group
+    groups: int = field(metadata={"static": True})
     intercept: bool = field(metadata={"static": True})
     output_shape: tuple[int, ...] = field(metadata={"static": True})  # () for a 1-D y
     weighted: bool = field(metadata={"static": True})  # if not, every weight is 1
@@ -73,20 +77,41 @@ class Problem:
         clean = rows._replace(x=jnp.where(sane, rows.x, 0), y=y, weights=weights, offset=offset)
         return replace(self, rows=clean)
 
+    def _laid_out(self, name: str, lam: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        groups = None if self.bands is None else self.groups
+        return lam.reshape(-1, *lam_layout(name, shape, self.target_shape, groups))
+
     def as_lam(self, lam: ArrayLike) -> jax.Array:
-        """A column, with one number for all the targets or one for each."""
+        """With the axes (1 or groups, 1 or targets)."""
         lam = as_array("lam", lam, self.dtype)
-        if lam.shape not in ((), self.target_shape):
-            each = (
-                f", or one for each of the {self.target_shape[0]} targets"
-                if self.target_shape
-                else ""
-            )
+        return self._laid_out("lam", lam, lam.shape)[0]
+
+    def as_lams(self, lams: ArrayLike) -> jax.Array:
+        """The same for each of a first axis."""
+        lams = as_array("lams", lams, self.dtype)
+        if not lams.ndim or not len(lams):
             raise ValueError(
-                f"lam must be one number{each}; got shape {lam.shape}. "
-                "For many, use sweep or jax.vmap."
+                f"lams must be a non-empty array; got shape {lams.shape}. For one, pass lam[None]."
             )
-        return lam.reshape(-1, 1)
+        return self._laid_out("Each of lams", lams, lams.shape[1:])
+
+    def at(self, lam: Array) -> tuple["Problem", Array]:
+        """From `as_lam`, a column of lams. Those of groups become the factors of a ridge."""
+        if len(lam) == 1:
+            return self, lam.T
+        if lam.shape[1] > 1:
+            raise ValueError(
+                "Only solve, sweep and cross_validate take a lam for each group and target. Here, "
+                "use jax.vmap over the targets."
+            )
+        return replace(self, penalty=PenaltyTerm(lam[self.bands, 0])), jnp.ones_like(lam[:1])
+
+    def for_target(self, target: Array) -> "Problem":
+        rows = self.rows
+        y, offset = jax.tree.map(
+            lambda a: a if a.shape[1] == 1 else a[:, target, None], (rows.y, rows.offset)
+        )
+        return replace(self, rows=rows._replace(y=y, offset=offset), output_shape=())
 
     def valid(self) -> Array:
         """Whether the weights, targets, offsets and penalty hold allowed values."""
@@ -216,6 +241,12 @@ def _as_weights(weights: ArrayLike | None, m: int, dtype: DTypeLike) -> jax.Arra
     return weights
 
 
+def as_y(family: BaseFamily, y: ArrayLike) -> jax.Array:
+    """A target of several columns, before JAX has rounded any that are on the host."""
+    on_host = not isinstance(y, jax.Array) and not is_traced(y)
+    return as_array("y", family.before_rounding(np.asarray(y, float)) if on_host else y)
+
+
 def make_problem(
     X: ArrayLike,
     y: ArrayLike,
@@ -241,8 +272,7 @@ def make_problem(
     if family.n_outputs > 1:
         y = _one_hot(y, family.n_outputs)
     check_y_columns(family, y.shape)
-    if family.y_columns and not isinstance(labels, jax.Array) and not is_traced(labels):
-        y = as_array("y", family.before_rounding(np.asarray(labels, float)))
+    y = as_y(family, labels) if family.y_columns else y
     columns = () if family.y_columns else y.shape[1:]
     note_shape((X.shape, columns))
     offset = None if offset is None else as_array("offset", offset, X.dtype)
@@ -259,10 +289,13 @@ def make_problem(
     )
     penalty = as_penalty(penalty)
     term = penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty)))
+    bands = Grouping.of(penalty.groups, n) if isinstance(penalty, Banded) else None
     problem = Problem(
         rows=rows,
         family=family.for_rows(y, w),
         penalty=jax.tree.map(densified, term),
+        bands=None if bands is None else bands.member_of,
+        groups=1 if bands is None else len(bands.names),
         intercept=bool(intercept) and not family.couples_rows,
         output_shape=columns,
         weighted=weights is not None,

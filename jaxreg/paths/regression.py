@@ -143,6 +143,10 @@ class Regression:
             live[self.duplicates] = False
         return np.flatnonzero(np.tile(live, self.family.n_outputs * self.joined))
 
+    def with_factors(self, factors: np.ndarray) -> "Regression":
+        """With each column's ridge multiplied by its factor."""
+        return replace(self, penalty=PenaltyTerm(self.penalty.l2 * factors))
+
     def reweighted(self, factors: np.ndarray) -> "Regression":
         """With each row's weight multiplied by its factor, and the same penalty."""
         design = self.design().for_fits(factors)

@@ -7,7 +7,6 @@ differentiation for fast hyperparameter selection in non-smooth convex learning"
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +14,15 @@ import jax.numpy as jnp
 from jaxreg.design.block import Block
 from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.design.standardization import Standardization
-from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator, dot
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator
 from jaxreg.linalg.batching import map_in_chunks
-from jaxreg.linalg.cg import conjugate_gradients
 from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
 from jaxreg.newton.derivatives import Response, as_columns, predictor
-from jaxreg.newton.hessians.products import Products
-from jaxreg.newton.methods import Setting, by_products
+from jaxreg.newton.methods import hessian_by_products
 from jaxreg.newton.problem import ScaledData, ScaledProblem
-from jaxreg.newton.state import Point
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.families.guarded import Guarded
 from jaxreg.objective.penalties.elastic import PenaltyTerm, least_norm
@@ -96,23 +92,8 @@ def _by_cholesky(problem: ScaledProblem, theta: Array, active: Array, b: Array) 
 
 def _by_products(problem: ScaledProblem, theta: Array, active: Array, b: Array) -> Array:
     """The same, by conjugate gradients."""
-    point = Point(theta, cost=problem.lam, gradient=theta, damping=0 * problem.lam)
-    method = by_products(problem, Setting(rows=0, fits=1), patient=True)
-    hessian = cast(Products, method.build(problem, point))
-    curvature, centring = problem.penalty.curvature(theta, theta, problem.lam), problem.centring()
-    precondition = hessian.preconditioner(problem, curvature, active)
-
-    def times(v: Array) -> Array:
-        return jnp.where(active, hessian.times(active * v) + curvature.times(active * v), v)
-
-    def iterate(_: Operator, b: Array) -> Array:
-        b = centring(active * b)
-        enough = problem.eps**1.5 * dot(b, precondition(b))
-        return conjugate_gradients(
-            times, b, precondition, lambda s: s.size <= enough, 10 * b.shape[1]
-        ).x
-
-    return jax.lax.custom_linear_solve(times, active * b, iterate, symmetric=True)
+    times, inverse = hessian_by_products(problem, theta, active, accuracy=problem.eps**0.75)
+    return jax.lax.custom_linear_solve(times, active * b, lambda _, b: inverse(b), symmetric=True)
 
 
 def _for_each_fit(
@@ -165,7 +146,8 @@ def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Arra
         column = Response(problem.family, target, spread=1.0).column
         own = block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
         theta = theta.reshape(data.classes, -1)
-        return dual.moving_optimum(own, problem.family, ridge, scaling.inv_scale, lam, theta)
+        system = dual.DualSystem.at(own, problem.family, ridge, scaling.inv_scale, lam, theta)
+        return system.coefficients(system.root)
 
     if problem.family.quadratic and len(lam) == lam.size == 1:  # the targets share a system
         each = jax.vmap(one, (0, None, 0))

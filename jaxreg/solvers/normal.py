@@ -97,4 +97,4 @@ def normal_equation(
     problem, _ = make_problem(X, y, "gaussian", penalty, weights, None, intercept)
     if not problem.penalty.traits.ridge:
         raise ValueError("normal_equation serves only the L2 penalty without bounds. Use solve.")
-    return _normal_equation(problem, problem.as_lam(lam))
+    return _normal_equation(*problem.at(problem.as_lam(lam)))

@@ -6,7 +6,7 @@ import jax
 
 from jaxreg.objective.status import Status
 
-__all__ = ["Descent", "Solution", "Status"]
+__all__ = ["Descent", "Scores", "Solution", "Status"]
 
 
 class Solution(NamedTuple):
@@ -31,4 +31,12 @@ class Descent(NamedTuple):
 
     theta: jax.Array
     history: jax.Array
+    status: jax.Array
+
+
+class Scores(NamedTuple):
+    """For each lam: the held-out score, its standard error, and the worst status of its fits."""
+
+    mean: jax.Array
+    se: jax.Array
     status: jax.Array

@@ -10,12 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array, is_traced
-from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.batching import in_turns, map_in_chunks
 from jaxreg.linalg.programs import kernel
 from jaxreg.newton.state import Outcome
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
-from jaxreg.objective.problem import Problem, as_array, make_problem
+from jaxreg.objective.problem import Problem, make_problem
 from jaxreg.objective.status import Status, Tolerances, status_of
 from jaxreg.parameters import documented
 from jaxreg.solvers.implicit import differentiable
@@ -24,7 +24,7 @@ from jaxreg.solvers.results import Solution
 from jaxreg.solvers.routes import optimum
 
 
-def _may_vanish(problem: Problem, lams: ArrayLike) -> bool:
+def may_vanish(problem: Problem, lams: ArrayLike) -> bool:
     """Whether an L1 fit may turn out unpenalized. If not, that solver need not be compiled."""
     penalty = problem.penalty
     if penalty.traits.ridge or penalty.traits.bounded:
@@ -79,9 +79,33 @@ def _solve(call: _Call, may_vanish: bool) -> Solution:
     )
 
 
+def _solve_at(call: _Call, may_vanish: bool) -> Solution:
+    """For one lam, as from `Problem.as_lam`."""
+    problem, lam, limits, warm_start = call
+    if 1 in lam.shape:
+        problem, lam = problem.at(lam)
+        fits = _solve(call._replace(problem=problem, lam=lam[None]), may_vanish)
+        return jax.tree.map(lambda a: a[0], fits)
+
+    def one_target(target: Array) -> Solution:
+        own = None if warm_start is None else warm_start[target, None]
+        part = _Call(problem.for_target(target), lam[:, target, None], limits, own)
+        return _solve_at(part, may_vanish)
+
+    fits = jax.vmap(one_target)(jnp.arange(lam.shape[1]))
+    return jax.tree.map(jnp.max, fits)._replace(theta=fits.theta.T, cost=fits.cost.sum())
+
+
+_solve_one = kernel("may_vanish")(_solve_at)
+
+
 @kernel("may_vanish")
-def _solve_one(call: _Call, may_vanish: bool) -> Solution:
-    return jax.tree.map(lambda a: a[0], _solve(call._replace(lam=call.lam[None]), may_vanish))
+def solutions(problem: Problem, lams: Array, limits: Tolerances, may_vanish: bool) -> Solution:
+    """For lams from `Problem.as_lams`. Those of groups make problems with little to share."""
+    call = _Call(problem=problem, lam=lams.mT, limits=limits, warm_start=None)
+    if lams.shape[1] == 1:
+        return _solve(call, may_vanish)
+    return map_in_chunks(lambda lam: _solve_at(call._replace(lam=lam), may_vanish), lams, len(lams))
 
 
 @documented(theta="A warm start, which is used if it costs less than the null model.")
@@ -114,7 +138,7 @@ def solve(
         limits=Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps),
         warm_start=None if theta is None else warm_start,
     )
-    return _solve_one(call, _may_vanish(problem, lam))
+    return _solve_one(call, may_vanish(problem, lam))
 
 
 @documented()
@@ -133,20 +157,11 @@ def sweep(
 ) -> Solution:
     """`solve` for each of `lams`, along a leading axis in their order, with the work shared.
 
-    With k targets, `lams` may have shape (count, k).
+    Each of `lams` may have a value for each target, or under `Banded` for each group.
 
     >>> sweep(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), jnp.array([2.0, 6.0])).theta.shape
     (2, 2)
     """
     problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
-    grid = as_array("lams", lams, problem.dtype)
-    if not grid.ndim or not len(grid) or grid.shape[1:] not in ((), problem.target_shape):
-        raise ValueError(
-            "lams must be a non-empty 1-D array, or have a column for each target; "
-            f"got shape {grid.shape}."
-        )
     limits = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
-    call = _Call(
-        problem=problem, lam=grid.reshape(len(grid), -1, 1), limits=limits, warm_start=None
-    )
-    return _solve(call, _may_vanish(problem, lams))
+    return solutions(problem, problem.as_lams(lams), limits, may_vanish(problem, lams))

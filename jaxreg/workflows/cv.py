@@ -9,13 +9,14 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import BasePenalty, as_penalty
+from jaxreg.objective.penalties import Banded, BasePenalty, as_penalty
 from jaxreg.parameters import documented
 from jaxreg.paths.fits import Fits
 from jaxreg.wording import option
 from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.assessment.errors import Errors
+from jaxreg.workflows.banded_cv import banded_model
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
@@ -23,7 +24,7 @@ from jaxreg.workflows.fit import as_path
 from jaxreg.workflows.preparation import prepared, with_penalty
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.results.model import CrossValidation, Model
-from jaxreg.workflows.selection import by_target, choice
+from jaxreg.workflows.selection import band_search, by_target, choice
 from jaxreg.workflows.selection.grid import POINTS
 from jaxreg.workflows.selection.metrics import MetricRule, as_metric
 from jaxreg.workflows.selection.out_of_fold import out_of_fold
@@ -120,8 +121,8 @@ def _model(
     model.cv = CrossValidation(
         lams=lams.copy(), mean=trial.mean, se=trial.se, lam_min=lam_min, lam_1se=lam_1se,
         metric=validation.metric.name, method=validation.method(job), path=path,
-        blend=trial.blend, scores=validation.fold_scores(trial),
-        predictions=out_of_fold(validation, trial, chosen) if predict else None,
+        blend=trial.blend, scores=validation.fold_scores(trial.by_fold),
+        predictions=out_of_fold(validation, job, lams[chosen], trial.blend) if predict else None,
     )  # fmt: skip
     model._assessment = assess(final, model, found, errors)
     theta = model.theta.reshape(len(model.theta), -1).T
@@ -173,6 +174,11 @@ def fit_cv(
     loo = isinstance(cv, str) and cv == "loo"
     if not penalties:
         raise ValueError("penalty is an empty list. Give one or more penalties.")
+    if len(penalties) > 1 and any(isinstance(as_penalty(each), Banded) for each in penalties):
+        raise ValueError(
+            "The banded penalty cannot be one of a list: its many lams are tuned on the folds, so "
+            "its score there is too hopeful. Compare it with the others on rows of their own."
+        )
     if rule not in ("min", "1se"):
         raise ValueError(f"{option('rule')} must be 'min' or '1se'; got {rule!r}.")
     if loo and groups is not None:
@@ -193,7 +199,7 @@ def fit_cv(
         ))  # fmt: skip
         jobs = [job, *(with_penalty(job, other, standardize) for other in penalties[1:])]
         validation = Validation(
-            metric=as_metric(metric, job.encoding),
+            metric=as_metric(metric, job.family, job.encoding.classes),
             splits=None if loo else make_splits(job, cv, seed),
             per_target=per_target,
             relax=relax,
@@ -205,5 +211,9 @@ def fit_cv(
             if errors is not None:
                 errors.check(each)
         rounds = len(jobs) * (2 if validation.splits is None else validation.splits.folds + 1)
-        bar.total = (POINTS if grid is None else len(grid)) * job.targets * rounds
+        fits = (POINTS if grid is None else len(grid)) + (job.bands is not None) * band_search.STEPS
+        bar.total = fits * job.targets * rounds
+        if job.bands is not None:
+            single = _best_trial(validation, job, grid)
+            return banded_model(validation, single, rule, errors, predictions)
         return _result(validation, _contest(validation, jobs, grid), rule, errors, predictions)

@@ -28,7 +28,7 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
     named = encoding.schema is not None and np.isscalar(offset)
     context = Context(
         family=fit.family,
-        penalty=penalty_in_words(fit.penalty),
+        penalty="banded " * (fit.band_lams is not None) + penalty_in_words(fit.penalty),
         standardize=fit.options.standardize,
         offset=encoding.offset,
         rows=int(fit.moments.n_rows),
@@ -52,6 +52,17 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
     )
 
 
+def as_model(fit: PreparedFit, fits: Fits, lam: np.ndarray, by_target: bool = False) -> Model:
+    """For a lam of shape (1,) or (1, targets). `by_target` gives each target the groups' lams."""
+    model = as_path(fit, fits, lam.ravel()[:1])[0]
+    if fit.bands is not None and fit.band_lams is not None:
+        model._context.notes["groups"], lams = list(map(str, fit.bands.names)), fit.band_lams
+        model.lam = np.resize(lams, (fit.targets, lams.shape[1])).T if by_target else lams[0]
+    elif lam.ndim > 1:
+        model.lam = lam[0].copy()
+    return model
+
+
 def fitted_path(fit: PreparedFit, lams: np.ndarray) -> Path:
     if not dispersion.is_unknown(fit):
         return as_path(fit, fit.solve(lams[:, None]), lams)
@@ -67,23 +78,25 @@ def fitted_path(fit: PreparedFit, lams: np.ndarray) -> Path:
 
 
 def at_one_lam(job: PreparedFit, lam: np.ndarray) -> tuple[PreparedFit, Regression, Fits]:
-    """The job with any dispersion that it lacked, and its fit. `lam` has shape (1,)."""
+    """The job with any dispersion that it lacked, and its fit. `lam` is (1,) or (1, targets)."""
     if dispersion.is_unknown(job):
-        job, fits = dispersion.estimated(job, lam[0])
+        job, fits = dispersion.estimated(job, lam.flat[0])
         return job, job.regression(unpenalized=not lam.any()), fits
     regression = job.regression(unpenalized=not lam.any())
-    return job, regression, job.reported(job.optima(lam[None], regression=regression), lam[None])
+    lams = lam.reshape(1, -1)
+    return job, regression, job.reported(job.optima(lams, regression=regression), lams)
 
 
 @documented(
     lam="The strength of the penalty, 0 or more, against the sum of the rows' losses. None is 1, "
-    "or 0 if a covariance is asked for.",
+    "or 0 if a covariance is asked for. It may have a value for each target, or under `Banded` for "
+    "each group, with a column for each target if they differ.",
     groups="A label for each row, or a column's name, by which a sandwich is clustered.",
 )
 def fit(
     X: Features,
     y: Targets = None,
-    lam: float | None = None,
+    lam: ArrayLike | None = None,
     *,
     formula: str | None = None,
     covariance: str | None = None,
@@ -120,7 +133,7 @@ def fit(
         if errors is not None:
             errors.check(job)
         job, regression, fits = at_one_lam(job, grid)
-        model = as_path(job, fits, grid)[0]
+        model = as_model(job, fits, grid, by_target=np.ndim(lam) > 1)
         model._assessment = assess(job, model, fits, errors, regression)
         return model
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxreg.objective import cost as objective
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import BasePenalty, as_penalty
+from jaxreg.objective.penalties import Banded, BasePenalty, as_penalty
 from jaxreg.objective.problem import make_problem
 from jaxreg.parameters import documented
 from jaxreg.workflows.data import inputs
@@ -122,7 +122,7 @@ def check_gradient(
     hand: HandGradient,
     X: ArrayLike,
     y: ArrayLike,
-    lam: float,
+    lam: ArrayLike,
     *,
     cost: Callable[[jax.Array], ArrayLike] | None = None,
     family: str | BaseFamily = "gaussian",
@@ -144,7 +144,8 @@ def check_gradient(
     """
     inputs.refuse_tracers(X, y, lam, weights, offset)
     check_aligned(X=X, y=y, weights=weights, offset=offset)
-    matrix, lam = inputs.as_matrix(X), float(inputs.as_lams("lam", lam, 0))
+    is_banded = isinstance(as_penalty(penalty), Banded)
+    matrix, lam = inputs.as_matrix(X), inputs.as_lams("lam", lam, None if is_banded else 0)
     X = np.asarray(matrix.toarray() if inputs.is_sparse(matrix) else matrix)
     w, y = inputs.as_weights(weights, len(X)), inputs.numbers("y", y)
     inputs.check_finite(X[w > 0], np.flatnonzero(w))
@@ -155,10 +156,11 @@ def check_gradient(
                 f"y must be {problem.family.domain}, offsets finite, some weight positive, and "
                 "penalty factors 0 or more."
             )
-        columns, share = problem.output_shape, lam / w.sum()
+        problem, scale = problem.at(problem.as_lam(lam))
+        columns, share = problem.output_shape, scale.item() / w.sum()
         shape = (X.shape[1] + 1, *columns)
         # What theta_0 would be charged, were it a slope like the others.
-        elastic = problem.penalty.traits.elastic
+        elastic = problem.penalty.traits.elastic and not is_banded
         unit = (
             jax.tree.map(np.asarray, as_penalty(penalty)).split(np.ones(())) if elastic else (1, 0)
         )

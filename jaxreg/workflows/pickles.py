@@ -25,7 +25,7 @@ _CLASSES: dict[str, type] = {
         families.Binomial, families.Cox, families.Family, families.Gaussian, families.Huber,
         families.Multinomial, families.NegativeBinomial, families.Tweedie,
         penalties.L1, penalties.L2, penalties.ElasticNet, penalties.GroupLasso, penalties.MCP,
-        penalties.SCAD, penalties.Penalty, penalties.Quadratic,
+        penalties.SCAD, penalties.Penalty, penalties.Quadratic, penalties.Banded,
     )
 }  # fmt: skip
 

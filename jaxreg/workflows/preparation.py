@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike
 from jaxreg.linalg.programs import has_fast_float64, on_cpu
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family
-from jaxreg.objective.penalties import BasePenalty, PenaltyTerm, as_penalty
+from jaxreg.objective.penalties import Banded, BasePenalty, PenaltyTerm, as_penalty
+from jaxreg.objective.penalties.banded import lam_layout
 from jaxreg.objective.penalties.elastic import least_norm, unbounded
+from jaxreg.objective.penalties.grouping import Grouping
 from jaxreg.paths.plan import Plan, ProblemShape, make_plan
 from jaxreg.tables.schema import Schema
 from jaxreg.wording import either
@@ -159,14 +161,33 @@ def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.nd
     check_kind(options.weight_kind)
     if many:
         return None if lams is None else inputs.as_lams("lams", lams, 1)
-    return inputs.as_lams("lam", lams, 0)[None]
+    return inputs.as_lams("lam", lams)[None]
+
+
+def _bands(penalty: str | BasePenalty, encoding: Encoding) -> Grouping | None:
+    if not isinstance(given := as_penalty(penalty), Banded):
+        return None
+    if not encoding.features:
+        raise ValueError("The banded penalty needs some columns in X. Use 'l2'.")
+    return Grouping.of_columns(given.groups, TableColumns(encoding.schema, encoding.features))
+
+
+def _at_given_lam(fit: PreparedFit, lam: np.ndarray) -> tuple[PreparedFit, np.ndarray]:
+    """The fit, and lams of shape (1,) or (1, targets). Those of groups go into the fit."""
+    separate = fit.family.n_outputs == 1 and not fit.penalty.traits.joint
+    groups = None if fit.bands is None else len(fit.bands.names)
+    layout = lam_layout("lam", lam.shape, fit.encoding.columns if separate else (), groups)
+    if groups is None:
+        return fit, lam[None]
+    fit = fit.at_bands(np.broadcast_to(lam.reshape(layout).T, (layout[1], groups)).copy())
+    return fit, fit.band_scale
 
 
 @contextmanager
 def prepared(
     X: Features, y: Targets, lams: ArrayLike | None, options: Options, *, many: bool
 ) -> Iterator[tuple[PreparedFit, np.ndarray | None, Bar]]:
-    """The fit, its checked lams as a 1-D array (or None if `many`), and its progress bar."""
+    """The fit, its checked lams along a first axis (or None if `many`), and its progress bar."""
     inputs.refuse_tracers(
         X, y, lams, options.weights, options.offset, options.family, options.penalty
     )
@@ -214,8 +235,9 @@ def prepared(
         source, plan = _planned(source, encoding, in_force, count, options)
         fit = PreparedFit(
             source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh,
-            plan=plan, given=data[:2], excluded=excluded,
+            plan=plan, given=data[:2], excluded=excluded, bands=_bands(options.penalty, encoding),
         )  # fmt: skip
         if encoding.targets == 1:  # many targets may yet be fitted a few at a time
             fit.check_room(count)
-        yield robust_scale.settled(fit), grid, bar
+        fit = robust_scale.settled(fit)
+        yield (fit, grid, bar) if many or grid is None else (*_at_given_lam(fit, grid[0]), bar)

@@ -14,7 +14,9 @@ from jaxreg.inference.separation import separating_columns
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty, PenaltyTerm
 from jaxreg.objective.penalties.elastic import unbounded
+from jaxreg.objective.penalties.grouping import Grouping
 from jaxreg.objective.status import Tolerances
+from jaxreg.paths.banded import BandedSquares
 from jaxreg.paths.fits import Fits
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.plan import Plan, make_plan
@@ -24,7 +26,7 @@ from jaxreg.workflows.data import cluster, inputs, placement
 from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.encoding import Encoding
 from jaxreg.workflows.data.groups import Groups
-from jaxreg.workflows.data.inputs import Features, PerRow, Targets
+from jaxreg.workflows.data.inputs import Batch, Features, PerRow, Targets
 from jaxreg.workflows.data.sources import Source, count_rows
 from jaxreg.workflows.data.weighting import Weighting, WeightSums
 from jaxreg.workflows.results import outcomes
@@ -72,6 +74,8 @@ class PreparedFit:
     parent: "PreparedFit | None" = None  # the fit whose X this one shares
     whole: "PreparedFit | None" = None  # the fit to all the rows, for a fold or a draw
     excluded: np.ndarray  # for each column, whether an infinite factor holds it at 0
+    bands: Grouping | None = None  # under `Banded`
+    band_lams: np.ndarray | None = None  # see `at_bands`
 
     @property
     def family(self) -> BaseFamily:
@@ -168,11 +172,43 @@ class PreparedFit:
         fit.design, fit.moments = self.design, self.moments
         return fit
 
+    def for_targets(self, part: slice) -> "PreparedFit":
+        def narrowed(batch: Batch) -> Batch:
+            shared = batch.offset is None or batch.offset.shape[1] == 1
+            offset = batch.offset if shared else np.asarray(batch.offset)[:, part]
+            return batch._replace(y=batch.y[:, part], offset=offset)
+
+        encoding = replace(self.encoding, columns=(len(range(self.targets)[part]),))
+        fit = replace(self, source=self.source.map(narrowed), encoding=encoding, parent=None)
+        return fit._with_bands(np.asarray(self.band_lams)[part]) if self.has_own_bands else fit
+
+    def _with_bands(self, lams: np.ndarray) -> "PreparedFit":
+        assert self.bands is not None
+        shared = len(lams) == 1 and lams.any()
+        factors = lams[0, self.bands.member_of] if shared else np.ones(self.encoding.features)
+        return replace(self, penalty=PenaltyTerm(factors), band_lams=lams)
+
+    def at_bands(self, lams: np.ndarray) -> "PreparedFit":
+        """With lams of shape (1 or targets, groups). It is then to be fitted at `band_scale`."""
+        fit = self._with_bands(lams[:1] if (lams == lams[0]).all() else lams)
+        fit.design, fit.moments = self.design, self.moments
+        return fit
+
+    @property
+    def band_scale(self) -> np.ndarray:
+        """What multiplies the groups' lams: 1, or 0 if they are all 0."""
+        return np.array([np.any(self.band_lams)], float)
+
+    @property
+    def has_own_bands(self) -> bool:
+        """Whether the targets differ in the groups' lams, which are then not in `penalty`."""
+        return self.band_lams is not None and len(self.band_lams) > 1
+
     def without_penalty(self) -> "PreparedFit":
         """To be fitted at lam 0. It has no bounds either, and shares what is known of the rows."""
         penalty = PenaltyTerm(l2=np.ones(self.encoding.features))
         plan = replace(make_plan(self.plan.shape.under(penalty)), gram=self.plan.gram)
-        fit = replace(self, penalty=penalty, plan=plan)
+        fit = replace(self, penalty=penalty, plan=plan, bands=None, band_lams=None)
         fit.design, fit.moments = self.design, self.moments
         return fit
 
@@ -260,15 +296,31 @@ class PreparedFit:
         """
         self.check_room(len(lams))
         regression = regression or self.regression(path or len(lams) > 1)
+        if self.has_own_bands:
+            return self._with_own_bands(regression, lams.item())
         return optimum(
             regression, lams, warm_start, None if lams.all() else self.held(unpenalized=True)
         )
+
+    def _with_own_bands(self, regression: Regression, scale: float) -> Fits:
+        """Least squares solves its targets together. Any that it cannot certify go one by one."""
+        assert self.bands is not None and self.band_lams is not None
+        theta = np.zeros((1, self.targets, self.encoding.features + 1))
+        fits = Fits(theta, np.zeros((1, self.targets)), np.ones((1, self.targets), np.int32))
+        if self.family.quadratic:
+            fits = BandedSquares(regression, self.bands.member_of).fits(scale * self.band_lams)
+        for target in np.flatnonzero(fits.code[0]).tolist():
+            alone = self.for_targets(slice(target, target + 1))
+            for whole, part in zip(fits, alone.optima(scale * alone.band_scale[None]), strict=True):
+                whole[:, target] = part[:, 0]
+        return fits
 
     def reported(self, fits: Fits, lams: np.ndarray, where: str = "") -> Fits:
         """The fits, after an error or a warning for any that did not converge."""
         if fits.code.any():
             columns = separating_columns(self.regression(unpenalized=not lams.all()), fits, lams)
             names = [self.encoding.names[j] for j in columns]
+            where = " times that of each group" * (self.band_lams is not None) + where
             outcomes.report(
                 fits, lams, self.encoding.dtype, where, names, self.penalty.traits.advice
             )

@@ -70,6 +70,31 @@ def test_metrics_equal_scikit_learns():
 
 
 @no_edge
+@pytest.mark.parametrize("case", ["l2", "l1", "offset", "poisson", "stream"])
+def test_r2_and_correlation_of_each_target(case):
+    r2_score = pytest.importorskip("sklearn.metrics").r2_score
+    (X, y), w, lams = problem("poisson"), extras()["weights"], [1e7, 3]
+    Y, offset = np.c_[y, y**2 + 1e6 * (case != "poisson")], extras()["offset"] * (case == "offset")
+    options = {"penalty": "l1" if case == "l1" else "l2"}
+    options["family"] = "poisson" if case == "poisson" else "gaussian"
+    expected = np.zeros((2, len(FOLDS), 2, 2))
+    for fold, at, k in np.ndindex(expected.shape[1:]):
+        a, b = FOLDS[fold]
+        model = fit(X[a], Y[a, k], lams[at], weights=w[a], offset=offset[a], **options)
+        p = model.predict(X[b], offset=offset[b])
+        (yy, yp), (_, pp) = np.cov(Y[b, k], p - p[0], aweights=w[b])
+        r2 = r2_score(Y[b, k], p, sample_weight=w[b])
+        expected[:, fold, at, k] = r2, yp / np.sqrt(yy * pp) if pp else 0
+    data, given = (X, Y), {"weights": w, "offset": offset if case == "offset" else None}
+    if case == "stream":
+        parts = [np.split(a, [3, 200]) for a in (X, Y, w)]
+        data, given = (jaxreg.Stream(lambda: zip(*parts, strict=True)), None), {}
+    for metric, truth in zip(("r2", "correlation"), expected, strict=True):
+        model = fit_cv(*data, lams, cv=FOLDS, metric=metric, per_target=True, **given, **options)
+        assert_allclose(model.cv.scores, truth, atol=2e-5)
+
+
+@no_edge
 @pytest.mark.parametrize(("m", "n", "noise"), [(40, 6, 1), (40, 6, 0), (20, 30, 0), (20, 70, 1)])
 def test_leave_one_out_is_exact_for_ridge(m, n, noise):
     (X, y), w, lams = problem(m=m, n=n), extras(m)["weights"], [1e-14, 0.1, 10]

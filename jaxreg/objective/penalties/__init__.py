@@ -1,5 +1,6 @@
 """Penalties as users name them, and as solvers ask them."""
 
+from jaxreg.objective.penalties.banded import Banded
 from jaxreg.objective.penalties.concave import MCP, SCAD
 from jaxreg.objective.penalties.custom import Penalty
 from jaxreg.objective.penalties.elastic import PenaltyTerm
@@ -8,8 +9,8 @@ from jaxreg.objective.penalties.named import L1, L2, BasePenalty, ElasticNet
 from jaxreg.objective.penalties.quadratic import Quadratic
 
 __all__ = [
-    "L1", "L2", "MCP", "SCAD", "BasePenalty", "ElasticNet", "GroupLasso", "Penalty", "PenaltyTerm",
-    "Quadratic", "as_penalty", "penalty_name",
+    "L1", "L2", "MCP", "SCAD", "Banded", "BasePenalty", "ElasticNet", "GroupLasso", "Penalty",
+    "PenaltyTerm", "Quadratic", "as_penalty", "penalty_name",
 ]  # fmt: skip
 
 _NAMED: dict[str, type[BasePenalty]] = {
@@ -17,6 +18,7 @@ _NAMED: dict[str, type[BasePenalty]] = {
     "l1": L1,
     "elasticnet": ElasticNet,
     "group": GroupLasso,
+    "banded": Banded,
     "mcp": MCP,
     "scad": SCAD,
 }
@@ -35,7 +37,7 @@ def as_penalty(penalty: str | BasePenalty) -> BasePenalty:
     if not isinstance(penalty, str) or penalty_name(penalty) not in _NAMED:
         raise ValueError(
             f"Unknown penalty {penalty!r}. Use 'l2' (or 'ridge'), 'l1' (or 'lasso'), "
-            "'elasticnet', 'group', 'mcp', 'scad', or an object such as ElasticNet(l1_ratio). "
-            "Only fit_cv takes a list of penalties."
+            "'elasticnet', 'group', 'banded', 'mcp', 'scad', or an object such as "
+            "ElasticNet(l1_ratio). Only fit_cv takes a list of penalties."
         )
     return _NAMED[penalty_name(penalty)]()

@@ -1,6 +1,6 @@
 """The group lasso (Yuan and Lin, 2006), with a share of L1 as in Simon and others (2013)."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Self
@@ -15,6 +15,7 @@ from jaxreg.linalg.segments import totals
 from jaxreg.objective.families.base import as_parameter
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
+from jaxreg.objective.penalties.grouping import LABELS, Grouping, Labels
 from jaxreg.objective.penalties.named import BasePenalty, Columns, PerColumn
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
@@ -158,8 +159,7 @@ class GroupNorms(GeneralPenalty):
 
 
 @documented(
-    groups="A label for each column of X, or in the fit calls a dict that names some. By default "
-    "each column is a group, with all its indicators.",
+    groups=LABELS,
     l1_ratio="The share r of the L1 term, from 0 to 1.",
     factor="What multiplies lam for each group: one number, one for each group in the sorted order "
     "of the labels, or a dict by label. None is 1.",
@@ -172,7 +172,7 @@ class GroupLasso(BasePenalty):
 
     def __init__(
         self,
-        groups: Sequence[Hashable] | np.ndarray | Mapping[str, Hashable] | None = None,
+        groups: Labels = None,
         *,
         l1_ratio: Array | float = 0,
         factor: PerColumn = None,
@@ -182,37 +182,10 @@ class GroupLasso(BasePenalty):
 
     def for_columns(self, columns: Columns) -> Self:
         """With a number for each feature's group, and the factors in the order of those."""
-        if self.groups is None or hasattr(self.groups, "items"):
-            given = columns.named({} if self.groups is None else self.groups)
-            labels = np.array([str(given.get(name, name)) for name in columns.owners], object)
-            names = list(dict.fromkeys(labels))
-        else:
-            labels = np.asarray(columns.widened(self.groups), object)
-            names = self._labelled(labels, len(columns.owners))[0]
-        number = {name: at for at, name in enumerate(names)}
-        groups = [number[label] for label in labels.tolist()]
+        names, index = Grouping.of_columns(self.groups, columns)
         return type(self)(
-            groups, l1_ratio=self.l1_ratio, factor=self._factors(names), joint=self.joint
+            index.tolist(), l1_ratio=self.l1_ratio, factor=self._factors(names), joint=self.joint
         )
-
-    @staticmethod
-    def _labelled(groups: object, n: int) -> tuple[list[Hashable], np.ndarray]:
-        """The sorted labels, and each column's place among them."""
-        labels = np.arange(n) if groups is None else np.asarray(groups, object)
-        if labels.shape != (n,) or any(
-            np.ndim(label) or label != label or label is None for label in labels
-        ):
-            raise ValueError(
-                f"groups must hold one label for each of X's {n} columns, such as [0, 0, 1], and "
-                f"no gaps; got shape {labels.shape}. It does not list each group's columns."
-            )
-        try:
-            names, index = np.unique(labels, return_inverse=True)
-        except TypeError as error:
-            raise ValueError(
-                "groups mixes labels of different types. Make them all text."
-            ) from error
-        return names.tolist(), index
 
     def _factors(self, names: list[Hashable]) -> PerColumn:
         if not isinstance(self.factor, Mapping):
@@ -225,7 +198,7 @@ class GroupLasso(BasePenalty):
         return [given.get(str(name), 1.0) for name in names]
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
-        names, index = self._labelled(self.groups, n)
+        names, index = Grouping.of(self.groups, n)
         if not is_traced(share := as_parameter("l1_ratio", self.l1_ratio)) and not 0 <= share <= 1:
             raise ValueError(f"GroupLasso's l1_ratio must be from 0 to 1; got {share}.")
         given = self._factors(names)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreg.inference.freedom import degrees_of_freedom
+from jaxreg.inference.freedom import degrees_of_freedom, with_own_bands
 from jaxreg.objective.status import Status
 from jaxreg.paths.fits import Fits
 from jaxreg.paths.regression import Regression
@@ -22,13 +22,16 @@ def assess(
     regression: Regression | None = None,
 ) -> Assessment:
     """`fits` holds the model's one fit, with how each target's ended."""
-    theta, lams = model.theta.reshape(len(model.theta), -1).T.astype(float), model.lam
-    lams = np.broadcast_to(lams, job.targets)
+    theta = model.theta.reshape(len(model.theta), -1).T.astype(float)
+    lams = np.broadcast_to(model.lam if job.band_lams is None else job.band_scale, job.targets)
     regression = regression or job.regression(unpenalized=not lams.any())
     misfit = likelihood.misfit(job, theta)
-    df = _freedom(regression, theta, lams, model, insist=errors is not None)
+    shares = _freedom(job, regression, theta, lams, model, insist=errors is not None)
+    df = None if shares is None else shares.sum(1)
     found = Assessment() if errors is None else errors.of_fit(job, fits, lams)
     found = found.replace(deviance=misfit.deviance, df=df)
+    if shares is not None and job.band_lams is not None:
+        found = found.replace(group_df=shares[:, 1:])
     if df is not None and job.family.has_likelihood and job.weighting is not None:
         unknowns, fit = df + dispersion.was_estimated(job), likelihood.maximum(job, misfit, df)
         price = np.log(likelihood.observations(job))
@@ -43,11 +46,19 @@ def for_the_model(job: PreparedFit, found: Assessment) -> Assessment:
 
 
 def _freedom(
-    regression: Regression, theta: np.ndarray, lams: np.ndarray, model: Model, insist: bool
+    job: PreparedFit,
+    regression: Regression,
+    theta: np.ndarray,
+    lams: np.ndarray,
+    model: Model,
+    insist: bool,
 ) -> np.ndarray | None:
     if model.cv is not None and model.cv.blend < 1:  # a blend is no optimum of one objective
         return None
     if not np.isfinite(theta).all():
-        return np.full(len(lams), np.nan)
+        return np.full((len(lams), 1 + (len(job.bands.names) if job.bands else 0)), np.nan)
     unique = model.status == Status.CONVERGED
-    return degrees_of_freedom(regression, theta, lams, unique=unique, insist=insist)
+    if job.has_own_bands and job.bands is not None:
+        return with_own_bands(regression, theta, np.asarray(job.band_lams), job.bands)
+    bands = None if job.band_lams is None else job.bands
+    return degrees_of_freedom(regression, theta, lams, bands, unique=unique, insist=insist)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.predictor import predictor
-from jaxreg.inference.held_out import squared_errors
+from jaxreg.inference.held_out import of_fits
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.weighting import known
 from jaxreg.workflows.prepared import PreparedFit
@@ -29,9 +29,9 @@ def _by_target(job: PreparedFit, sums: np.ndarray) -> np.ndarray:
 def misfit(job: PreparedFit, theta: np.ndarray) -> Misfit:
     """For theta of shape (targets or classes, n + 1)."""
     if job.plan.gram:
-        errors, rounding = squared_errors(theta[None], job.moments, job.eps)
+        moments, rounding, _ = of_fits(theta[None], job.moments, job.eps)
         if rounding <= _ROUNDING or job.plan.streamed:
-            squares = errors[0].clip(0) * job.moments.weight
+            squares = np.asarray(moments.squared_error)[0].clip(0) * job.moments.weight
             return Misfit(deviance=squares, pearson=squares, saturated=0 * squares)
     family, sums = job.family_on_rows, np.zeros((3, len(theta)))
     for X, given, weights, offset, *_ in job.source.batches():

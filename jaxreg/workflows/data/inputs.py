@@ -161,10 +161,11 @@ def as_weights(weights: object, m: int, start: int = 0) -> np.ndarray:
     return weights
 
 
-def as_lams(name: str, lams: object, ndim: int) -> np.ndarray:
+def as_lams(name: str, lams: object, ndim: int | None = None) -> np.ndarray:
+    """With no `ndim`, the caller checks the shape."""
     lams = numbers(name, lams)
-    if lams.ndim != ndim or not lams.size:
-        wanted = "one number; for many, use fit_path" if ndim == 0 else "a non-empty 1-D array"
+    if ndim is not None and (lams.ndim != ndim or not lams.size):
+        wanted = "one number" if ndim == 0 else "a non-empty 1-D array"
         raise ValueError(f"{name} must be {wanted}. Got shape {lams.shape}.")
     complain(name, lams, ~((lams >= 0) & (lams < np.inf)), "lam must be finite and 0 or more.")
     return lams

@@ -23,7 +23,7 @@ from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.data.sources import Source, Stream
 from jaxreg.workflows.data.weighting import known
-from jaxreg.workflows.fit import as_path, at_one_lam
+from jaxreg.workflows.fit import as_model, as_path, at_one_lam
 from jaxreg.workflows.preparation import prepared
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.resampling import limits, permuting, reweighting
@@ -172,12 +172,14 @@ def resample(
     X = np.asarray(X) if isinstance(X, np.memmap) else X
     with prepared(X, y, lam, options, many=False) as (job, grid, bar), uncounted() as count:
         assert grid is not None
+        if grid.ndim > 1 or job.has_own_bands:
+            raise ValueError("resample takes the same lam for all targets. Resample each in turn.")
         shape, bar.total = (job.targets * job.family.n_outputs, job.encoding.features + 1), draws
         inputs.check_room((draws, *shape), 8, 3, way_out="Use fewer draws.")
         if method == "permute" and _repeats(job) is not None:
             job = _with_rows_repeated(job)
         scheme, (job, regression, fits) = _scheme(job, method, seed), at_one_lam(job, grid)
-        model, alone = as_path(job, fits, grid)[0], Alone(job=job, lam=grid[0], full=fits)
+        model, alone = as_model(job, fits, grid), Alone(job=job, lam=grid[0], full=fits)
         model._assessment = assess(job, model, fits, None, regression)
         parts: Iterator[Fits] = (
             permuting.refits(job, alone, scheme, draws)

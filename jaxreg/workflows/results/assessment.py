@@ -18,6 +18,7 @@ class Assessment:
 
     deviance: np.ndarray | None = None
     df: np.ndarray | None = None
+    group_df: np.ndarray | None = None  # under `Banded`, each group's part of it
     aic: np.ndarray | None = None
     bic: np.ndarray | None = None
     covariance: np.ndarray | None = None

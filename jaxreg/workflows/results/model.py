@@ -19,6 +19,7 @@ from jaxreg.workflows.data.inputs import Features, PerRow
 from jaxreg.workflows.results import archive, summary
 from jaxreg.workflows.results.archive import Contents, Header
 from jaxreg.workflows.results.assessment import Assessment, Table, named_rows, tail, wald_columns
+from jaxreg.workflows.results.bands import Bands
 from jaxreg.workflows.results.context import Context
 
 if TYPE_CHECKING:
@@ -96,6 +97,13 @@ class Model:
     def covariance(self) -> np.ndarray | None:
         """That of the unpenalized estimate, in the order of `table`. Each target has its own."""
         return self._assessment.covariance
+
+    @property
+    def _bands(self) -> Bands | None:
+        if "groups" not in self._context.notes:
+            return None
+        df, lams = self._assessment.group_df, np.atleast_2d(np.transpose(self.lam))
+        return Bands(self._context.notes["groups"], lams, None if df is None else np.atleast_2d(df))
 
     @documented()
     def table(self, level: float = 0.95) -> Table:
@@ -179,7 +187,7 @@ class Model:
             scores = _members(arrays, "cv")
             metric, method = header["cv"]["metric"], header["cv"]["method"]
             cv = CrossValidation(**scores, metric=metric, method=method, path=path)
-        return cls(
+        model = cls(
             theta=arrays["theta"],
             lam=arrays["lam"],
             status=Status[header["status"]],
@@ -188,6 +196,9 @@ class Model:
             cv=cv,
             _assessment=Assessment(**_members(arrays, "fit"), errors=header.get("errors")),
         )
+        if cv is not None:
+            cv._bands = model._bands
+        return model
 
     def _pickled_parts(self) -> tuple[tuple[object, ...], dict[str, object]]:
         """A pickle holds the model file, and beside it only what such a file cannot hold."""
@@ -287,6 +298,7 @@ class CrossValidation:
     blend: float = 1.0  # the penalized fit's share in a relaxed one
     scores: np.ndarray | None = None  # `mean` for each fold, along a first axis
     predictions: np.ndarray | None = None  # of each row, from the fold that held it out
+    _bands: Bands | None = None
 
     @property
     def nonzero(self) -> np.ndarray | None:
@@ -295,7 +307,13 @@ class CrossValidation:
 
     @documented()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the score with its band and both choices on matplotlib axes, and return them."""
+        """Draw the score with its band and both choices on matplotlib axes, and return them.
+
+        Under `Banded` it draws each group's lam and degrees of freedom.
+        """
+        if self._bands is not None:
+            shown = self._bands.largest(plots.MOST_GROUPS)
+            return plots.group_lams(*self._bands, shown, ax)
         label = f"held-out {self.metric}"
         return plots.error_curve(
             self.lams, self.mean, self.se, self.lam_min, self.lam_1se, label, ax

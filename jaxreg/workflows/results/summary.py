@@ -10,6 +10,7 @@ from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable
 from jaxreg.wording import either, option
 from jaxreg.workflows.results.assessment import INTERCEPT, Assessment, Table
+from jaxreg.workflows.results.bands import Bands
 from jaxreg.workflows.results.context import Context
 
 _MOST_COLUMNS = 12
@@ -56,6 +57,9 @@ class Fitted(Protocol):
     @property
     def cv(self) -> Scores | None: ...
 
+    @property
+    def _bands(self) -> Bands | None: ...
+
     def table(self) -> Table: ...
 
 
@@ -67,7 +71,8 @@ def held_out(model: Fitted) -> tuple[float, float]:
     """The cross-validated score at the model's lam and its se, averaged over targets."""
     cv = model.cv
     assert cv is not None
-    chosen = np.atleast_1d((cv.lams[:, None] == model.lam).argmax(0))
+    used = cv.lams[:, None] == model.lam if model._bands is None else (cv.lams == model.lam).all(1)
+    chosen = np.atleast_1d(used.argmax(0))
     mean, se = (
         a.reshape(len(a), -1)[chosen, np.arange(len(chosen))].mean() for a in (cv.mean, cv.se)
     )
@@ -156,6 +161,18 @@ def _table(model: Fitted, top: int | None) -> list[str]:
     return [*lines, f"Not shown: {omitted}."] if omitted else lines
 
 
+def _groups(model: Fitted, top: int | None) -> list[str]:
+    if (bands := model._bands) is None:
+        return []
+    rows, lines = bands.rows(top), [""]
+    if model.cv is not None and np.ptp(bands.lams, axis=1).any():
+        lines.insert(0, "The lams were tuned on these folds, so the held-out score is hopeful.")
+    elif model.cv is not None and len(bands.names) > 1:
+        lines.insert(0, "A lam for each group did no better than chance, so they share one.")
+    rest = len(bands.names) + 1 - len(rows)
+    return [*lines, *_aligned(rows), *[f"Not shown: {rest:,} more groups."] * bool(rest)]
+
+
 def describe(model: Fitted, top: int | None) -> str:
     context, cv = model._context, model.cv
     scaled = _SCALED[context.standardize]
@@ -190,10 +207,11 @@ def describe(model: Fitted, top: int | None) -> str:
             counts = ", ".join(f"{printable(c.name)} {c.missing:,}" for c in columns[:5])
             more = ", ..." * (len(columns) > 5)
             lines.append(f"{sum(c.missing for c in columns):,} {what} ({counts}{more})")
-    if context.standardize is False and np.any(model.lam) and (advice := scale_advice(context.sd)):
+    one_lam = model._bands is None and np.any(model.lam)
+    if context.standardize is False and one_lam and (advice := scale_advice(context.sd)):
         lines.append(advice)
     table = _table if model._assessment.covariance is None else _table_with_errors
-    return "\n".join([*lines, *_trust(model), "", *table(model, top)])
+    return "\n".join([*lines, *_trust(model), *_groups(model, top), "", *table(model, top)])
 
 
 def penalty_in_words(penalty: PenaltyTerm) -> str:

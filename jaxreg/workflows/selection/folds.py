@@ -15,6 +15,7 @@ from jaxreg.design.predictor import predictor
 from jaxreg.inference import held_out
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import matmul
+from jaxreg.objective.metrics import CORRELATION, DEVIANCE, Metric
 from jaxreg.paths import relaxed
 from jaxreg.paths.fits import Fits
 from jaxreg.paths.progress import listener
@@ -23,7 +24,6 @@ from jaxreg.workflows.data import cluster, placement
 from jaxreg.workflows.data.inputs import Batch, is_sparse
 from jaxreg.workflows.data.sources import Source
 from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection.metrics import DEVIANCE, Metric
 from jaxreg.workflows.selection.scores import Score, Scorer, joined
 from jaxreg.workflows.selection.splits import Pairs, Partition
 
@@ -66,6 +66,10 @@ def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Momen
     parts = (_moments_by_blocks if in_blocks else _moments_on_device)(job, splits)
     job.moments = job.checked(merge(list(parts.values())))
     return parts
+
+
+def moments_without(parts: dict[int, Moments], fold: int) -> Moments:
+    return merge([part for at, part in parts.items() if at != fold])
 
 
 def _filled(X: Stored | jax.Array, gaps: sparse.csr_array, fills: np.ndarray) -> Stored | jax.Array:
@@ -164,6 +168,7 @@ class Folds:
         job, (negated, back) = self.job, np.unique(-self.lams, return_inverse=True)
         batch = Reweighted(job.regression(path=True), job.standardized, -negated)
         plain = not (self.relax or job.has_gaps or job.plan.gram or job.plan.compress)
+        plain &= not job.has_own_bands
         # Unpenalized columns need the checks of a single fit.
         if not (plain and job.penalty.penalized.all() and negated.all() and batch.can_serve):
             return {}
@@ -210,25 +215,27 @@ class Folds:
             return _on_rows(job, self.together[fold].theta, test, self.metric)
         if parts is None:
             return self._fitted(job.reweighted(train), test, None)
-        trained = job.reweighted(train, merge([part for at, part in parts.items() if at != fold]))
-        held = parts[fold] if self.metric is DEVIANCE else None
-        if held is not None and job.penalty.traits.ridge:
-            errors, rounding = held_out.ridge_errors(
-                trained.regression(), held, self._lams(trained)
-            )
-            if rounding <= self._allowed_rounding:
-                listener.get()(errors.size)
-                return Score(weight=float(held.weight), mean=errors, se=0 * errors)
+        trained = job.reweighted(train, moments_without(parts, fold))
+        # Moments hold y less its offset, which gives the same errors, but not the same spread.
+        by_moments = self.metric.by_moments is not None and not job.encoding.offset
+        held = parts[fold] if self.metric is DEVIANCE or by_moments else None
+        if held is not None and job.penalty.traits.ridge and not job.has_own_bands:
+            found = held_out.of_ridge(trained.regression(), held, self._lams(trained))
+            if found is not None and self._is_accurate(found):
+                listener.get()(len(self.lams) * job.targets)
+                return Score.of(self.metric, found.moments)
         return self._fitted(trained, test, held)
 
     def _lams(self, trained: PreparedFit) -> np.ndarray:
         share = trained.moments.weight / self.job.moments.weight if self.scale_lam else 1
         return self.lams * float(share)
 
-    @property
-    def _allowed_rounding(self) -> float:
-        """In a score from moments. Rows in memory are cheap to read again, and a stream is not."""
-        return self.job.tolerances(path=True).tol * (1 if self.job.plan.streamed else 0.01)
+    def _is_accurate(self, found: held_out.Estimate) -> bool:
+        """For a score from moments. Rows in memory are cheap to read again, and a stream is not."""
+        tol = self.job.tolerances(path=True).tol
+        if self.metric is CORRELATION and not found.variance_rounding <= tol:
+            return False
+        return found.rounding <= tol * (1 if self.job.plan.streamed else 0.01)
 
     def _fitted(self, trained: PreparedFit, test: Source, held: Moments | None) -> Score:
         job, scores = self.job, []
@@ -239,9 +246,9 @@ class Folds:
             if self.relax:
                 theta = relaxed.blended(theta, relaxed.refits(trained.regression(), theta))
             if held is not None:
-                errors, rounding = held_out.squared_errors(theta, held, trained.eps)
-                if rounding <= self._allowed_rounding:
-                    scores.append(Score(weight=float(held.weight), mean=errors, se=0 * errors))
+                found = held_out.of_fits(theta, held, trained.eps)
+                if self._is_accurate(found):
+                    scores.append(Score.of(self.metric, found.moments))
                     continue
             if job.family.couples_rows and self.metric is DEVIANCE:
                 scores.append(_partial_deviance(job, theta, trained.source, test))

@@ -4,10 +4,11 @@ import numpy as np
 import scipy.linalg
 
 from jaxreg.inference.at_fit import inverse_root
-from jaxreg.linalg.arrays import absolute
+from jaxreg.linalg.arrays import absolute, ratio
 from jaxreg.newton.losses import Linearization
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.starts import lam_max
+from jaxreg.objective.penalties.grouping import Grouping
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.regression import Regression
 
@@ -114,6 +115,16 @@ def _estimated_spectrum(problem: ScaledProblem, aspect: float) -> tuple[float, f
         v = root * times((root * v / np.sqrt((v * v).sum()))[None])[0]
     largest = max(np.sqrt((v * v).sum()), diagonal.max())
     return float(largest), float(np.median(diagonal[ridge > 0])) * max(aspect, 0.1)
+
+
+def halving_lams(regression: Regression, groups: Grouping) -> np.ndarray:
+    """For each group, about the lam at which a ridge halves its coefficients."""
+    problem, n = regression.scaled(), regression.penalty.size
+    each = (
+        ratio(_at_null(problem).diagonal[0], problem.penalty.l2).reshape(-1, n + 1)[:, 1:].mean(0)
+    )
+    means = ratio(groups.sums(each), groups.sums(1.0 * (each > 0)))
+    return np.where(means > 0, means, means.max() or 1) * regression.moments.weight
 
 
 def automatic_lams(regression: Regression, has_offset: bool) -> np.ndarray:

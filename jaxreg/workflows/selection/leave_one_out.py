@@ -15,7 +15,7 @@ from jaxreg.design.block import Block
 from jaxreg.design.predictor import predictor
 from jaxreg.inference.leverage import OneStep, RidgeSmoother
 from jaxreg.linalg.arrays import SQUARE_LIMIT
-from jaxreg.objective.penalties.quadratic import QuadraticForm
+from jaxreg.objective.leverage import FEW_ROWS, trusted_leverage
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.progress import listener, uncounted
 from jaxreg.paths.regression import Regression
@@ -26,16 +26,8 @@ from jaxreg.workflows.data.sources import Source
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.selection.scores import Score, Scorer
 
-# The highest leverage at which one step is trusted. Its errors average out over many rows.
-_TRUSTED_IN_FEW, _TRUSTED = 0.3, 0.9
-_MOST_REFITS = 200  # rows, at one lam
+_MOST_REFITS = FEW_ROWS  # rows, at one lam
 _LAMS_AT_ONCE = 8  # refits end with the stretch that passes the best score
-
-
-def is_exact(fit: PreparedFit) -> bool:
-    return fit.family.quadratic and (
-        fit.penalty.traits.ridge or isinstance(fit.penalty, QuadraticForm)
-    )
 
 
 def _blocks(regression: Regression, source: Source, numbers: int) -> Iterator[tuple[Batch, Block]]:
@@ -82,7 +74,7 @@ def _one_step(
 ) -> list[_Doubtful]:
     """Score the rows that can be trusted, and return the others."""
     family, doubtful = regression.family, list[_Doubtful]()
-    limit = _TRUSTED_IN_FEW if regression.moments.n_rows <= _MOST_REFITS else _TRUSTED
+    limit = trusted_leverage(regression.moments.n_rows)
     for batch, rows in _blocks(regression, source, step.numbers):
         y = batch.y[:, target : target + family.n_outputs]
         eta, scaled_y, leverage = step.predictors(rows)
@@ -183,7 +175,7 @@ def left_out_scores(
     if source.resident is not None and fit.penalty.traits.ridge and fit.plan.shape.wide:
         regression, span = regression.compressed
         source, theta = Source.of(source.resident._replace(X=span.x, gaps=None)), None
-    if is_exact(fit) and fit.penalty.traits.ridge and regression.scaling.live.any():
+    if fit.family.quadratic and fit.penalty.traits.ridge and regression.scaling.live.any():
         return _ridge(regression, source, lams, scorer), np.zeros(len(lams), bool)
     theta = optimum(regression, lams[:, None]).theta if theta is None else theta
     return _approximate(fit, regression, source, lams, theta, scorer)

@@ -6,30 +6,32 @@ import numpy as np
 
 from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import Array
+from jaxreg.objective.metrics import DEVIANCE
 from jaxreg.paths import relaxed
 from jaxreg.workflows.data import placement
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.data.sources import count_rows
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.selection import folds, leave_one_out
-from jaxreg.workflows.selection.metrics import DEVIANCE
 from jaxreg.workflows.selection.scores import Scorer
-from jaxreg.workflows.selection.trials import Trial, Validation
+from jaxreg.workflows.selection.trials import Validation
 
 _Piece = tuple[np.ndarray, np.ndarray]  # some rows' numbers, and their eta
 
 
-def _by_folds(validation: Validation, trial: Trial, lams: np.ndarray) -> Iterator[_Piece]:
-    job, splits = trial.job, validation.splits
+def _by_folds(
+    validation: Validation, job: PreparedFit, lams: np.ndarray, blend: float
+) -> Iterator[_Piece]:
+    splits = validation.splits
     assert splits is not None
     for fold in range(splits.folds):
         train, test = folds.sides(job, splits, fold)
         trained = job.reweighted(train)
         share = trained.moments.weight / job.moments.weight if validation.scale_lam else 1
         theta = trained.optima(lams[None] * share).theta  # its status was reported with its score
-        if trial.blend < 1:
+        if blend < 1:
             refit = relaxed.refits(trained.regression(), theta)
-            theta = trial.blend * theta + (1 - trial.blend) * refit
+            theta = blend * theta + (1 - blend) * refit
         if job.family.couples_rows:  # risks are relative to the training means
             theta[..., 0] = -theta[..., 1:] @ trained.moments.mean[: job.encoding.features]
         for batch in placement.blocks(test, placement.block_rows(job.encoding.features, test)):
@@ -68,11 +70,12 @@ def _left_out(job: PreparedFit, lams: np.ndarray) -> _Piece:
     return position, np.sum(list(by_lam.values()), 0)
 
 
-def out_of_fold(validation: Validation, trial: Trial, chosen: np.ndarray) -> np.ndarray:
+def out_of_fold(
+    validation: Validation, job: PreparedFit, lams: np.ndarray, blend: float = 1
+) -> np.ndarray:
     """NaN for a row that is never held out, and the mean for one that is held out often."""
-    job, lams = trial.job, trial.lams[chosen]
     loo = validation.splits is None
-    pieces = [_left_out(job, lams)] if loo else list(_by_folds(validation, trial, lams))
+    pieces = [_left_out(job, lams)] if loo else list(_by_folds(validation, job, lams, blend))
     position, eta = map(np.concatenate, zip(*pieces, strict=True))
     rows = count_rows(job.given[0]) or position.max() + 1
     sums = np.zeros((rows, eta.shape[1]))

@@ -1,5 +1,6 @@
 """A held-out set's score, and its mean over folds."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,9 @@ from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.metrics import Agreement, Metric, RowLoss, over_folds, spread
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.inputs import Batch
-from jaxreg.workflows.selection.metrics import Metric, RowLoss, spread
 
 
 class Score(NamedTuple):
@@ -21,6 +22,12 @@ class Score(NamedTuple):
     weight: float
     mean: np.ndarray
     se: np.ndarray
+
+    @classmethod
+    def of(cls, metric: Metric, moments: Agreement) -> "Score":
+        """A metric that does not follow from moments is taken to be the squared error."""
+        mean = moments.squared_error if metric.by_moments is None else metric.by_moments(moments)
+        return cls(weight=float(moments.weight), mean=np.asarray(mean), se=np.zeros(mean.shape))
 
 
 def _sums(by_row: RowLoss, family: BaseFamily, eta: Array, y: Array, weights: Array) -> Array:
@@ -42,6 +49,7 @@ class Scorer:
         self.by_row = metric.by_row
         self.rows, self.weight = 0, 0.0
         self.sums: list[Array] = []  # of the losses and of their squares
+        self.moments: list[Agreement] = []
         self.kept: list[tuple[np.ndarray, ...]] = []  # AUC and functions see all the rows at once
 
     def blank(self) -> "Scorer":
@@ -50,6 +58,11 @@ class Scorer:
     def add(self, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
         """eta has shape (rows, lams, targets or classes)."""
         self.rows, self.weight = self.rows + len(y), self.weight + weights.sum()
+        if self.metric.by_moments is not None:
+            fit = self.family.mean(self.family.capped(np.moveaxis(np.asarray(eta, float), 0, -1)))
+            new = Agreement.of(y.T.astype(float), fit, weights.astype(float))
+            self.moments = [reduce(Agreement.merged, self.moments, new)]
+            return
         if self.by_row is None:
             self.kept.append((np.array(eta), y.copy(), weights.copy()))
             return
@@ -64,15 +77,18 @@ class Scorer:
     def result(self) -> Score:
         """A score of weight 0 if no row was held out."""
         parts = cluster.gather(
-            self.mesh, (self.rows, self.weight, jax.device_get(self.sums), self.kept)
+            self.mesh, (self.rows, self.weight, jax.device_get(self.sums), self.kept, self.moments)
         )
         rows, weight = sum(part[0] for part in parts), sum(part[1] for part in parts)
         if not rows:
             return Score(weight=0.0, mean=np.zeros((0, 0)), se=np.zeros((0, 0)))
+        if self.metric.by_moments is not None:
+            moments = reduce(Agreement.merged, (each for part in parts for each in part[4]))
+            return Score.of(self.metric, moments)
         if self.by_row is None:
             return self._of_all_rows([block for part in parts for block in part[3]])
         mean, square = np.sum([sums for part in parts for sums in part[2]], axis=0) / weight
-        return Score(weight=weight, mean=mean, se=spread(mean, square, rows))
+        return Score(weight=weight, mean=mean, se=np.asarray(spread(mean, square, rows)))
 
     def _of_all_rows(self, kept: list[tuple[np.ndarray, ...]]) -> Score:
         eta, y, weights = map(np.concatenate, zip(*kept, strict=True))
@@ -99,7 +115,5 @@ def pooled(folds: list[Score], per_target: bool) -> tuple[np.ndarray, np.ndarray
     weights, means, errors = map(np.array, zip(*folds, strict=True))
     if not per_target:
         means, errors = means.mean(-1), errors.mean(-1)
-    mean = np.average(means, 0, weights)
-    if len(folds) == 1:
-        return mean, errors[0]
-    return mean, np.sqrt(np.average((means - mean) ** 2, 0, weights) / (len(folds) - 1))
+    mean, se = over_folds(weights, means, errors)
+    return np.asarray(mean), np.asarray(se)

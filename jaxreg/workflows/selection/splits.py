@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxreg.objective import folds as default_folds
 from jaxreg.tables.labels import refuse_lookalikes
 from jaxreg.wording import option
 from jaxreg.workflows.data import by_name, cluster
@@ -73,28 +74,11 @@ def _by_position(folds: np.ndarray, count: int) -> Partition:
 
 
 def _strata(job: PreparedFit, batch: Batch) -> np.ndarray:
-    if job.family.couples_rows:  # by event
-        return batch.y[:, -1].astype(int)
-    if job.encoding.classes is None or job.targets > 1:
-        return np.zeros(len(batch.y), int)
-    return batch.y.argmax(1) if job.family.n_outputs > 1 else (batch.y[:, 0] > 0.5).astype(int)
-
-
-def _scrambled(counter: np.ndarray, key: np.uint64) -> np.ndarray:
-    x = counter.astype(np.uint64) + key
-    for odd in (0x9E3779B97F4A7C15, 0xD1342543DE82EF95, 0x9E3779B97F4A7C15):
-        x = (x ^ (x >> np.uint64(31))) * np.uint64(odd)
-    return x
+    return np.asarray(default_folds.strata(job.family, batch.y))
 
 
 def _dealt(job: PreparedFit, count: int, seed: int) -> Partition:
-    """Each run of `count` rows of a class is dealt to the folds in a random order.
-
-    That balances folds and classes, and needs no memory, so a stream gets the same folds.
-    """
-    keys = np.random.default_rng(seed).integers(
-        2**63, size=job.family.n_outputs + 1, dtype=np.uint64
-    )
+    keys = default_folds.stratum_keys(job.family, seed)
 
     def labelled(batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
         seen: Counter[int] = Counter()
@@ -102,10 +86,7 @@ def _dealt(job: PreparedFit, count: int, seed: int) -> Partition:
             strata, folds = _strata(job, batch), np.empty(len(batch.y), int)
             for stratum in np.flatnonzero(np.bincount(strata)).tolist():
                 rows = np.flatnonzero(strata == stratum)
-                skip = seen[stratum] % count
-                ranks = seen[stratum] - skip + np.arange(-(-(skip + len(rows)) // count) * count)
-                deals = _scrambled(ranks, keys[stratum]).reshape(-1, count).argsort(1)
-                folds[rows] = deals.ravel()[skip : skip + len(rows)]
+                folds[rows] = default_folds.dealt(seen[stratum], len(rows), count, keys[stratum])
                 seen[stratum] += len(rows)
             yield batch, folds
 

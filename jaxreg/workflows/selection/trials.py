@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.moments import Moments
+from jaxreg.objective import leverage
+from jaxreg.objective.metrics import Metric
 from jaxreg.paths import relaxed
 from jaxreg.paths.fits import Fits
 from jaxreg.wording import option
-from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.summary import penalty_in_words
 from jaxreg.workflows.selection import choice, folds, leave_one_out, scores
 from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
 from jaxreg.workflows.selection.grid import automatic_lams, further_lams
-from jaxreg.workflows.selection.metrics import Metric
 from jaxreg.workflows.selection.scores import Score, Scorer
 from jaxreg.workflows.selection.splits import Pairs, Partition
 
@@ -31,16 +31,7 @@ def _target_chunks(job: PreparedFit, size: int) -> Iterator[PreparedFit]:
         yield job
         return
     for start in range(0, job.targets, size):
-        part = slice(start, start + size)
-
-        def narrowed(batch: Batch, part: slice = part) -> Batch:
-            offset = batch.offset
-            if offset is not None and offset.shape[1] > 1:
-                offset = offset[:, part]
-            return batch._replace(y=batch.y[:, part], offset=offset)
-
-        encoding = replace(job.encoding, columns=(min(size, job.targets - start),))
-        yield replace(job, source=job.source.map(narrowed), encoding=encoding)
+        yield job.for_targets(slice(start, start + size))
 
 
 def _left_out(
@@ -64,13 +55,13 @@ def _by_fold(whole: Folds) -> list[Score]:
         whole
         if part is whole.job
         else replace(whole, job=part, parts=folds.fold_moments(part, whole.splits))
-        for part in _target_chunks(whole.job, _targets_at_once(whole.job))
+        for part in _target_chunks(whole.job, targets_at_once(whole.job))
     )
     by_chunk = [chunk.scores() for chunk in chunks]
     return [scores.joined(list(fold), 1) for fold in zip(*by_chunk, strict=True)]
 
 
-def _targets_at_once(job: PreparedFit) -> int:
+def targets_at_once(job: PreparedFit) -> int:
     """In a fold. A stream is not read again for this."""
     return job.targets if job.plan.streamed else max(2**21 // (job.encoding.features + 1), 1)
 
@@ -124,10 +115,10 @@ class Validation:
     def method(self, job: PreparedFit) -> str:
         if self.splits is not None:
             return f"{self.splits.folds}-fold"
-        return "leave-one-out" if leave_one_out.is_exact(job) else "approximate leave-one-out"
+        return "approximate " * (not leverage.is_exact(job.family, job.penalty)) + "leave-one-out"
 
-    def fold_scores(self, trial: Trial) -> np.ndarray | None:
-        means = np.array([fold.mean for fold in trial.by_fold])
+    def fold_scores(self, by_fold: list[Score]) -> np.ndarray | None:
+        means = np.array([fold.mean for fold in by_fold])
         return None if self.splits is None else means if self.per_target else means.mean(-1)
 
     def check(self, job: PreparedFit) -> None:
@@ -150,23 +141,35 @@ class Validation:
             option("relax", True): self.relax,
             option("scale_lam", True): self.scale_lam,
             f"the {job.family.name} family": job.family.couples_rows,
-            f"this {name} penalty": penalty.traits.joint
-            or penalty.traits.known_by_prox
-            or not penalty.traits.convex,
+            f"this {name} penalty": not leverage.is_served(penalty),
+            "the banded penalty": job.bands is not None,
         }
         for what in (what for what, found in not_left_out.items() if found and self.splits is None):
             raise ValueError(f"{option('cv', 'loo')} does not serve {what}. Use a number of folds.")
-        if self.splits is None and "auc" in self.metric.name:
+        if self.splits is None and self.metric.ranks_rows:
             raise ValueError(
-                f"{option('cv', 'loo')} gives a biased AUC, since each row's own fit moves against "
-                "its label. Use a number of folds."
+                f"{option('cv', 'loo')} gives a biased AUC or correlation, since each row's own "
+                "fit moves against its y. Use a number of folds."
             )
+
+    def _fold_moments(self, job: PreparedFit) -> dict[int, Moments] | None:
+        whole = job.targets <= targets_at_once(job) or job.penalty.traits.joint
+        return folds.fold_moments(job, self.splits) if self.splits is not None and whole else None
+
+    def _folds(self, job: PreparedFit, lams: np.ndarray, parts: dict[int, Moments] | None) -> Folds:
+        assert self.splits is not None
+        return Folds(
+            job=job, splits=self.splits, parts=parts, lams=lams, metric=self.metric,
+            relax=self.relax, scale_lam=self.scale_lam,
+        )  # fmt: skip
+
+    def by_fold(self, job: PreparedFit, lams: np.ndarray) -> list[Score]:
+        """The scores alone, with no fit to all the rows."""
+        return _by_fold(self._folds(job, lams, self._fold_moments(job)))
 
     def trials(self, job: PreparedFit, lams: np.ndarray | None) -> list[Trial]:
         """One for each blend. An automatic grid goes on while the best score still falls."""
-        splits = self.splits
-        whole = job.targets <= _targets_at_once(job) or job.penalty.traits.joint
-        parts = folds.fold_moments(job, splits) if splits is not None and whole else None
+        parts = self._fold_moments(job)
         if lams is not None:
             return self._scored(job, lams, parts)
         trials = self._scored(job, automatic_lams(job.regression(), job.encoding.offset), parts)
@@ -188,10 +191,7 @@ class Validation:
             fits = job.solve(lams[:, None]) if keep else None
             by_fold, unscored = _left_out(job, lams, None if fits is None else fits.theta, metric)
         else:
-            each = Folds(
-                job=job, splits=splits, parts=parts, lams=lams, metric=metric, relax=self.relax,
-                scale_lam=self.scale_lam,
-            )  # fmt: skip
+            each = self._folds(job, lams, parts)
             fits = (each.together.get(ALL_ROWS) or job.solve(lams[:, None])) if keep else None
             by_fold, unscored = _by_fold(each), np.zeros(len(lams), bool)
         blends, trials = relaxed.BLENDS if self.relax else relaxed.BLENDS[:1], []

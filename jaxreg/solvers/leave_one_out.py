@@ -1,0 +1,169 @@
+"""How far each row's eta moves when that row is left out, as a differentiable function.
+
+It is one Newton step from the full fit, and so exact for ridge. With Q = z' H^-1 z for a row whose
+loss has the slope g and the Hessian D, the move is (I - Q D)^-1 Q g, and Q D is the leverage
+(Rahnama Rad and Maleki, 2020).
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.design.block import Block
+from jaxreg.design.scaled_rows import ScaledRows
+from jaxreg.linalg import dense
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
+from jaxreg.linalg.batching import map_in_chunks
+from jaxreg.linalg.products import matmul
+from jaxreg.linalg.programs import room_for
+from jaxreg.newton.derivatives import Response
+from jaxreg.newton.problem import ScaledData, ScaledProblem
+from jaxreg.objective.families.guarded import defused
+from jaxreg.objective.leverage import is_exact, largest_eigenvalue, trusted_leverage
+from jaxreg.objective.penalties.elastic import least_norm
+from jaxreg.objective.problem import Problem
+from jaxreg.objective.status import Tolerances
+from jaxreg.solvers.dual import DualSystem
+from jaxreg.solvers.scaling import fitted_rows, scaled
+
+_LEAST_COLUMNS = 512  # a penalty that selects has room for so many in use, or for twice the rows
+_ROUNDING = 10  # 1 - leverage is wrong by about so many times eps
+
+_einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+def _by_multipliers(problem: Problem) -> bool:
+    """With no more rows than columns, 1 - leverage is tiny, and only the dual keeps its digits."""
+    (m, n), classes = problem.rows.shape, problem.family.n_outputs
+    return problem.penalty.traits.ridge and n >= m and (2 * m + 1) * classes <= SQUARE_LIMIT
+
+
+def _width(problem: Problem) -> int:
+    """How many columns enter the Hessian, with that of the intercept."""
+    m, n = problem.rows.shape
+    return min(n + 1, max(2 * m, _LEAST_COLUMNS)) if problem.penalty.traits.selects else n + 1
+
+
+def _unknowns(problem: Problem) -> int:
+    each = 2 * problem.rows.shape[0] + 1 if _by_multipliers(problem) else _width(problem)
+    return each * problem.family.n_outputs
+
+
+def check_size(problem: Problem) -> None:
+    if (size := _unknowns(problem)) > SQUARE_LIMIT:
+        raise ValueError(
+            f"cv='loo' would need the leverages of {size:,} coefficients, and the limit is "
+            f"{SQUARE_LIMIT:,}. Use a number of folds."
+        )
+
+
+def _gram(u: Array, bend: Array) -> Array:
+    """sum_i u_i' D_i u_i, for u of shape (rows, classes, size)."""
+    size = u.shape[-1]
+    bent = bend * u if bend.shape[1] == 1 else matmul(bend, u)
+    return matmul(u.reshape(-1, size).T, bent.reshape(-1, size))
+
+
+def _whitening(matrix: Array, jitter: Array | float) -> Array:
+    return dense.inverse_root(jax.lax.stop_gradient(matrix + jnp.eye(len(matrix)) * jitter))
+
+
+def _reach(problem: ScaledProblem, theta: Array, active: Array, z: Array, bend: Array) -> Array:
+    """Q for each row, from the Hessian of the coefficients that are `active`."""
+    (m, classes, _), eps = bend.shape, problem.eps
+    curvature = problem.penalty.curvature(theta, theta, problem.lam)
+    added = jnp.diag(curvature.diagonal[0]) if curvature.matrices is None else curvature.matrices()
+    rows = (jnp.eye(classes, dtype=z.dtype)[..., None] * z[:, None, None]).reshape(m, classes, -1)
+    rough = jax.lax.stop_gradient(_gram(rows, bend))
+    added = added.reshape(rough.shape) + (problem.pinned(rough) - rough)
+    rough = jnp.where(active & active[:, None], rough + added, 0)
+    # Forming the Hessian loses its small eigenvalues. Forming it again in this basis finds them.
+    diagonal = dense.diagonal_of(rough)
+    basis = active[:, None] * _whitening(rough, eps**0.75 * diagonal + (diagonal <= 0))
+    u = _einsum("ia,kas->iks", z, basis.reshape(classes, z.shape[1], -1))
+    hessian = _gram(u, bend) + matmul(basis.T, matmul(added, basis))
+    root = _whitening(hessian, eps)
+    inverse = jax.lax.custom_linear_solve(
+        partial(matmul, hessian),
+        jnp.eye(len(hessian), dtype=z.dtype),
+        lambda _, b: matmul(root, matmul(root.T, b)),
+        symmetric=True,
+    )
+    return (matmul(u, inverse)[:, :, None] * u[:, None]).sum(-1)
+
+
+def _each_solved(matrices: Array, rhs: Array) -> Array:
+    """For the small system of each row."""
+    if rhs.shape[1] == 1:
+        return rhs / matrices[:, 0]
+
+    def times(x: Array) -> Array:
+        return (matrices * x[:, None]).sum(-1)
+
+    fixed = jax.lax.stop_gradient(matrices)
+    return jax.lax.custom_linear_solve(
+        times, rhs, lambda _, b: dense.solve(fixed, b), lambda _, b: dense.solve(fixed.mT, b)
+    )
+
+
+def _one_fit(
+    problem: Problem, data: ScaledData, block: Block, target: Array, lam: Array, theta: Array
+) -> tuple[Array, Array]:
+    """The moves (rows, classes), and whether they can be trusted. theta is (classes, n + 1)."""
+    family, w, (classes, width) = problem.family, block.weights, theta.shape
+    column, z = Response(family, target, spread=1.0).column, block.X.explicit()
+    block = block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
+    eta = matmul(z, theta.T) + (0 if block.offset is None else block.offset)
+    (eta, y), eye = defused(family, eta, block.y, w), jnp.eye(classes, dtype=z.dtype)
+    # Written so, the curvature of least squares is seen to be the same for all targets.
+    bend = w[:, None, None] * (
+        eye if family.quadratic else family.hvp(eta[:, None], y[:, None], eye)
+    )
+    fits: Array = jnp.array(True)
+    ceiling: Array | float = 1 - _ROUNDING * epsilon(z) / data.tolerances.tol
+    if _by_multipliers(problem):
+        inv_scale, ceiling = data.scaling.inv_scale, jnp.inf
+        ridge = least_norm(problem.penalty).with_intercept().reweighted(inv_scale).l2
+        lam = jnp.where(problem.penalty.penalized.any(), lam, 0)
+        alpha, yields, reach = DualSystem.at(
+            block, family, ridge, inv_scale, lam, theta
+        ).responses()
+        move = (reach * _each_solved(yields, alpha)[:, None]).sum(-1)
+    else:
+        own, theta = data.problem().at(lam), theta.reshape(1, -1)
+        active = own.live[0]
+        if not problem.penalty.traits.ridge:
+            active &= own.penalty.active(theta, own.lam)[0]
+        if (room := _width(problem)) < width:
+            in_use = active.reshape(classes, -1).any(0).at[0].set(True)
+            columns, fits = jnp.sort(jnp.argsort(~in_use)[:room]), in_use.sum() <= room
+            entries = (width * jnp.arange(classes)[:, None] + columns).ravel()
+            own, z = own.restricted(entries), z[:, columns]
+            theta, active = theta[:, entries], active[entries]
+        reach = _reach(own, theta, active, z, bend)
+        push = (reach * (w[:, None] * family.gradient(eta, y))[:, None]).sum(-1)
+        move = _each_solved(eye - matmul(reach, bend), push)
+    if not is_exact(family, problem.penalty):
+        ceiling = trusted_leverage(data.rows)
+    leverage = largest_eigenvalue(jax.lax.stop_gradient(matmul(reach, bend)))
+    return move, fits & (leverage <= ceiling).all()
+
+
+def moves(problem: Problem, lam: Array, theta: Array) -> tuple[Array, Array]:
+    """For the optimum at one lam, in the layouts of `Problem`: the moves, and if they are sound."""
+    data, _ = scaled(problem, Tolerances.of(problem.dtype, path=True), revive=True)
+    block = ScaledRows(fitted_rows(problem), data.scaling).as_block()
+    (m, _), classes, size = problem.rows.shape, problem.family.n_outputs, _unknowns(problem)
+    theta = data.scaling.to_scaled(theta).reshape(data.problems, classes, -1)
+    lam, targets = lam.ravel() / data.scaling.weight, jnp.arange(data.problems)
+    one = partial(_one_fit, problem, data, block)
+    if lam.size == 1 and (
+        len(theta) == 1 or (problem.family.quadratic and problem.penalty.traits.ridge)
+    ):
+        move, sound = jax.vmap(one, (0, None, 0))(targets, lam[0], theta)  # one system for all
+    else:
+        fits = targets, jnp.broadcast_to(lam, len(theta)), theta
+        width = room_for(8 * size * (size + m * classes), problem.dtype)
+        move, sound = map_in_chunks(jax.checkpoint(lambda fit: one(*fit)), fits, width)
+    return move.swapaxes(0, 1).reshape(m, -1), jnp.all(sound)
