@@ -97,10 +97,48 @@ def own_factors():
     return ours, theirs, jax.tree.map(np.float32, (X, Y, np.exp(factors)))
 
 
+def _held_out_gradient(m: int, cv, by_hand):
+    """The gradient of a ridge's held-out squared error in the logs of 100 factors."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(m, 100))
+    y = X[:, :10].sum(1) + 3 * rng.normal(size=m)
+
+    def ours(logs, X, y):
+        return jaxreg.cross_validate(X, y, jnp.exp(logs)[None], cv=cv, penalty="banded").mean[0]
+
+    def theirs(logs, X, y):
+        return by_hand(jnp.c_[jnp.ones(m), X], y, jnp.diag(jnp.r_[0, jnp.exp(logs)]))
+
+    return jax.grad(ours), jax.grad(theirs), jax.tree.map(np.float32, (np.full(100, 3), X, y))
+
+
+def fold_gradient():
+    held_out = np.arange(2000) % 5 == np.arange(5)[:, None]
+
+    def by_hand(X, y, ridge):
+        def fold(held):
+            train = X.T * ~held
+            return (held * (X @ jnp.linalg.solve(train @ X + ridge, train @ y) - y) ** 2).sum()
+
+        return jax.lax.map(fold, held_out).sum() / len(y)
+
+    return _held_out_gradient(2000, held_out, by_hand)
+
+
+def loo_gradient():
+    def by_hand(X, y, ridge):
+        pull = jnp.linalg.solve(X.T @ X + ridge, X.T)
+        return (((X @ (pull @ y) - y) / (1 - (X * pull.T).sum(1))) ** 2).mean()
+
+    return _held_out_gradient(500, "loo", by_hand)
+
+
 ROWS = {
     "few-shot-ridge": partial(few_shot, "gaussian"),
     "few-shot-classes": partial(few_shot, "multinomial"),
     "own-factors": own_factors,
+    "fold-gradient": fold_gradient,
+    "loo-gradient": loo_gradient,
 }
 
 

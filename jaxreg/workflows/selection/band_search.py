@@ -21,9 +21,9 @@ _FIRST_STEP, _LONGEST_STEP, _GROWTH, _SETTLED = 0.5, 2.0, 1.3, 0.03
 # In logs, about the lam that halves a group's coefficients. The score is flat beyond the first.
 _START_RANGE, _RANGE = (-7.0, 3.0), (-16.0, 18.0)
 # These are in units of log-likelihood, and were set by simulation: see bench/banded.py.
-_HOLD = 2.8  # the price of a unit of log, times sqrt(groups / rows)
+_HOLD = 3.3  # the price of a unit of log, times sqrt(groups / rows)
 _SOFT = 0.5  # within so much of the common log, that price fades to 0
-_CHANCE = 2.0  # a gain must pass this, plus sqrt(groups)
+_CHANCE, _CHANCE_GROWTH = 2.0, 1.5  # a gain must pass the first, plus the second x sqrt(groups)
 
 
 class _Likelihood(NamedTuple):
@@ -91,7 +91,7 @@ def search(
     likelihood = _Likelihood.of(job, at_one_lam, held_weight)
     hold = _HOLD * (groups / job.moments.n_rows) ** 0.5
 
-    best, least = one_lam, np.full(len(single), -(_CHANCE + groups**0.5))
+    best, least = one_lam, np.full(len(single), -(_CHANCE + _CHANCE_GROWTH * groups**0.5))
     lengths, last = np.full(logs.shape, _FIRST_STEP), np.zeros(logs.shape)
     for _ in range(STEPS):
         lams = np.exp(levels + (logs[:, :1] + logs[:, 1:]).clip(*_RANGE))
