@@ -257,6 +257,7 @@ def test_a_file_of_many_batches(run, monkeypatch):
             "--drop dead --penalty lasso,scad --relax --scale-lam",
             {"penalty": ["l1", "scad"], "relax": True, "scale_lam": True},
         ),
+        ("--drop dead --penalty banded", {"penalty": "banded"}),
     ],
 )
 def test_further_families_and_penalties(run, options, same):
