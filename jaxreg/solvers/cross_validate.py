@@ -248,8 +248,8 @@ def cross_validate(
     from the full fit, with the status MAX_STEPS where some row's leverage is too high for that.
 
     >>> X, y = jnp.array([[0.0], [1.0], [2.0]]), jnp.array([0.0, 1.0, 4.0])
-    >>> cross_validate(X, y, jnp.array([0.0]), cv="loo").mean.round(3).tolist()
-    [3.0]
+    >>> round(cross_validate(X, y, jnp.array([0.0]), cv="loo").mean.item(), 3)
+    3.0
     """
     problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
     rule, coupled, held_out = _as_metric(metric, problem.family), None, None

@@ -173,12 +173,25 @@ def test_many_groups_and_few_rows_do_not_overfit(scales, most):
     assert banded < most * single
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("seed", [4, 6])
+def test_classes_that_the_search_separates_do_not_make_it_overconfident(seed):
+    rng, groups = np.random.default_rng(seed), np.arange(120) // 4
+    slopes, X = rng.normal(size=120) * (groups < 2), rng.normal(size=(5120, 120))
+    y = rng.logistic(size=5120) < X @ slopes
+    banded, single = (
+        fit_cv(X[:120], y[:120], family="binomial", penalty=p).theta for p in (Banded(groups), "l2")
+    )
+    losses = [np.logaddexp(0, (1 - 2 * y) * (t[0] + X @ t[1:]))[120:].mean() for t in (banded, single)]
+    assert losses[0] < 1.001 * losses[1]
+
+
 def test_a_frame_its_summary_its_picture_and_its_file(tmp_path):
     pd, rng = pytest.importorskip("pandas"), np.random.default_rng(0)
     frame = pd.DataFrame(
-        {"x": rng.normal(size=300), "code": [f"c{k}" for k in rng.integers(60, size=300)]}
+        {"x": rng.normal(size=900), "code": [f"c{k}" for k in rng.integers(300, size=900)]}
     )
-    frame["y"] = np.sin(2 * frame.x) + rng.normal(0, 0.3, 300)
+    frame["y"] = np.sin(2 * frame.x) + rng.normal(0, 0.3, 900)
     frame.loc[::50, "x"] = np.nan
     options = {"formula": "y ~ bs(x, df=8) + code", "penalty": "banded"}
     model = fit_cv(frame, **options)

@@ -31,6 +31,7 @@ class _Likelihood(NamedTuple):
 
     first: np.ndarray  # the deviance at the single lam
     rows: np.ndarray  # how many rows' worth of evidence it holds
+    known_scale: bool  # else a smaller deviance also means a smaller variance, and counts for more
 
     @classmethod
     def of(cls, job: PreparedFit, deviance: np.ndarray, held_weight: float) -> "_Likelihood":
@@ -38,15 +39,17 @@ class _Likelihood(NamedTuple):
         rows = job.moments.n_rows * min(held_weight / weight, 1)
         mean = deviance / held_weight
         if family.couples_rows:  # its deviance is no measure of dispersion
-            return cls(first=deviance, rows=rows * mean)
+            return cls(first=deviance, rows=rows * mean, known_scale=True)
         known_scale = family.has_likelihood and not family.has_scale
         evidence = np.minimum(mean * min(held_weight, weight), rows) if known_scale else rows
-        return cls(first=deviance, rows=evidence + 0 * deviance)
+        return cls(first=deviance, rows=evidence + 0 * deviance, known_scale=known_scale)
 
     def at(self, deviance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """It, and its slope in the deviance. A loss of your own may be negative."""
         size = np.maximum(abs(self.first), np.finfo(float).tiny)
         share = (1 + (deviance - self.first) / size).clip(np.finfo(float).eps)
+        if self.known_scale:
+            return self.rows / 2 * (share - 1), self.rows / 2 / size
         return self.rows / 2 * np.log(share), self.rows / 2 / share / size
 
 
@@ -86,6 +89,7 @@ def search(
     levels = np.log(halving_lams(job.regression(), job.bands))
     logs = np.zeros((len(single), 1 + groups))
     logs[:, 0] = (np.log(single) - levels[job.bands.member_of].mean()).clip(*_START_RANGE)
+    first_common = logs[:, 0].copy()
     one_lam = single[:, None].repeat(groups, 1)
     at_one_lam = held_out(np.maximum(one_lam, np.exp(levels.min() + _RANGE[0])))[0]
     likelihood = _Likelihood.of(job, at_one_lam, held_weight)
@@ -108,6 +112,9 @@ def search(
         )
         last = signs * (onward >= 0)
         logs -= last * lengths
+        # Were all to fall together, for free, classes that the search has separated would earn
+        # ever more by overconfidence.
+        logs[:, 0] = logs[:, 0].clip(first_common)
         if lengths.max() < _SETTLED:
             break
     return best

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxreg.objective.metrics import has_classes
 from jaxreg.wording import either, option
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.outcomes import warn
@@ -24,17 +25,19 @@ def choices(lams: np.ndarray, loss: np.ndarray, se: np.ndarray) -> tuple[np.ndar
     return order[best], order[(loss <= loss[best, column] + se[best, column]).argmax(0)]
 
 
-def _gains_below(lams: np.ndarray, loss: np.ndarray) -> np.ndarray:
+def _gains_below(job: PreparedFit, lams: np.ndarray, loss: np.ndarray) -> np.ndarray:
     """The score is smooth in lam near 0, so its last slope says what going on to 0 could gain."""
     grid, first = np.unique(lams, return_index=True)
     low, next_ = loss[first[0]], loss[first[1]]
-    return (next_ - low) * grid[0] / (grid[1] - grid[0]) > _WORTHWHILE * abs(low)
+    # Classes that lie apart have a loss that falls for ever, long after it has ceased to matter.
+    size = np.maximum(abs(low), 1 if has_classes(job.family) else 0)
+    return (next_ - low) * grid[0] / (grid[1] - grid[0]) > _WORTHWHILE * size
 
 
-def still_falls(lams: np.ndarray, loss: np.ndarray) -> bool:
+def still_falls(job: PreparedFit, lams: np.ndarray, loss: np.ndarray) -> bool:
     """Whether some target's score is best at the smallest lam, and could gain from a smaller."""
     best = np.where(np.isfinite(loss), loss, np.inf).argmin(0)
-    return bool(((lams[best] == lams.min()) & _gains_below(lams, loss)).any())
+    return bool(((lams[best] == lams.min()) & _gains_below(job, lams, loss)).any())
 
 
 def warn_at_edge(
@@ -56,7 +59,7 @@ def warn_at_edge(
     movable = (theta[:, 1:] - job.penalty.clip(0 * job.sd)) * job.sd * penalized
     unit = job.moments.variance[len(penalized) :] ** 0.5 if job.family.shift_invariant else 1
     shrinks = (np.linalg.norm(movable, axis=1) > 2e-3 * unit).reshape(len(chosen[0]), -1).any(1)
-    gains = _gains_below(lams, loss) | (grid[1] > 10 * grid[0] > 0)
+    gains = _gains_below(job, lams, loss) | (grid[1] > 10 * grid[0] > 0)
     advice = scale_advice(job.sd[penalized]) if job.options.standardize is False else ""
     for side, at_edge, cure in (
         ("largest", (chosen[1] == grid[-1]) & shrinks & targets, "larger"),

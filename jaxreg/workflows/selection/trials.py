@@ -175,7 +175,7 @@ class Validation:
         trials = self._scored(job, automatic_lams(job.regression(), job.encoding.offset), parts)
         for _ in range(_MOST_EXTENSIONS):
             best = min(trials, key=lambda trial: trial.least)
-            if not choice.still_falls(best.lams, best.loss):
+            if not choice.still_falls(job, best.lams, best.loss):
                 break
             more = self._scored(job, further_lams(best.lams), parts)
             trials = [trial.followed_by(rest) for trial, rest in zip(trials, more, strict=True)]
