@@ -87,7 +87,7 @@ def _dealt(problem: Problem, count: int, key: jax.Array | None) -> Array:
     stratum = folds.strata(family, problem.rows.y)
     members = (stratum[:, None] == np.arange(len(keys))) & (problem.rows.weights > 0)[:, None]
     rank = (members.cumsum(0) * members).sum(1) - 1
-    return jnp.reshape(table, (len(keys), -1))[stratum, rank] == np.arange(count)[:, None]
+    return jnp.asarray(table).reshape(len(keys), -1)[stratum, rank] == np.arange(count)[:, None]
 
 
 def _as_held_out(cv: ArrayLike, problem: Problem, weights: ArrayLike | None) -> Array:

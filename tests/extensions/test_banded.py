@@ -182,7 +182,8 @@ def test_classes_that_the_search_separates_do_not_make_it_overconfident(seed):
     banded, single = (
         fit_cv(X[:120], y[:120], family="binomial", penalty=p).theta for p in (Banded(groups), "l2")
     )
-    losses = [np.logaddexp(0, (1 - 2 * y) * (t[0] + X @ t[1:]))[120:].mean() for t in (banded, single)]
+    X, sign = X[120:], 1 - 2 * y[120:]
+    losses = [np.logaddexp(0, sign * (t[0] + X @ t[1:])).mean() for t in (banded, single)]
     assert losses[0] < 1.001 * losses[1]
 
 

@@ -17,7 +17,7 @@ def assert_as_fit_cv(X, y, cv=5, lams=LAMS, status=Status.CONVERGED, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jaxreg.workflows.selection.choice.warn_at_edge", lambda *_: None)
         host = fit_cv(X, y, lams, cv=[(~h, h) for h in cv] if mask else cv, tol=1e-9, **options).cv
-    found = cross_validate(X, y, lams, cv=cv, **options)
+    found = jax.jit(lambda X: cross_validate(X, y, lams, cv=cv, **options))(X)
     assert (found.status == status).all()
     assert_allclose([found.mean, found.se], [host.mean, host.se], rtol=1e-5)
 
