@@ -91,7 +91,7 @@ class Problem:
         lams = as_array("lams", lams, self.dtype)
         if not lams.ndim or not len(lams):
             raise ValueError(
-                f"lams must be a non-empty array; got shape {lams.shape}. For one, pass lam[None]."
+                f"lams must be a non-empty array; got shape {lams.shape}. For one, pass [lam]."
             )
         return self._laid_out("Each of lams", lams, lams.shape[1:])
 

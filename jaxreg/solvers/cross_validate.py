@@ -82,6 +82,8 @@ def _dealt(problem: Problem, count: int, key: jax.Array | None) -> Array:
         raise ValueError(f"cv must be from 2 folds to the number of rows, {m}; got {count}.")
     keys = folds.stratum_keys(family, seed=0)
     table: Array = np.array([folds.dealt(0, m, count, own) for own in keys], np.int32)
+    if isinstance(key, int):
+        raise ValueError(f"key must be a random key, such as jax.random.key({key}).")
     if key is not None:
         table = jax.random.uniform(key, (len(keys), -(-m // count), count)).argsort(-1)
     stratum = folds.strata(family, problem.rows.y)
@@ -91,7 +93,7 @@ def _dealt(problem: Problem, count: int, key: jax.Array | None) -> Array:
 
 
 def _as_held_out(cv: ArrayLike, problem: Problem, weights: ArrayLike | None) -> Array:
-    m, held = problem.rows.shape[0], None if isinstance(cv, str) else as_array("cv", cv)
+    m, held = problem.rows.shape[0], None if isinstance(cv, str | None) else as_array("cv", cv)
     if held is None or held.dtype != bool or held.ndim != 2 or held.shape[1] != m or not held.size:
         got = repr(cv) if held is None else f"{held.dtype} of shape {held.shape}"
         raise ValueError(
@@ -201,6 +203,8 @@ def _cross_validate(call: _Call, metric: Metric, per_target: bool, vanishes: boo
     valid = problem.valid() & (found.weight.sum() > 0)
     status = jnp.where(valid, found.status.max(0), int(Status.INVALID_INPUT))
     mark = jnp.where(status == Status.INVALID_INPUT, jnp.nan, 1).astype(mean.dtype)
+    undefined = jnp.isnan(mean.reshape(len(mean), -1)).any(1)  # of a held-out NaN, or a tiny fold
+    status = jnp.where(undefined, int(Status.INVALID_INPUT), status)
     return Scores(mean=jnp.asarray(mean.T * mark).T, se=jnp.asarray(se.T * mark).T, status=status)
 
 
@@ -217,7 +221,8 @@ def _check_left_out(problem: Problem, metric: Metric) -> None:
 
 
 @documented(
-    lams="Values of lam along the first axis, each as in `solve`.",
+    lams="Values of lam along the first axis, each as in `solve`. So one lam for each group has "
+    "the shape (1, groups).",
     cv="A number of folds, 'loo', or a boolean array of shape (folds, rows) that is True where a "
     "row is held out.",
     key="A `jax.random` key that shuffles a number of folds. None gives those of `fit_cv`.",

@@ -161,6 +161,12 @@ def _checked_lams(lams: ArrayLike | None, many: bool, options: Options) -> np.nd
     check_kind(options.weight_kind)
     if many:
         return None if lams is None else inputs.as_lams("lams", lams, 1)
+    labels = list(getattr(lams, "keys", list)())
+    if labels != list(range(len(labels))):
+        raise ValueError(
+            "lam is read by position, so its labels would be ignored. Pass a plain array, in the "
+            "order of y's columns, or of the groups that summary() lists."
+        )
     return inputs.as_lams("lam", lams)[None]
 
 

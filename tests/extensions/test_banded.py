@@ -232,3 +232,27 @@ def test_the_estimators():
 def test_mistakes(call, options, message):
     with pytest.raises(ValueError, match=message):
         call(*problem(m=30), **{"penalty": Banded(GROUPS)} | options)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("kind", ["weights", "groups"])
+def test_rows_that_say_little_do_not_pass_for_evidence(kind):
+    """All the groups matter alike, and the 480 rows are worth 60."""
+    rows = np.arange(480) // 8
+    for seed in range(4):
+        X, y, groups, _ = bands(480, [2] * 20, np.full(20, 0.22), seed)
+        X, y = (X[rows], y[rows]) if kind == "groups" else (X, y)
+        given = rows if kind == "groups" else np.where(np.arange(480) < 60, 1, 1e-6)
+        assert np.ptp(fit_cv(X, y, penalty=Banded(groups), **{kind: given}).lam) == 0
+
+
+def test_large_groups_of_independent_rows_lose_no_evidence():
+    X, y, groups, _ = bands(600, [10, 60], np.array([1, 0]))
+    model = fit_cv(X, y, penalty=Banded(groups), groups=np.arange(600) // 120, rule="1se")
+    assert model.cv.lam_min[1] > 30 * model.cv.lam_min[0] and "chance" not in model.summary()
+
+
+def test_a_lam_with_labels_is_refused():
+    lam = pytest.importorskip("pandas").Series({"c": 1.0, "b": 2.0, "a": 3.0})
+    with pytest.raises(ValueError, match="labels would be ignored"):
+        fit(*problem(), lam, penalty=Banded(GROUPS))

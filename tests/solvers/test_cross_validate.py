@@ -158,3 +158,9 @@ def test_keys_shuffle_and_bad_values_have_a_status():
 def test_mistakes(options, message):
     with pytest.raises(ValueError, match=message):
         cross_validate(*problem(m=20), **{"lams": LAMS} | options)
+
+
+def test_a_score_that_is_no_number_has_a_status():
+    X, y = problem(m=40)
+    X[0, 0] = np.nan
+    assert cross_validate(X, y, [1.0], cv=(np.arange(40) < 9)[None]).status == Status.INVALID_INPUT

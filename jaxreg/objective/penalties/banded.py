@@ -16,8 +16,8 @@ from jaxreg.parameters import documented
 class Banded(BasePenalty):
     """sum_g lam_g norm2(b_g)^2 / 2: ridge with a lam for each group, which `fit_cv` finds.
 
-    lam has one value for each group, in sorted order of the labels (a frame's columns keep their
-    order), and may have a column for each target. One number serves them all.
+    lam has one value for each group, in sorted order of the labels, and may have a column for each
+    target. With no labels, or a dict, a frame's columns keep their order. One number serves all.
     """
 
     static = ("groups",)

@@ -39,6 +39,7 @@ class Scores(Protocol):
     lams: np.ndarray
     mean: np.ndarray
     se: np.ndarray
+    lam_min: float | np.ndarray
     metric: str
     method: str
     blend: float
@@ -167,6 +168,8 @@ def _groups(model: Fitted, top: int | None) -> list[str]:
     rows, lines = bands.rows(top), [""]
     if model.cv is not None and np.ptp(bands.lams, axis=1).any():
         lines.insert(0, "The lams were tuned on these folds, so the held-out score is hopeful.")
+    elif model.cv is not None and np.ptp(model.cv.lam_min, axis=0).any():
+        lines.insert(0, "One lam is within a standard error of a lam for each group.")
     elif model.cv is not None and len(bands.names) > 1:
         lines.insert(0, "A lam for each group did no better than chance, so they share one.")
     rest = len(bands.names) + 1 - len(rows)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.objective.families import BaseFamily
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.selection import folds
 from jaxreg.workflows.selection.band_slopes import BandedFold
+from jaxreg.workflows.selection.evidence import effective_rows
 from jaxreg.workflows.selection.grid import halving_lams
 from jaxreg.workflows.selection.splits import Pairs, Partition
 
@@ -34,15 +36,16 @@ class _Likelihood(NamedTuple):
     known_scale: bool  # else a smaller deviance also means a smaller variance, and counts for more
 
     @classmethod
-    def of(cls, job: PreparedFit, deviance: np.ndarray, held_weight: float) -> "_Likelihood":
-        family, weight = job.family, job.moments.weight
-        rows = job.moments.n_rows * min(held_weight / weight, 1)
-        mean = deviance / held_weight
+    def of(
+        cls, family: BaseFamily, deviance: np.ndarray, weight: float, rows: float
+    ) -> "_Likelihood":
+        """For held-out rows of that weight, which say as much as so many independent ones."""
+        mean = deviance / weight
         if family.couples_rows:  # its deviance is no measure of dispersion
             return cls(first=deviance, rows=rows * mean, known_scale=True)
         known_scale = family.has_likelihood and not family.has_scale
-        evidence = np.minimum(mean * min(held_weight, weight), rows) if known_scale else rows
-        return cls(first=deviance, rows=evidence + 0 * deviance, known_scale=known_scale)
+        share = mean.clip(max=1) if known_scale else np.ones_like(mean)
+        return cls(first=deviance, rows=rows * share, known_scale=known_scale)
 
     def at(self, deviance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """It, and its slope in the deviance. A loss of your own may be negative."""
@@ -92,8 +95,10 @@ def search(
     first_common = logs[:, 0].copy()
     one_lam = single[:, None].repeat(groups, 1)
     at_one_lam = held_out(np.maximum(one_lam, np.exp(levels.min() + _RANGE[0])))[0]
-    likelihood = _Likelihood.of(job, at_one_lam, held_weight)
-    hold = _HOLD * (groups / job.moments.n_rows) ** 0.5
+    rows = effective_rows(job)
+    held_rows = rows * min(held_weight / float(total), 1)
+    likelihood = _Likelihood.of(job.family, at_one_lam, held_weight, held_rows)
+    hold = _HOLD * (groups / rows) ** 0.5
 
     best, least = one_lam, np.full(len(single), -(_CHANCE + _CHANCE_GROWTH * groups**0.5))
     lengths, last = np.full(logs.shape, _FIRST_STEP), np.zeros(logs.shape)
