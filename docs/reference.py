@@ -8,6 +8,7 @@ import jaxreg
 import jaxreg.sklearn
 from jaxreg.parameters import HEADING, SHARED
 from jaxreg.workflows.resampling.result import Resamples
+from jaxreg.workflows.results.effects import Effect
 from jaxreg.workflows.results.model import CrossValidation
 
 PAGE = pathlib.Path(__file__).with_suffix(".md")
@@ -23,7 +24,8 @@ def calls():
     """Each public call by name. Results are made by other calls, so only their methods count."""
     public = {name: getattr(jaxreg, name) for name in jaxreg.__all__}
     public |= {f"sklearn.{name}": getattr(jaxreg.sklearn, name) for name in jaxreg.sklearn.__all__}
-    for name, value in (public | {"model.cv": CrossValidation, "refits": Resamples}).items():
+    results = {"model.cv": CrossValidation, "refits": Resamples, "effect": Effect}
+    for name, value in (public | results).items():
         if HEADING in (value.__doc__ or ""):
             yield name, value
         for method, member in inspect.getmembers(value, inspect.isfunction):

@@ -27,6 +27,12 @@ SHARED = {
     "fit calls also take a column's name.",
     "offset": "A known term of each row's linear predictor, such as the log of an exposure. With "
     "a frame, the fit calls also take a column's name.",
+    "exposure": "For a family with a log link, what multiplies each row's mean, such as years at "
+    "risk: values above 0, or a column's name. Its log is added to the offset.",
+    "strata": "For Cox, a label for each row, or a column's name. Each stratum has its own "
+    "baseline hazard.",
+    "entry": "For Cox, the time after which each row is at risk, or a column's name. For "
+    "start-stop rows it is the start.",
     "intercept": "If False, theta_0 is held at 0.",
     "standardize": "Penalize the coefficients of columns scaled to unit sd. They are still "
     "reported in the units of X. None scales a frame's numbers and leaves its indicators alone; "

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from scipy.special import log_expit, log_softmax
 
 from jaxreg.extras import require
-from jaxreg.inference.concordance import concordance
 from jaxreg.linalg.arrays import refuse_jax_sparse
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, family_name
@@ -21,11 +20,10 @@ from jaxreg.parameters import documented
 from jaxreg.tables.frames import is_frame
 from jaxreg.tables.text import listing
 from jaxreg.workflows.cv import fit_cv
-from jaxreg.workflows.data import devices, survival
+from jaxreg.workflows.data import devices
 from jaxreg.workflows.data.by_name import check_target_is_no_feature, split_off
 from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.inputs import Features, PerRow, as_weights
-from jaxreg.workflows.data.targets import as_target
 from jaxreg.workflows.fit import fit
 from jaxreg.workflows.results.model import Model
 from jaxreg.workflows.selection.metrics import MetricRule
@@ -44,7 +42,8 @@ if TYPE_CHECKING:
 __all__ = ["GLMClassifier", "GLMClassifierCV", "GLMRegressor", "GLMRegressorCV"]
 
 _estimator = documented(
-    offset="The name of the column of X that holds the offset. Values go to `fit` and `predict`."
+    offset="The name of the column of X that holds the offset. Values go to `fit` and `predict`.",
+    **dict.fromkeys(("exposure", "strata", "entry"), "The name of its column in X."),
 )
 _fitting = documented(sample_weight="A weight for each row, as `weights` is in `jaxreg.fit`.")
 
@@ -168,6 +167,9 @@ class _GLM(BaseEstimator):
 @dataclass(repr=False, eq=False, kw_only=True)
 class _Regressor(RegressorMixin, _GLM):
     family: str | BaseFamily = "gaussian"
+    exposure: str | None = None
+    strata: str | None = None
+    entry: str | None = None
 
     def __sklearn_tags__(self) -> "Tags":
         tags = super().__sklearn_tags__()
@@ -201,9 +203,7 @@ class _Regressor(RegressorMixin, _GLM):
         check_is_fitted(self)
         if not self.model_.family.couples_rows:
             return r2_score(y, self.predict(X, offset), sample_weight=sample_weight)
-        eta = np.asarray(self.model_._predictor(self._rows(X), offset))
-        times = survival.as_numbers(as_target(y, len(eta))).astype(float)
-        return concordance(eta, times, as_weights(sample_weight, len(eta)))
+        return self.model_.score(self._rows(X), y, "concordance", sample_weight, offset)
 
 
 def _weighted_by_class(

@@ -29,7 +29,7 @@ Header = Annotated[
 ]
 Sheet = Annotated[str | None, _takes("NAME", "The workbook's sheet, if it has several.")]
 Encoding = Annotated[str | None, _takes("NAME", "That of the text, such as cp1251.")]
-Json = Annotated[bool, Option("--json", help="Print the model as JSON.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Top = Annotated[int, Option(min=0, metavar="N", help="How many effects to list.")]
 Columns = list[str] | None
 
@@ -87,6 +87,12 @@ def fit(
         ),
     ] = None,
     ties: Annotated[str | None, _takes("NAME", "For cox: efron (the default) or breslow.")] = None,
+    strata: Annotated[
+        str | None, _takes("COLUMN", "For cox: each of its labels has its own baseline hazard.")
+    ] = None,
+    entry: Annotated[
+        str | None, _takes("COLUMN", "For cox: the time after which each row is at risk.")
+    ] = None,
     standardize: Annotated[
         bool | None,
         Option(help="Penalize all columns, or none, as if they had unit sd. By default, numbers."),
@@ -154,6 +160,13 @@ def predict(
         Path | None, _takes("FILE", "A CSV, TSV or Parquet file to write.", "--output", "-o")
     ] = None,
     keep: Annotated[Columns, _takes("COLUMNS", "Columns to copy beside the predictions.")] = None,
+    interval: Annotated[
+        float | None, _takes("LEVEL", "Add lower and upper limits, at a level such as 0.9.")
+    ] = None,
+    of: Annotated[
+        str | None,
+        _takes("NAME", "What they cover: observation, or mean (the default for classes and cox)."),
+    ] = None,
     na: Gaps = None,
     decimal: Decimal = None,
     date_format: Dates = None,
@@ -169,13 +182,46 @@ def predict(
     predicting.run(options)
 
 
-@app.command()
-def show(model: Saved, as_json: Json = False, top: Top = 30) -> None:
-    """Describe a saved model."""
-    from jaxreg import load
-    from jaxreg.cli.report import print_model
+@app.command(epilog="Example: jaxreg score homes.jaxreg test.csv --plot calibration.png")
+def score(
+    model: Saved,
+    file: File,
+    target: Annotated[
+        str | None, _takes("COLUMN", "The outcome, if it is not as in the fit.")
+    ] = None,
+    event: Annotated[str | None, _takes("COLUMN", "The same for cox's event.")] = None,
+    weights: Annotated[str | None, _takes("COLUMN", "The same for the rows' weights.")] = None,
+    plot: Annotated[Path | None, _takes("PICTURE", "Save observed against predicted.")] = None,
+    na: Gaps = None,
+    decimal: Decimal = None,
+    date_format: Dates = None,
+    skip: Skip = None,
+    header: Header = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    as_json: Json = False,
+) -> None:
+    """Score a saved model on a table that holds the outcomes."""
+    options = SimpleNamespace(**locals())
+    from jaxreg.cli import scoring
 
-    print_model(load(model), as_json, top)
+    scoring.run(options)
+
+
+@app.command(epilog="Example: jaxreg show homes.jaxreg --effects effects.png")
+def show(
+    model: Saved,
+    effects: Annotated[
+        Path | None, _takes("PICTURE", "Save a page with each column's effect.")
+    ] = None,
+    as_json: Json = False,
+    top: Top = 30,
+) -> None:
+    """Describe a saved model."""
+    options = SimpleNamespace(**locals())
+    from jaxreg.cli import showing
+
+    showing.run(options)
 
 
 @app.command()

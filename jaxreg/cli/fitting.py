@@ -2,12 +2,10 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import asdict
 from types import SimpleNamespace
 
 from jaxreg.cli.reading import TrainingTable
-from jaxreg.cli.report import check_outputs, print_model
-from jaxreg.extras import require
+from jaxreg.cli.report import check_outputs, drawn, print_model
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.tables.text import replacing
@@ -68,6 +66,7 @@ def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
         "formula": options.formula,
         "covariance": _covariance(options),
         "groups": table.group_labels(),
+        **table.periods(),
     }
     if options.stream:
         X, y = Stream(table.batches), None
@@ -104,18 +103,13 @@ def run(options: SimpleNamespace) -> None:
         raise ValueError("--formula learns from all the rows at once, so leave out --stream.")
     check_outputs([options.file], [options.output, options.plot])
     with ExitStack() as stack:  # outputs take their places only if all goes well
-        output, picture = (
-            path and stack.enter_context(replacing(path)) for path in (options.output, options.plot)
-        )
-        if picture:
-            figure = require("matplotlib.figure", "plots").Figure(layout="constrained")
+        output = options.output and stack.enter_context(replacing(options.output))
+        figure = options.plot and stack.enter_context(drawn(options.plot))
         table = TrainingTable(options, complete_rows=_covariance(options) is not None)
         model = _fitted(table, options)
-        notes = {"target": table.target, "exposure": table.exposure, "assumed": table.assumed}
-        model._context.notes.update(notes, spelling=asdict(table.file.spelling))
-        if picture and model.cv:
+        model._context.notes.update(table.notes())
+        if figure and model.cv:
             model.cv.plot(figure.subplots())
-            figure.savefig(picture, format=picture.suffix[1:] or "png", dpi=120)
         if output:
             model.save(output)
     print_model(model, options.as_json, options.top)

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxreg.cli.formulas import transformed_target
-from jaxreg.cli.reading import BATCH_ROWS, log_exposure, named_columns, opened
+from jaxreg.cli.new_tables import needed_columns, opened_for
+from jaxreg.cli.reading import BATCH_ROWS, check_exposure, named_columns
 from jaxreg.cli.report import check_outputs, note
 from jaxreg.extras import require
-from jaxreg.tables.cells import Spelling, quoted
-from jaxreg.tables.files import PARQUET, TableFile
+from jaxreg.objective.metrics import predicts_a_quantity
+from jaxreg.tables.cells import quoted
+from jaxreg.tables.files import PARQUET
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.results.model import Model, load
@@ -29,8 +31,22 @@ _SUFFIXES = ("", ".csv", ".txt", ".tsv", *PARQUET)
 _SIGNED = re.compile(r" *[-+]\d+[.,]?\d*([eE][-+]?\d+)? *")  # a number, which is no formula
 
 
-def _columns(model: Model, X: "Table", offset: np.ndarray | None) -> dict[str, np.ndarray]:
-    mean = np.asarray(model.predict(X, offset=offset))
+def _limits(model: Model, X: "Table", options: SimpleNamespace) -> dict[str, np.ndarray]:
+    if options.interval is None:
+        return {}
+    of = options.of or ("observation" if predicts_a_quantity(model.family) else "mean")
+    lower, upper = model.interval(X, level=options.interval, of=of)
+    if lower.ndim == 1:
+        return {"lower": lower, "upper": upper}
+    names = model._context.output_names(model.theta)
+    sides = {"lower": lower, "upper": upper}
+    return {
+        f"{side}_{name}": a[:, at] for at, name in enumerate(names) for side, a in sides.items()
+    }
+
+
+def _columns(model: Model, X: "Table") -> dict[str, np.ndarray]:
+    mean = np.asarray(model.predict(X))
     if model._context.family.n_outputs > 1 and model.classes is not None:
         probabilities = {
             f"probability_{label}": p for label, p in zip(model.classes, mean.T, strict=True)
@@ -43,42 +59,9 @@ def _columns(model: Model, X: "Table", offset: np.ndarray | None) -> dict[str, n
     return {"prediction": model.classes[1 * (mean > 0.5)], f"probability_{model.classes[1]}": mean}
 
 
-def _opened(
-    model: Model, options: SimpleNamespace, kinds: dict[str, str]
-) -> tuple[TableFile, dict[str, str]]:
-    """The file, and SQL for the model's columns. Spellings default to the training file's."""
-    before = Spelling(**model._context.notes.get("spelling", {}))
-    spelling = Spelling(
-        [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
-    )
-    file = opened(options, spelling, next(iter(kinds), ""))
-    found = {name: file.find(name) for name in kinds}
-    file.check_unrepeated(found.values(), known=found.values())
-    spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
-    labels = [found[name] for name, kind in kinds.items() if kind == "category"]
-    sql = file.typed(found.values(), labels, set(found.values()) - set(labels))
-    for name in kinds:
-        old, new = before.units.get(name, ""), spelling.units.get(found[name], "")
-        # A bare number may well be in the currency, but could be a share or a percentage.
-        if old != new and ((old and new) or "%" in (old, new)):
-            raise ValueError(
-                f"The column {name!r} has {new or 'no unit'} here, but had {old or 'no unit'} in "
-                "training. Write it as it was then."
-            )
-    return file, {name: sql[found[name]] for name in kinds}
-
-
 def _predictions(model: Model, options: SimpleNamespace) -> Iterator["Table"]:
     arrow, context = require("pyarrow", "files"), model._context
-    exposure, shift = context.notes.get("exposure"), context.notes.get("offset")
-    if context.schema is None or (context.offset and not (exposure or shift)):
-        raise ValueError(
-            "This model was fitted to arrays or an offset in Python. Use Model.predict there."
-        )
-    kinds = {column.name: column.kind for column in context.schema.columns}
-    file, sql = _opened(
-        model, options, kinds | dict.fromkeys(filter(None, (exposure, shift)), "number")
-    )
+    file, sql = opened_for(model, options, needed_columns(model))
     # Columns that are not the model's get names that are longer than any of its own.
     marker, rows, blanks = max(sql, key=len, default="") + "?", 0, 0
     kept = named_columns(file, options.keep)
@@ -86,9 +69,10 @@ def _predictions(model: Model, options: SimpleNamespace) -> Iterator["Table"]:
     for table in file.tables(sql | others, "true", BATCH_ROWS):
         blank, copied = table[marker].to_numpy(), {name: table[marker + name] for name in kept}
         table, rows, blanks = table.filter(~blank), rows + len(blank), blanks + blank.sum()
-        offset = log_exposure(exposure, table[exposure].to_numpy()) if exposure else None
+        if exposure := context.notes.get("exposure"):
+            check_exposure(exposure, table[exposure].to_numpy())
         place = arrow.array((~blank).cumsum() - 1, mask=blank)
-        made = arrow.table(_columns(model, table, offset)).take(place)
+        made = arrow.table(_columns(model, table) | _limits(model, table, options)).take(place)
         if clash := copied.keys() & made.column_names:
             raise ValueError(f"--keep {clash.pop()!r} has the name of an output column. Rename it.")
         yield arrow.table(copied | dict(zip(made.column_names, made.columns, strict=True)))
@@ -130,6 +114,8 @@ def run(options: SimpleNamespace) -> None:
     check_outputs([options.model, options.file], [options.output])
     if options.output and options.output.suffix.lower() not in _SUFFIXES:
         raise ValueError("Predictions are written as .csv, .tsv or .parquet. Name such a file.")
+    if options.of and options.interval is None:
+        raise ValueError("--of says what --interval covers. Add one, as in --interval 0.9.")
     tables = _predictions(load(options.model), options)
     if options.output is not None:
         with replacing(options.output) as path:

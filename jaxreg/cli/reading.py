@@ -1,7 +1,8 @@
 """A file's columns in their roles, and all that was assumed to find them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -27,11 +28,11 @@ _ROW_LABELS = r"column0+|__index_level_\d+__"
 _MOST_CLASSES = 2000  # a target with more is refused later, and need not be read here
 
 
-def log_exposure(name: str, values: np.ndarray) -> np.ndarray:
+def check_exposure(name: str, values: np.ndarray) -> np.ndarray:
     for value in values[~((values > 0) & (values < np.inf))][:1]:
         found = "a gap" if np.isnan(value) else value
         raise ValueError(f"The exposure {name!r} must be above 0 in every row, but holds {found}.")
-    return np.log(values)
+    return values
 
 
 def opened(options: SimpleNamespace, spelling: Spelling, expected: str) -> TableFile:
@@ -48,6 +49,15 @@ def named_columns(file: TableFile, given: list[str] | None) -> list[str]:
     return [file.find(name) for names in parts for name in names]
 
 
+def event_and_value(given: str | None, columns: Iterable[str]) -> tuple[str | None, str | None]:
+    """From COLUMN or COLUMN=VALUE."""
+    if given is None or "=" not in given or given.casefold() in map(str.casefold, columns):
+        check_event_name(["time", given] if given else [])
+        return given, None
+    name, _, value = given.partition("=")
+    return name.strip(), code_of(value.lstrip("=").strip().lower())
+
+
 class TrainingTable:
     def __init__(self, options: SimpleNamespace, complete_rows: bool) -> None:
         spelling = Spelling(options.na or [], options.decimal, options.date_format)
@@ -59,8 +69,8 @@ class TrainingTable:
             raise ValueError("Name the column to predict, by --target or in a --formula.")
         self.file = opened(options, spelling, target)
         self._remarks: dict[str, list[str]] = {}
-        event, value = self._event_and_value(event)
-        self._assign_roles(options, target, event, value)
+        event, self.event_value = event_and_value(event, self.file.types)
+        self._assign_roles(options, target, event, self.event_value)
         lacking = self._choose_rows() + (self._keep_complete_rows() if complete_rows else [])
         self.family, reason = self._family(options.family)
         self._check_classes()
@@ -73,6 +83,8 @@ class TrainingTable:
             * (self.file.encoding not in ("", "utf_8")),
             "Read as dates or times": [f"{n} as {form}" for n, form in spelling.dates.items()],
             "Renamed, since the header repeats their names": list(self.file.renamed),
+            "A baseline hazard for each": [self.strata] if self.strata else [],
+            "At risk only after": [self.entry] if self.entry else [],
             "Offset by the log of": [self.exposure] if self.exposure else [],
         }
         self.assumed = [
@@ -81,28 +93,18 @@ class TrainingTable:
             *lacking,
         ]
 
-    def _event_and_value(self, given: str | None) -> tuple[str | None, str | None]:
-        """From COLUMN or COLUMN=VALUE."""
-        if (
-            given is None
-            or "=" not in given
-            or given.casefold() in map(str.casefold, self.file.types)
-        ):
-            check_event_name(["time", given] if given else [])
-            return given, None
-        name, _, value = given.partition("=")
-        return name.strip(), code_of(value.lstrip("=").strip().lower())
-
     def _assign_roles(
         self, options: SimpleNamespace, target: str, event: str | None, value: str | None
     ) -> None:
         file, given = self.file, (options.weights, options.exposure, options.groups, event)
         self.target = file.find(target)
         self.weights, self.exposure, self.groups, self.event = (n and file.find(n) for n in given)
-        roles = [self.target, *filter(None, (self.weights, self.exposure, self.groups, self.event))]
+        self.strata, self.entry = (n and file.find(n) for n in (options.strata, options.entry))
+        named = self.weights, self.exposure, self.groups, self.event, self.strata, self.entry
+        roles = [self.target, *filter(None, named)]
         if self.target in roles[1:]:
             raise ValueError(
-                f"The target {self.target!r} cannot also give weights, exposure, groups or events."
+                f"The target {self.target!r} cannot also be the column of another option."
             )
         dropped, codes = named_columns(file, options.drop), named_columns(file, options.categorical)
         file.check_unrepeated(roles, known=dropped)
@@ -110,7 +112,7 @@ class TrainingTable:
         others = [name for name in file.types if name not in (*roles, *dropped)]
         index = [name for name in others if re.fullmatch(_ROW_LABELS, name) and name not in codes]
         others = self._in_formula([name for name in others if name not in index], dropped)
-        numeric = [name for name in (self.weights, self.exposure) if name]
+        numeric = [name for name in (self.weights, self.exposure, self.entry) if name]
         self.sql = file.typed([self.target, *numeric, *others], codes, numeric)
         if self.event:
             self.sql[self.event] = self._events(self.event, value)
@@ -232,7 +234,7 @@ class TrainingTable:
         if labelled and y.dtype.kind == "f" and (y % 1 == 0).all():
             y = y.astype(int)
         weights, name = table[self.weights].to_numpy() if self.weights else None, self.exposure
-        offset = log_exposure(name, table[name].to_numpy()) if name else None
+        offset = np.log(check_exposure(name, table[name].to_numpy())) if name else None
         X = table.select(self.features)
         for at, name in enumerate(self.features):
             if name in self.categories and X[name].type in ("string", "large_string"):
@@ -247,6 +249,25 @@ class TrainingTable:
 
     def _as_in_formula(self, X: "Table") -> "Table":
         return X.rename_columns([self._spelled.get(name, name) for name in X.column_names])
+
+    def periods(self) -> dict[str, np.ndarray]:
+        """Cox's `strata` and `entry`, where they are given."""
+        sql = {"entry": self.sql[self.entry]} if self.entry else {}
+        sql |= {"strata": as_code(self.file.spelling.text(self.strata))} if self.strata else {}
+        return {
+            role: column_values(self.file.whole({role: own}, self.where), role)
+            for role, own in sql.items()
+        }
+
+    def notes(self) -> dict[str, object]:
+        """For the model, so that new files are read alike."""
+        roles = ("target", "event", "event_value", "exposure", "strata", "entry", "assumed")
+        notes = {role: getattr(self, role) for role in roles}
+        return notes | {
+            "offset": None,
+            "weighted_by": self.weights,
+            "spelling": asdict(self.file.spelling),
+        }
 
     def group_labels(self) -> np.ndarray | None:
         if self.groups is None:

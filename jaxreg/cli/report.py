@@ -1,15 +1,24 @@
-"""What the commands print."""
+"""What the commands print and draw."""
 
 import json
 import pathlib
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxreg.extras import require
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.tables.text import printable
+from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.results.model import Model
 from jaxreg.workflows.results.summary import held_out
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DOTS_AN_INCH = 150
 
 
 def note(text: str) -> None:
@@ -24,6 +33,21 @@ def check_outputs(inputs: list[pathlib.Path], outputs: list[pathlib.Path | None]
                 f"Writing {str(path)!r} would overwrite a file in use. Choose another name."
             )
         seen.append(path.resolve())
+
+
+@contextmanager
+def drawn(path: pathlib.Path) -> Iterator["Figure"]:
+    """A figure that is saved there if the block succeeds."""
+    figure = require("matplotlib.figure", "plots").Figure(layout="constrained")
+    with replacing(path) as temporary:
+        yield figure
+        figure.savefig(temporary, format=path.suffix[1:] or "png", dpi=_DOTS_AN_INCH)
+
+
+def print_json(document: Mapping[str, object]) -> None:
+    text = json.dumps(document, default=lambda value: np.asarray(value).tolist())
+    # JSON has no NaN or infinity, so they become null.
+    print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1))
 
 
 def print_model(model: Model, as_json: bool, top: int) -> None:
@@ -61,6 +85,4 @@ def print_model(model: Model, as_json: bool, top: int) -> None:
         },
         "assumed": context.notes.get("assumed", []),
     }
-    text = json.dumps(document, default=lambda value: np.asarray(value).tolist())
-    # JSON has no NaN or infinity, so they become null.
-    print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1))
+    print_json(document)

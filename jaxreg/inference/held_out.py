@@ -17,6 +17,7 @@ class Estimate(NamedTuple):
     moments: Agreement  # with the axes (lams, targets)
     rounding: float  # the largest relative error in a squared error
     variance_rounding: float  # and in the variance of the predictions
+    theta: np.ndarray | None = None  # a ridge's fits, if it has one target and so they cost little
 
 
 def _agreement(held: Moments, mean: Array, variance: Array, covariance: Array) -> Agreement:
@@ -83,7 +84,9 @@ def of_ridge(trained: Regression, held: Moments, lams: np.ndarray) -> Estimate |
     )
     noise = eps * (2 * matmul(inverse, abs(far).T) + abs(square))
     rounding = _relative(noise + eps * (test.yy + 2 * np.abs(cross)), found.squared_error)
+    scaled = matmul(a / divisors, basis.T)[:, None] if len(a) == 1 else None
     return Estimate(
+        theta=None if scaled is None else np.asarray(scaling.to_original(scaled * scaling.live)),
         moments=found,
         rounding=max(float(gram_error(pencil, lams[:, None], eps).max()), rounding),
         variance_rounding=_relative(noise, found.fit_variance),

@@ -125,7 +125,7 @@ def _auc(eta: Array, y: Array, weights: Array) -> tuple[Array, Array]:
     eta, y, weights = eta[order, 0], y[order, 0], weights[order]
     positive, negative = weights * y, weights * (1 - y)
     if xp is np and not (positive.any() and negative.any()):
-        raise ValueError("AUC needs both classes in each held-out fold. Use fewer folds.")
+        raise ValueError("AUC needs both classes in each set scored. Use more rows or fewer folds.")
     positive, negative = positive / positive.sum(), negative / negative.sum()
     first, last = (xp.searchsorted(eta, eta, side) for side in ("left", "right"))
 
@@ -157,6 +157,11 @@ BUILT_IN = {
 
 def has_classes(family: BaseFamily) -> bool:
     return family.name in ("binomial", "multinomial")
+
+
+def predicts_a_quantity(family: BaseFamily) -> bool:
+    """Whether y less its prediction is an error that an interval could cover."""
+    return not (has_classes(family) or family.couples_rows)
 
 
 def built_in(name: str, family: BaseFamily) -> Metric:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from narwhals import Series
 
 Notify = Callable[[str], None]
+_SECONDS_A_DAY = 86_400
 
 
 class _Cells(NamedTuple):
@@ -43,6 +44,10 @@ class Column:
     # Whether a label matches the level that it looks like, and an unseen one gets the average of
     # the levels. In formats 1 and 2, neither sets an indicator.
     lenient: bool = False
+    # Formats 1 and 2 lack these. A category's values are given as places among its levels.
+    span: list[float] | None = None  # the least and the greatest number in training
+    two_valued: bool = False  # whether there were no others
+    typical: float | None = None  # the commonest value, or of many numbers the mean
 
     @property
     def names(self) -> list[str]:
@@ -50,6 +55,15 @@ class Column:
             return [self.name]
         shown = self.levels[self.reference :]
         return [f"{self.name}={'(missing)' if level is None else level}" for level in shown]
+
+    def as_given(self, values: np.ndarray, gap: str | None = "(missing)") -> np.ndarray:
+        """Numbers or places, as the table would hold them."""
+        if self.levels is not None:
+            labels = np.array([gap if level is None else level for level in self.levels], object)
+            return labels[values.astype(int)]
+        if self.kind == "date":
+            return np.rint(values * _SECONDS_A_DAY).astype("datetime64[s]")
+        return values
 
     def numbers(self, series: "Series", used: np.ndarray | bool) -> np.ndarray:
         if kind_of(series) != self.kind and series.null_count() < len(series):
@@ -121,6 +135,33 @@ class Schema:
         complete = (self.features[c.name] for c in self.columns if c.levels and not c.reference)
         found = (indicators[present[indicators]] for indicators in complete)
         return [own[0] for own in found if len(own) and free[own].all()][not intercept :]
+
+    @property
+    def nonnegative(self) -> np.ndarray:
+        """For each feature, whether its coefficient must be 0 or more."""
+        return np.zeros(len(self.names), bool)
+
+    def distinct_values(self, column: Column) -> np.ndarray | None:
+        """None for a quantity, which may lie anywhere in its span."""
+        if column.levels is not None:
+            return np.arange(len(column.levels))
+        return np.unique(column.span or []) if column.two_valued else None
+
+    def along(self, varied: Column, values: np.ndarray) -> np.ndarray | csr_array:
+        """The features of rows in which one column has these values, and the others are typical."""
+        typical, rows = np.zeros(len(self.names)), np.arange(len(values))
+        for column in (column for column in self.columns if column is not varied):
+            own, levels = self.features[column.name], np.arange(len(column.levels or []))
+            typical[own] = (
+                levels[column.reference :] == column.typical if column.levels else column.typical
+            )
+        places = np.zeros(len(values), int)
+        if varied.levels is not None:
+            rows = rows[values >= varied.reference]
+            places, values = values[rows].astype(int) - varied.reference, np.ones(len(values))
+        cells = values[rows], (rows, self.features[varied.name][places])
+        same = csr_array(np.ones((len(values), 1))) @ csr_array(typical[None])
+        return same + csr_array(cells, shape=same.shape)
 
     def was_asked_for(self, name: str) -> bool:
         """Whether the user has named that column as a predictor."""

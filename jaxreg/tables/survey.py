@@ -74,10 +74,14 @@ class _Tally:
     missing: int = 0
     mean: float = 0.0
     weight: float = 0.0
+    shares: Counter[str | None] = field(default_factory=Counter)  # each label's weight
+    marks: list[float] = field(default_factory=list)  # the least number, any between, the greatest
 
     @classmethod
-    def of_labels(cls, kind: Kind, series: "Series", used: np.ndarray) -> Self:
-        tally, (labels, codes) = cls(), as_labels(series)
+    def of_labels(cls, kind: Kind, series: "Series", weights: np.ndarray) -> Self:
+        tally, (labels, codes), used = cls(), as_labels(series), weights > 0
+        for label, weight in zip(labels, np.bincount(codes, weights).tolist(), strict=True):
+            tally.shares[label] += weight
         for label, count in zip(labels, np.bincount(codes[used]).tolist(), strict=False):
             if label is None:
                 tally.missing += count
@@ -93,9 +97,17 @@ class _Tally:
         known = np.isfinite(values)
         if not known.any():
             return cls(missing=len(values))
-        base = values[known][0]  # about one of the values, so that a constant stays exact
-        mean = float(base + np.average(values[known] - base, weights=weights[known]))
-        return cls(kind, missing=int((~known).sum()), mean=mean, weight=float(weights[known].sum()))
+        values, weights = values[known], weights[known]
+        base = values[0]  # about one of the values, so that a constant stays exact
+        low, high = values.min(), values.max()
+        between = values[((values > low) & (values < high)).argmax()]
+        return cls(
+            kind,
+            missing=int((~known).sum()),
+            mean=float(base + np.average(values - base, weights=weights)),
+            weight=float(weights.sum()),
+            marks=sorted({float(low), float(between), float(high)}),
+        )
 
     def absorb(self, name: str, other: "_Tally") -> None:
         if len({self.kind, other.kind} - {None}) > 1:
@@ -105,8 +117,11 @@ class _Tally:
         self.kind, self.missing = self.kind or other.kind, self.missing + other.missing
         if len(self.counts) <= MOST_LEVELS:  # past that it will be refused, so memory is spared
             self.counts.update(other.counts)
+            self.shares.update(other.shares)
             self.order = list(dict.fromkeys(self.order + other.order))
         if other.weight:
+            marks = sorted({*self.marks, *other.marks})
+            self.marks = marks[:2] + marks[2:][-1:]
             self.weight += other.weight
             self.mean += (other.mean - self.mean) * (other.weight / self.weight)
 
@@ -143,7 +158,7 @@ class _Tally:
 
     def column(self, name: str) -> Column:
         if self.kind not in ("text", "category"):
-            return Column(name, self.kind or "number", self.missing, fill=self.mean, lenient=True)
+            return self._of_numbers(name)
         by_code: dict[str, str] = {}
         for label in (*self.order, *sorted(self.counts, key=plain_form)):
             if label in self.counts:
@@ -151,7 +166,22 @@ class _Tally:
                 by_code[key] = max(by_code.get(key, label), label, key=self.counts.__getitem__)
         refuse_lookalikes(f"The column {name!r}", by_code.values())
         levels: list[str | None] = [*by_code.values(), *[None] * bool(self.missing)]
-        return Column(name, "category", self.missing, levels=levels, lenient=True)
+        shares = dict.fromkeys([*by_code, None], 0.0)
+        for spelling, weight in (+self.shares).items():
+            shares[spelling and code_of(plain_form(spelling))] += weight
+        commonest = int(np.argmax(list(shares.values())))
+        return Column(
+            name, "category", self.missing, levels=levels, lenient=True, typical=commonest
+        )
+
+    def _of_numbers(self, name: str) -> Column:
+        marks = self.marks or [self.mean]
+        nearest, two_valued = min(marks, key=lambda mark: abs(mark - self.mean)), len(marks) <= 2
+        return Column(
+            name, self.kind or "number", self.missing, fill=self.mean, lenient=True,
+            span=[marks[0], marks[-1]], two_valued=two_valued,
+            typical=nearest if two_valued else self.mean,
+        )  # fmt: skip
 
 
 class Survey:
@@ -163,7 +193,7 @@ class Survey:
         used = weights > 0
         for name, series in series_of(frame).items():
             if (kind := kind_of(series)) in ("text", "category"):
-                tally = _Tally.of_labels(kind, series, used)
+                tally = _Tally.of_labels(kind, series, weights)
                 if used.any():
                     self.suspects.add_labels(name, series[int(np.flatnonzero(used)[-1])])
             else:

@@ -8,7 +8,7 @@ from jaxreg.workflows.assessment.errors import Errors
 from jaxreg.workflows.fit import as_model, at_one_lam
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.model import CrossValidation, Model
-from jaxreg.workflows.selection import choice, scores
+from jaxreg.workflows.selection import choice, residuals, scores
 from jaxreg.workflows.selection.band_search import search
 from jaxreg.workflows.selection.out_of_fold import out_of_fold
 from jaxreg.workflows.selection.scores import Score
@@ -34,7 +34,7 @@ def _searched(validation: Validation, job: PreparedFit, single: np.ndarray) -> n
 def _at(score: Score, places: np.ndarray) -> Score:
     """At some lams, which have a column for each target or one for all."""
     mean, se = (np.take_along_axis(a, places, 0) for a in (score.mean, score.se))
-    return score._replace(mean=mean, se=se)
+    return score._replace(mean=mean, se=se, theta=None)
 
 
 def banded_model(
@@ -63,7 +63,9 @@ def banded_model(
     else:
         final, _, fits = at_one_lam(chosen, chosen.band_scale)
     model = as_model(final, fits, final.band_scale, per_target)
-    model._assessment = assess(final, model, fits, errors)
+    # The tuned lams' own residuals are too small, so intervals take those of a single lam.
+    held_out = residuals.summarized(validation, trial, places[int(rule == "min")], insist=predict)
+    model._assessment = assess(final, model, fits, errors).replace(**held_out)
 
     def as_given(lams: np.ndarray) -> np.ndarray:
         return lams.mT if per_target else lams[..., 0, :]

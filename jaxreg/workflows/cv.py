@@ -24,7 +24,7 @@ from jaxreg.workflows.fit import as_path
 from jaxreg.workflows.preparation import prepared, with_penalty
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.results.model import CrossValidation, Model
-from jaxreg.workflows.selection import band_search, by_target, choice
+from jaxreg.workflows.selection import band_search, by_target, choice, residuals
 from jaxreg.workflows.selection.grid import POINTS
 from jaxreg.workflows.selection.metrics import MetricRule, as_metric
 from jaxreg.workflows.selection.out_of_fold import out_of_fold
@@ -124,7 +124,8 @@ def _model(
         blend=trial.blend, scores=validation.fold_scores(trial.by_fold),
         predictions=out_of_fold(validation, job, lams[chosen], trial.blend) if predict else None,
     )  # fmt: skip
-    model._assessment = assess(final, model, found, errors)
+    held_out = residuals.summarized(validation, trial, chosen, insist=predict)
+    model._assessment = assess(final, model, found, errors).replace(**held_out)
     theta = model.theta.reshape(len(model.theta), -1).T
     choice.warn_at_edge(job, lams, [lams[best], lams[chosen]], theta, loss, targets)
     return model
@@ -153,6 +154,9 @@ def fit_cv(
     weights: PerRow = None,
     weight_kind: str | None = None,
     offset: PerRow = None,
+    exposure: PerRow = None,
+    strata: PerRow = None,
+    entry: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
     device: DeviceChoice = None,
@@ -190,6 +194,7 @@ def fit_cv(
         family=family, penalty=penalties[0], weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
         device=device, formula=formula, groups=groups, weight_kind=weight_kind,
+        exposure=exposure, strata=strata, entry=entry,
     )  # fmt: skip
     cv = 5 if cv is None else cv
     with prepared(X, y, lams, options, many=True) as (job, grid, bar):

@@ -24,8 +24,7 @@ from jaxreg.workflows.selection.grid import automatic_lams
 
 
 def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
-    encoding, offset = fit.encoding, fit.options.offset
-    named = encoding.schema is not None and np.isscalar(offset)
+    encoding = fit.encoding
     context = Context(
         family=fit.family,
         penalty="banded " * (fit.band_lams is not None) + penalty_in_words(fit.penalty),
@@ -36,7 +35,7 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
         mean=np.asarray(fit.moments.mean[: encoding.features]),
         classes=encoding.classes,
         schema=encoding.schema,
-        notes={"plan": str(fit.plan), **({"offset": str(offset)} if named else {})},
+        notes={"plan": str(fit.plan), **fit.notes},
     )
     if fit.family.has_likelihood and fit.weighting is None:
         context.notes["weights"] = "whole numbers of unknown kind"
@@ -107,6 +106,9 @@ def fit(
     weights: PerRow = None,
     weight_kind: str | None = None,
     offset: PerRow = None,
+    exposure: PerRow = None,
+    strata: PerRow = None,
+    entry: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
     device: DeviceChoice = None,
@@ -123,6 +125,7 @@ def fit(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
         device=device, formula=formula, groups=groups, weight_kind=weight_kind,
+        exposure=exposure, strata=strata, entry=entry,
     )  # fmt: skip
     if groups is not None and covariance is None:
         raise ValueError("groups only clusters the errors of a fit. Pass covariance='sandwich'.")
@@ -150,6 +153,9 @@ def fit_path(
     penalty: str | BasePenalty = "l2",
     weights: PerRow = None,
     offset: PerRow = None,
+    exposure: PerRow = None,
+    strata: PerRow = None,
+    entry: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
     device: DeviceChoice = None,
@@ -165,7 +171,7 @@ def fit_path(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        device=device, formula=formula,
+        device=device, formula=formula, exposure=exposure, strata=strata, entry=entry,
     )  # fmt: skip
     with prepared(X, y, lams, options, many=True) as (problem, grid, bar):
         if grid is None:

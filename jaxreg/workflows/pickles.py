@@ -15,13 +15,15 @@ from jaxreg.workflows.resampling.result import Resamples
 from jaxreg.workflows.resampling.scheme import Scheme
 from jaxreg.workflows.results.assessment import Assessment
 from jaxreg.workflows.results.context import Context
+from jaxreg.workflows.results.effects import Effect
+from jaxreg.workflows.results.intervals import Interval
 from jaxreg.workflows.results.model import CrossValidation, Model, Path, _unpickled
 
 _CLASSES: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         Model, Path, CrossValidation, Context, Assessment, Resamples, Scheme, Limits,
-        Column, Schema, FormulaSchema, Formula, Factor, Evaluator,
+        Effect, Interval, Column, Schema, FormulaSchema, Formula, Factor, Evaluator,
         families.Binomial, families.Cox, families.Family, families.Gaussian, families.Huber,
         families.Multinomial, families.NegativeBinomial, families.Tweedie,
         penalties.L1, penalties.L2, penalties.ElasticNet, penalties.GroupLasso, penalties.MCP,

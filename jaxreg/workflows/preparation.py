@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +19,7 @@ from jaxreg.objective.penalties.elastic import least_norm, unbounded
 from jaxreg.objective.penalties.grouping import Grouping
 from jaxreg.paths.plan import Plan, ProblemShape, make_plan
 from jaxreg.tables.schema import Schema
+from jaxreg.tables.text import listing
 from jaxreg.wording import either
 from jaxreg.workflows import robust_scale
 from jaxreg.workflows.data import (
@@ -25,18 +27,21 @@ from jaxreg.workflows.data import (
     by_name,
     cluster,
     devices,
+    exposure,
     inputs,
     placement,
     sources,
+    strata,
     survival,
 )
 from jaxreg.workflows.data.by_name import TableColumns
 from jaxreg.workflows.data.encoding import Adapt, Encoding
-from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
+from jaxreg.workflows.data.inputs import Features, PerRow, Targets, is_sparse
 from jaxreg.workflows.data.sources import Source, Stream
 from jaxreg.workflows.data.weighting import check_kind
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.progress import Bar, progress
+from jaxreg.workflows.results.outcomes import warn
 from jaxreg.workflows.selection.grid import POINTS
 
 
@@ -61,10 +66,24 @@ def _simplified(penalty: PenaltyTerm) -> PenaltyTerm:
     return replace(penalty, l1=l1, bounds=None if unbounded(penalty).all() else bounds)
 
 
+def _monotone(penalty: BasePenalty, nonnegative: np.ndarray, family: BaseFamily) -> BasePenalty:
+    """With the bounds that a formula's monotone curves need, beside any of its own."""
+    if "lower" not in vars(penalty) or family.n_outputs > 1:
+        raise ValueError(
+            "increasing() and decreasing() need bounds, which the l2, l1 and elasticnet penalties "
+            "have, and a family other than multinomial. Use those, or write bs() for a free curve."
+        )
+    bounds = penalty.bind(len(nonnegative), np.float64, np).bounds
+    lower = np.maximum(np.where(nonnegative, 0, -np.inf), -np.inf if bounds is None else bounds[0])
+    return copy(penalty).set_params(lower=lower)
+
+
 def _bound(penalty: str | BasePenalty, encoding: Encoding) -> tuple[PenaltyTerm, np.ndarray]:
     """The penalty on the features, and which of them an infinite factor holds at 0."""
     n = encoding.features
     given = as_penalty(penalty).for_columns(TableColumns(encoding.schema, n))
+    if encoding.schema is not None and encoding.schema.nonnegative.any():
+        given = _monotone(given, encoding.schema.nonnegative, encoding.family)
     finite, excluded = given.without_infinite_factors(n)
     bound = finite.bind(n, np.float64, np)
     if not bound.valid() or bound.clip(np.zeros(n))[excluded].any():
@@ -139,6 +158,53 @@ def _on_host(X: Features, options: Options, family: BaseFamily) -> tuple[Feature
     return X, replace(options, intercept=True)
 
 
+def _per_row(options: Options) -> dict[str, PerRow]:
+    """The arguments beside y that have a value for each row, or name a column."""
+    names = "weights", "offset", "groups", "exposure", "strata", "entry"
+    return {name: getattr(options, name) for name in names}
+
+
+def _by_value(X: Features, y: Targets, options: Options) -> tuple[Features, Targets, Options]:
+    """With the columns that are named taken out of X."""
+    rest, [y, *values] = by_name.split_off(X, y, *_per_row(options).values())
+    return rest, y, replace(options, **dict(zip(_per_row(options), values, strict=True)))  # type: ignore[arg-type]
+
+
+def _whole_offset(X: Features, options: Options, family: BaseFamily) -> PerRow:
+    if options.exposure is None:
+        return options.offset
+    exposure.check_family(family)
+    if (m := sources.count_rows(X)) is None:
+        raise ValueError("A Stream yields its own offset. Yield the log of the exposure there.")
+    values = exposure.checked(options.exposure, (m,), inputs.as_weights(options.weights, m) > 0)
+    offset = None if options.offset is None else inputs.numbers("offset", options.offset)
+    return exposure.added(values, offset)
+
+
+def _with_periods(source: Source, m: int, options: Options) -> tuple[Source, dict[str, object]]:
+    """Cox's rows with their strata and entries, and a note of the strata's names."""
+    batch, stratum, notes = source.resident, None, dict[str, object]()
+    assert batch is not None
+    if options.strata is not None:
+        labels = strata.labels_of(options.strata, m, batch.position)
+        notes["stratum_names"] = names = strata.names_of(labels)
+        stratum = strata.numbered(labels, names, batch.position)
+    y = strata.joined(batch.y, stratum, options.entry, m, batch.position)
+    return Source.of(batch._replace(y=y)), notes
+
+
+def _without_columns_never_compared(fit: PreparedFit) -> PreparedFit:
+    assert fit.source.resident is not None
+    fit.never_compared = strata.never_compared(fit.source.resident)
+    if names := [fit.encoding.names[j] for j in np.flatnonzero(fit.never_compared & (fit.sd > 0))]:
+        warn(
+            f"The column(s) {listing(names, 8)} never differ among rows at risk together, as when "
+            "they follow from the stratum or the time. They have no estimate, and are held at 0.",
+            UserWarning,
+        )
+    return fit
+
+
 def _read_formula(
     X: Features, y: Targets, options: Options
 ) -> tuple[by_formula.Resolved | None, Options]:
@@ -146,9 +212,8 @@ def _read_formula(
         return None, options
     if cluster.spans_processes(placement.as_mesh(options.mesh, X)):
         raise ValueError("A formula learns from the rows of one process. Across machines, omit it.")
-    given = by_formula.resolved(
-        options.formula, X, y, options.weights, options.offset, options.groups, options.intercept
-    )
+    weights, *others = _per_row(options).values()
+    given = by_formula.resolved(options.formula, X, y, weights, others, options.intercept)
     return given, replace(options, intercept=given.formula.has_intercept)
 
 
@@ -195,16 +260,28 @@ def prepared(
 ) -> Iterator[tuple[PreparedFit, np.ndarray | None, Bar]]:
     """The fit, its checked lams along a first axis (or None if `many`), and its progress bar."""
     inputs.refuse_tracers(
-        X, y, lams, options.weights, options.offset, options.family, options.penalty
+        X,
+        y,
+        lams,
+        options.weights,
+        options.offset,
+        options.exposure,
+        options.family,
+        options.penalty,
     )
-    check_aligned(X=X, y=y, weights=options.weights, offset=options.offset, groups=options.groups)
+    check_aligned(X=X, y=y, **_per_row(options))
     given, options = _read_formula(X, y, options)
-    rest, [groups] = by_name.split_off(X, options.groups)
-    X, options = rest, replace(options, groups=groups)
+    y_names = by_name.names_of(X, y) if given is None else given.target_names
+    notes = by_name.notes_of(
+        X, y, offset=options.offset, exposure=options.exposure, strata=options.strata,
+        entry=options.entry, weighted_by=options.weights,
+    )  # fmt: skip
+    X, y, options = _by_value(X, y, options)
     family, dtype = as_family(options.family, classes=2), np.dtype(options.dtype)
+    strata.check_family(family, options.strata, options.entry)
     options = replace(options, device=devices.checked(options.device, options.mesh, family, dtype))
     if family.couples_rows:
-        survival.check_event_name(by_name.names_of(X, y) if given is None else given.target_names)
+        survival.check_event_name(y_names)
         X, options = _on_host(X, options, family)
     X = devices.fetched_if_misplaced(X, options.device, options.mesh, dtype)
     options = replace(options, mesh=(mesh := placement.as_mesh(options.mesh, X)))
@@ -221,13 +298,15 @@ def prepared(
         grid = cluster.together(mesh, lambda: _checked_lams(lams, many, options))
         unpenalized = grid is not None and not grid.any()
         adapt: Adapt = partial(_without_base_levels, options) if unpenalized else lambda same: same
-        data = X, y, options.weights, options.offset
         if given is not None:
-            data, adapt = (
-                (given.X, given.y, given.weights, given.offset),
-                partial(given.schema, all_levels=not unpenalized),
-            )
-        source, encoding = sources.read(*data, options.family, dtype, mesh, adapt)
+            X, y, adapt = given.X, given.y, partial(given.schema, all_levels=not unpenalized)
+        offset = cluster.together(mesh, lambda: _whole_offset(X, options, family))
+        source, encoding = sources.read(
+            X, y, options.weights, offset, options.family, dtype, mesh, adapt
+        )
+        if family.couples_rows:
+            source, of_strata = _with_periods(source, sources.count_rows(X) or 0, options)
+            notes |= of_strata
         penalty, excluded = cluster.together(mesh, lambda: _bound(options.penalty, encoding))
         standardize = _standardize(options.standardize, encoding, options.penalty)
         options = replace(options, standardize=standardize)
@@ -241,9 +320,12 @@ def prepared(
         source, plan = _planned(source, encoding, in_force, count, options)
         fit = PreparedFit(
             source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh,
-            plan=plan, given=data[:2], excluded=excluded, bands=_bands(options.penalty, encoding),
+            plan=plan, given=(X, y), notes=notes, excluded=excluded,
+            bands=_bands(options.penalty, encoding),
         )  # fmt: skip
         if encoding.targets == 1:  # many targets may yet be fitted a few at a time
             fit.check_room(count)
+        if options.strata is not None or options.entry is not None:
+            fit = _without_columns_never_compared(fit)
         fit = robust_scale.settled(fit)
         yield (fit, grid, bar) if many or grid is None else (*_at_given_lam(fit, grid[0]), bar)

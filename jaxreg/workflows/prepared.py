@@ -59,6 +59,9 @@ class Options:
     formula: str | None
     groups: PerRow = None
     weight_kind: str | None = None
+    exposure: PerRow = None
+    strata: PerRow = None
+    entry: PerRow = None
 
 
 @dataclass(kw_only=True)
@@ -70,10 +73,12 @@ class PreparedFit:
     mesh: Mesh | None
     plan: Plan
     given: tuple[Features, Targets]  # X and y before they became numbers
+    notes: dict[str, object]  # for the model: which columns had which roles, and Cox's strata
     scored_only: bool = False  # as a fold is, which needs fewer digits
     parent: "PreparedFit | None" = None  # the fit whose X this one shares
     whole: "PreparedFit | None" = None  # the fit to all the rows, for a fold or a draw
     excluded: np.ndarray  # for each column, whether an infinite factor holds it at 0
+    never_compared: np.ndarray | bool = False  # or whether Cox's risk sets say nothing of it
     bands: Grouping | None = None  # under `Banded`
     band_lams: np.ndarray | None = None  # see `at_bands`
 
@@ -248,10 +253,10 @@ class PreparedFit:
 
     def held(self, unpenalized: bool) -> np.ndarray:
         """The columns that stay at 0: those excluded, and base levels where a penalty is absent."""
-        held, schema = self.excluded.copy(), self.encoding.schema
+        held, schema = self.excluded | self.never_compared, self.encoding.schema
         if schema is not None:
             free = unbounded(self.penalty) & (unpenalized | ~self.penalty.penalized)
-            present = (self.sd > 0) & ~self.excluded
+            present = (self.sd > 0) & ~held
             held[schema.spare_features(np.asarray(free), present, self.options.intercept)] = True
         return np.flatnonzero(held)
 

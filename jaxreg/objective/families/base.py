@@ -14,6 +14,8 @@ from jaxreg.linalg.arrays import Array, is_traced, namespace
 Parameter: TypeAlias = float | jax.Array
 _Structure: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
+RELATIVITY = "relativity"
+
 
 def as_parameter(name: str, value: Parameter | Array) -> Parameter:
     if np.ndim(value):
@@ -42,6 +44,7 @@ class BaseFamily:
     lipschitz: ClassVar[float | None] = None  # a bound on the curvature, if there is one
     couples_rows: ClassVar[bool] = False  # see `for_rows`
     has_likelihood: ClassVar[bool] = True
+    ratio_name: ClassVar[str | None] = None  # what exp of a difference in eta is, if anything
     y_columns: ClassVar[tuple[str, ...]] = ()  # their names, if one target has several
 
     def __init_subclass__(cls) -> None:
@@ -173,6 +176,15 @@ class BaseFamily:
     def has_scale(self) -> bool:
         """Whether the variance of y has a factor that must be estimated."""
         return False
+
+    @property
+    def has_log_mean(self) -> bool:
+        """Whether an exposure multiplies the mean of y, which is then 0 or more."""
+        return self.ratio_name == RELATIVITY
+
+    def y_sd(self, mean: np.ndarray) -> np.ndarray:
+        """The sd of y at that mean, but for a common factor."""
+        return np.ones_like(mean)
 
     def deviance(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
         return 2 * np.asarray(self.loss(eta, y))

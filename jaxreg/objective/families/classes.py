@@ -26,6 +26,7 @@ def _odds(eta: Array) -> tuple[Array, Array, Array]:
 @dataclass(frozen=True)
 class Binomial(BaseFamily):
     lipschitz = 0.25
+    ratio_name = "odds ratio"
 
     @property
     def domain(self) -> str:

@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, epsilon, namespace
-from jaxreg.linalg.running import levels, running_sum
 from jaxreg.linalg.segments import scattered, totals
 from jaxreg.objective.families import efron
 from jaxreg.objective.families.base import BaseFamily
+from jaxreg.objective.families.risk_sums import Intervals, Nested, RiskSums
 from jaxreg.parameters import documented
 
-_LARGEST_EXPONENT = 30  # for a row of weight 0, over the largest eta in its risk set
 _ROUNDING = 1e-9  # as a share of a time
+# With strata or late entry, the fit calls put each row's stratum and entry before y's two columns.
+FROM_THE_START = -1.0  # the entry of a row that has none
 
 
 def _ranks_of_sorted(time: Array) -> Array:
@@ -29,6 +30,17 @@ def time_ranks(time: np.ndarray) -> np.ndarray:
     return np.asarray(_ranks_of_sorted(np.nan_to_num(time[order], posinf=0)))[np.argsort(order)]
 
 
+def periods(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's entry and time as ranks on one axis, along which the strata follow each other."""
+    stratum, entry = y[:, :2].T if y.shape[1] > 2 else (0, np.full(len(y), FROM_THE_START))
+    late, before = entry != FROM_THE_START, np.zeros(len(y), int)
+    ranks = 1 + time_ranks(np.r_[y[:, -2], entry[late]])
+    before[late], time = ranks[len(y) :], ranks[: len(y)]
+    before = np.minimum(before, time - (y[:, -1] == 1))  # rounding must not hide an event
+    shift = np.asarray(stratum, int) * (ranks.max(initial=0) + 1)
+    return shift + before, shift + time
+
+
 @documented(ties="'efron' or 'breslow': how events at the same time share their risk set.")
 @dataclass(frozen=True)
 class Cox(BaseFamily):
@@ -40,6 +52,7 @@ class Cox(BaseFamily):
 
     ties: str = "efron"
     couples_rows = True
+    ratio_name = "hazard ratio"
     y_columns = ("time", "event")
 
     def __post_init__(self) -> None:
@@ -59,17 +72,18 @@ class Cox(BaseFamily):
         return np.c_[np.where(self.allows(y)[:, 0], ranks, y[:, 0]), y[:, 1]]
 
     def fitted_part(self, y: Array) -> Array:
-        return namespace(y).where(self.allows(y).all(1, keepdims=True), y[:, 1:], np.nan)
+        return namespace(y).where(self.allows(y[:, -2:]).all(1, keepdims=True), y[:, -1:], np.nan)
 
     def mean(self, eta: Array) -> Array:
         return namespace(eta).exp(eta)
 
     def for_rows(self, y: Array, weights: Array) -> "RiskSets":
         xp = namespace(y, weights)
-        time, event = xp.where((weights > 0)[:, None] | xp.isfinite(y), y, 0).T
+        y = xp.where((weights > 0)[:, None] | xp.isfinite(y), y, 0)
+        entry, time = periods(np.asarray(y)) if y.shape[1] > 2 else (None, y[:, 0])
         order = xp.argsort(time)
-        time, event, weights = time[order], 1 * (event[order] == 1), weights[order]
-        time = _ranks_of_sorted(time)
+        time, event, weights = time[order], 1 * (y[order, -1] == 1), weights[order]
+        time = _ranks_of_sorted(time) if entry is None else time
         first, last = (xp.searchsorted(time, time, side) for side in ("left", "right"))
         deaths = totals(weights * event, first)
         # Whole weights count as repeated rows. Smaller ones count as one row each, as in R.
@@ -79,8 +93,9 @@ class Cox(BaseFamily):
         return RiskSets(
             order=order,
             back=xp.argsort(order),
-            first=first,
-            last=last - 1,
+            sets=Nested(first=first, last=last - 1)
+            if entry is None
+            else Intervals.of(entry[order], *map(np.asarray, (time, weights > 0, event > 0))),
             weights=weights,
             event=event.astype(weights.dtype),
             ties=_Ties(
@@ -104,12 +119,14 @@ class _Ties(NamedTuple):
 
 
 class _Risks(NamedTuple):
-    """For each sorted row. eta is lowered by `level`, so no risk set overflows or vanishes."""
+    """For each sorted row."""
 
-    level: Array
-    eta: Array
-    own: Array  # exp(eta)
-    at_risk: Array  # the weighted sum of that over the rows that last as long
+    sums: RiskSums
+    at_risk: Array  # the weighted risk of all in the risk set at its time
+
+    @property
+    def own(self) -> Array:
+        return self.sums.own
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,8 +135,7 @@ class RiskSets(BaseFamily):
 
     order: Array
     back: Array
-    first: Array  # the first and the last row with the same time
-    last: Array
+    sets: Nested | Intervals
     weights: Array
     event: Array
     ties: _Ties | None
@@ -140,26 +156,12 @@ class RiskSets(BaseFamily):
     def allows(self, y: Array) -> Array:
         return namespace(y).isfinite(y) & ((self.weights * self.event).sum() > 0)
 
-    def _later(self, level: Array, values: Array) -> Array:
-        """The weighted sum over each row's risk set."""
-        sums = running_sum((self.weights * values)[..., ::-1], level[..., ::-1])
-        return sums.take(len(self.first) - 1 - self.first, -1)
-
-    def _earlier(self, level: Array, values: Array) -> Array:
-        """The weighted sum over the events whose risk sets hold each row. Its unit is 1 / risk."""
-        return running_sum(self.weights * self.event * values, -level).take(self.last, -1)
-
     def _among_ties(self, ties: _Ties, values: Array) -> Array:
         return totals((self.weights * self.event * values).take(ties.rows, -1), ties.label)
 
     def _risks(self, eta: Array) -> _Risks:
-        xp, eta = namespace(eta), self._sorted(eta)
-        level = levels(eta[..., ::-1], self.weights[::-1] > 0)[..., ::-1]
-        if level.shape[-1] > 1:  # rows with the same time have one risk set
-            level = level.take(self.first, -1)
-        eta = xp.minimum(eta - level, _LARGEST_EXPONENT)
-        own = xp.exp(eta)
-        return _Risks(level=level, eta=eta, own=own, at_risk=_above_zero(self._later(level, own)))
+        sums = self.sets.at(self._sorted(eta), self.weights, self.event)
+        return _Risks(sums=sums, at_risk=_above_zero(sums.over_rows(np.ones((), eta.dtype))))
 
     def _efron(self, ties: _Ties, risks: _Risks, formula: Callable[[Array, Array], Array]) -> Array:
         """One of `efron`'s formulas, for each sorted row."""
@@ -182,14 +184,14 @@ class RiskSets(BaseFamily):
     def _expected(self, risks: _Risks) -> Array:
         """The number of events that each row was expected to have."""
         if self.ties is None:
-            return risks.own * self._earlier(risks.level, 1 / risks.at_risk)
+            return risks.sums.over_events(1 / risks.at_risk)
         slope = self._efron(self.ties, risks, efron.slope)
-        hazard = self._earlier(risks.level, (1 + slope) / risks.at_risk)
-        return risks.own * (hazard - slope * self._tied_hazard(self.ties, risks))
+        expected = risks.sums.over_events((1 + slope) / risks.at_risk)
+        return expected - risks.own * slope * self._tied_hazard(self.ties, risks)
 
     def _loss(self, risks: _Risks) -> Array:
         tied = 0 if self.ties is None else self._efron(self.ties, risks, efron.correction)
-        return self.event * (namespace(risks.eta).log(risks.at_risk) + tied - risks.eta)
+        return self.event * (namespace(risks.own).log(risks.at_risk) + tied - risks.sums.eta)
 
     def _sorted(self, values: Array) -> Array:
         return values[..., 0].take(self.order, -1)
@@ -216,33 +218,39 @@ class RiskSets(BaseFamily):
 
     def hessian_operator(self, eta: Array, y: Array) -> Callable[[Array], Array]:
         risks, ties = self._risks(eta), self.ties
-        expected, (level, _, own, at_risk) = self._expected(risks), risks
+        expected, (sums, at_risk) = self._expected(risks), risks
         if ties is not None:
             slope, bend = (self._efron(ties, risks, f) for f in (efron.slope, efron.curvature))
-            hazard = self._tied_hazard(ties, risks)
+            hazard = risks.own * self._tied_hazard(ties, risks)
 
         def times(change: Array) -> Array:
             v = self._sorted(change)
-            mean = self._later(level, own * v) / at_risk  # of v over each risk set
+            mean = sums.over_rows(v) / at_risk  # of v over each risk set
             if ties is None:
-                return self._unsorted(expected * v - own * self._earlier(level, mean / at_risk))
+                return self._unsorted(expected * v - sums.over_events(mean / at_risk))
             tied_mean = self._tied_mean(ties, risks, v)
             turn = bend * (mean - tied_mean)
-            fall = self._earlier(level, ((1 + slope) * mean - turn) / at_risk)
-            return self._unsorted(expected * v - own * (fall + hazard * (turn - slope * tied_mean)))
+            fall = sums.over_events(((1 + slope) * mean - turn) / at_risk)
+            return self._unsorted(expected * v - fall - hazard * (turn - slope * tied_mean))
 
         return times
 
     def row_scores(self, eta: np.ndarray, y: np.ndarray, change: np.ndarray) -> np.ndarray:
         """The score residuals of Lin and Wei (1989), with the sign of the loss."""
         risks, v, ties = self._risks(eta), self._sorted(change), self.ties
-        mean = self._later(risks.level, risks.own * v) / risks.at_risk
+        mean = risks.sums.over_rows(v) / risks.at_risk
         if ties is not None:
             slope = self._efron(ties, risks, efron.slope)
             mean += slope * (mean - self._tied_mean(ties, risks, v))
-        return np.asarray(self.hvp(eta, y, change) - self._unsorted(self.event * (v - mean)))[
-            ..., 0
-        ]
+        scores = self.hvp(eta, y, change) - self._unsorted(self.event * (v - mean))
+        return np.asarray(scores[..., 0])
+
+    def log_hazards(self, eta: np.ndarray) -> np.ndarray:
+        """Each event's part in the baseline hazard, by the rule for ties, and -inf elsewhere."""
+        risks = self._risks(eta)
+        slope = 0 if self.ties is None else self._efron(self.ties, risks, efron.slope)
+        share = self.weights * self.event * (1 + slope) / risks.at_risk
+        return np.asarray(self._unsorted(np.log(share) + risks.sums.eta) - eta)[:, 0]
 
 
 def _above_zero(risk: Array) -> Array:

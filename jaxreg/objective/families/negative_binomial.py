@@ -9,7 +9,13 @@ from jax.typing import DTypeLike
 from scipy.special import betaln, digamma, polygamma, xlogy
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter, capped_exponent
+from jaxreg.objective.families.base import (
+    RELATIVITY,
+    BaseFamily,
+    Parameter,
+    as_parameter,
+    capped_exponent,
+)
 from jaxreg.parameters import documented
 
 
@@ -21,6 +27,7 @@ class NegativeBinomial(BaseFamily):
     """Counts with a log link and the variance mean + dispersion * mean^2."""
 
     dispersion: Parameter | None = None
+    ratio_name = RELATIVITY
 
     def __post_init__(self) -> None:
         if self.dispersion is not None:
@@ -83,6 +90,9 @@ class NegativeBinomial(BaseFamily):
 
     def link(self, mean: Array) -> Array:
         return namespace(mean).log(mean)
+
+    def y_sd(self, mean: np.ndarray) -> np.ndarray:
+        return np.sqrt(mean * (1 + float(self._alpha) * mean))
 
     def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.exp(eta)

@@ -7,7 +7,13 @@ import numpy as np
 from scipy.special import gammaln, log_wright_bessel, xlogy
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter, capped_exponent
+from jaxreg.objective.families.base import (
+    RELATIVITY,
+    BaseFamily,
+    Parameter,
+    as_parameter,
+    capped_exponent,
+)
 from jaxreg.parameters import documented
 
 _NAMES = {1.0: "poisson", 2.0: "gamma"}
@@ -34,6 +40,7 @@ class Tweedie(BaseFamily):
     """Variance mean^power with a log link. Power 1 is Poisson and power 2 is gamma."""
 
     power: Parameter = 1.5
+    ratio_name = RELATIVITY
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "power", as_parameter("power", self.power))
@@ -110,6 +117,9 @@ class Tweedie(BaseFamily):
     @property
     def has_scale(self) -> bool:
         return self.name != "poisson"
+
+    def y_sd(self, mean: np.ndarray) -> np.ndarray:
+        return mean ** (float(self.power) / 2)
 
     def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.exp(eta)

@@ -98,6 +98,13 @@ def aliases_in(code: str) -> list[str]:
     return [found[0] for found in re.finditer(_ALIAS, code)]
 
 
+def calls(expression: str) -> list[str]:
+    """The functions that it calls, with "" first unless the whole of it is one call."""
+    tree = _tree(expression)
+    found = [ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    return [""] * (not isinstance(tree, ast.Call)) + found
+
+
 def has_contrasts(expression: str) -> bool:
     """Whether it is a C() that says how its levels are to be coded."""
     match _tree(expression):

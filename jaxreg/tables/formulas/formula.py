@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from jaxreg.extras import require
 from jaxreg.objective.notices import users_frame
-from jaxreg.tables.formulas import expressions, operators
-from jaxreg.tables.formulas.transforms import FUNCTIONS, added
+from jaxreg.tables.formulas import expressions, monotone, operators
+from jaxreg.tables.formulas.transforms import FUNCTIONS, STATEFUL, added
 from jaxreg.tables.text import listing, no_such_column, printable
-from jaxreg.wording import either
+from jaxreg.wording import either, option
 
 
 class Factor(NamedTuple):
@@ -24,6 +24,14 @@ INTERCEPT: Term = (Factor("1", "literal"),)
 
 def label(term: Term) -> str:
     return ":".join(factor.text for factor in term)
+
+
+def calls(factor: Factor) -> list[str]:
+    return expressions.calls(factor.text) if factor.kind == "python" else [""]
+
+
+def is_monotone(term: Term) -> bool:
+    return any(calls(factor)[0] in monotone.SIGNS for factor in term)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +78,11 @@ class Formula:
             return bool(re.fullmatch(r"[\d.]+", factor.text))
         return factor.kind == "lookup" and factor.text in self.columns
 
+    def is_repeatable(self) -> bool:
+        """Whether its text alone says what it makes of new rows."""
+        called = {name for term in self.terms for factor in term for name in calls(factor)}
+        return not (self.unlisted() or called & STATEFUL)
+
     def check_listed(self) -> None:
         if unlisted := self.unlisted():
             raise ValueError(
@@ -111,6 +124,12 @@ def values_named(terms: list[Term]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def left_side(text: str, columns: Collection[str]) -> Formula | None:
+    """That of a fitted model's formula. It has none of the user's own names."""
+    terms = sides(text, list(columns), columns)[0]
+    return Formula(text=text, terms=terms, columns=values_named(terms), scope={}) if terms else None
+
+
 def bare_names(text: str) -> list[str]:
     """The names outside any call, among them those that a minus takes out of the terms."""
     tokens = require("formulaic.parser.algos", "formulas").tokenize(text)
@@ -147,10 +166,11 @@ def _side(text: str, terms: list[Term], columns: Collection[str]) -> Formula:
 
 def _no_such_function(name: str) -> ValueError:
     cures = {
-        "offset": either("Pass offset= beside the formula.", "Pass --exposure."),
+        "offset": either("Pass offset= or exposure= beside the formula.", "Pass --exposure."),
+        "strata": either("Pass strata= beside the formula.", "Pass --strata."),
         "Q": "Put a column's name in backticks.",
         "factor": "Write C(column).",
-        "Surv": "Write 'time + event ~ ...'.",
+        "Surv": f"Write 'time + event ~ ...', and pass any start as {option('entry')}.",
     }
     listed = ", ".join(sorted(each for each in FUNCTIONS if "." not in each))
     return ValueError(

@@ -3,7 +3,9 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from jaxreg.tables.formulas.formula import label
+from jaxreg.tables.formulas.expressions import has_contrasts
+from jaxreg.tables.formulas.formula import calls, is_monotone, label, values_named
+from jaxreg.tables.formulas.monotone import SIGNS
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import Frame
 from jaxreg.tables.text import listing
@@ -12,8 +14,39 @@ _COMPARISONS = ("==", "!=", "<", ">")
 _ROUNDING = 1e-9  # as a share of a feature's largest value
 
 
+def _check_monotone(schema: FormulaSchema) -> None:
+    """Bounds make a curve monotone only if nothing else in the formula can bend it."""
+    terms, labelled = schema.formula.terms, schema.evaluator.labelled
+    for term in terms:
+        if any(name in SIGNS for factor in term for name in calls(factor)[1:]):
+            raise ValueError(
+                f"In {label(term)!r} a monotone curve is part of an expression. Put the expression "
+                "inside it, as in increasing(log(x))."
+            )
+        if not (curves := [factor for factor in term if is_monotone((factor,))]):
+            continue
+        partners = [factor for factor in term if factor is not curves[0]]
+        if not all(
+            f.text in labelled or (calls(f)[0] == "C" and not has_contrasts(f.text))
+            for f in partners
+        ):
+            raise ValueError(
+                f"{label(term)!r} need not be monotone. A monotone curve may be crossed only with "
+                "categories, as in increasing(x):g + g."
+            )
+        own = set(values_named([(curves[0],)])) & set(schema.formula.columns)
+        for other in (
+            other for other in terms if other != term and own & set(values_named([other]))
+        ):
+            raise ValueError(
+                f"{label(other)!r} could undo the shape of {label(term)!r}. Keep its column to one "
+                "term: write '. - x + increasing(x)', or 'increasing(x):g + g' for one in each g."
+            )
+
+
 def refuse_pitfalls(schema: FormulaSchema, frame: Frame, used: np.ndarray) -> None:
-    """Only comparisons and unlisted code have them, so other formulas are not evaluated here."""
+    """Only formulas with comparisons or unlisted code are evaluated here."""
+    _check_monotone(schema)
     terms = [label(term) for term in schema.formula.terms]
     comparing = [term for term in terms if any(sign in term for sign in _COMPARISONS)]
     unlisted = schema.formula.unlisted()

@@ -14,7 +14,7 @@ from jaxreg import wording
 from jaxreg.extras import require
 from jaxreg.tables.formulas.evaluation import Evaluator
 from jaxreg.tables.formulas.expressions import alias
-from jaxreg.tables.formulas.formula import INTERCEPT, Factor, Formula, label
+from jaxreg.tables.formulas.formula import INTERCEPT, Factor, Formula, is_monotone, label
 from jaxreg.tables.formulas.state import packed
 from jaxreg.tables.formulas.unseen import Unseen, corrections
 from jaxreg.tables.frames import Frame, as_numbers, series_of
@@ -38,9 +38,10 @@ class FormulaSchema(Schema):
 
     @classmethod
     def learned(
-        cls, formula: Formula, plain: Schema, frame: Frame, used: np.ndarray, all_levels: bool
+        cls, formula: Formula, plain: Schema, frame: Frame, weights: np.ndarray, all_levels: bool
     ) -> Self:
-        """From the rows that are `used`. `plain` has the formula's columns."""
+        """From the rows that have weight. `plain` has the formula's columns."""
+        used = weights > 0
         columns = [
             replace(column, reference=bool(column.levels))
             for column in plain.columns
@@ -48,7 +49,9 @@ class FormulaSchema(Schema):
         ]
         for column in columns:
             if column.name in formula.coded_columns and column.levels is None:
-                _check_codes(column, as_numbers(series_of(frame)[column.name])[used])
+                _check_codes(column, values := as_numbers(series_of(frame)[column.name])[used])
+                codes, places = np.unique(values, return_inverse=True)
+                column.typical = float(codes[np.bincount(places, weights[used]).argmax()])
         blank = Evaluator(
             formula=formula, labelled=_labelled(columns), transforms=packed({}), levels=packed({}),
             all_levels=all_levels, mended=True,
@@ -109,6 +112,26 @@ class FormulaSchema(Schema):
     def has_gaps(self) -> bool:
         """A filled value passes through the transforms, so folds cannot fill it again."""
         return False
+
+    @property
+    def nonnegative(self) -> np.ndarray:
+        marks = super().nonnegative
+        for term in filter(is_monotone, self.formula.terms):
+            marks[self.features[label(term)]] = True
+        return marks
+
+    def distinct_values(self, column: Column) -> np.ndarray | None:
+        code = self.formula.coded_columns.get(column.name)
+        if code is None or column.levels is not None:
+            return super().distinct_values(column)
+        return np.array(self.evaluator.known_levels()[code], float)
+
+    def along(self, varied: Column, values: np.ndarray) -> np.ndarray | csr_array:
+        pandas, columns = require("pandas", "formulas"), {}
+        for column in self.columns:
+            own = values if column is varied else np.full(len(values), column.typical)
+            columns[column.name] = column.as_given(own, gap=None)
+        return self.encode(pandas.DataFrame(columns))[0]
 
     def was_asked_for(self, name: str) -> bool:
         return re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", self.formula.text) is not None

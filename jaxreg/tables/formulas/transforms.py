@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxreg.extras import require
+from jaxreg.tables.formulas import monotone
 
 ELEMENTWISE = ("abs", "sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos")
 _OF_FORMULAIC = ("I", "C", "center", "scale", "standardize", "poly", "cr", "cc")
-FUNCTIONS = {*ELEMENTWISE, *_OF_FORMULAIC, "bs", "monomials"}
+FUNCTIONS = {*ELEMENTWISE, *_OF_FORMULAIC, "bs", "monomials", *monotone.SIGNS}
 FUNCTIONS |= {f"np.{name}" for name in ELEMENTWISE}
 CONTRASTS = {f"contr.{name}" for name in ("treatment", "sum", "helmert", "diff", "poly")}
-SIZED = {"bs", "cr", "cc", "poly", "monomials"}  # these take a df or a degree
-STATEFUL = {"center", "scale", "standardize", "poly", "cr", "cc", "bs"}  # these learn from the rows
+SIZED = {"bs", "cr", "cc", "poly", "monomials", *monotone.SIGNS}  # these take a df or a degree
+STATEFUL = {"center", "scale", "standardize", *SIZED} - {"monomials"}  # these learn from the rows
 _MOST_MONOMIALS = 20_000
 _STEP = 1e-6  # for a spline's slope at an end, as a share of the least distance between knots
 
@@ -56,4 +57,12 @@ def added() -> dict[str, Callable[..., object]]:
                 basis[key] = np.where(x == end, basis[key], line)
         return basis
 
-    return {name: getattr(np, name) for name in ELEMENTWISE} | {"bs": bs, "monomials": monomials}
+    def curve(sign: int) -> Callable[..., object]:
+        def of(x: ArrayLike, df: int = 6, *, _state: dict[str, np.ndarray]) -> object:
+            return monotone.basis(sign, x, df, _state)
+
+        return theirs.stateful_transform(of)
+
+    own = {name: curve(sign) for name, sign in monotone.SIGNS.items()}
+    own |= {"bs": bs, "monomials": monomials}
+    return {name: getattr(np, name) for name in ELEMENTWISE} | own

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from jaxreg.design.predictor import predictor
+from jaxreg.inference.baseline import Baseline
 from jaxreg.inference.freedom import degrees_of_freedom, with_own_bands
+from jaxreg.objective.families.cox import RiskSets
 from jaxreg.objective.status import Status
 from jaxreg.paths.fits import Fits
 from jaxreg.paths.regression import Regression
@@ -36,7 +39,22 @@ def assess(
         unknowns, fit = df + dispersion.was_estimated(job), likelihood.maximum(job, misfit, df)
         price = np.log(likelihood.observations(job))
         found = found.replace(aic=2 * unknowns - 2 * fit, bic=price * unknowns - 2 * fit)
+    if job.family.couples_rows:
+        found = found.replace(baseline=np.array([_baseline(job, theta)]))
     return for_the_model(job, found)
+
+
+def _baseline(job: PreparedFit, theta: np.ndarray) -> Baseline:
+    """That of a row at the training means, to which the model's risks are relative."""
+    batch = job.source.resident
+    assert batch is not None
+    slopes = theta[:, 1:]
+    eta = np.asarray(predictor(batch.X, np.c_[-slopes @ job.moments.mean[:-1], slopes]), float)
+    sets = job.family.for_rows(batch.y, batch.weights.astype(float))
+    assert isinstance(sets, RiskSets)
+    return Baseline.of(
+        batch.y, sets.log_hazards(eta if batch.offset is None else eta + batch.offset)
+    )
 
 
 def for_the_model(job: PreparedFit, found: Assessment) -> Assessment:

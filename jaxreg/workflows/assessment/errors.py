@@ -116,11 +116,18 @@ class Errors(NamedTuple):
         df, matrix = np.array(ranks, float), np.array(matrices)
         if job.family.has_scale or kind != "model":
             _check_spare_rows(job, df)
+        scale = None
         if kind == "model" and job.family.has_scale:
             scale = likelihood.scale(job, likelihood.misfit(job, fits.theta[0]), df)
             matrix *= scale[:, None, None]
         dof = self._student(job, kind, df)
-        return Assessment(covariance=matrix, dof=dof, errors=self._describe(job, kind, dof))
+        alike = weighting.repeats_rows or weighting.sums.squares == weighting.sums.total
+        return Assessment(
+            covariance=matrix,
+            dof=dof,
+            scale=scale if job.family.quadratic and alike else None,
+            errors=self._describe(job, kind, dof),
+        )
 
     def _student(self, job: PreparedFit, kind: str, df: np.ndarray) -> np.ndarray | None:
         """The degrees of freedom of Student's t, or None for the normal distribution."""

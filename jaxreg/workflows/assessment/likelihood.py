@@ -29,7 +29,7 @@ def _by_target(job: PreparedFit, sums: np.ndarray) -> np.ndarray:
 def misfit(job: PreparedFit, theta: np.ndarray) -> Misfit:
     """For theta of shape (targets or classes, n + 1)."""
     if job.plan.gram:
-        moments, rounding, _ = of_fits(theta[None], job.moments, job.eps)
+        moments, rounding, *_ = of_fits(theta[None], job.moments, job.eps)
         if rounding <= _ROUNDING or job.plan.streamed:
             squares = np.asarray(moments.squared_error)[0].clip(0) * job.moments.weight
             return Misfit(deviance=squares, pearson=squares, saturated=0 * squares)

@@ -20,15 +20,13 @@ from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 class Resolved(NamedTuple):
     X: Frame  # the columns that the right side uses
     y: Targets
-    weights: PerRow
-    offset: PerRow
     formula: Formula  # the right side
-    used: np.ndarray  # the rows that have weight
+    weights: np.ndarray
     target_names: list[str]
 
     def schema(self, plain: Schema, all_levels: bool) -> FormulaSchema:
-        schema = FormulaSchema.learned(self.formula, plain, self.X, self.used, all_levels)
-        refuse_pitfalls(schema, self.X, self.used)
+        schema = FormulaSchema.learned(self.formula, plain, self.X, self.weights, all_levels)
+        refuse_pitfalls(schema, self.X, self.weights > 0)
         return schema
 
 
@@ -37,19 +35,18 @@ def resolved(
     X: Features,
     y: Targets,
     weights: PerRow,
-    offset: PerRow,
-    groups: PerRow,
+    others: list[PerRow],
     intercept: bool,
 ) -> Resolved:
     """A column that another argument names is no part of a dot, but may be written out."""
     if not is_frame(X):
         raise ValueError("A formula needs X to be a data frame in memory, whose columns it names.")
     names = by_name.names_of(X, y)
-    spare, (y, weights, offset, _) = by_name.split_off(X, y, weights, offset, groups)
+    spare, (y, weights, *_) = by_name.split_off(X, y, weights, *others)
     assert is_frame(spare)
     left, right = parsed(text, list(series_of(X)), list(series_of(spare)))
     operators.check_ratios(text, partial(_is_category, X))
-    used = inputs.as_weights(weights, X.shape[0]) > 0
+    weights = inputs.as_weights(weights, X.shape[0])
     if (left is None) == (y is None):
         raise ValueError(
             "Give the target once: on the left of the formula, as in 'y ~ a + b', or as y. "
@@ -57,14 +54,12 @@ def resolved(
         )
     if left is not None:
         _check_target(left, right)
-        y, names = _target(left, X, used), list(map(label, left.terms))
+        y, names = target_values(left, X, weights > 0), list(map(label, left.terms))
     right = right if intercept else right.without_intercept()
     if not right.terms:
         raise ValueError(f"The formula {text!r} has no terms and no intercept. Add some.")
     X = _only(X, right.columns)
-    return Resolved(
-        X=X, y=y, weights=weights, offset=offset, formula=right, used=used, target_names=names
-    )
+    return Resolved(X=X, y=y, formula=right, weights=weights, target_names=names)
 
 
 def _is_category(X: Frame, name: str) -> bool:
@@ -80,7 +75,7 @@ def _only(X: Frame, columns: list[str]) -> Frame:
     return require("pandas", "formulas").DataFrame(index=range(X.shape[0]))
 
 
-def _target(left: Formula, X: Frame, used: np.ndarray) -> np.ndarray:
+def target_values(left: Formula, X: Frame, used: np.ndarray) -> np.ndarray:
     """The left side's values. Its gaps are refused, where those of a feature are filled."""
     if left.plain:
         return by_name.values_of(X, left.columns if len(left.columns) > 1 else left.columns[0])

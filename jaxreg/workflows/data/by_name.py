@@ -59,6 +59,20 @@ def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
     return without_columns(X, list(named.values())), values
 
 
+def notes_of(X: Features, y: PerRow, **given: PerRow) -> dict[str, object]:
+    """What a model needs to find them in new rows: a column's name, or True for given values."""
+    notes: dict[str, object] = {
+        role: spelled(value) if names_a_column(X, value) else True
+        for role, value in given.items()
+        if value is not None
+    }
+    if names_a_column(X, y):
+        notes["target"] = spelled(y)
+    elif is_frame(X) and (names := _listed_names(X, y)):
+        notes["target"] = names
+    return notes
+
+
 def check_target_is_no_feature(X: Frame, y: object) -> None:
     """With another name, a column must agree with it in more rows than chance would explain."""
     columns = series_of(X)

@@ -5,7 +5,8 @@ import re
 
 import numpy as np
 
-from jaxreg.tables.labels import appearance, label_of
+from jaxreg.tables.frames import is_gap
+from jaxreg.tables.labels import appearance, code_of, label_of
 from jaxreg.tables.text import listing
 from jaxreg.wording import either
 
@@ -52,15 +53,22 @@ def from_records(y: np.ndarray) -> np.ndarray:
     return np.column_stack([y[name].astype(object) for name in names])
 
 
-def _as_days(time: object) -> object:
+def _as_days(name: str, time: object) -> object:
     if isinstance(time, datetime.date | np.datetime64):
         raise ValueError(
-            f"The time holds dates, such as {time}. Subtract from each the date on which that "
+            f"The {name} holds dates, such as {time}. Subtract from each the date on which that "
             "row's follow-up began."
         )
     if isinstance(time, datetime.timedelta | np.timedelta64):
         return np.timedelta64(time, "us") / np.timedelta64(1, "D")
     return time
+
+
+def as_times(name: str, values: np.ndarray) -> np.ndarray:
+    """With a time span in days."""
+    if values.dtype.kind in "iuf":
+        return values
+    return np.array([_as_days(name, time) for time in values.flat], object).reshape(values.shape)
 
 
 def _as_events(values: np.ndarray) -> np.ndarray:
@@ -78,9 +86,18 @@ def _as_events(values: np.ndarray) -> np.ndarray:
     raise ValueError(f"The event holds {listing(shown, 10)}. {_which_is_the_event(likely)}")
 
 
+def with_event(y: np.ndarray, value: str) -> np.ndarray:
+    """Times and statuses, of which that one is the event."""
+    statuses = y[:, 1].tolist()
+    looks = {status: code_of(appearance(label_of(status))) for status in set(statuses)}
+    for status, text in looks.items():
+        if is_gap(status) or text == "unknown" or not any(map(str.isalnum, text)):
+            raise ValueError(f"The event holds {status!r}, which says nothing. Drop those rows.")
+    return np.c_[y[:, 0], [1 * (looks[status] == appearance(value)) for status in statuses]]
+
+
 def as_numbers(y: np.ndarray) -> np.ndarray:
     """With a time span in days, and an event as 1."""
     if y.dtype.kind in "iuf" and np.isin(y[:, 1], (0, 1)).all():
         return y
-    times = np.array([_as_days(time) for time in y[:, 0]], object)
-    return np.column_stack([times, _as_events(y[:, 1])])
+    return np.column_stack([as_times("time", y[:, 0]).astype(object), _as_events(y[:, 1])])

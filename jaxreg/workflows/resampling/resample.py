@@ -132,7 +132,7 @@ def _units(job: PreparedFit) -> dict[str, np.ndarray]:
     "half the lam, and 'permute' shuffles y.",
     draws="How many refits.",
     groups="A label for each row, or a column's name. Groups are drawn whole, and y is shuffled "
-    "within each.",
+    "within each, or else within Cox's strata.",
 )
 def resample(
     X: Features,
@@ -150,6 +150,9 @@ def resample(
     weights: PerRow = None,
     weight_kind: str | None = None,
     offset: PerRow = None,
+    exposure: PerRow = None,
+    strata: PerRow = None,
+    entry: PerRow = None,
     intercept: bool = True,
     dtype: DTypeLike | None = None,
     device: DeviceChoice = None,
@@ -164,10 +167,12 @@ def resample(
     [1.0, 0.0]
     """
     _check(X, method, draws, seed, mesh)
+    groups = strata if method == "permute" and groups is None else groups
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
         device=device, formula=formula, groups=groups, weight_kind=weight_kind,
+        exposure=exposure, strata=strata, entry=entry,
     )  # fmt: skip
     X = np.asarray(X) if isinstance(X, np.memmap) else X
     with prepared(X, y, lam, options, many=False) as (job, grid, bar), uncounted() as count:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxreg import plots
 from jaxreg.objective.notices import warn
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
+from jaxreg.plots import fits as plots
 from jaxreg.workflows.resampling.limits import PERCENTILES, Limits
 from jaxreg.workflows.resampling.scheme import Scheme
 from jaxreg.workflows.results.assessment import Table, named_rows, tail, wald_columns

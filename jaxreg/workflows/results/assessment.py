@@ -24,6 +24,10 @@ class Assessment:
     covariance: np.ndarray | None = None
     unpenalized: np.ndarray | None = None  # the estimate that it is of, if that is not theta
     dof: np.ndarray | None = None  # of Student's t, where limits are not from the normal
+    scale: np.ndarray | None = None  # the variance of y, if it is taken for normal
+    held_out: np.ndarray | None = None  # limits of the held-out residuals, from `conformal.limits`
+    held_out_sd: np.ndarray | None = None  # and their root mean square
+    baseline: np.ndarray | None = None  # Cox's, as the rows of a `Baseline`
     errors: str | None = None  # the kind of covariance, in words
 
     def arrays(self) -> dict[str, np.ndarray]:

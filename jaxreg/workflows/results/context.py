@@ -1,19 +1,19 @@
 """What all the fits to one data set share."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from numbers import Real
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.design.host_matrix import Stored
-from jaxreg.design.predictor import predictor
-from jaxreg.linalg.arrays import Array, fetched
-from jaxreg.linalg.programs import beside, has_fast_float64, on_cpu
+from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.programs import has_fast_float64, on_cpu
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.cost import linear_predictor
 from jaxreg.objective.families import (
@@ -28,14 +28,18 @@ from jaxreg.objective.families import (
 )
 from jaxreg.objective.problem import as_array, as_offset, leading_axes
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.tables.frames import is_frame
+from jaxreg.tables.frames import is_frame, series_of, spelled
 from jaxreg.tables.schema import Column, Correction, Schema, feature_names, positional
 from jaxreg.tables.text import listing
-from jaxreg.workflows.data import by_name, inputs
+from jaxreg.workflows.data import by_name, inputs, strata
+from jaxreg.workflows.data import exposure as exposures
 from jaxreg.workflows.data.inputs import Features, PerRow
 from jaxreg.workflows.results.archive import Contents, Header, Refusal
+from jaxreg.workflows.results.new_rows import NewRows, in_float64_beside
 from jaxreg.workflows.results.outcomes import warn
 
+# The notes hold the name of each one's column, or True if the fit was given its values.
+_ROLES = ("offset", "exposure", "strata", "entry")
 _WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
     "huber": Huber,
     "tweedie": Tweedie,
@@ -43,16 +47,6 @@ _WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
     "negative_binomial": NegativeBinomial,
     "cox": Cox,
 }
-
-
-@contextmanager
-def _in_float64_beside(X: Features) -> Iterator[None]:
-    """For a device array, to which JAX would give theta in float32, or trace under a `jit`."""
-    if not isinstance(X, jax.Array):  # leaving JAX's flags alone saves time
-        yield
-        return
-    with jax.enable_x64(True), jax.core.eval_context(), beside(X):
-        yield
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +65,11 @@ class Context:
     @property
     def names(self) -> list[str]:
         return feature_names(self.schema, len(self.sd))
+
+    def output_names(self, theta: np.ndarray) -> list[str]:
+        """One for each column of a model's theta: its class, or its target's number."""
+        many = self.classes is not None and self.family.n_outputs > 1
+        return list(map(str, np.asarray(self.classes).tolist() if many else range(theta[0].size)))
 
     def _matrix(self, X: Features) -> tuple[Stored | jax.Array, list[Correction], tuple[int, ...]]:
         """New rows as the numbers that the coefficients apply to, and the axes that they lay on."""
@@ -93,37 +92,92 @@ class Context:
         inputs.check_finite(matrix)
         return matrix, corrections, rows
 
-    def predictors(self, theta: np.ndarray, X: Features, offset: PerRow) -> Array:
+    def columns(self, X: Features, **given: PerRow) -> tuple[Features, list[PerRow]]:
+        """Each argument's values. One that is None comes from the column that the fit named."""
+        check_aligned(X=X, **given)
+        if not is_frame(X):
+            return X, list(given.values())
+        named = {role: name for role in _ROLES if isinstance(name := self.notes.get(role), str)}
+        wanted = (named.get(role) if value is None else value for role, value in given.items())
+        rest, values = by_name.split_off(X, *wanted)
+        return rest if self.schema is None else X, values  # a formula may use such a column too
+
+    def shifts(
+        self, X: Features, offset: PerRow, exposure: PerRow
+    ) -> tuple[Features, PerRow, PerRow]:
+        """X, the offset and the exposure. A fit's only exposure may be given as an offset."""
+        had_exposure, common = bool(self.notes.get("exposure")), exposure
+        had_offset = bool(self.notes.get("offset")) or (self.offset and not had_exposure)
+        if exposure is not None and not had_exposure:
+            raise ValueError("This model was fitted with no exposure. Leave out exposure=.")
+        if offset is not None and had_exposure and not had_offset:
+            if exposure is not None:
+                raise ValueError("This model was fitted with an exposure alone. Leave out offset=.")
+            X, [offset] = self.columns(X, offset=offset)
+            return X, offset, None
+        if isinstance(exposure, Real) and not (is_frame(X) and spelled(exposure) in series_of(X)):
+            X, [offset] = self.columns(X, offset=offset)
+        else:
+            X, [offset, common] = self.columns(X, offset=offset, exposure=exposure)
+        for name, needed, found in (
+            ("offset", had_offset, offset),
+            ("exposure", had_exposure, common),
+        ):
+            if needed and found is None:
+                raise ValueError(
+                    f"This model was fitted with an {name}. Pass {name}= for these rows too."
+                )
+        return X, offset, common
+
+    def strata_of(self, given: PerRow, rows: int, position: np.ndarray) -> np.ndarray | None:
+        """The number of the stratum of each row at those positions, if the model has strata."""
+        names = self.notes.get("stratum_names")
+        if (names is None) != (given is None):
+            cure = "no strata. Leave out strata=" if names is None else "strata. Pass strata= too"
+            raise ValueError(f"This model was fitted with {cure}.")
+        if names is None:
+            return None
+        return strata.numbered(strata.labels_of(given, rows, position), names, position)
+
+    def _with_shifts(
+        self, X: Features, offset: PerRow, exposure: PerRow, columns: tuple[int, ...]
+    ) -> NewRows:
+        with in_float64_beside(X):
+            matrix, corrections, axes = self._matrix(X)
+        shift: Array | None = None if offset is None else inputs.numbers("offset", offset)
+        if exposure is not None:
+            shift = exposures.added(exposures.checked(exposure, axes), shift)
+        if shift is not None:
+            shift = np.asarray(as_offset(shift, axes, columns))
+            inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
+        return NewRows(matrix=matrix, corrections=corrections, axes=axes, offset=shift)
+
+    def new_rows(self, X: Features, offset: PerRow, exposure: PerRow, theta: np.ndarray) -> NewRows:
+        """For a model with that theta."""
+        X, offset, exposure = self.shifts(X, offset, exposure)
+        if inputs.holds_tracers(X, offset, exposure):
+            raise TypeError("Only predict and classify work under jit, vmap or grad.")
+        return self._with_shifts(X, offset, exposure, theta.shape[1:])
+
+    def centred(self, theta: np.ndarray) -> np.ndarray:
+        """Cox's risks are relative to the training means. theta has a first axis of fits."""
+        if not self.family.couples_rows or self.mean is None:
+            return theta
+        return np.c_[-theta[:, 1:] @ self.mean, theta[:, 1:]]
+
+    def predictors(self, theta: np.ndarray, X: Features, offset: PerRow, exposure: PerRow) -> Array:
         """eta for new rows, with the axes (fits, X's leading ones, any targets or classes).
 
         theta has the axes (fits, n + 1, any targets or classes).
         """
-        check_aligned(X=X, offset=offset)
-        if offset is None and is_frame(X):
-            offset = self.notes.get("offset")
-        rest, [offset] = by_name.split_off(X, offset)
-        X = rest if self.schema is None else X  # a formula may use the offset's column too
-        if self.offset and offset is None:
-            raise ValueError(
-                "This model was fitted with an offset. Pass offset= for these rows too."
-            )
-        if self.family.couples_rows and self.mean is not None:  # risks are relative to the means
-            theta = np.c_[-theta[:, 1:] @ self.mean, theta[:, 1:]]
-        if inputs.holds_tracers(X, offset):
-            return self._traced_predictors(theta, X, offset)
-        with _in_float64_beside(X):
-            matrix, corrections, rows = self._matrix(X)
-            eta = predictor(matrix, np.moveaxis(theta, 1, -1))
-        for pick, change in corrections:
-            coef = np.moveaxis(theta, 1, 0)[1:].reshape(len(self.sd), -1)
-            eta = eta + (pick @ (change @ coef)).reshape(eta.shape)
-        eta = (fetched(eta) if isinstance(eta, jax.Array) else eta).swapaxes(0, 1)
-        if offset is not None:
-            shift = as_offset(inputs.numbers("offset", offset), rows, theta.shape[2:])
-            assert shift is not None
-            inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
-            eta = eta + (shift if eta.ndim == 3 else shift[:, 0])
-        return eta.reshape(len(theta), *rows, *theta.shape[2:])
+        theta, (X, offset, exposure) = self.centred(theta), self.shifts(X, offset, exposure)
+        if not inputs.holds_tracers(X, offset, exposure):
+            rows = self._with_shifts(X, offset, exposure, theta.shape[2:])
+            return rows.predictors(theta).reshape(len(theta), *rows.axes, *theta.shape[2:])
+        if exposure is not None:
+            values = jnp.broadcast_to(as_array("exposure", exposure), np.shape(X)[:-1])  # type: ignore[call-overload]
+            offset = exposures.added(values, None if offset is None else as_array("offset", offset))  # type: ignore[arg-type]
+        return self._traced_predictors(theta, X, offset)
 
     def _traced_predictors(self, theta: np.ndarray, X: Features, offset: PerRow) -> jax.Array:
         if self.schema is not None or is_frame(X):

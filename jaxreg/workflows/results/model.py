@@ -3,33 +3,34 @@
 import io
 import os
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxreg import plots
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families import BaseFamily, Family, NegativeBinomial
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
+from jaxreg.plots import fits as plots
 from jaxreg.tables.formulas.schema import FormulaSchema
+from jaxreg.tables.frames import spelled
 from jaxreg.tables.text import replacing
-from jaxreg.workflows.data.inputs import Features, PerRow
-from jaxreg.workflows.results import archive, summary
+from jaxreg.workflows.data.inputs import Features, PerRow, Targets
+from jaxreg.workflows.results import archive, curves, effects, intervals, scoring, summary
 from jaxreg.workflows.results.archive import Contents, Header
 from jaxreg.workflows.results.assessment import Assessment, Table, named_rows, tail, wald_columns
 from jaxreg.workflows.results.bands import Bands
 from jaxreg.workflows.results.context import Context
+from jaxreg.workflows.results.effects import Effect
+from jaxreg.workflows.results.intervals import Interval
+from jaxreg.workflows.selection.metrics import MetricRule
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NEW_ROWS = (
-    "The rows to predict: a frame, whose columns are matched by name, or an array of one row or of "
-    "many along any leading axes."
-)
-_NEW_OFFSET = "As in the fit. If the fit named a column, None takes it from X."
 _UNASSESSED = Assessment()
 _CV_ARRAYS = (
     "lams", "mean", "se", "lam_min", "lam_1se", "penalty", "by_penalty", "blend", "scores",
@@ -117,18 +118,19 @@ class Model:
             return table
         return table | wald_columns(table["coef"], self._assessment, level)
 
-    def _predictor(self, X: Features, offset: PerRow) -> Array:
-        return self._context.predictors(self.theta[None], X, offset)[0, ...]
+    def _predictor(self, X: Features, offset: PerRow, exposure: PerRow = None) -> Array:
+        return self._context.predictors(self.theta[None], X, offset, exposure)[0, ...]
 
-    @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
-    def predict(self, X: Features, *, offset: PerRow = None) -> Array:
+    @documented()
+    def predict(self, X: Features, *, offset: PerRow = None, exposure: PerRow = None) -> Array:
         """The mean of y: with two classes the chance of `classes[1]`, with more a column each.
 
-        A model that was fitted on arrays also predicts under `jit`, `vmap` and `grad`.
+        A frame's columns are matched by name, and give any offset or exposure that the fit named.
+        An array may be one row or have any leading axes, and may be traced.
         """
-        return self._context.means(self._predictor(X, offset))
+        return self._context.means(self._predictor(X, offset, exposure))
 
-    @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
+    @documented()
     def classify(self, X: Features, *, offset: PerRow = None) -> Array:
         """The most probable label for each row."""
         if self.classes is None:
@@ -141,6 +143,56 @@ class Model:
             )
         place = eta.argmax(-1) if self.family.n_outputs > 1 else 1 * (eta > 0)
         return namespace(eta).asarray(self.classes)[place]
+
+    @documented(y="The outcomes, or their names. None takes them from X, as the fit did.")
+    def score(
+        self,
+        X: Features,
+        y: Targets = None,
+        metric: MetricRule = "deviance",
+        weights: PerRow = None,
+        offset: PerRow = None,
+        *,
+        exposure: PerRow = None,
+        strata: PerRow = None,
+        entry: PerRow = None,
+    ) -> float:
+        """A metric of `fit_cv` on these rows, averaged over any targets."""
+        given = scoring.Given(
+            y=y, weights=weights, offset=offset, exposure=exposure, strata=strata, entry=entry
+        )
+        return scoring.score(self, scoring.outcomes(self, X, given), metric)
+
+    @documented(of="'observation' to cover a new y, or 'mean' for what `predict` estimates.")
+    def interval(
+        self,
+        X: Features,
+        *,
+        level: float = 0.95,
+        of: str = "observation",
+        offset: PerRow = None,
+        exposure: PerRow = None,
+    ) -> Interval:
+        """The `lower` and `upper` limits for each row.
+
+        A new y's are conformal after `fit_cv`. The mean's need a covariance.
+        """
+        rows = self._context.new_rows(X, offset, exposure, self.theta)
+        return intervals.interval(self, rows, level, of)
+
+    @documented(name="A column of the frame, or of an array its number.")
+    def effect(self, name: str | int, *, level: float = 0.95) -> Effect:
+        """The prediction across that column, with the others at their mean or commonest level."""
+        numbered = self._context.schema is None and isinstance(name, Integral)
+        columns = effects.columns_of(self._context)
+        return effects.effect(self, columns, f"x{name}" if numbered else spelled(name), level)
+
+    @documented(times="Those at which to give each curve, in the units of the fit.")
+    def survival(
+        self, X: Features, times: ArrayLike, *, strata: PerRow = None, offset: PerRow = None
+    ) -> np.ndarray:
+        """Under Cox's model, each row's chance to outlast each time, of shape (rows, times)."""
+        return curves.survival_curves(self, X, times, strata, offset)
 
     @documented(top="How many of the largest effects to list. None lists them all.")
     def summary(self, top: int | None = 30) -> str:
@@ -246,10 +298,10 @@ class Path:
         """How many features are in use at each lam."""
         return self.coef.reshape(*self.coef.shape[:2], self.theta[0, 0].size).any(2).sum(1)
 
-    @documented(X=_NEW_ROWS, offset=_NEW_OFFSET)
-    def predict(self, X: Features, *, offset: PerRow = None) -> Array:
+    @documented()
+    def predict(self, X: Features, *, offset: PerRow = None, exposure: PerRow = None) -> Array:
         """`Model.predict` at each lam, along the first axis."""
-        return self._context.means(self._context.predictors(self.theta, X, offset))
+        return self._context.means(self._context.predictors(self.theta, X, offset, exposure))
 
     def __len__(self) -> int:
         return len(self.lams)

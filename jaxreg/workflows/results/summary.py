@@ -15,6 +15,7 @@ from jaxreg.workflows.results.context import Context
 
 _MOST_COLUMNS = 12
 _DIGITS = {"coef": 6, "unpenalized": 6, "se": 4, "z": 3, "p": 2, "lower": 4, "upper": 4}
+_DIGITS["hazard ratio"] = 4
 _SCALED = {True: " on standardized columns", None: " on standardized numbers", False: ""}
 # Such a file holds no unpenalized estimate.
 _FROM_FORMAT_2 = (
@@ -89,7 +90,7 @@ def headline(model: Fitted) -> str:
     return ", ".join([*parts, model.status.name])
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
@@ -103,9 +104,17 @@ def _cell(column: str, value: object) -> str:
     return "" if value != value else f"{value:.{_DIGITS[column]}g}"
 
 
+def _ratio(coef: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.asarray(np.exp(coef))
+
+
 def _table_with_errors(model: Fitted, top: int | None) -> list[str]:
     """The intercepts and the largest effects, in the order of the columns."""
     context, table = model._context, model.table()
+    if context.family.couples_rows:  # the limits shown are the ratio's
+        logs = {"hazard ratio": table["coef"]} | {end: table.pop(end) for end in ("lower", "upper")}
+        table |= {name: _ratio(column) for name, column in logs.items()}
     effects = abs(model.theta.reshape(len(model.theta), -1)[1:]).max(1) * context.sd
     shown = np.zeros(len(model.theta), bool)
     shown[0], shown[np.argsort(-effects, kind="stable")[:top] + 1] = (
@@ -114,7 +123,7 @@ def _table_with_errors(model: Fitted, top: int | None) -> list[str]:
     )
     places = np.flatnonzero(np.tile(shown, min(model.theta[0].size, _MOST_COLUMNS)))
     heads = [{"name": "feature", "lower": "2.5%", "upper": "97.5%"}.get(key, key) for key in table]
-    lines = _aligned([heads, *([_cell(k, a[at]) for k, a in table.items()] for at in places)])
+    lines = aligned([heads, *([_cell(k, a[at]) for k, a in table.items()] for at in places)])
     rest = len(table["name"]) - len(places) - context.family.couples_rows
     return [*lines, f"Not shown: {rest:,} more rows."] if rest else lines
 
@@ -147,16 +156,18 @@ def _table(model: Fitted, top: int | None) -> list[str]:
     if context.classes is not None and context.family.n_outputs > 1:
         heads = context.classes.tolist()
     names, shown = context.names, theta[:, :_MOST_COLUMNS]
+    if context.family.couples_rows:
+        heads, shown = [*heads, "hazard ratio"], np.c_[shown, _ratio(shown)]
     rows = [["feature", *map(printable, heads[:_MOST_COLUMNS]), "|coef| x sd"]]
     if not context.family.couples_rows:
         rows.append([INTERCEPT, *(f"{v:.6g}" for v in shown[0]), ""])
     for j in order[:top]:
         rows.append([printable(names[j]), *(f"{v:.6g}" for v in shown[j + 1]), f"{effects[j]:.3g}"])
-    lines = _aligned(rows)
+    lines = aligned(rows)
     left_out = {
         "smaller effects": len(order) - len(order[:top]),
         "coefficients of 0": len(names) - len(order),
-        "more columns": theta.shape[1] - shown.shape[1],
+        "more columns": max(theta.shape[1] - _MOST_COLUMNS, 0),
     }
     omitted = ", ".join(f"{count:,} {what}" for what, count in left_out.items() if count)
     return [*lines, f"Not shown: {omitted}."] if omitted else lines
@@ -173,7 +184,7 @@ def _groups(model: Fitted, top: int | None) -> list[str]:
     elif model.cv is not None and len(bands.names) > 1:
         lines.insert(0, "A lam for each group did no better than chance, so they share one.")
     rest = len(bands.names) + 1 - len(rows)
-    return [*lines, *_aligned(rows), *[f"Not shown: {rest:,} more groups."] * bool(rest)]
+    return [*lines, *aligned(rows), *[f"Not shown: {rest:,} more groups."] * bool(rest)]
 
 
 def describe(model: Fitted, top: int | None) -> str:
@@ -197,7 +208,9 @@ def describe(model: Fitted, top: int | None) -> str:
     if dispersion := getattr(context.family, "dispersion", None):
         lines.append(f"dispersion {dispersion:.4g}")
     if context.family.couples_rows:
-        lines.append("coefficients are logs of hazard ratios")
+        strata = len(context.notes.get("stratum_names", []))
+        within = f", within {strata:,} strata" * (strata > 1)
+        lines.append(f"coefficients are logs of hazard ratios{within}")
     if context.family.name == "binomial" and context.classes is not None:
         other, event = map(repr, context.classes.tolist())
         lines.append(f"coefficients are log-odds of {event} against {other}")

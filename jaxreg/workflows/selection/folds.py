@@ -15,7 +15,7 @@ from jaxreg.design.predictor import predictor
 from jaxreg.inference import held_out
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import matmul
-from jaxreg.objective.metrics import CORRELATION, DEVIANCE, Metric
+from jaxreg.objective.metrics import CORRELATION, DEVIANCE, Metric, predicts_a_quantity
 from jaxreg.paths import relaxed
 from jaxreg.paths.fits import Fits
 from jaxreg.paths.progress import listener
@@ -29,6 +29,7 @@ from jaxreg.workflows.selection.splits import Pairs, Partition
 
 # The most coefficients that are held at once while scoring.
 COEFFICIENTS_AT_ONCE = 2**23
+_KEPT_COEFFICIENTS = 2**21  # of all the folds (16 MB)
 _ROWS_AT_ONCE = 8192
 _RISKS_AT_ONCE = 2**18
 _FOLDS_TOGETHER = 11
@@ -192,7 +193,7 @@ class Folds:
 
     def scores(self) -> list[Score]:
         scores = [self._score(fold) for fold in range(self.splits.folds)]
-        found = [score for score in scores if score is not None and score.weight]
+        found = [own._replace(fold=at) for at, own in enumerate(scores) if own and own.weight]
         if not found:
             raise ValueError(
                 "No fold has both training and held-out rows. Use more rows or other folds."
@@ -212,7 +213,8 @@ class Folds:
             if not cluster.total(job.mesh, test.resident.weights.sum()):
                 return None
         if fold in self.together:
-            return _on_rows(job, self.together[fold].theta, test, self.metric)
+            theta = self.together[fold].theta
+            return self._keeping(theta, _on_rows(job, theta, test, self.metric))
         if parts is None:
             return self._fitted(job.reweighted(train), test, None)
         trained = job.reweighted(train, moments_without(parts, fold))
@@ -223,8 +225,20 @@ class Folds:
             found = held_out.of_ridge(trained.regression(), held, self._lams(trained))
             if found is not None and self._is_accurate(found):
                 listener.get()(len(self.lams) * job.targets)
-                return Score.of(self.metric, found.moments)
+                return self._keeping(found.theta, Score.of(self.metric, found.moments))
         return self._fitted(trained, test, held)
+
+    def _keeping(self, theta: np.ndarray | None, score: Score) -> Score:
+        """Fits that take little room are kept, so that their residuals need no second fit."""
+        if theta is None or not predicts_a_quantity(self.job.family):
+            return score
+        size = (
+            self.splits.folds
+            * len(self.lams)
+            * theta[0].size
+            * (len(relaxed.BLENDS) if self.relax else 1)
+        )
+        return score._replace(theta=theta) if size <= _KEPT_COEFFICIENTS else score
 
     def _lams(self, trained: PreparedFit) -> np.ndarray:
         share = trained.moments.weight / self.job.moments.weight if self.scale_lam else 1
@@ -248,10 +262,10 @@ class Folds:
             if held is not None:
                 found = held_out.of_fits(theta, held, trained.eps)
                 if self._is_accurate(found):
-                    scores.append(Score.of(self.metric, found.moments))
+                    scores.append(self._keeping(theta, Score.of(self.metric, found.moments)))
                     continue
             if job.family.couples_rows and self.metric is DEVIANCE:
                 scores.append(_partial_deviance(job, theta, trained.source, test))
             else:
-                scores.append(_on_rows(job, theta, test, self.metric))
+                scores.append(self._keeping(theta, _on_rows(job, theta, test, self.metric)))
         return joined(scores, 0)

@@ -162,6 +162,11 @@ def _is_past_the_best(lams: np.ndarray, mean: np.ndarray, se: np.ndarray, scorer
     return bool((loss[lams[scored].argmin()] > loss.min(0) + margin).all())
 
 
+def is_in_closed_form(fit: PreparedFit) -> bool:
+    ridge = fit.family.quadratic and fit.penalty.traits.ridge
+    return ridge and bool(fit.regression().scaling.live.any())
+
+
 def left_out_scores(
     fit: PreparedFit, lams: np.ndarray, theta: np.ndarray | None, scorer: Scorer
 ) -> tuple[Score, np.ndarray]:
@@ -175,7 +180,7 @@ def left_out_scores(
     if source.resident is not None and fit.penalty.traits.ridge and fit.plan.shape.wide:
         regression, span = regression.compressed
         source, theta = Source.of(source.resident._replace(X=span.x, gaps=None)), None
-    if fit.family.quadratic and fit.penalty.traits.ridge and regression.scaling.live.any():
+    if is_in_closed_form(fit):
         return _ridge(regression, source, lams, scorer), np.zeros(len(lams), bool)
     theta = optimum(regression, lams[:, None]).theta if theta is None else theta
     return _approximate(fit, regression, source, lams, theta, scorer)

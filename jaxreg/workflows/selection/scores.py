@@ -22,12 +22,18 @@ class Score(NamedTuple):
     weight: float
     mean: np.ndarray
     se: np.ndarray
+    fold: int = 0
+    theta: np.ndarray | None = None  # the fits that were scored, where they are kept
 
     @classmethod
     def of(cls, metric: Metric, moments: Agreement) -> "Score":
         """A metric that does not follow from moments is taken to be the squared error."""
         mean = moments.squared_error if metric.by_moments is None else metric.by_moments(moments)
         return cls(weight=float(moments.weight), mean=np.asarray(mean), se=np.zeros(mean.shape))
+
+    def at(self, lams: slice) -> "Score":
+        theta = None if self.theta is None else self.theta[lams]
+        return self._replace(mean=self.mean[lams], se=self.se[lams], theta=theta)
 
 
 def _sums(by_row: RowLoss, family: BaseFamily, eta: Array, y: Array, weights: Array) -> Array:
@@ -101,18 +107,22 @@ class Scorer:
             own = slice(target, target + classes)
             truth = y if self.family.y_columns else y[:, own]
             scores[:, lam, target] = self.metric.by_set(eta[:, lam, own], truth, weights)
-        return Score(weights.sum(), *scores)
+        return Score(weight=weights.sum(), mean=scores[0], se=scores[1])
 
 
 def joined(scores: list[Score], axis: int) -> Score:
     """Scores of the same rows for different lams (axis 0) or targets (axis 1)."""
-    _, means, errors = zip(*scores, strict=True)
-    return Score(scores[0].weight, np.concatenate(means, axis), np.concatenate(errors, axis))
+    thetas = [score.theta for score in scores if score.theta is not None]
+    return scores[0]._replace(
+        mean=np.concatenate([score.mean for score in scores], axis),
+        se=np.concatenate([score.se for score in scores], axis),
+        theta=np.concatenate(thetas, axis) if len(thetas) == len(scores) else None,
+    )
 
 
 def pooled(folds: list[Score], per_target: bool) -> tuple[np.ndarray, np.ndarray]:
     """The weighted mean over folds, and its standard error from the spread between them."""
-    weights, means, errors = map(np.array, zip(*folds, strict=True))
+    weights, means, errors = map(np.array, zip(*(fold[:3] for fold in folds), strict=True))
     if not per_target:
         means, errors = means.mean(-1), errors.mean(-1)
     mean, se = over_folds(weights, means, errors)

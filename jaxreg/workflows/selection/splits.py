@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from numbers import Integral
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from jaxreg.objective import folds as default_folds
 from jaxreg.tables.labels import refuse_lookalikes
 from jaxreg.wording import option
-from jaxreg.workflows.data import by_name, cluster
+from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.groups import labels_in_use
 from jaxreg.workflows.data.inputs import Batch, Features, Targets
 from jaxreg.workflows.data.sources import count_rows
@@ -29,6 +30,7 @@ class Splitter(Protocol):
 
 # A number of folds, "loo", a splitter, or (train, test) pairs of row numbers.
 SplitRule: TypeAlias = int | str | Splitter | Iterable[tuple[ArrayLike, ArrayLike]]
+_Counts: TypeAlias = Callable[[int], np.ndarray]  # how often a fold holds out each row of a batch
 
 
 class Partition(NamedTuple):
@@ -41,6 +43,9 @@ class Partition(NamedTuple):
         self, batches: Iterable[Batch], fold: int, train: bool
     ) -> Iterator[tuple[Batch, np.ndarray]]:
         return ((batch, (folds == fold) != train) for batch, folds in self.labelled(batches))
+
+    def held_out(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, _Counts]]:
+        return ((batch, partial(np.equal, folds)) for batch, folds in self.labelled(batches))
 
 
 class Pairs(NamedTuple):
@@ -55,12 +60,14 @@ class Pairs(NamedTuple):
     def counts(
         self, batches: Iterable[Batch], fold: int, train: bool
     ) -> Iterator[tuple[Batch, np.ndarray]]:
+        return ((batch, self._count(batch, fold, train)) for batch in batches)
+
+    def held_out(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, _Counts]]:
+        return ((batch, partial(self._count, batch, train=False)) for batch in batches)
+
+    def _count(self, batch: Batch, fold: int, train: bool) -> np.ndarray:
         chosen = self.pairs[fold][0 if train else 1]
-        for batch in batches:
-            yield (
-                batch,
-                chosen.searchsorted(batch.position, "right") - chosen.searchsorted(batch.position),
-            )
+        return chosen.searchsorted(batch.position, "right") - chosen.searchsorted(batch.position)
 
 
 def _by_position(folds: np.ndarray, count: int) -> Partition:
@@ -146,7 +153,6 @@ def _listed(
     if hasattr(cv, "split") and not isinstance(cv, str):
         if rows is None:
             raise ValueError("A splitter needs all the rows. For a Stream, pass a number of folds.")
-        X, [y] = by_name.split_off(X, y)
         cv = cv.split(X, np.asarray(y), groups)
     elif isinstance(cv, str) or not isinstance(cv, Iterable):
         raise ValueError(

@@ -78,6 +78,7 @@ class Trial(NamedTuple):
     se: np.ndarray
     loss: np.ndarray  # (lams, 1 or targets) the mean, with a sign that makes smaller better
     unscored: np.ndarray  # the lams that leave-one-out could not score
+    parts: dict[int, Moments] | None  # the folds' moments, if some fold's fits were not kept
 
     def followed_by(self, more: "Trial") -> "Trial":
         """With the scores of further lams."""
@@ -92,6 +93,7 @@ class Trial(NamedTuple):
             mean=np.r_[self.mean, more.mean],
             se=np.r_[self.se, more.se],
             loss=np.r_[self.loss, more.loss],
+            parts=self.parts or more.parts,
             unscored=np.r_[self.unscored, more.unscored],
         )
 
@@ -199,7 +201,7 @@ class Validation:
             thetas = relaxed.blended(fits.theta, relaxed.refits(job.regression(), fits.theta))
         for at, blend in enumerate(blends.tolist()):
             own = slice(at, None, len(blends))
-            found = [fold._replace(mean=fold.mean[own], se=fold.se[own]) for fold in by_fold]
+            found = [fold.at(own) for fold in by_fold]
             mean, se = scores.pooled(found, self.per_target)
             trials.append(
                 Trial(
@@ -207,6 +209,7 @@ class Validation:
                     fits=fits._replace(theta=thetas[own]) if self.relax and fits else fits,
                     loss=(-mean if metric.larger_is_better else mean).reshape(len(lams), -1),
                     unscored=unscored,
+                    parts=parts if any(fold.theta is None for fold in found) else None,
                 )
             )  # fmt: skip
         return trials

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxreg.extras import require
+from jaxreg.plots.axes import as_text, given_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -13,25 +13,10 @@ MOST_GROUPS = 40
 _NAMED = 8
 _MOST_LINES = 500
 _COUNTS = 9  # along the top edge
-_WIDTH, _MARGINS, _ROW_HEIGHT = 7.0, 1.2, 0.24  # inches
-_LONGEST_NAME = 45
-
-
-def _given_or_new(ax: "Axes | None", rows: int | None = None) -> "Axes":
-    """A new figure is made tall enough for so many named rows."""
-    if ax is not None:
-        return ax
-    size = None if rows is None else (_WIDTH, _MARGINS + _ROW_HEIGHT * rows)
-    return require("matplotlib.pyplot", "plots").subplots(layout="constrained", figsize=size)[1]
-
-
-def _as_text(name: str) -> str:
-    """matplotlib would take it for a formula."""
-    return name.replace("$", r"\$")
 
 
 def _axes(ax: "Axes | None", lams: np.ndarray, label: str) -> "Axes":
-    ax = _given_or_new(ax)
+    ax = given_or_new(ax)
     if lams.all():
         ax.set_xscale("log")
     else:
@@ -65,7 +50,7 @@ def coefficient_paths(
         if rank < _NAMED and sizes[:, j].any():
             for line in lines:
                 line.set(color=f"C{rank + (rank >= 7)}", lw=1.5, zorder=3)  # C7 is grey
-            lines[0].set_label(" " + _as_text(names[j]))
+            lines[0].set_label(" " + as_text(names[j]))
     if at is not None:
         ax.axvline(lams[at], color="0.2", ls="--", label=f"chosen lam = {lams[at]:.3g}")
     _count_along_top(ax, lams, np.count_nonzero(sizes, axis=1))
@@ -106,11 +91,8 @@ def error_curve(
 
 
 def _named_rows(names: list[str], label: str, ax: "Axes | None") -> "Axes":
-    ax = _given_or_new(ax, len(names))
-    short = (
-        name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…" for name in names
-    )
-    ax.set_yticks(range(len(names)), list(map(_as_text, short)))
+    ax = given_or_new(ax, len(names))
+    ax.set_yticks(range(len(names)), list(map(as_text, names)))
     ax.set(xlabel=label, ylim=(max(len(names), 1) - 0.4, -0.6))
     ax.tick_params(axis="y", length=0)
     ax.spines[["top", "right", "left"]].set_visible(False)

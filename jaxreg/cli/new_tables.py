@@ -1,0 +1,47 @@
+"""A file of new rows, read as the model's training file was."""
+
+from types import SimpleNamespace
+
+from jaxreg.cli.reading import opened
+from jaxreg.tables.cells import Spelling
+from jaxreg.tables.files import TableFile
+from jaxreg.workflows.results.model import Model
+
+
+def needed_columns(model: Model) -> dict[str, str]:
+    """The kind of each column that a prediction needs."""
+    context = model._context
+    shifts = [context.notes.get(role) for role in ("exposure", "offset")]
+    if context.schema is None or True in shifts or (context.offset and not any(shifts)):
+        raise ValueError(
+            "This model was fitted in Python to arrays, or to an offset or exposure that was no "
+            "column. Use it there."
+        )
+    kinds = {column.name: column.kind for column in context.schema.columns}
+    return kinds | dict.fromkeys(filter(None, shifts), "number")
+
+
+def opened_for(
+    model: Model, options: SimpleNamespace, kinds: dict[str, str]
+) -> tuple[TableFile, dict[str, str]]:
+    """The file, and SQL for the columns. Those of the kind "any" are as the file has them."""
+    before = Spelling(**model._context.notes.get("spelling", {}))
+    spelling = Spelling(
+        [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
+    )
+    file = opened(options, spelling, next(iter(kinds), ""))
+    found = {name: file.find(name) for name in kinds}
+    file.check_unrepeated(found.values(), known=found.values())
+    spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
+    labels = [found[name] for name, kind in kinds.items() if kind == "category"]
+    numbers = [found[name] for name, kind in kinds.items() if kind not in ("category", "any")]
+    sql = file.typed(found.values(), labels, numbers)
+    for name in kinds:
+        old, new = before.units.get(name, ""), spelling.units.get(found[name], "")
+        # A bare number may well be in the currency, but could be a share or a percentage.
+        if old != new and ((old and new) or "%" in (old, new)):
+            raise ValueError(
+                f"The column {name!r} has {new or 'no unit'} here, but had {old or 'no unit'} in "
+                "training. Write it as it was then."
+            )
+    return file, {name: sql[found[name]] for name in kinds}

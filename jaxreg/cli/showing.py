@@ -1,0 +1,49 @@
+"""`jaxreg show`."""
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+from jaxreg.cli.formulas import transformed_target
+from jaxreg.cli.report import check_outputs, drawn, print_model
+from jaxreg.plots import predictions as plots
+from jaxreg.tables.formulas.schema import FormulaSchema
+from jaxreg.workflows.results import effects
+from jaxreg.workflows.results.model import Model, load
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_LEVEL = 0.95
+
+
+def _title(model: Model) -> str:
+    context, target = model._context, model._context.notes.get("target")
+    if isinstance(context.schema, FormulaSchema) and not model.family.couples_rows:
+        target = transformed_target(context.schema.formula.text) or target
+    if model.family.name == "binomial" and model.classes is not None:
+        target = f"{target or 'y'} = {model.classes[1]}"
+    subject = (
+        "the hazard" if model.family.couples_rows else target if isinstance(target, str) else "y"
+    )
+    return (
+        f"Effects on {subject}: {model.family.name.replace('_', ' ')} model, {context.rows:,} rows"
+    )
+
+
+def _draw_effects(model: Model, figure: "Figure") -> None:
+    schema, ratios = effects.columns_of(model._context), model.family.ratio_name is not None
+    if not schema.columns:
+        raise ValueError("This model has no columns, and so no effects to draw.")
+    found = (effects.effect(model, schema, column.name, _LEVEL) for column in schema.columns)
+    remark = "Other columns are held at their mean or commonest level."
+    remark += " Ratios are against those too." * ratios
+    plots.page([each._curves(ratios) for each in found], _title(model), remark, figure)
+
+
+def run(options: SimpleNamespace) -> None:
+    check_outputs([options.model], [options.effects])
+    model = load(options.model)
+    if options.effects:
+        with drawn(options.effects) as figure:
+            _draw_effects(model, figure)
+    print_model(model, options.as_json, options.top)

@@ -1,0 +1,29 @@
+"""`increasing` and `decreasing`: I-splines (Ramsay, 1988), whose coefficients are 0 or more."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.interpolate import BSpline
+
+SIGNS = {"increasing": 1, "decreasing": -1}
+_DEGREE = 3
+
+
+def basis(sign: int, x: ArrayLike, df: int, state: dict[str, np.ndarray]) -> dict[int, np.ndarray]:
+    """Each column is a sum of the later B-splines, and goes from 0 to `sign` over x's range.
+
+    The knots are quantiles of the distinct values, so that none coincide.
+    """
+    if not isinstance(df, int) or df < 1:
+        raise TypeError(f"df must be a whole number, 1 or more; got {df!r}.")
+    x, degree = np.asarray(x, float), min(df, _DEGREE)
+    known = np.isfinite(x)
+    if "knots" not in state:
+        if len(distinct := np.unique(x[known])) < 2:
+            raise TypeError("A monotone curve needs a column that varies.")
+        knots = np.quantile(distinct, np.linspace(0, 1, df - degree + 2))
+        state["knots"] = np.pad(knots, degree, "edge")
+    knots = state["knots"]
+    within = np.where(known, x, knots[0]).clip(knots[0], knots[-1])
+    splines = BSpline.design_matrix(within, knots, degree).toarray()
+    sums = np.where(known[:, None], sign * splines[:, ::-1].cumsum(1)[:, ::-1], np.nan)
+    return {place: sums[:, place] for place in range(1, df + 1)}

@@ -1,0 +1,38 @@
+"""An exposure, such as the years for which a policy ran. Its log is a term of the offset."""
+
+import numpy as np
+
+from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.objective.families import BaseFamily
+from jaxreg.wording import option
+from jaxreg.workflows.data import inputs
+from jaxreg.workflows.data.inputs import PerRow
+
+
+def check_family(family: BaseFamily) -> None:
+    if not family.has_log_mean:
+        raise ValueError(
+            f"An exposure multiplies the mean, which needs a log link; the {family.name} family "
+            f"has none. Pass {option('family', 'poisson')} or another such family, or an offset."
+        )
+
+
+def checked(exposure: PerRow, rows: tuple[int, ...], used: np.ndarray | bool = True) -> np.ndarray:
+    """One number serves all the rows. Those that are not `used` may hold anything."""
+    values = inputs.numbers("exposure", exposure)
+    if values.shape not in ((), rows):
+        raise ValueError(f"exposure must have shape {rows}, one for each row; got {values.shape}.")
+    values = np.where(used, np.broadcast_to(values, rows), 1)
+    bad = ~((values > 0) & (values < np.inf))
+    inputs.complain("exposure", values, bad, "It must be finite and above 0: mend or drop the row.")
+    return values
+
+
+def added(exposure: Array, offset: Array | None) -> Array:
+    """The whole offset. The given one may have a last axis of targets."""
+    log = namespace(exposure).log(exposure)
+    if offset is None:
+        return log
+    if offset.shape[: log.ndim] != log.shape:
+        raise ValueError(f"offset must have shape {log.shape}; got {offset.shape}.")
+    return offset + log.reshape(*log.shape, *[1] * (offset.ndim - log.ndim))

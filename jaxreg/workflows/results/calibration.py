@@ -1,0 +1,71 @@
+"""Observed against predicted, in groups of rows with like predictions."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxreg.plots import predictions as plots
+from jaxreg.workflows.results.curves import baseline_of
+from jaxreg.workflows.results.scoring import Outcomes
+from jaxreg.workflows.results.summary import Fitted
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_GROUPS, _LEAST_ROWS = 10, 10
+_MOST_POINTS = 3000
+
+
+def _curve(
+    order_by: np.ndarray,
+    predicted: np.ndarray,
+    observed: np.ndarray,
+    size: np.ndarray,
+    weights: np.ndarray,
+) -> plots.Calibration:
+    """Each group's totals over its total size. Groups are about equal, and keep ties together."""
+    count = np.clip(len(weights) // _LEAST_ROWS, 1, _GROUPS)
+    shares = np.arange(1, count) / count
+    edges = np.quantile(order_by, shares, weights=weights * size, method="inverted_cdf")
+    group = np.unique(edges.searchsorted(order_by), return_inverse=True)[1]
+    total = np.bincount(group, weights * size)
+    fit, mean = (np.bincount(group, weights * each) / total for each in (predicted, observed))
+    errors = observed - predicted - (mean - fit)[group] * size
+    return plots.Calibration(
+        fit, mean, se=np.bincount(group, (weights * errors) ** 2) ** 0.5 / total
+    )
+
+
+def _for_survival(model: Fitted, found: Outcomes) -> plots.Calibration:
+    """Events against those expected, each over the time at risk."""
+    (time, event), eta, baseline = found.y[:, -2:].T, found.eta[:, 0], baseline_of(model)
+    stratum, entry = found.y[:, :2].T if found.y.shape[1] > 2 else (0 * time, 0 * time - 1)
+    start, end = (np.exp(baseline.at(stratum, each) + eta) for each in (entry, time))
+    return _curve(eta, end - start, event, time - entry.clip(0), found.weights)
+
+
+def draw(model: Fitted, found: Outcomes, ax: "Axes") -> None:
+    context, family = model._context, model._context.family
+    if family.couples_rows:
+        return plots.calibration(
+            {"": _for_survival(model, found)}, "events per unit of time", None, ax
+        )
+    mean = np.asarray(context.means(found.eta))
+    size = np.ones(len(mean)) if found.exposure is None else found.exposure
+    names = context.output_names(model.theta)[: plots.MOST_LINES]
+    curves = {
+        name: _curve(fit / size, fit, y, size, found.weights)
+        for name, fit, y in zip(names, mean.T, found.y.T, strict=False)
+    }
+    what = (
+        "probability"
+        if context.classes is not None
+        else "mean"
+        if found.exposure is None
+        else "rate"
+    )
+    step = -(-len(mean) // _MOST_POINTS)
+    scattered = family.shift_invariant and len(curves) == 1
+    return plots.calibration(
+        curves, what, (mean[::step], found.y[::step]) if scattered else None, ax
+    )

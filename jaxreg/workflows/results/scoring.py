@@ -1,0 +1,151 @@
+"""New rows with their outcomes, and a model's score on them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg import wording
+from jaxreg.objective.problem import check_y_columns
+from jaxreg.tables.formulas.formula import left_side
+from jaxreg.tables.formulas.schema import FormulaSchema
+from jaxreg.tables.frames import Frame, column_values, is_frame, names_a_column, series_of, spelled
+from jaxreg.tables.labels import appearance, code_of, label_of
+from jaxreg.tables.text import listing
+from jaxreg.workflows.data import by_formula, by_name, inputs, strata, survival, targets
+from jaxreg.workflows.data import exposure as exposures
+from jaxreg.workflows.data.inputs import Features, PerRow, Targets
+from jaxreg.workflows.results.context import Context
+from jaxreg.workflows.results.summary import Fitted
+from jaxreg.workflows.selection.metrics import MetricRule, as_metric
+from jaxreg.workflows.selection.scores import Scorer
+
+
+class Given(NamedTuple):
+    """What a caller passes beside X."""
+
+    y: Targets = None
+    weights: PerRow = None
+    offset: PerRow = None
+    exposure: PerRow = None
+    strata: PerRow = None
+    entry: PerRow = None
+
+
+class Outcomes(NamedTuple):
+    """The rows that have weight."""
+
+    eta: np.ndarray  # (rows, targets or classes)
+    y: np.ndarray  # as the family takes it
+    weights: np.ndarray
+    exposure: np.ndarray | None
+
+
+def _is_untransformed(X: Frame, y: Targets, columns: list[str]) -> bool:
+    """Whether y is just the columns on a formula's left, which must then go through it."""
+    if names_a_column(X, y):
+        return [spelled(y)] == columns
+    if isinstance(y, list | tuple) and len(y) != X.shape[0]:
+        return list(map(spelled, y)) == columns
+    present = len(columns) == 1 and columns[0] in series_of(X)
+    return present and np.array_equal(np.asarray(y), column_values(X, columns[0]))
+
+
+def _target(context: Context, X: Features, y: Targets, used: np.ndarray) -> Targets:
+    """y's values. By default they come from where the fit took them."""
+    if not is_frame(X):
+        return y
+    notes, schema = context.notes, context.schema
+    left = (
+        left_side(schema.formula.text, series_of(X)) if isinstance(schema, FormulaSchema) else None
+    )
+    if left is not None and (y is None or _is_untransformed(X, y, left.columns)):
+        if not left.is_repeatable():
+            raise ValueError(
+                "The left of the formula learns from its rows, or calls code of your own. Pass y "
+                "as values on that scale, from a frame without the raw column."
+            )
+        return by_formula.target_values(left, X, used)
+    own = [notes["target"], notes["event"]] if notes.get("event") else notes.get("target")
+    if y is None and own:
+        values = by_name.values_of(X, own)
+        return (
+            survival.with_event(values, notes["event_value"])
+            if notes.get("event_value")
+            else values
+        )
+    if context.family.couples_rows:
+        survival.check_event_name(by_name.names_of(X, y))
+    return by_name.split_off(X, y)[1][0]
+
+
+def _as_classes(y: np.ndarray, classes: np.ndarray, position: np.ndarray) -> np.ndarray:
+    """With each label as the class that it looks like. Proportions stay as they are."""
+    if y.dtype.kind in "biuf" and classes.tolist() == [0, 1]:
+        return y
+
+    def looks(label: object) -> str:
+        return code_of(appearance(label_of(label)))
+
+    labels, exact = y.ravel().tolist(), {own: at for at, own in enumerate(classes.tolist())}
+    similar = {looks(own): at for own, at in exact.items()}
+    found = {label: exact.get(label, similar.get(looks(label), -1)) for label in set(labels)}
+    places = np.array([found[label] for label in labels]).reshape(y.shape)
+    for at in np.argwhere(places < 0)[:1]:
+        label = y.item(*at)
+        raise ValueError(
+            f"{wording.argument('y')} holds {label!r:.60} at {wording.row(position[at[0]])}, "
+            f"which is none of the model's classes, {listing(classes.tolist(), 8)}. Correct it."
+        )
+    return classes[places]
+
+
+def _encoded(model: Fitted, y: np.ndarray, position: np.ndarray) -> np.ndarray:
+    family, classes = model._context.family, model._context.classes
+    targets.check_present(y, position)
+    check_y_columns(family, y.shape)
+    columns = len(family.y_columns) or model.theta[0].size // family.n_outputs
+    if y[0].size != columns:
+        raise ValueError(f"y has {y[0].size} column(s), and the model was fitted to {columns}.")
+    return targets.encode(
+        y if classes is None else _as_classes(y, classes, position), family, classes, position
+    )
+
+
+def outcomes(model: Fitted, X: Features, given: Given) -> Outcomes:
+    context, table = model._context, X
+    strata.check_family(context.family, given.strata, given.entry)
+    # For a model of arrays, this takes the named columns out of a frame.
+    X, [_, weights, labels, entry] = context.columns(
+        X, y=given.y, weights=given.weights, strata=given.strata, entry=given.entry
+    )
+    if context.notes.get("entry") and entry is None:
+        raise ValueError("This model was fitted with late entry. Pass entry= for these rows too.")
+    rows = context.new_rows(X, given.offset, given.exposure, model.theta)
+    if len(rows.axes) != 1:
+        raise ValueError("To be scored, X must have the shape (rows, columns).")
+    [m] = rows.axes
+    weights = inputs.as_weights(weights, m)
+    if not len(position := np.flatnonzero(weights)):
+        raise ValueError("There are no rows with weight to score. Pass some.")
+    y = targets.as_target(_target(context, table, given.y, weights > 0), m)
+    y = _encoded(model, y[position], position)
+    exposure = context.shifts(X, given.offset, given.exposure)[2]
+    return Outcomes(
+        eta=rows.predictors(context.centred(model.theta[None]))[0, position],
+        y=strata.joined(y, context.strata_of(labels, m, position), entry, m, position),
+        weights=weights[position],
+        exposure=None if exposure is None else exposures.checked(exposure, (m,))[position],
+    )
+
+
+def score(model: Fitted, found: Outcomes, metric: MetricRule) -> float:
+    """Cox's deviance is that of these rows' own risk sets."""
+    context, (eta, y, weights, _) = model._context, found
+    rule = as_metric(metric, context.family, context.classes)
+    with np.errstate(all="ignore"):
+        if context.family.couples_rows and rule.name == "deviance":
+            losses = context.family.for_rows(y, weights).loss(eta, y)
+            return float(np.average(2 * losses[:, 0], weights=weights))
+        scorer = Scorer(rule, context.family, mesh=None)
+        scorer.add(eta[:, None], y, weights)
+        return float(scorer.result().mean.mean())
