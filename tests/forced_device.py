@@ -11,7 +11,7 @@ from jaxreg.workflows.data import devices, placement
 ANSWERS = (
     "tests/extensions/", "tests/inference/", "tests/paths/", "tests/tables/", "tests/workflows/",
     "tests/test_gpu.py", "tests/test_peers.py", "tests/test_published.py", "tests/test_sklearn.py",
-    "tests/test_package.py::test_examples_in_the_docs",
+    "tests/using/", "tests/test_package.py::test_examples_in_the_docs",
 )  # fmt: skip
 SAMPLED = 1 / 50  # of each file, and at least one test
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _LEVEL = 0.95
+_MOST_PANELS = 35  # more could not be read on one page
 
 
 def _title(model: Model) -> str:
@@ -32,11 +33,13 @@ def _title(model: Model) -> str:
 
 def _draw_effects(model: Model, figure: "Figure") -> None:
     schema, ratios = effects.columns_of(model._context), model.family.ratio_name is not None
-    if not schema.columns:
-        raise ValueError("This model has no columns, and so no effects to draw.")
-    found = (effects.effect(model, schema, column.name, _LEVEL) for column in schema.columns)
-    remark = "Other columns are held at their mean or commonest level."
-    remark += " Ratios are against those too." * ratios
+    if not schema.columns or not (names := effects.by_size(model, schema)[:_MOST_PANELS]):
+        raise ValueError("This model uses no column, and so has no effects to draw.")
+    found = (effects.effect(model, schema, name, _LEVEL) for name in names)
+    remark = "Other columns are at their mean or commonest level"
+    remark += ", and ratios are against those" * ratios + ".\nEach panel has its own scale."
+    if rest := len(schema.columns) - len(names):
+        remark += f" Not shown: {rest:,} column(s) with a smaller effect or none."
     plots.page([each._curves(ratios) for each in found], _title(model), remark, figure)
 
 

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_LINES = 10  # as many as there are colours
-_MOST_LEVELS, _MOST_PANELS, _ACROSS = 24, 24, 3
+_MOST_LEVELS = 24
 _PANEL_SIZE, _TITLE_HEIGHT = (3.7, 2.9), 0.9  # inches
+_PAGE_SHAPE = 1.5  # rows of panels for each column
 _LEVEL_LETTERS, _LETTERS_ACROSS = 14, 32  # in one label, and in all that can lie level
 _Z = 1.96  # for 95% limits
 
@@ -34,10 +35,6 @@ class Curves(NamedTuple):
     def scaled(self, figure: np.ndarray) -> np.ndarray:
         """As the axis spaces it."""
         return figure if self.ratio_name is None else np.log(figure.clip(np.finfo(float).tiny))
-
-    @property
-    def size(self) -> float:
-        return float(np.ptp(self.scaled(self.middle), 0).max())
 
 
 class Calibration(NamedTuple):
@@ -76,27 +73,27 @@ def _as_ratio_axis(ax: "Axes") -> None:
     low, high = ax.get_ylim()
     steps = (1,) if high > 300 * low else (1, 2, 5) if high > 8 * low else (1, 1.5, 2, 3, 5, 7)
     ax.yaxis.set_major_locator(
-        ticker.LogLocator(subs=steps) if high > 3 * low else ticker.MaxNLocator(6)
+        ticker.LogLocator(subs=steps)
+        if high > 3 * low
+        else ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
     )
     ax.yaxis.set_major_formatter("{x:g}")
     ax.yaxis.set_minor_locator(ticker.NullLocator())
 
 
-def _fit_height(ax: "Axes", all_curves: list[Curves]) -> None:
-    """To the estimates and most of the bands. One rare level's must not flatten all the rest."""
-    first = all_curves[0]
-    middle = first.scaled(np.concatenate([each.middle.ravel() for each in all_curves]))
-    sides = [
-        side.ravel() for each in all_curves for side in (each.lower, each.upper) if side is not None
-    ]
-    ends = first.scaled(np.concatenate([np.zeros(0), *sides]))
-    ends = ends[np.isfinite(ends)]
-    room = max(np.ptp(middle) / 2, np.ptp(np.quantile(ends, [0.25, 0.75])) if len(ends) else 0)
-    shown = np.r_[middle, ends.clip(middle.min() - room, middle.max() + room)]
+def _fit_height(ax: "Axes", curves: Curves) -> None:
+    """To the estimates, and the band where it is narrow. Sparse rows must not flatten the rest."""
+    shown = curves.scaled(curves.middle).ravel()
+    if curves.lower is not None and curves.upper is not None:
+        sides = curves.scaled(np.array([curves.lower, curves.upper])).reshape(2, -1)
+        sides = sides[:, np.isfinite(sides).all(0) & (sides[1] > sides[0])]
+        narrow = np.quantile(sides[1] - sides[0], 0.25) if sides.size else 0
+        room = max(np.ptp(shown), 1.5 * narrow)
+        shown = np.r_[shown, sides.ravel().clip(shown.min() - room, shown.max() + room)]
     margin = 0.06 * np.ptp(shown) or 0.1 * max(abs(shown[0]), 1)
     limits = np.array([shown.min() - margin, shown.max() + margin])
-    ax.set_ylim(*(limits if first.ratio_name is None else np.exp(limits)))
-    if first.ratio_name is not None:
+    ax.set_ylim(*(limits if curves.ratio_name is None else np.exp(limits)))
+    if curves.ratio_name is not None:
         _as_ratio_axis(ax)
 
 
@@ -117,7 +114,7 @@ def _draw(curves: Curves, ax: "Axes") -> None:
         if curves.lower is not None and curves.upper is not None:
             draw = ax.vlines if curves.discrete else ax.fill_between
             sides = curves.lower[shown, at], curves.upper[shown, at]
-            width, label = 4 * curves.discrete, "" if at else curves.band
+            width, label = 4 * curves.discrete, curves.band * (at == len(names) - 1)
             draw(x, *sides, color=colour, alpha=0.25, lw=width, label=label)
     if curves.values.dtype.kind == "M":
         dates = require("matplotlib.dates", "plots")
@@ -125,38 +122,32 @@ def _draw(curves: Curves, ax: "Axes") -> None:
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
     elif not curves.discrete:
         ax.locator_params(axis="x", nbins=5)
+    _fit_height(ax, curves)
 
 
 def effect(curves: Curves, ax: "Axes | None") -> "Axes":
     _draw(curves, ax := given_or_new(ax))
-    _fit_height(ax, [curves])
     if ax.get_legend_handles_labels()[0]:
         ax.legend(frameon=False, fontsize="small")
     return ax
 
 
 def page(all_curves: list[Curves], title: str, remark: str, figure: "Figure") -> None:
-    """The largest effects first, all on one scale. Those that are level are only counted."""
-    shown = sorted((c for c in all_curves if c.size), key=lambda c: -c.size)[:_MOST_PANELS]
-    shown = shown or all_curves[:_MOST_PANELS]
-    across = 2 if len(shown) == 4 else min(len(shown), _ACROSS)
-    down = -(-len(shown) // across)
+    """A panel for each, in a grid that grows to the shape of an upright page."""
+    count = len(all_curves)
+    across = 2 if count in (2, 4) else max(min(count, 3), round((count / _PAGE_SHAPE) ** 0.5))
+    down = -(-count // across)
     figure.set_size_inches(max(across, 2) * _PANEL_SIZE[0], down * _PANEL_SIZE[1] + _TITLE_HEIGHT)
-    panels = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
-    for at, (curves, ax) in enumerate(zip(shown, panels, strict=False)):
-        _draw(curves, ax)
+    for at, curves in enumerate(all_curves):
+        _draw(curves, ax := figure.add_subplot(down, across, at + 1))
         ax.yaxis.label.set_visible(at % across == 0)
-    for ax in panels[len(shown) :]:
-        ax.remove()
-    _fit_height(panels[0], shown)
-    if rest := len(all_curves) - len(shown):
-        remark += f" Not shown: {rest:,} column(s) with a smaller effect or none."
     figure.suptitle(as_text(title, 80), fontweight="bold")
-    handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    legend = figure.legend(
         handles, labels, title=remark, title_fontsize="small", fontsize="small", frameon=False,
         loc="outside lower center", ncols=6,
     )  # fmt: skip
+    legend.get_title().set_multialignment("center")
 
 
 def calibration(
@@ -170,10 +161,12 @@ def calibration(
         ax.plot(*rows, ".", color="0.75", markersize=3, label="rows")
     for name, (predicted, observed, se) in curves.items():
         label = " " + as_text(name) if len(curves) > 1 else "groups of rows, with 95% limits"
-        ax.errorbar(predicted, observed, _Z * se, marker="o", markersize=4, lw=1, label=label)
+        reach = None if len(curves) > 1 else _Z * se  # those of many would hide the curves
+        ax.errorbar(predicted, observed, reach, marker="o", markersize=4, lw=1, label=label)
     (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
     ends = min(left, bottom), max(right, top)
     ax.plot(ends, ends, color="0.3", lw=0.8, ls="--", label="observed = predicted")
     ax.set(xlabel=f"predicted {what}", ylabel=f"observed {what}", xlim=ends, ylim=ends, aspect=1)
+    ax.locator_params(nbins=6)
     _tidy(ax)
     ax.legend(frameon=False, fontsize="small")

@@ -141,6 +141,9 @@ class Schema:
         """For each feature, whether its coefficient must be 0 or more."""
         return np.zeros(len(self.names), bool)
 
+    def terms_of(self, column: Column) -> list[str]:
+        return [column.name]
+
     def distinct_values(self, column: Column) -> np.ndarray | None:
         """None for a quantity, which may lie anywhere in its span."""
         if column.levels is not None:

@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -23,28 +22,6 @@ AS_R_WRITES = '"size" "age" "kind" "price"\n' + "".join(
 )
 PLAIN = np.c_[X[:, :2], np.eye(3)[np.arange(500) % 3]]
 TRUTH = optimum(PLAIN, Y, 2, factor=[*PLAIN.var(0)[:2], 1, 1, 1])
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    from jaxreg.__main__ import main
-
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, text=None, fails=None):
-        if text is not None:
-            (tmp_path / "t.csv").write_bytes(text.encode())
-        monkeypatch.setattr(
-            sys, "argv", ["jaxreg", *map(str, line.split() if isinstance(line, str) else line)]
-        )
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        out, err = capsys.readouterr()
-        assert bool(exit_.value.code) == bool(fails), err
-        assert not fails or (fails in err and len(err.splitlines()) == 1)
-        return out
-
-    return run
 
 
 def theta_of(output):

@@ -147,3 +147,18 @@ def test_new_pickles_name_one_loader():
     assert_equal(cv.path.predict(frame), model.cv.path.predict(frame))
     assert_equal((redrawn.interval(), redrawn.rows(2)), (draws.interval(), draws.rows(2)))
     assert repr(penalty) == "L1(lower=0)"
+
+
+@pytest.mark.parametrize(
+    ("file", "call"),
+    [
+        ("v2-cox", lambda model, rows: model.survival(rows, [1])),
+        ("v2-cox", lambda model, rows: model.effect(rows.columns[0])),
+        ("v2", lambda model, _: model.interval(np.zeros(len(model.coef)))),
+        ("v2", lambda model, _: model.effect(0)),
+    ],
+)
+def test_a_method_that_an_old_file_cannot_serve_says_so(file, call):
+    rows = pd.DataFrame(json.loads((DATA / "v2-new-rows.json").read_text())["rows"])
+    with pytest.raises(ValueError, match="older file"):
+        call(jaxreg.load(DATA / f"{file}.jaxreg"), rows)

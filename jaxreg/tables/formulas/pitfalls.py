@@ -4,19 +4,20 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from jaxreg.tables.formulas.expressions import has_contrasts
-from jaxreg.tables.formulas.formula import calls, is_monotone, label, values_named
+from jaxreg.tables.formulas.formula import Formula, calls, is_monotone, label, values_named
 from jaxreg.tables.formulas.monotone import SIGNS
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import Frame
+from jaxreg.tables.schema import Schema
 from jaxreg.tables.text import listing
 
 _COMPARISONS = ("==", "!=", "<", ">")
 _ROUNDING = 1e-9  # as a share of a feature's largest value
 
 
-def _check_monotone(schema: FormulaSchema) -> None:
+def check_monotone(formula: Formula, plain: Schema) -> None:
     """Bounds make a curve monotone only if nothing else in the formula can bend it."""
-    terms, labelled = schema.formula.terms, schema.evaluator.labelled
+    terms, labelled = formula.terms, [column.name for column in plain.columns if column.levels]
     for term in terms:
         if any(name in SIGNS for factor in term for name in calls(factor)[1:]):
             raise ValueError(
@@ -34,7 +35,7 @@ def _check_monotone(schema: FormulaSchema) -> None:
                 f"{label(term)!r} need not be monotone. A monotone curve may be crossed only with "
                 "categories, as in increasing(x):g + g."
             )
-        own = set(values_named([(curves[0],)])) & set(schema.formula.columns)
+        own = set(values_named([(curves[0],)])) & set(formula.columns)
         for other in (
             other for other in terms if other != term and own & set(values_named([other]))
         ):
@@ -46,7 +47,6 @@ def _check_monotone(schema: FormulaSchema) -> None:
 
 def refuse_pitfalls(schema: FormulaSchema, frame: Frame, used: np.ndarray) -> None:
     """Only formulas with comparisons or unlisted code are evaluated here."""
-    _check_monotone(schema)
     terms = [label(term) for term in schema.formula.terms]
     comparing = [term for term in terms if any(sign in term for sign in _COMPARISONS)]
     unlisted = schema.formula.unlisted()

@@ -14,7 +14,14 @@ from jaxreg import wording
 from jaxreg.extras import require
 from jaxreg.tables.formulas.evaluation import Evaluator
 from jaxreg.tables.formulas.expressions import alias
-from jaxreg.tables.formulas.formula import INTERCEPT, Factor, Formula, is_monotone, label
+from jaxreg.tables.formulas.formula import (
+    INTERCEPT,
+    Factor,
+    Formula,
+    is_monotone,
+    label,
+    values_named,
+)
 from jaxreg.tables.formulas.state import packed
 from jaxreg.tables.formulas.unseen import Unseen, corrections
 from jaxreg.tables.frames import Frame, as_numbers, series_of
@@ -119,6 +126,9 @@ class FormulaSchema(Schema):
         for term in filter(is_monotone, self.formula.terms):
             marks[self.features[label(term)]] = True
         return marks
+
+    def terms_of(self, column: Column) -> list[str]:
+        return [label(term) for term in self.formula.terms if column.name in values_named([term])]
 
     def distinct_values(self, column: Column) -> np.ndarray | None:
         code = self.formula.coded_columns.get(column.name)

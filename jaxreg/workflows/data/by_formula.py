@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.extras import require
 from jaxreg.tables.formulas import operators
 from jaxreg.tables.formulas.formula import Formula, label, parsed, values_named
-from jaxreg.tables.formulas.pitfalls import refuse_pitfalls
+from jaxreg.tables.formulas.pitfalls import check_monotone, refuse_pitfalls
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import Frame, is_frame, kind_of, series_of, without_columns
 from jaxreg.tables.schema import Schema
@@ -25,6 +25,7 @@ class Resolved(NamedTuple):
     target_names: list[str]
 
     def schema(self, plain: Schema, all_levels: bool) -> FormulaSchema:
+        check_monotone(self.formula, plain)
         schema = FormulaSchema.learned(self.formula, plain, self.X, self.weights, all_levels)
         refuse_pitfalls(schema, self.X, self.weights > 0)
         return schema

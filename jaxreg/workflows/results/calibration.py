@@ -12,7 +12,7 @@ from jaxreg.workflows.results.summary import Fitted
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_GROUPS, _LEAST_ROWS = 10, 10
+_GROUPS, _LEAST_ROWS = 10, 25
 _MOST_POINTS = 3000
 
 

@@ -97,6 +97,18 @@ def columns_of(context: Context) -> Schema:
     return schema
 
 
+def by_size(model: Fitted, schema: Schema) -> list[str]:
+    """The columns that have an effect, by coef x sd, so that a rare level counts for little."""
+    squares = (model.theta[1:].T * model._context.sd).reshape(-1, len(schema.names)) ** 2
+    sizes = {
+        column.name: sum(
+            squares[:, schema.features[term]].sum() for term in schema.terms_of(column)
+        )
+        for column in schema.columns
+    }
+    return sorted((name for name in sizes if sizes[name]), key=lambda name: -sizes[name])
+
+
 def _ratios(
     model: Fitted, rows: NewRows, eta: np.ndarray, level: float | None
 ) -> dict[str, np.ndarray]:

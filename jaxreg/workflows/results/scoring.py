@@ -104,8 +104,8 @@ def _encoded(model: Fitted, y: np.ndarray, position: np.ndarray) -> np.ndarray:
     targets.check_present(y, position)
     check_y_columns(family, y.shape)
     columns = len(family.y_columns) or model.theta[0].size // family.n_outputs
-    if y[0].size != columns:
-        raise ValueError(f"y has {y[0].size} column(s), and the model was fitted to {columns}.")
+    if y[:1].size != columns:
+        raise ValueError(f"y has {y[:1].size} column(s), and the model was fitted to {columns}.")
     return targets.encode(
         y if classes is None else _as_classes(y, classes, position), family, classes, position
     )
