@@ -93,21 +93,19 @@ def test_docstring_examples():
 
 
 PAGES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "house-prices.md"))
+    pytest.param(page, id=page.name)
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if "```python" in page.read_text()
 ]
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_examples_in_the_docs(page, tmp_path, monkeypatch, request):
+def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     import jax
 
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "ames.csv" in code:
-        (tmp_path / "ames.csv").symlink_to(request.getfixturevalue("public") / "ames.csv")
     try:
         exec(compile(code, str(page), "exec"), {})
     finally:

@@ -22,15 +22,22 @@ class Baseline(NamedTuple):
     def of(cls, y: np.ndarray, log_parts: np.ndarray) -> Self:
         """From each row's part in the hazard."""
         stratum = y[:, 0] if y.shape[1] > 2 else np.zeros(len(y))
-        order, steps = np.lexsort((y[:, -2], stratum)), []
-        for rows in np.split(order, 1 + np.flatnonzero(np.diff(stratum[order]))):
-            time = np.r_[FROM_THE_START, y[rows, -2] * (1 - _ROUNDING * np.finfo(y.dtype).eps)]
-            hazard = np.logaddexp.accumulate(np.r_[-np.inf, log_parts[rows]])
-            ends = np.flatnonzero(np.diff(time, append=np.inf))  # the last of each tie
-            rises = np.r_[True, hazard[ends[1:]] > hazard[ends[:-1]]]
-            kept = ends[rises | (ends == len(rows))]
-            steps.append([np.full(len(kept), stratum[rows[0]]), time[kept], hazard[kept]])
-        return cls._make(np.concatenate(steps, 1))
+        names, time = np.unique(stratum), y[:, -2] * (1 - _ROUNDING * np.finfo(y.dtype).eps)
+        blank = np.ones(len(names))  # each stratum begins with a step of no hazard
+        stratum, time = np.r_[names, stratum], np.r_[FROM_THE_START * blank, time]
+        order = np.lexsort((time, stratum))
+        stratum, time, hazard = (
+            stratum[order],
+            time[order],
+            np.r_[-np.inf * blank, log_parts][order],
+        )
+        last = np.diff(stratum, append=np.inf) > 0
+        kept = np.isfinite(hazard) | (time == FROM_THE_START) | last
+        for own in np.split(hazard, 1 + np.flatnonzero(last)):
+            np.logaddexp.accumulate(own, out=own)
+        stratum, time, hazard = stratum[kept], time[kept], hazard[kept]
+        ends = np.diff(time, append=FROM_THE_START) != 0  # the last of each tie
+        return cls(stratum=stratum[ends], time=time[ends], log_hazard=hazard[ends])
 
     def at(self, stratum: np.ndarray, time: np.ndarray) -> np.ndarray:
         """The log of the cumulative hazard. The arguments are broadcast together."""

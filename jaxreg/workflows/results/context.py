@@ -175,7 +175,7 @@ class Context:
             rows = self._with_shifts(X, offset, exposure, theta.shape[2:])
             return rows.predictors(theta).reshape(len(theta), *rows.axes, *theta.shape[2:])
         if exposure is not None:
-            values = jnp.broadcast_to(as_array("exposure", exposure), np.shape(X)[:-1])  # type: ignore[call-overload]
+            values = jnp.broadcast_to(as_array("exposure", exposure), np.shape(X)[:-1])  # type: ignore[call-overload, arg-type]
             offset = exposures.added(values, None if offset is None else as_array("offset", offset))  # type: ignore[arg-type]
         return self._traced_predictors(theta, X, offset)
 

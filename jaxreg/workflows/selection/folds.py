@@ -29,7 +29,7 @@ from jaxreg.workflows.selection.splits import Pairs, Partition
 
 # The most coefficients that are held at once while scoring.
 COEFFICIENTS_AT_ONCE = 2**23
-_KEPT_COEFFICIENTS = 2**21  # of all the folds (16 MB)
+_KEPT_COEFFICIENTS = 2**23  # of all the folds (64 MB)
 _ROWS_AT_ONCE = 8192
 _RISKS_AT_ONCE = 2**18
 _FOLDS_TOGETHER = 11
