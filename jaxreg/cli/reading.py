@@ -113,7 +113,8 @@ class TrainingTable:
         index = [name for name in others if re.fullmatch(_ROW_LABELS, name) and name not in codes]
         others = self._in_formula([name for name in others if name not in index], dropped)
         numeric = [name for name in (self.weights, self.exposure, self.entry) if name]
-        self.sql = file.typed([self.target, *numeric, *others], codes, numeric)
+        labels = [self.strata] if self.strata else []
+        self.sql = file.typed([self.target, *numeric, *labels, *others], codes, numeric)
         if self.event:
             self.sql[self.event] = self._events(self.event, value)
         empty = [name for name in others if name in file.empty and name not in self._spelled]
@@ -156,7 +157,7 @@ class TrainingTable:
         file, target = self.file, self.target
         if self._worded:
             self.sql[target] = file.spelling.value(target)
-        parts = filter(None, (target, self.event))
+        parts = filter(None, (target, self.event, self.strata))
         self.where = " AND ".join(f"{self.sql[name]} IS NOT NULL" for name in parts)
         self.rows, lacking = file.aggregate(
             *(f"count_if({no}({self.where}))" for no in ("", "NOT "))
@@ -167,7 +168,9 @@ class TrainingTable:
             lack = "no columns besides the target" if self.rows else f"no rows with a {target!r}"
             raise ValueError(f"{str(file.path)!r} has {lack}, so there is nothing to fit.")
         keep = f" If NA or null is a class, pass --categorical {target!r}." * self._worded
-        return [f"Dropped {lacking:,} row(s) with no target.{keep}"] * bool(lacking)
+        return [
+            f"Dropped {lacking:,} row(s) with no target{' or stratum' * bool(self.strata)}.{keep}"
+        ] * bool(lacking)
 
     def _keep_complete_rows(self) -> list[str]:
         """Errors would take a filled gap for data."""
@@ -252,8 +255,8 @@ class TrainingTable:
 
     def periods(self) -> dict[str, np.ndarray]:
         """Cox's `strata` and `entry`, where they are given."""
-        sql = {"entry": self.sql[self.entry]} if self.entry else {}
-        sql |= {"strata": as_code(self.file.spelling.text(self.strata))} if self.strata else {}
+        roles = {"strata": self.strata, "entry": self.entry}
+        sql = {role: self.sql[name] for role, name in roles.items() if name}
         return {
             role: column_values(self.file.whole({role: own}, self.where), role)
             for role, own in sql.items()

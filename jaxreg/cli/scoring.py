@@ -51,9 +51,9 @@ def _outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
     notes, outcome = model._context.notes, _outcome_columns(model, options)
     if True in (notes.get("strata"), notes.get("entry")):
         raise ValueError("This model's strata or entries were no columns. Score it in Python.")
-    weights = options.weights or notes.get("weighted_by")
+    strata, weights = notes.get("strata"), options.weights or notes.get("weighted_by")
     weights = weights if isinstance(weights, str) else None
-    others = {notes.get("strata"): "category", notes.get("entry"): "number", weights: "number"}
+    others = {strata: "any", notes.get("entry"): "number", weights: "number"}
     kinds = {name: kind for name, kind in others.items() if name} | outcome | needed_columns(model)
     file, sql = opened_for(model, options, kinds)
     # As in the fit, NA is a gap in a target of text, unless it is one of the classes.
@@ -62,14 +62,14 @@ def _outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
         classes = ", ".join([*labels, "NULL"])
         value = file.spelling.value(file.find(name))
         sql[name] = f"CASE WHEN {sql[name]} IN ({classes}) THEN {sql[name]} ELSE {value} END"
-    known = " AND ".join(f"{sql[name]} IS NOT NULL" for name in outcome)
+    known = " AND ".join(f"{sql[name]} IS NOT NULL" for name in filter(None, [*outcome, strata]))
     rows, lacking = file.aggregate(
         f"count_if({known})", f"count_if(NOT (({known}) OR {file.blank}))"
     )
     if not rows:
         raise ValueError(f"{str(options.file)!r} has no rows with an outcome to score.")
     if lacking:
-        note(f"Dropped {lacking:,} row(s) with no target.")
+        note(f"Dropped {lacking:,} row(s) with no target{' or stratum' * bool(strata)}.")
     if weights:
         note(f"The rows are weighted by {weights!r}.")
     return scoring.outcomes(model, file.whole(sql, known), scoring.Given(weights=weights))

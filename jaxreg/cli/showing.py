@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from jaxreg.cli.formulas import transformed_target
 from jaxreg.cli.report import check_outputs, drawn, print_model
 from jaxreg.plots import predictions as plots
+from jaxreg.tables.formulas.formula import label, left_side
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.workflows.results import effects
 from jaxreg.workflows.results.model import Model, load
@@ -20,7 +20,10 @@ _MOST_PANELS = 35  # more could not be read on one page
 def _title(model: Model) -> str:
     context, target = model._context, model._context.notes.get("target")
     if isinstance(context.schema, FormulaSchema) and not model.family.couples_rows:
-        target = transformed_target(context.schema.formula.text) or target
+        left = left_side(
+            context.schema.formula.text, [column.name for column in context.schema.columns]
+        )
+        target = " + ".join(map(label, left.terms)) if left else target
     if model.family.name == "binomial" and model.classes is not None:
         target = f"{target or 'y'} = {model.classes[1]}"
     subject = (
@@ -36,7 +39,7 @@ def _draw_effects(model: Model, figure: "Figure") -> None:
     if not schema.columns or not (names := effects.by_size(model, schema)[:_MOST_PANELS]):
         raise ValueError("This model uses no column, and so has no effects to draw.")
     found = (effects.effect(model, schema, name, _LEVEL) for name in names)
-    remark = "Other columns are at their mean or commonest level"
+    remark = "Other columns are at typical values"
     remark += ", and ratios are against those" * ratios + ".\nEach panel has its own scale."
     if rest := len(schema.columns) - len(names):
         remark += f" Not shown: {rest:,} column(s) with a smaller effect or none."

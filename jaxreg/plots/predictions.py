@@ -161,7 +161,8 @@ def calibration(
         ax.plot(*rows, ".", color="0.75", markersize=3, label="rows")
     for name, (predicted, observed, se) in curves.items():
         label = " " + as_text(name) if len(curves) > 1 else "groups of rows, with 95% limits"
-        reach = None if len(curves) > 1 else _Z * se  # those of many would hide the curves
+        below = _Z * se if rows is not None else np.minimum(_Z * se, abs(observed))
+        reach = None if len(curves) > 1 else [below, _Z * se]  # many would hide the curves
         ax.errorbar(predicted, observed, reach, marker="o", markersize=4, lw=1, label=label)
     (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
     ends = min(left, bottom), max(right, top)

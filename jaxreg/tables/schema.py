@@ -46,8 +46,9 @@ class Column:
     lenient: bool = False
     # Formats 1 and 2 lack these. A category's values are given as places among its levels.
     span: list[float] | None = None  # the least and the greatest number in training
-    two_valued: bool = False  # whether there were no others
-    typical: float | None = None  # the commonest value, or of many numbers the mean
+    values: list[float] | None = None  # all its numbers, if only those make sense
+    whole: bool = False  # whether a formula saw only whole numbers
+    typical: float | None = None  # the commonest value, or a quantity's mean or median
 
     @property
     def names(self) -> list[str]:
@@ -55,6 +56,18 @@ class Column:
             return [self.name]
         shown = self.levels[self.reference :]
         return [f"{self.name}={'(missing)' if level is None else level}" for level in shown]
+
+    @property
+    def discrete(self) -> bool:
+        return self.levels is not None or self.values is not None
+
+    def grid(self, points: int) -> np.ndarray:
+        """Its levels' places, its few numbers, or up to so many across its span."""
+        if self.discrete:
+            return np.array(self.values) if self.levels is None else np.arange(len(self.levels))
+        low, high = self.span or (0, 0)
+        even = np.linspace(low, high, points)
+        return np.unique(even.round()) if self.whole else even
 
     def as_given(self, values: np.ndarray, gap: str | None = "(missing)") -> np.ndarray:
         """Numbers or places, as the table would hold them."""
@@ -143,12 +156,6 @@ class Schema:
 
     def terms_of(self, column: Column) -> list[str]:
         return [column.name]
-
-    def distinct_values(self, column: Column) -> np.ndarray | None:
-        """None for a quantity, which may lie anywhere in its span."""
-        if column.levels is not None:
-            return np.arange(len(column.levels))
-        return np.unique(column.span or []) if column.two_valued else None
 
     def along(self, varied: Column, values: np.ndarray) -> np.ndarray | csr_array:
         """The features of rows in which one column has these values, and the others are typical."""

@@ -179,7 +179,7 @@ class _Tally:
         nearest, two_valued = min(marks, key=lambda mark: abs(mark - self.mean)), len(marks) <= 2
         return Column(
             name, self.kind or "number", self.missing, fill=self.mean, lenient=True,
-            span=[marks[0], marks[-1]], two_valued=two_valued,
+            span=[marks[0], marks[-1]], values=marks if two_valued else None,
             typical=nearest if two_valued else self.mean,
         )  # fmt: skip
 

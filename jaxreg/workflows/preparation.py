@@ -19,15 +19,13 @@ from jaxreg.objective.penalties.elastic import least_norm, unbounded
 from jaxreg.objective.penalties.grouping import Grouping
 from jaxreg.paths.plan import Plan, ProblemShape, make_plan
 from jaxreg.tables.schema import Schema
-from jaxreg.tables.text import listing
 from jaxreg.wording import either
-from jaxreg.workflows import robust_scale
+from jaxreg.workflows import per_row, robust_scale
 from jaxreg.workflows.data import (
     by_formula,
     by_name,
     cluster,
     devices,
-    exposure,
     inputs,
     placement,
     sources,
@@ -36,12 +34,11 @@ from jaxreg.workflows.data import (
 )
 from jaxreg.workflows.data.by_name import TableColumns
 from jaxreg.workflows.data.encoding import Adapt, Encoding
-from jaxreg.workflows.data.inputs import Features, PerRow, Targets, is_sparse
+from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
 from jaxreg.workflows.data.sources import Source, Stream
 from jaxreg.workflows.data.weighting import check_kind
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.progress import Bar, progress
-from jaxreg.workflows.results.outcomes import warn
 from jaxreg.workflows.selection.grid import POINTS
 
 
@@ -158,53 +155,6 @@ def _on_host(X: Features, options: Options, family: BaseFamily) -> tuple[Feature
     return X, replace(options, intercept=True)
 
 
-def _per_row(options: Options) -> dict[str, PerRow]:
-    """The arguments beside y that have a value for each row, or name a column."""
-    names = "weights", "offset", "groups", "exposure", "strata", "entry"
-    return {name: getattr(options, name) for name in names}
-
-
-def _by_value(X: Features, y: Targets, options: Options) -> tuple[Features, Targets, Options]:
-    """With the columns that are named taken out of X."""
-    rest, [y, *values] = by_name.split_off(X, y, *_per_row(options).values())
-    return rest, y, replace(options, **dict(zip(_per_row(options), values, strict=True)))  # type: ignore[arg-type]
-
-
-def _whole_offset(X: Features, options: Options, family: BaseFamily) -> PerRow:
-    if options.exposure is None:
-        return options.offset
-    exposure.check_family(family)
-    if (m := sources.count_rows(X)) is None:
-        raise ValueError("A Stream yields its own offset. Yield the log of the exposure there.")
-    values = exposure.checked(options.exposure, (m,), inputs.as_weights(options.weights, m) > 0)
-    offset = None if options.offset is None else inputs.numbers("offset", options.offset)
-    return exposure.added(values, offset)
-
-
-def _with_periods(source: Source, m: int, options: Options) -> tuple[Source, dict[str, object]]:
-    """Cox's rows with their strata and entries, and a note of the strata's names."""
-    batch, stratum, notes = source.resident, None, dict[str, object]()
-    assert batch is not None
-    if options.strata is not None:
-        labels = strata.labels_of(options.strata, m, batch.position)
-        notes["stratum_names"] = names = strata.names_of(labels)
-        stratum = strata.numbered(labels, names, batch.position)
-    y = strata.joined(batch.y, stratum, options.entry, m, batch.position)
-    return Source.of(batch._replace(y=y)), notes
-
-
-def _without_columns_never_compared(fit: PreparedFit) -> PreparedFit:
-    assert fit.source.resident is not None
-    fit.never_compared = strata.never_compared(fit.source.resident)
-    if names := [fit.encoding.names[j] for j in np.flatnonzero(fit.never_compared & (fit.sd > 0))]:
-        warn(
-            f"The column(s) {listing(names, 8)} never differ among rows at risk together, as when "
-            "they follow from the stratum or the time. They have no estimate, and are held at 0.",
-            UserWarning,
-        )
-    return fit
-
-
 def _read_formula(
     X: Features, y: Targets, options: Options
 ) -> tuple[by_formula.Resolved | None, Options]:
@@ -212,7 +162,7 @@ def _read_formula(
         return None, options
     if cluster.spans_processes(placement.as_mesh(options.mesh, X)):
         raise ValueError("A formula learns from the rows of one process. Across machines, omit it.")
-    weights, *others = _per_row(options).values()
+    weights, *others = per_row.arguments(options).values()
     given = by_formula.resolved(options.formula, X, y, weights, others, options.intercept)
     return given, replace(options, intercept=given.formula.has_intercept)
 
@@ -269,14 +219,14 @@ def prepared(
         options.family,
         options.penalty,
     )
-    check_aligned(X=X, y=y, **_per_row(options))
-    given, options = _read_formula(X, y, options)
+    check_aligned(X=X, y=y, **per_row.arguments(options))
+    given, options = _read_formula(X, y, per_row.with_own_columns_named(X, options))
     y_names = by_name.names_of(X, y) if given is None else given.target_names
     notes = by_name.notes_of(
         X, y, offset=options.offset, exposure=options.exposure, strata=options.strata,
         entry=options.entry, weighted_by=options.weights,
     )  # fmt: skip
-    X, y, options = _by_value(X, y, options)
+    X, y, options = per_row.by_value(X, y, options)
     family, dtype = as_family(options.family, classes=2), np.dtype(options.dtype)
     strata.check_family(family, options.strata, options.entry)
     options = replace(options, device=devices.checked(options.device, options.mesh, family, dtype))
@@ -300,12 +250,12 @@ def prepared(
         adapt: Adapt = partial(_without_base_levels, options) if unpenalized else lambda same: same
         if given is not None:
             X, y, adapt = given.X, given.y, partial(given.schema, all_levels=not unpenalized)
-        offset = cluster.together(mesh, lambda: _whole_offset(X, options, family))
+        offset = cluster.together(mesh, lambda: per_row.whole_offset(X, options, family))
         source, encoding = sources.read(
             X, y, options.weights, offset, options.family, dtype, mesh, adapt
         )
         if family.couples_rows:
-            source, of_strata = _with_periods(source, sources.count_rows(X) or 0, options)
+            source, of_strata = per_row.with_periods(source, sources.count_rows(X) or 0, options)
             notes |= of_strata
         penalty, excluded = cluster.together(mesh, lambda: _bound(options.penalty, encoding))
         standardize = _standardize(options.standardize, encoding, options.penalty)
@@ -326,6 +276,6 @@ def prepared(
         if encoding.targets == 1:  # many targets may yet be fitted a few at a time
             fit.check_room(count)
         if options.strata is not None or options.entry is not None:
-            fit = _without_columns_never_compared(fit)
+            fit = per_row.without_columns_never_compared(fit)
         fit = robust_scale.settled(fit)
         yield (fit, grid, bar) if many or grid is None else (*_at_given_lam(fit, grid[0]), bar)

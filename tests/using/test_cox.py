@@ -133,8 +133,20 @@ def test_a_fold_is_a_fit_to_its_rows():
 def test_a_column_that_follows_the_stratum_has_no_estimate():
     frame = patients()
     with pytest.warns(UserWarning, match="'size' never differ"):
-        model = jaxreg.fit(frame.assign(size=7.0 * (frame.site == "Ely")), Y, 0, **ROLES)
+        model = jaxreg.fit(
+            frame.assign(size=7.0 * (frame.site == "Ely")), Y, covariance="model", **ROLES
+        )
     assert_allclose(model.coef, [*R["efron"]["coef"], 0], rtol=1e-6)
+    assert_allclose(model.table()["se"][1:3], R["efron"]["se"], rtol=1e-6)
+    assert np.isnan(model.effect("size").table()["ratio_upper"][1])
+
+
+def test_a_series_of_the_frame_is_no_feature_and_one_stratum_serves_all_rows():
+    frame = patients()
+    model = jaxreg.fit(frame, Y, 0, family="cox", strata=frame.site, entry=frame.start)
+    assert_allclose(model.coef, R["efron"]["coef"], rtol=1e-6)
+    expected = model.survival(frame.assign(site="Ely"), [3])
+    assert_allclose(model.survival(frame[["a", "b"]], [3], strata="Ely"), expected)
 
 
 def test_draws_and_the_estimator_keep_the_strata():

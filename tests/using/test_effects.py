@@ -130,3 +130,21 @@ def test_it_is_monotone_in_each_level_and_past_its_range(options, seed):
 def test_what_would_not_be_monotone_is_refused(terms, options, message):
     with pytest.raises(ValueError, match=message):
         jaxreg.fit(FRAME, formula=f"cost ~ {terms}", **options)
+
+
+def test_a_formula_sees_only_values_that_occur():
+    frame = FRAME.assign(pool=FRAME.age * (FRAME.age > 75), whole=FRAME.age.round())
+    text = "cost ~ I(claims == 1) + I(pool > 0) + I(whole == 40)"
+    model = jaxreg.fit(frame, lam=0, formula=text)
+    for name, value, step in (("claims", 1, model.coef[0]), ("whole", 40, model.coef[2])):
+        table = model.effect(name).table()
+        assert_allclose(table["prediction"], model.intercept + step * (table["value"] == value))
+        assert value in table["value"]
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 6, 7])
+def test_a_monotone_curve_on_few_values_has_limits(count):
+    frame = FRAME.assign(band=(np.arange(600) % count) ** 2)
+    model = jaxreg.fit(frame, formula="cost ~ increasing(band)", covariance="model")
+    means = frame.groupby("band").cost.mean()
+    assert_allclose(np.mean(model.interval(frame[:count], of="mean"), 0), means)

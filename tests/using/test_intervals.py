@@ -180,3 +180,14 @@ def test_an_unseen_level_gets_the_limits_of_the_average_level():
         lower, upper = model.interval(pd.DataFrame({"area": ["new"]}), of="mean")
     theirs = smf.ols("cost ~ C(area, Sum)", frame).fit()
     assert_allclose(np.r_[lower, upper], theirs.conf_int().loc["Intercept"])
+
+
+@pytest.mark.parametrize("noisy", [1, 100])
+def test_weights_of_unknown_kind_are_covered_under_either_reading(noisy):
+    rng = np.random.default_rng(0)
+    X, w = rng.normal(size=(2000, 1)), rng.choice([1, 100], 2000)
+    y = X[:, 0] + rng.normal(size=2000) * np.where(w == noisy, 1, 0.1)
+    for kind, readings in ((None, [w, None]), ("frequency", [w]), ("precision", [None])):
+        lower, upper = jaxreg.fit_cv(X, y, weights=w, weight_kind=kind).interval(X, level=0.9)
+        least = min(np.average((lower < y) & (y < upper), weights=each) for each in readings)
+        assert_allclose(least, 0.9, atol=0.01)

@@ -15,15 +15,16 @@ def basis(sign: int, x: ArrayLike, df: int, state: dict[str, np.ndarray]) -> dic
     """
     if not isinstance(df, int) or df < 1:
         raise TypeError(f"df must be a whole number, 1 or more; got {df!r}.")
-    x, degree = np.asarray(x, float), min(df, _DEGREE)
+    x = np.asarray(x, float)
     known = np.isfinite(x)
     if "knots" not in state:
         if len(distinct := np.unique(x[known])) < 2:
             raise TypeError("A monotone curve needs a column that varies.")
-        knots = np.quantile(distinct, np.linspace(0, 1, df - degree + 2))
-        state["knots"] = np.pad(knots, degree, "edge")
-    knots = state["knots"]
+        df = min(df, len(distinct) - 1)  # more would be collinear
+        state["degree"] = np.array(min(df, _DEGREE))
+        state["knots"] = np.quantile(distinct, np.linspace(0, 1, df - state["degree"] + 2))
+    knots = np.pad(state["knots"], degree := int(state["degree"]), "edge")
     within = np.where(known, x, knots[0]).clip(knots[0], knots[-1])
     splines = BSpline.design_matrix(within, knots, degree).toarray()
     sums = np.where(known[:, None], sign * splines[:, ::-1].cumsum(1)[:, ::-1], np.nan)
-    return {place: sums[:, place] for place in range(1, df + 1)}
+    return {place: sums[:, place] for place in range(1, sums.shape[1])}

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Record: TypeAlias = dict[str, Any]  # JSON
+_FEW_VALUES = 12  # so few numbers are shown one by one, as levels are
 _LEARNED = ("transforms", "levels", "all_levels", "mended")
 
 
@@ -54,11 +55,11 @@ class FormulaSchema(Schema):
             for column in plain.columns
             if column.name in formula.columns
         ]
-        for column in columns:
-            if column.name in formula.coded_columns and column.levels is None:
-                _check_codes(column, values := as_numbers(series_of(frame)[column.name])[used])
-                codes, places = np.unique(values, return_inverse=True)
-                column.typical = float(codes[np.bincount(places, weights[used]).argmax()])
+        for column in (column for column in columns if column.levels is None):
+            values = as_numbers(series_of(frame)[column.name])[used]
+            if coded := column.name in formula.coded_columns:
+                _check_codes(column, values)
+            _keep_to_real_values(column, values, weights[used], coded)
         blank = Evaluator(
             formula=formula, labelled=_labelled(columns), transforms=packed({}), levels=packed({}),
             all_levels=all_levels, mended=True,
@@ -129,12 +130,6 @@ class FormulaSchema(Schema):
 
     def terms_of(self, column: Column) -> list[str]:
         return [label(term) for term in self.formula.terms if column.name in values_named([term])]
-
-    def distinct_values(self, column: Column) -> np.ndarray | None:
-        code = self.formula.coded_columns.get(column.name)
-        if code is None or column.levels is not None:
-            return super().distinct_values(column)
-        return np.array(self.evaluator.known_levels()[code], float)
 
     def along(self, varied: Column, values: np.ndarray) -> np.ndarray | csr_array:
         pandas, columns = require("pandas", "formulas"), {}
@@ -244,6 +239,20 @@ class FormulaSchema(Schema):
 
 def _labelled(columns: list[Column]) -> list[str]:
     return [column.name for column in columns if column.levels is not None]
+
+
+def _keep_to_real_values(
+    column: Column, values: np.ndarray, weights: np.ndarray, coded: bool
+) -> None:
+    """In place. A term such as I(pools > 0) or I(rooms == 2) would misread a mean or a fraction."""
+    if not (known := np.isfinite(values)).any():
+        return
+    distinct, places = np.unique(values[known], return_inverse=True)
+    shares = np.bincount(places, weights[known])
+    few = coded or len(distinct) <= _FEW_VALUES
+    typical = shares.argmax() if few else shares.cumsum().searchsorted(shares.sum() / 2)
+    column.values, column.typical = distinct.tolist() if few else None, float(distinct[typical])
+    column.whole = bool((distinct % 1 == 0).all())
 
 
 def _check_codes(column: Column, values: np.ndarray) -> None:

@@ -114,6 +114,8 @@ class Errors(NamedTuple):
             matrices.append(matrix if code in _AT_A_MINIMUM else matrix * np.nan)
             ranks.append(covariance.curvature.rank)
         df, matrix = np.array(ranks, float), np.array(matrices)
+        blind = np.flatnonzero(job.never_compared & (job.sd > 0)) + 1
+        matrix[:, blind] = matrix[:, :, blind] = np.nan
         if job.family.has_scale or kind != "model":
             _check_spare_rows(job, df)
         scale = None

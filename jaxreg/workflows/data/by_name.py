@@ -59,6 +59,14 @@ def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
     return without_columns(X, list(named.values())), values
 
 
+def name_or_values(X: Features, values: PerRow) -> PerRow:
+    """The name of a Series that is one of X's columns. Anything else stays."""
+    name = spelled(getattr(values, "name", None))
+    if not is_frame(X) or np.shape(values) != X.shape[:1] or name not in series_of(X):  # type: ignore[arg-type]
+        return values
+    return name if _same(series_of(X)[name].to_list(), np.asarray(values)) else values
+
+
 def notes_of(X: Features, y: PerRow, **given: PerRow) -> dict[str, object]:
     """What a model needs to find them in new rows: a column's name, or True for given values."""
     notes: dict[str, object] = {

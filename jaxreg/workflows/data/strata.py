@@ -16,7 +16,7 @@ def check_family(family: BaseFamily, strata: PerRow, entry: PerRow) -> None:
         if given is not None and not family.couples_rows:
             raise ValueError(
                 f"{wording.option(name)} is for the cox family, and this is {family.name}. "
-                "Leave it out."
+                + wording.either("Pass family='cox'.", "Pass --event, with the time as --target.")
             )
 
 

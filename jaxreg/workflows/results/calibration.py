@@ -31,9 +31,8 @@ def _curve(
     total = np.bincount(group, weights * size)
     fit, mean = (np.bincount(group, weights * each) / total for each in (predicted, observed))
     errors = observed - predicted - (mean - fit)[group] * size
-    return plots.Calibration(
-        fit, mean, se=np.bincount(group, (weights * errors) ** 2) ** 0.5 / total
-    )
+    se, order = np.bincount(group, (weights * errors) ** 2) ** 0.5 / total, fit.argsort()
+    return plots.Calibration(predicted=fit[order], observed=mean[order], se=se[order])
 
 
 def _for_survival(model: Fitted, found: Outcomes) -> plots.Calibration:

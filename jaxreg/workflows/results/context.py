@@ -28,7 +28,7 @@ from jaxreg.objective.families import (
 )
 from jaxreg.objective.problem import as_array, as_offset, leading_axes
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.tables.frames import is_frame, series_of, spelled
+from jaxreg.tables.frames import Frame, is_frame, series_of, spelled
 from jaxreg.tables.schema import Column, Correction, Schema, feature_names, positional
 from jaxreg.tables.text import listing
 from jaxreg.workflows.data import by_name, inputs, strata
@@ -47,6 +47,14 @@ _WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
     "negative_binomial": NegativeBinomial,
     "cox": Cox,
 }
+
+
+def _serves_all_rows(X: Frame, role: str, value: PerRow) -> bool:
+    """Whether it is one exposure or one stratum, and no column's name."""
+    single = (
+        np.isscalar(value) if role == "strata" else role == "exposure" and isinstance(value, Real)
+    )
+    return single and spelled(value) not in series_of(X)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,15 +106,20 @@ class Context:
         if not is_frame(X):
             return X, list(given.values())
         named = {role: name for role in _ROLES if isinstance(name := self.notes.get(role), str)}
-        wanted = (named.get(role) if value is None else value for role, value in given.items())
-        rest, values = by_name.split_off(X, *wanted)
-        return rest if self.schema is None else X, values  # a formula may use such a column too
+        wanted = {
+            role: named.get(role) if value is None else value for role, value in given.items()
+        }
+        common = {role: value for role, value in given.items() if _serves_all_rows(X, role, value)}
+        rest, values = by_name.split_off(X, *(wanted | dict.fromkeys(common)).values())
+        found = dict(zip(given, values, strict=True)) | common
+        # A formula may use such a column too.
+        return rest if self.schema is None else X, list(found.values())
 
     def shifts(
         self, X: Features, offset: PerRow, exposure: PerRow
     ) -> tuple[Features, PerRow, PerRow]:
         """X, the offset and the exposure. A fit's only exposure may be given as an offset."""
-        had_exposure, common = bool(self.notes.get("exposure")), exposure
+        had_exposure = bool(self.notes.get("exposure"))
         had_offset = bool(self.notes.get("offset")) or (self.offset and not had_exposure)
         if exposure is not None and not had_exposure:
             raise ValueError("This model was fitted with no exposure. Leave out exposure=.")
@@ -115,19 +128,16 @@ class Context:
                 raise ValueError("This model was fitted with an exposure alone. Leave out offset=.")
             X, [offset] = self.columns(X, offset=offset)
             return X, offset, None
-        if isinstance(exposure, Real) and not (is_frame(X) and spelled(exposure) in series_of(X)):
-            X, [offset] = self.columns(X, offset=offset)
-        else:
-            X, [offset, common] = self.columns(X, offset=offset, exposure=exposure)
+        X, [offset, exposure] = self.columns(X, offset=offset, exposure=exposure)
         for name, needed, found in (
             ("offset", had_offset, offset),
-            ("exposure", had_exposure, common),
+            ("exposure", had_exposure, exposure),
         ):
             if needed and found is None:
                 raise ValueError(
                     f"This model was fitted with an {name}. Pass {name}= for these rows too."
                 )
-        return X, offset, common
+        return X, offset, exposure
 
     def strata_of(self, given: PerRow, rows: int, position: np.ndarray) -> np.ndarray | None:
         """The number of the stratum of each row at those positions, if the model has strata."""
@@ -137,6 +147,7 @@ class Context:
             raise ValueError(f"This model was fitted with {cure}.")
         if names is None:
             return None
+        given = np.full(rows, given, object) if np.isscalar(given) else given
         return strata.numbered(strata.labels_of(given, rows, position), names, position)
 
     def _with_shifts(

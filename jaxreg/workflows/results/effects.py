@@ -48,7 +48,9 @@ class Effect:
         if ratios and self._ratio_name is None:
             raise ValueError("Only a log or logit link has ratios. Leave out ratios=True.")
         figures, prefix = self._figures, "ratio_" * ratios
-        band = f"{self._level:.0%} limits" + " of the unpenalized fit" * ("unpenalized" in figures)
+        band = f"{self._level:.0%} limits" + " with no penalty or bounds" * (
+            "unpenalized" in figures
+        )
         return plots.Curves(
             name=self.name,
             values=self._values,
@@ -129,8 +131,7 @@ def effect(model: Fitted, schema: Schema, name: str, level: float) -> Effect:
     context, _ = model._context, tail(level)
     if (column := next((each for each in schema.columns if each.name == name), None)) is None:
         raise no_such_column(name, [each.name for each in schema.columns])
-    levels = schema.distinct_values(column)
-    values = np.linspace(*(column.span or (0, 0)), _POINTS) if levels is None else levels  # type: ignore[call-overload]
+    values = column.grid(_POINTS)
     matrix: np.ndarray | csr_array = schema.along(column, np.r_[values, column.typical])
     rows = NewRows(matrix=matrix, corrections=[], axes=matrix.shape[:1], offset=None)
     eta = rows.predictors(context.centred(model.theta[None]))[0]
@@ -151,7 +152,7 @@ def effect(model: Fitted, schema: Schema, name: str, level: float) -> Effect:
         _figures={key: figure[:-1] for key, figure in figures.items()},
         _outputs=context.output_names(model.theta),
         _output_kind=many if model.theta.ndim > 1 else None,
-        _discrete=levels is not None,
+        _discrete=column.discrete,
         _ratio_name=context.family.ratio_name,
         _level=level,
     )

@@ -182,7 +182,7 @@ class Model:
 
     @documented(name="A column of the frame, or of an array its number.")
     def effect(self, name: str | int, *, level: float = 0.95) -> Effect:
-        """The prediction across that column, with the others at their mean or commonest level."""
+        """The prediction across that column, with the others at typical values."""
         numbered = self._context.schema is None and isinstance(name, Integral)
         columns = effects.columns_of(self._context)
         return effects.effect(self, columns, f"x{name}" if numbered else spelled(name), level)

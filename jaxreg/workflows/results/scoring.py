@@ -127,8 +127,9 @@ def outcomes(model: Fitted, X: Features, given: Given) -> Outcomes:
     weights = inputs.as_weights(weights, m)
     if not len(position := np.flatnonzero(weights)):
         raise ValueError("There are no rows with weight to score. Pass some.")
-    y = targets.as_target(_target(context, table, given.y, weights > 0), m)
-    y = _encoded(model, y[position], position)
+    if (values := _target(context, table, given.y, weights > 0)) is None:
+        raise ValueError("y is missing, and the model knows no column of X that holds it. Pass y.")
+    y = _encoded(model, targets.as_target(values, m)[position], position)
     exposure = context.shifts(X, given.offset, given.exposure)[2]
     return Outcomes(
         eta=rows.predictors(context.centred(model.theta[None]))[0, position],
@@ -144,6 +145,8 @@ def score(model: Fitted, found: Outcomes, metric: MetricRule) -> float:
     rule = as_metric(metric, context.family, context.classes)
     with np.errstate(all="ignore"):
         if context.family.couples_rows and rule.name == "deviance":
+            if not y[:, -1].any():
+                raise ValueError("These rows have no event, and so nothing to score. Pass more.")
             losses = context.family.for_rows(y, weights).loss(eta, y)
             return float(np.average(2 * losses[:, 0], weights=weights))
         scorer = Scorer(rule, context.family, mesh=None)

@@ -139,9 +139,9 @@ def _trust(model: Fitted) -> list[str]:
         lines.append(f"AIC and BIC depend on what whole weights mean: pass {option('weight_kind')}")
     if found.unpenalized is not None:
         lines.append(
-            "The penalty biases coef. The errors and limits are those of the unpenalized fit, in "
-            "which\na category is compared with its first level. One with no estimate there has "
-            "none."
+            "A penalty or a bound biases coef. The errors and limits are those of the unpenalized, "
+            "unbounded fit,\nin which a category is compared with its first level. One with no "
+            "estimate there has none."
         )
     elif np.any(model.lam) and found.covariance is not None and np.isfinite(found.covariance).any():
         lines.append(_FROM_FORMAT_2)

@@ -70,6 +70,14 @@ def _left_out(
     return ((p.eta, p.y, p.weights) for p in out_of_fold.left_out(job, lams, sampled))
 
 
+def _readings(job: PreparedFit, weights: np.ndarray) -> list[np.ndarray]:
+    """How many observations each row may stand for. The limits are to cover under each reading."""
+    kind, once = job.options.weight_kind, np.ones_like(weights)
+    if kind == "precision" or not np.ptp(weights):
+        return [once]
+    return [weights] if kind is not None else [weights, once]
+
+
 def summarized(
     validation: Validation, trial: Trial, chosen: np.ndarray, insist: bool
 ) -> dict[str, np.ndarray]:
@@ -84,10 +92,10 @@ def summarized(
     if not (parts := [piece for process in cluster.gather(job.mesh, own) for piece in process]):
         return {}
     residuals, weights = (np.concatenate(each, dtype=float) for each in zip(*parts, strict=True))
-    if job.weighting is not None and job.weighting.kind == "precision":  # a row is one observation
-        weights = np.ones_like(weights)
+    readings = _readings(job, weights)
+    limits = np.array([[conformal.limits(column, w) for column in residuals.T] for w in readings])
     found = Assessment(
-        held_out=np.array([conformal.limits(column, weights) for column in residuals.T]),
-        held_out_sd=np.sqrt(np.average(residuals**2, 0, weights)),
+        held_out=np.stack([limits[:, :, 0].min(0), limits[:, :, 1].max(0)], 1),
+        held_out_sd=np.sqrt(np.max([np.average(residuals**2, 0, w) for w in readings], 0)),
     )
     return for_the_model(job, found).arrays()
