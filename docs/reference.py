@@ -39,9 +39,8 @@ def _signature(call):
     return inspect.Signature(bare)
 
 
-def _table(meanings):
-    rows = (f"| `{name}` | {text} |" for name, text in meanings.items())
-    return "\n".join(["| Parameter | Meaning |", "|---|---|", *rows]) + "\n"
+def _list(meanings):
+    return "".join(f"- `{name}`: {text}\n" for name, text in meanings.items())
 
 
 def _section(name, call):
@@ -52,12 +51,12 @@ def _section(name, call):
     }
     own = {key: text for key, text in meanings.items() if text != SHARED.get(key)}
     parts = [f"## {name}\n", f"`{name}{_signature(call)}`\n", "\n\n".join(paragraphs) + "\n"]
-    return "\n".join(parts + [_table(own)] * bool(own))
+    return "\n".join(parts + [_list(own)] * bool(own))
 
 
 def page():
     sections = (_section(name, call) for name, call in calls())
-    return "\n".join([_INTRODUCTION, "## Shared parameters\n", _table(SHARED), *sections])
+    return "\n".join([_INTRODUCTION, "## Shared parameters\n", _list(SHARED), *sections])
 
 
 if __name__ == "__main__":

@@ -71,6 +71,7 @@ SHARED = {
     "lower": "The least value of each coefficient, given as `factor` is. None is no bound.",
     "upper": "The greatest value of each coefficient, given as `factor` is. None is no bound.",
     "ax": "The matplotlib axes to draw on. None makes a new figure.",
+    "sample_weight": "An estimator's name for `weights`.",
     "class_weight": "A dict from labels to what multiplies their rows' weights, or 'balanced' to "
     "give all classes the same total weight.",
 }

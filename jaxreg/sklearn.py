@@ -45,7 +45,6 @@ _estimator = documented(
     offset="The name of the column of X that holds the offset. Values go to `fit` and `predict`.",
     **dict.fromkeys(("exposure", "strata", "entry"), "The name of its column in X."),
 )
-_fitting = documented(sample_weight="A weight for each row, as `weights` is in `jaxreg.fit`.")
 
 
 _ARRAYS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
@@ -277,7 +276,7 @@ class _Classifier(ClassifierMixin, _GLM):
 class _OneLam(_GLM):
     lam: ArrayLike = 1.0
 
-    @_fitting
+    @documented()
     def fit(
         self, X: Features, y: ArrayLike, sample_weight: PerRow = None, offset: PerRow = None
     ) -> Self:
@@ -296,7 +295,7 @@ class _ChosenLam(_GLM):
     relax: bool = False
     scale_lam: bool = False
 
-    @_fitting
+    @documented()
     def fit(
         self,
         X: Features,
