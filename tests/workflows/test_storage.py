@@ -162,3 +162,13 @@ def test_a_method_that_an_old_file_cannot_serve_says_so(file, call):
     rows = pd.DataFrame(json.loads((DATA / "v2-new-rows.json").read_text())["rows"])
     with pytest.raises(ValueError, match="older file"):
         call(jaxreg.load(DATA / f"{file}.jaxreg"), rows)
+
+
+def test_a_version_3_file_keeps_its_intervals_effects_and_curves():
+    saved = json.loads((DATA / "v3-using.json").read_text())
+    tariff, cox = (jaxreg.load(DATA / f"v3-{name}.jaxreg") for name in ("tariff", "strata"))
+    rows = pd.DataFrame(saved["policies"])
+    assert_allclose(tariff.interval(rows), saved["interval"])
+    assert_allclose(tariff.score(rows), saved["score"])
+    assert_allclose(tariff.effect("area").table()["ratio_upper"], saved["ratio_upper"])
+    assert_allclose(cox.survival(pd.DataFrame(saved["patients"]), [3, 10.5]), saved["survival"])
