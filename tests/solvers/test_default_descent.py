@@ -80,7 +80,8 @@ def test_raw_breast_cancer_at_many_lams():
         assert newton_error(X, y, theta, lam, "binomial") < 1e-3
 
 
-@pytest.mark.parametrize("penalty", ["l2", pytest.param("l1", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
 def test_wide_data_builds_no_square_matrix(penalty):
     X, y = problem("binomial", 30, 4200)
     X, options = X * np.logspace(-1, 1, 4200) + 3, {"family": "binomial", "penalty": penalty}
