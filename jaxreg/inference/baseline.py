@@ -4,11 +4,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxreg.objective.families.cox import FROM_THE_START
+from jaxreg.objective.families.cox import FROM_THE_START, strata_and_entries
 
-_ROUNDING = (
-    4  # times eps. A step comes that much early, so that its own time is sure to be past it.
-)
+# A step comes so many times eps early, so that its own time is sure to be past it.
+_ROUNDING = 4
 
 
 class Baseline(NamedTuple):
@@ -21,7 +20,7 @@ class Baseline(NamedTuple):
     @classmethod
     def of(cls, y: np.ndarray, log_parts: np.ndarray) -> Self:
         """From each row's part in the hazard."""
-        stratum = y[:, 0] if y.shape[1] > 2 else np.zeros(len(y))
+        stratum = strata_and_entries(y)[0]
         names, time = np.unique(stratum), y[:, -2] * (1 - _ROUNDING * np.finfo(y.dtype).eps)
         blank = np.ones(len(names))  # each stratum begins with a step of no hazard
         stratum, time = np.r_[names, stratum], np.r_[FROM_THE_START * blank, time]

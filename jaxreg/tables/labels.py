@@ -37,6 +37,11 @@ def appearance(text: str) -> str:
     return plain_form(text).lower()
 
 
+def looks_of(value: object) -> str:
+    """The same for values that print as one label, such as 1, 1.0 and " 1"."""
+    return code_of(appearance(label_of(value)))
+
+
 def lookalikes(labels: Iterable[object]) -> tuple[str, str] | None:
     seen: dict[str, str] = {}
     for label in labels:

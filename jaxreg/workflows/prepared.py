@@ -218,10 +218,13 @@ class PreparedFit:
         return fit
 
     @cached_property
+    def weight_sums(self) -> WeightSums:
+        return WeightSums.added(cluster.gather(self.mesh, self.source.weight_sums()))
+
+    @cached_property
     def weighting(self) -> Weighting | None:
         """None if nobody has said what whole weights mean."""
-        sums = WeightSums.added(cluster.gather(self.mesh, self.source.weight_sums()))
-        return Weighting.of(self.options.weight_kind, sums, self.family)
+        return Weighting.of(self.options.weight_kind, self.weight_sums, self.family)
 
     @cached_property
     def family_on_rows(self) -> BaseFamily:

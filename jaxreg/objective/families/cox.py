@@ -30,14 +30,19 @@ def time_ranks(time: np.ndarray) -> np.ndarray:
     return np.asarray(_ranks_of_sorted(np.nan_to_num(time[order], posinf=0)))[np.argsort(order)]
 
 
+def strata_and_entries(y: np.ndarray) -> np.ndarray:
+    """As two rows. A y that has neither is one stratum, at risk from the start."""
+    return y[:, :2].T if y.shape[1] > 2 else np.repeat([[0], [FROM_THE_START]], len(y), 1)
+
+
 def periods(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's entry and time as ranks on one axis, along which the strata follow each other."""
-    stratum, entry = y[:, :2].T if y.shape[1] > 2 else (0, np.full(len(y), FROM_THE_START))
+    stratum, entry = strata_and_entries(y)
     late, before = entry != FROM_THE_START, np.zeros(len(y), int)
     ranks = 1 + time_ranks(np.r_[y[:, -2], entry[late]])
     before[late], time = ranks[len(y) :], ranks[: len(y)]
     before = np.minimum(before, time - (y[:, -1] == 1))  # rounding must not hide an event
-    shift = np.asarray(stratum, int) * (ranks.max(initial=0) + 1)
+    shift = stratum.astype(int) * (ranks.max(initial=0) + 1)
     return shift + before, shift + time
 
 

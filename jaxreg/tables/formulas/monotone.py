@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.interpolate import BSpline
 
 SIGNS = {"increasing": 1, "decreasing": -1}
 _DEGREE = 3
@@ -13,6 +12,8 @@ def basis(sign: int, x: ArrayLike, df: int, state: dict[str, np.ndarray]) -> dic
 
     The knots are quantiles of the distinct values, so that none coincide.
     """
+    from scipy.interpolate import BSpline  # which would add 0.2 s to every start
+
     if not isinstance(df, int) or df < 1:
         raise TypeError(f"df must be a whole number, 1 or more; got {df!r}.")
     x = np.asarray(x, float)

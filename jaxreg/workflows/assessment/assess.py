@@ -40,21 +40,17 @@ def assess(
         price = np.log(likelihood.observations(job))
         found = found.replace(aic=2 * unknowns - 2 * fit, bic=price * unknowns - 2 * fit)
     if job.family.couples_rows:
-        found = found.replace(baseline=np.array([_baseline(job, theta)]))
+        found = found.replace(baseline=np.array([_baseline(job, model._context.centred(theta))]))
     return for_the_model(job, found)
 
 
 def _baseline(job: PreparedFit, theta: np.ndarray) -> Baseline:
-    """That of a row at the training means, to which the model's risks are relative."""
-    batch = job.source.resident
-    assert batch is not None
-    slopes = theta[:, 1:]
-    eta = np.asarray(predictor(batch.X, np.c_[-slopes @ job.moments.mean[:-1], slopes]), float)
-    sets = job.family.for_rows(batch.y, batch.weights.astype(float))
-    assert isinstance(sets, RiskSets)
-    return Baseline.of(
-        batch.y, sets.log_hazards(eta if batch.offset is None else eta + batch.offset)
-    )
+    """That of a row whose eta under this theta is 0."""
+    batch, sets = job.source.resident, job.family_on_rows
+    assert batch is not None and isinstance(sets, RiskSets)
+    eta = np.asarray(predictor(batch.X, theta), float)
+    eta = eta if batch.offset is None else eta + batch.offset
+    return Baseline.of(batch.y, sets.log_hazards(eta))
 
 
 def for_the_model(job: PreparedFit, found: Assessment) -> Assessment:

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from jaxreg.tables.frames import is_gap
-from jaxreg.tables.labels import appearance, code_of, label_of
+from jaxreg.tables.labels import appearance, label_of, looks_of
 from jaxreg.tables.text import listing
 from jaxreg.wording import either
 
@@ -89,7 +89,7 @@ def _as_events(values: np.ndarray) -> np.ndarray:
 def with_event(y: np.ndarray, value: str) -> np.ndarray:
     """Times and statuses, of which that one is the event."""
     statuses = y[:, 1].tolist()
-    looks = {status: code_of(appearance(label_of(status))) for status in set(statuses)}
+    looks = {status: looks_of(status) for status in set(statuses)}
     for status, text in looks.items():
         if is_gap(status) or text == "unknown" or not any(map(str.isalnum, text)):
             raise ValueError(f"The event holds {status!r}, which says nothing. Drop those rows.")

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxreg.objective.families.cox import strata_and_entries
 from jaxreg.plots import predictions as plots
 from jaxreg.workflows.results.curves import baseline_of
 from jaxreg.workflows.results.scoring import Outcomes
@@ -38,7 +39,7 @@ def _curve(
 def _for_survival(model: Fitted, found: Outcomes) -> plots.Calibration:
     """Events against those expected, each over the time at risk."""
     (time, event), eta, baseline = found.y[:, -2:].T, found.eta[:, 0], baseline_of(model)
-    stratum, entry = found.y[:, :2].T if found.y.shape[1] > 2 else (0 * time, 0 * time - 1)
+    stratum, entry = strata_and_entries(found.y)
     start, end = (np.exp(baseline.at(stratum, each) + eta) for each in (entry, time))
     return _curve(eta, end - start, event, time - entry.clip(0), found.weights)
 

@@ -156,12 +156,15 @@ class Context:
         with in_float64_beside(X):
             matrix, corrections, axes = self._matrix(X)
         shift: Array | None = None if offset is None else inputs.numbers("offset", offset)
-        if exposure is not None:
-            shift = exposures.added(exposures.checked(exposure, axes), shift)
+        exposed = None if exposure is None else exposures.checked(exposure, axes)
+        if exposed is not None:
+            shift = exposures.added(exposed, shift)
         if shift is not None:
             shift = np.asarray(as_offset(shift, axes, columns))
             inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
-        return NewRows(matrix=matrix, corrections=corrections, axes=axes, offset=shift)
+        return NewRows(
+            matrix=matrix, corrections=corrections, axes=axes, offset=shift, exposure=exposed
+        )
 
     def new_rows(self, X: Features, offset: PerRow, exposure: PerRow, theta: np.ndarray) -> NewRows:
         """For a model with that theta."""

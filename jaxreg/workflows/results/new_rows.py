@@ -29,6 +29,7 @@ class NewRows(NamedTuple):
     corrections: list[Correction]
     axes: tuple[int, ...]  # those that the rows lay on
     offset: np.ndarray | None  # (rows, 1 or targets or classes)
+    exposure: np.ndarray | None = None  # along `axes`. The offset holds its log already.
 
     def predictors(self, theta: np.ndarray) -> np.ndarray:
         """eta with the axes (fits, rows, targets or classes), for theta of (fits, n + 1, ...)."""

@@ -9,10 +9,9 @@ from jaxreg.objective.problem import check_y_columns
 from jaxreg.tables.formulas.formula import left_side
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import Frame, column_values, is_frame, names_a_column, series_of, spelled
-from jaxreg.tables.labels import appearance, code_of, label_of
+from jaxreg.tables.labels import looks_of
 from jaxreg.tables.text import listing
 from jaxreg.workflows.data import by_formula, by_name, inputs, strata, survival, targets
-from jaxreg.workflows.data import exposure as exposures
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.summary import Fitted
@@ -82,13 +81,9 @@ def _as_classes(y: np.ndarray, classes: np.ndarray, position: np.ndarray) -> np.
     """With each label as the class that it looks like. Proportions stay as they are."""
     if y.dtype.kind in "biuf" and classes.tolist() == [0, 1]:
         return y
-
-    def looks(label: object) -> str:
-        return code_of(appearance(label_of(label)))
-
     labels, exact = y.ravel().tolist(), {own: at for at, own in enumerate(classes.tolist())}
-    similar = {looks(own): at for own, at in exact.items()}
-    found = {label: exact.get(label, similar.get(looks(label), -1)) for label in set(labels)}
+    similar = {looks_of(own): at for own, at in exact.items()}
+    found = {label: exact.get(label, similar.get(looks_of(label), -1)) for label in set(labels)}
     places = np.array([found[label] for label in labels]).reshape(y.shape)
     for at in np.argwhere(places < 0)[:1]:
         label = y.item(*at)
@@ -130,12 +125,11 @@ def outcomes(model: Fitted, X: Features, given: Given) -> Outcomes:
     if (values := _target(context, table, given.y, weights > 0)) is None:
         raise ValueError("y is missing, and the model knows no column of X that holds it. Pass y.")
     y = _encoded(model, targets.as_target(values, m)[position], position)
-    exposure = context.shifts(X, given.offset, given.exposure)[2]
     return Outcomes(
         eta=rows.predictors(context.centred(model.theta[None]))[0, position],
         y=strata.joined(y, context.strata_of(labels, m, position), entry, m, position),
         weights=weights[position],
-        exposure=None if exposure is None else exposures.checked(exposure, (m,))[position],
+        exposure=None if rows.exposure is None else rows.exposure[position],
     )
 
 

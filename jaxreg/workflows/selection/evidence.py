@@ -6,7 +6,7 @@ from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import ratio
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.groups import Groups
-from jaxreg.workflows.data.weighting import WeightSums
+from jaxreg.workflows.data.weighting import Weighting
 from jaxreg.workflows.prepared import PreparedFit
 
 _DIRECTIONS = 16  # random ones stand for all the columns, and are good to about a tenth
@@ -33,6 +33,6 @@ def _design_effect(job: PreparedFit, groups: Groups) -> float:
 
 def effective_rows(job: PreparedFit) -> float:
     """Kish's (1965) effective size, less what rows of one group have in common."""
-    sums = WeightSums.added(cluster.gather(job.mesh, job.source.weight_sums()))
+    size = Weighting("sampling", job.weight_sums).effective_size
     groups = None if cluster.spans_processes(job.mesh) else job.groups
-    return sums.total**2 / sums.squares / (1 if groups is None else _design_effect(job, groups))
+    return size / (1 if groups is None else _design_effect(job, groups))

@@ -87,7 +87,8 @@ class _Recorder(Scorer):
 
 def _in_order(pieces: list[Piece]) -> Piece:
     whole = Piece._make(map(np.concatenate, zip(*pieces, strict=True)))
-    return Piece._make(part[whole.position.argsort()] for part in whole)
+    order = whole.position.argsort()
+    return Piece._make(part[order] for part in whole)
 
 
 def left_out(
