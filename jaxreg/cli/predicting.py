@@ -38,7 +38,7 @@ def _limits(model: Model, X: "Table", options: SimpleNamespace) -> dict[str, np.
     lower, upper = model.interval(X, level=options.interval, of=of)
     if lower.ndim == 1:
         return {"lower": lower, "upper": upper}
-    names = model._context.output_names(model.theta)
+    names = model._context.outputs(model.theta)
     sides = {"lower": lower, "upper": upper}
     return {
         f"{side}_{name}": a[:, at] for at, name in enumerate(names) for side, a in sides.items()

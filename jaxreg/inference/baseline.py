@@ -8,6 +8,7 @@ from jaxreg.objective.families.cox import FROM_THE_START, strata_and_entries
 
 # A step comes so many times eps early, so that its own time is sure to be past it.
 _ROUNDING = 4
+_END_SLACK = 1e-6  # as a share of the follow-up, which makes up for that in float32 too
 
 
 class Baseline(NamedTuple):
@@ -51,3 +52,7 @@ class Baseline(NamedTuple):
     def follow_up(self, stratum: np.ndarray) -> np.ndarray:
         """The last time that was observed in each."""
         return self.time[self.stratum.searchsorted(stratum, "right") - 1]
+
+    def is_followed(self, stratum: np.ndarray, time: np.ndarray | float) -> np.ndarray:
+        """Whether the hazard is known up to that time."""
+        return time <= self.follow_up(stratum) * (1 + _END_SLACK)

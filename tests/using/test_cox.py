@@ -184,8 +184,9 @@ def test_what_has_no_curve():
     model = jaxreg.fit(frame, Y, **ROLES)
     with pytest.raises(ValueError, match="'Hull' at row 1 was not seen"):
         model.survival(frame[:2].assign(site=["ayr", "Hull"]), [1])
-    with pytest.warns(UserWarning, match="Follow-up ended"):
+    with pytest.raises(ValueError, match="Follow-up ended"):
         model.survival(frame, 1e4)
+    assert model.survival(frame, frame.groupby("site").time.max().min()).shape == (200,)
     with pytest.raises(ValueError, match="no baseline hazard"):
         jaxreg.fit_path(frame, Y, [1], **ROLES)[0].survival(frame, [1])
     with pytest.raises(ValueError, match="strata is for the cox family"):

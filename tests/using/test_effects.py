@@ -148,3 +148,8 @@ def test_a_monotone_curve_on_few_values_has_limits(count):
     model = jaxreg.fit(frame, formula="cost ~ increasing(band)", covariance="model")
     means = frame.groupby("band").cost.mean()
     assert_allclose(np.mean(model.interval(frame[:count], of="mean"), 0), means)
+
+
+def test_classes_are_labelled_as_in_the_models_table():
+    model = jaxreg.fit(FRAME[["age"]], np.arange(600) % 3, family="multinomial")
+    assert set(model.effect("age").table()["class"]) == set(model.table()["class"]) == {0, 1, 2}

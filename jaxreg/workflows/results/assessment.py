@@ -49,10 +49,9 @@ def named_rows(context: Context, theta: np.ndarray) -> Table:
     """A row for each entry of theta, by target or class, with the intercept first in each."""
     names, columns = np.array([INTERCEPT, *context.names], object), theta[0].size
     table = {"name": np.tile(names, columns)}
-    if context.classes is not None and context.family.n_outputs > 1:
-        table["class"] = context.classes.repeat(len(names))
-    elif theta.ndim > 1:
-        table["target"] = np.arange(columns).repeat(len(names))
+    if theta.ndim > 1:
+        kind = "class" if context.family.n_outputs > 1 else "target"
+        table[kind] = context.outputs(theta).repeat(len(names))
     return table | {"coef": theta.T.flatten()}
 
 

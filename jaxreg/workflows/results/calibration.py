@@ -37,9 +37,11 @@ def _curve(
 
 
 def _for_survival(model: Fitted, found: Outcomes) -> plots.Calibration:
-    """Events against those expected, each over the time at risk."""
+    """Events against those expected, each over the time at risk, while the hazard is known."""
     (time, event), eta, baseline = found.y[:, -2:].T, found.eta[:, 0], baseline_of(model)
     stratum, entry = strata_and_entries(found.y)
+    event = event * baseline.is_followed(stratum, time)
+    time = np.maximum(np.minimum(time, baseline.follow_up(stratum)), entry)
     start, end = (np.exp(baseline.at(stratum, each) + eta) for each in (entry, time))
     return _curve(eta, end - start, event, time - entry.clip(0), found.weights)
 
@@ -52,9 +54,9 @@ def draw(model: Fitted, found: Outcomes, ax: "Axes") -> None:
         )
     mean = np.asarray(context.means(found.eta))
     size = np.ones(len(mean)) if found.exposure is None else found.exposure
-    names = context.output_names(model.theta)[: plots.MOST_LINES]
+    names = context.outputs(model.theta)[: plots.MOST_LINES]
     curves = {
-        name: _curve(fit / size, fit, y, size, found.weights)
+        str(name): _curve(fit / size, fit, y, size, found.weights)
         for name, fit, y in zip(names, mean.T, found.y.T, strict=False)
     }
     what = (

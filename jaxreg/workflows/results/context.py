@@ -74,10 +74,11 @@ class Context:
     def names(self) -> list[str]:
         return feature_names(self.schema, len(self.sd))
 
-    def output_names(self, theta: np.ndarray) -> list[str]:
+    def outputs(self, theta: np.ndarray) -> np.ndarray:
         """One for each column of a model's theta: its class, or its target's number."""
-        many = self.classes is not None and self.family.n_outputs > 1
-        return list(map(str, np.asarray(self.classes).tolist() if many else range(theta[0].size)))
+        if self.classes is not None and self.family.n_outputs > 1:
+            return self.classes
+        return np.arange(theta[0].size)
 
     def _matrix(self, X: Features) -> tuple[Stored | jax.Array, list[Correction], tuple[int, ...]]:
         """New rows as the numbers that the coefficients apply to, and the axes that they lay on."""

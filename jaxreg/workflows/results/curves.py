@@ -3,13 +3,11 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxreg import wording
 from jaxreg.inference.baseline import Baseline
 from jaxreg.workflows.data import inputs, survival
 from jaxreg.workflows.data.inputs import Features, PerRow
-from jaxreg.workflows.results.outcomes import warn
 from jaxreg.workflows.results.summary import Fitted
-
-_ROUNDING = 1e-6  # as a share of the follow-up
 
 
 def baseline_of(model: Fitted) -> Baseline:
@@ -34,17 +32,14 @@ def survival_curves(
     rows = context.new_rows(X, offset, None, model.theta)
     eta = rows.predictors(context.centred(model.theta[None]))[0]
     stratum = context.strata_of(strata, len(eta), np.arange(len(eta)))
-    used, which = np.unique(
-        np.zeros(len(eta), int) if stratum is None else stratum, return_inverse=True
-    )
-    if times.max(initial=0) > (end := baseline.follow_up(used).min(initial=np.inf)) * (
-        1 + _ROUNDING
-    ):
-        warn(
-            f"Follow-up ended at {end:g}{' in some stratum' * (stratum is not None)}. Nothing is "
-            "known of later times, where the curves stay level and so are too hopeful.",
-            UserWarning,
+    stratum = np.zeros(len(eta), int) if stratum is None else stratum
+    for row in np.flatnonzero(~baseline.is_followed(stratum, times.max(initial=0)))[:1]:
+        raise ValueError(
+            f"Follow-up ended at {baseline.follow_up(stratum[row]):g} for rows such as "
+            f"{wording.row(row)}, so nothing is known of the time {times.max():g}. Ask for earlier "
+            "times, or for each stratum's own."
         )
+    used, which = np.unique(stratum, return_inverse=True)
     with np.errstate(over="ignore"):
         hazard = np.exp(baseline.at(used[:, None], times.ravel())[which] + eta)
     return np.exp(-hazard).reshape(rows.axes + times.shape)[()]

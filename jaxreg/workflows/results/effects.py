@@ -31,7 +31,7 @@ class Effect:
     name: str
     _values: np.ndarray
     _figures: dict[str, np.ndarray]  # each of shape (values, targets or classes)
-    _outputs: list[str]
+    _outputs: np.ndarray
     _output_kind: str | None  # "class" or "target", if there are many
     _discrete: bool
     _ratio_name: str | None
@@ -55,7 +55,7 @@ class Effect:
             name=self.name,
             values=self._values,
             discrete=self._discrete,
-            outputs=self._outputs,
+            outputs=list(map(str, self._outputs)),
             middle=figures["ratio" if ratios else "prediction"],
             lower=figures.get(f"{prefix}lower"),
             upper=figures.get(f"{prefix}upper"),
@@ -150,7 +150,7 @@ def effect(model: Fitted, schema: Schema, name: str, level: float) -> Effect:
         name=name,
         _values=column.as_given(values),
         _figures={key: figure[:-1] for key, figure in figures.items()},
-        _outputs=context.output_names(model.theta),
+        _outputs=context.outputs(model.theta),
         _output_kind=many if model.theta.ndim > 1 else None,
         _discrete=column.discrete,
         _ratio_name=context.family.ratio_name,
