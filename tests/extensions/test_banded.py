@@ -156,14 +156,11 @@ def test_each_target_finds_its_own_band(m, monkeypatch):
 
 @pytest.mark.host
 @pytest.mark.parametrize(
-    ("scales", "most"), [([1, 1] + [0] * 28, 0.9), ([0.26] * 30, 1.05), ([0] * 30, 1.01)]
+    ("scales", "most"), [([1, 1] + [0] * 28, 0.9), ([0.26] * 30, 1.01), ([0] * 30, 1.01)]
 )
 @pytest.mark.filterwarnings("ignore:.*edge of the grid")
 def test_many_groups_and_few_rows_do_not_overfit(scales, most):
-    """The error on new rows, where two groups matter, all matter alike, or none does.
-
-    If all matter alike, one lam is the truth, and about one sample in twenty is overfitted.
-    """
+    """The error on new rows, where two groups matter, all matter alike, or none does."""
     errors = []
     for seed in range(10):
         X, y, groups, slopes = bands(60, [4] * 30, np.array(scales), seed)
