@@ -64,15 +64,18 @@ def rows(path: pathlib.Path, sheet: str | None, skip: int) -> Iterator[Row]:
                 name
                 for name in book.sheet_names
                 if appearance(name) == appearance(sheet or name)
-                and book.get_sheet_by_name(name).height
+                and book.get_sheet_by_name(name, load_merged_cells=False).height
             ]
             if len(names) != 1:
                 raise ValueError(
                     f"{str(path)!r} has the sheets {listing(book.sheet_names, 12)}. "
                     "Name one that holds a table with --sheet."
                 )
-            found = book.get_sheet_by_name(names[0])
-            cells, merged = found.to_python(skip_empty_area=False), found.merged_cell_ranges
+            # calamine cannot read the merged cells of an OpenDocument file, and refuses to try.
+            knows_merges = path.suffix.lower() != ".ods"
+            found = book.get_sheet_by_name(names[0], load_merged_cells=knows_merges)
+            cells = found.to_python(skip_empty_area=False)
+            merged = found.merged_cell_ranges if knows_merges else []
         is_xml = path.suffix.lower() in (".xlsx", ".xlsm")
         for (row, column), text in _error_cells(path, names[0]) if is_xml else ():
             cells[row][column] = text
@@ -80,7 +83,7 @@ def rows(path: pathlib.Path, sheet: str | None, skip: int) -> Iterator[Row]:
         raise ValueError(
             f"Cannot read the workbook {str(path)!r}: {error}. Save it again."
         ) from error
-    for first, last in merged or ():
+    for first, last in merged:
         if first[0] >= skip:
             _unmerge(cells, first, last)
     for line, row_cells in enumerate(cells[skip:], skip + 1):
