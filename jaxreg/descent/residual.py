@@ -10,6 +10,7 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.newton.hessians.products import Products
 from jaxreg.newton.methods import Setting, methods
 from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.sharing import Build
 from jaxreg.newton.state import Point
 from jaxreg.newton.subproblem import newton_step
 from jaxreg.objective.problem import Problem
@@ -22,9 +23,13 @@ _STEPS, _MARGIN = 20, 0.3
 
 def _residual(problem: ScaledProblem, m: int, theta: Array) -> Array:
     """An elastic net needs no matrix, however many fits a `vmap` makes."""
-    method, zero = methods(problem, Setting(rows=m, fits=1), batch=1)[0], 0 * problem.lam
+    zero = 0 * problem.lam
     elastic = problem.penalty.traits.elastic
-    build = partial(Products.of, axes=None, limit=_STEPS, patient=True) if elastic else method.build
+    build: Build
+    if elastic:
+        build = partial(Products.of, axes=None, limit=_STEPS, patient=True)
+    else:
+        build = methods(problem, Setting(rows=m, fits=1, compiled=True), batch=1)[0].build
     loss, gradient, hessians = problem.loss.evaluate(theta, None if elastic else zero)
     point = Point(theta, cost=loss, gradient=gradient, damping=zero, hessians=hessians)
     step = newton_step(problem, build(problem, point), point, running=zero == 0, steps=zero)
