@@ -3,14 +3,17 @@
 import argparse
 import time
 import warnings
+from importlib.util import find_spec
 
 import numpy as np
 
 import jaxreg
 from bench import report
+from bench.brief import usually
 
 _GOAL = 3
-_SEEDS = 24
+_SEEDS = usually(24, brief=1)
+_TARGETS = usually(600, brief=8)
 # Rows, the size of each group, and the sd of each group's part of the signal. The noise has sd 1.
 SIMULATIONS = {
     "2 of 30 groups matter, 60 rows": (60, [4] * 30, [1, 1] + [0] * 28),
@@ -35,7 +38,7 @@ def simulate(rows: int, sizes: list[int], scales: list[float]) -> float:
     return np.divide(*np.mean(errors, 0))
 
 
-def encoding_data(targets: int = 600):
+def encoding_data(targets: int):
     """1,400 training rows and as many new ones, in three bands of correlated columns."""
     rng, sizes = np.random.default_rng(0), np.array([30, 100, 250])
     groups = np.repeat(np.arange(3), sizes)
@@ -55,12 +58,13 @@ def _himalaya(groups, X, Y):
 
 
 def race() -> None:
-    groups, X, Y, new_X, new_Y = encoding_data()
+    groups, X, Y, new_X, new_Y = encoding_data(_TARGETS)
     calls = {
         "jaxreg": lambda: jaxreg.fit_cv(X, Y, penalty=jaxreg.Banded(groups), per_target=True),
         "jaxreg, one lam": lambda: jaxreg.fit_cv(X, Y, per_target=True),
-        "himalaya": lambda: _himalaya(groups, X, Y),
     }
+    if find_spec("himalaya"):
+        calls["himalaya"] = lambda: _himalaya(groups, X, Y)
     times = {}
     print(report.markdown([("Fit", "Time", "Mean R2 on new rows")]))
     for name, call in calls.items():
@@ -69,6 +73,9 @@ def race() -> None:
         times[name] = time.perf_counter() - started
         r2 = 1 - ((model.predict(new_X) - new_Y) ** 2).mean(0) / new_Y.var(0)
         print(report.line([name, report.duration(times[name]), f"{r2.mean():.4f}"]), flush=True)
+    if "himalaya" not in times:
+        print(report.line(["himalaya", "absent", ""]))
+        return
     ratio = times["himalaya"] / times["jaxreg"]
     print(f"\nRatio {report.ratio_text(ratio)}; goal {report.goal_text(_GOAL, ratio)}")
 

@@ -15,8 +15,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from bench.brief import usually
+
 Run = Callable[[float, float], tuple[float, float]]  # (tol, limit) -> (seconds, peak bytes)
 PATIENCE = 600  # seconds allowed for a run of jaxreg
+_MOST_RUNS = usually(200, brief=1)
 
 
 def peak_bytes() -> int:
@@ -73,6 +76,6 @@ def fastest(run: Run, tol: float, first: float) -> float:
     """The best of as many runs as start within 3 seconds."""
     times, stop = [first], time.monotonic() + 3 - first
     with suppress(TimeoutError):
-        while len(times) < 200 and time.monotonic() < stop:
+        while len(times) < _MOST_RUNS and time.monotonic() < stop:
             times.append(run(tol, 10 * first + 10)[0])
     return min(times)

@@ -16,6 +16,7 @@ import numpy as np
 
 import jaxreg
 from bench import by_hand, report
+from bench.brief import usually
 from bench.race import ACCURACY
 from bench.workloads import Workload
 
@@ -41,12 +42,12 @@ class Row(NamedTuple):
 
 def warm_times(*calls: Callable[[], object], rounds: int = 5) -> list[float]:
     """The best of some runs after the first. They take turns, as the machine's speed drifts."""
-    times = np.empty((rounds + 1, len(calls)))
+    times = np.empty((usually(1 + rounds, brief=1), len(calls)))
     for at in np.ndindex(times.shape):
         started = time.perf_counter()
         jax.block_until_ready(calls[at[1]]())
         times[at] = time.perf_counter() - started
-    return times[1:].min(0).tolist()
+    return times[-rounds:].min(0).tolist()
 
 
 def descent_row(name: str, X, y, lams, family: str, steps: int, rounds: int = 5) -> Row:
@@ -68,7 +69,8 @@ def descent_row(name: str, X, y, lams, family: str, steps: int, rounds: int = 5)
 
 def _descent() -> Iterator[Row]:
     for name, family, steps in (("sweep", "gaussian", 1000), ("logistic", "binomial", 100)):
-        data = Workload(name, 5000, 100, 1, (), family=family, grid=(1e3, 1e-2, 256)).data()
+        grid = (1e3, 1e-2, usually(256, brief=4))
+        data = Workload(name, 5000, 100, 1, (), family=family, grid=grid).data()
         yield descent_row(f"descent-{name}", *data, family, steps)
 
 
@@ -105,7 +107,8 @@ def torch_row(name: str, X, y, lams, accurate: Callable[[object], bool]) -> Row:
 
 
 def _sweep() -> Iterator[Row]:
-    data = Workload("", 20_971, 50, 1, (), family="binomial", grid=(1e4, 1e-2, 100), rho=0.8).data()
+    rows = usually(20_971, brief=2000)
+    data = Workload("", rows, 50, 1, (), family="binomial", grid=(1e4, 1e-2, 100), rho=0.8).data()
     yield torch_row("sweep-torch", *data, judge(*data))
 
 
@@ -132,9 +135,8 @@ def _compiling() -> Iterator[Row]:
     """Trace and compile, with X, y and lam as arguments."""
     X, y, lams = Workload("", 2000, 20, 1, (), family="binomial", grid=(10, 0.1, 100)).data()
     models = {"ridge": ("gaussian", "l2"), "l2": ("binomial", "l2"), "l1": ("binomial", "l1")}
-    for (model, (family, penalty)), name, gradient in product(
-        models.items(), ("solve", "sweep"), (False, True)
-    ):
+    cases = list(product(models.items(), ("solve", "sweep"), (False, True)))
+    for (model, (family, penalty)), name, gradient in usually(cases, brief=[cases[0], cases[-1]]):
         options, function = {"family": family, "penalty": penalty}, getattr(jaxreg, name)
         plain = partial(by_hand.newton, **options)
         solvers = (

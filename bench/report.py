@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bench.brief import usually
 from bench.results import Result, Timing
 from bench.workloads import Workload
 
@@ -35,8 +36,10 @@ def best_time(work: Callable[[], Any], repeats: int = 3) -> float:
 
 def host_rates() -> tuple[float, float]:
     """Operations and bytes a second, by BLAS in float64."""
-    square, tall = np.ones((2000, 2000)), np.ones((200_000, 500))
-    rate = 2 * 2000**3 / best_time(lambda: square @ square.T.copy())
+    side = usually(2000, brief=200)
+    square = np.ones((side, side))
+    tall = np.ones((100 * side, 500))
+    rate = 2 * side**3 / best_time(lambda: square @ square.T.copy())
     return rate, tall.nbytes / best_time(lambda: tall @ tall[0])
 
 

@@ -10,15 +10,19 @@ from typing import Any
 import numpy as np
 
 import jaxreg
+from bench.brief import usually
 from bench.processes import peak_bytes
 from bench.report import duration, line, markdown
 from bench.workloads import STANDARD
 
+_SPARSE_SIDE = usually(200_000, brief=5000)
+_BATCH_ROWS = 20_000
+_SHAPES = usually(200, brief=30)  # more than jaxreg keeps programs for
+
 
 def _sparse(family: str, penalty: str) -> Callable[[], Any]:
-    X, y, lams = replace(
-        next(work for work in STANDARD if work.stored), m=200_000, n=200_000, family=family
-    ).data()
+    words = next(work for work in STANDARD if work.stored)
+    X, y, lams = replace(words, m=_SPARSE_SIDE, n=_SPARSE_SIDE, family=family).data()
     lam = lams[-1] if penalty == "l1" else 100
     return partial(jaxreg.fit, X, y, lam, family=family, penalty=penalty)
 
@@ -26,8 +30,8 @@ def _sparse(family: str, penalty: str) -> Callable[[], Any]:
 def _stream(m: int, family: str) -> Callable[[], Any]:
     def batches() -> Any:
         rng = np.random.default_rng(0)
-        for _ in range(m // 20_000):
-            X = rng.random((20_000, 100))
+        for _ in range(usually(m // _BATCH_ROWS, brief=2)):
+            X = rng.random((_BATCH_ROWS, 100))
             y = X[:, :10].sum(1) - 5 + rng.logistic(size=len(X))
             yield X, y if family == "gaussian" else y > 0
 
@@ -37,7 +41,8 @@ def _stream(m: int, family: str) -> Callable[[], Any]:
 
 def _shapes() -> Callable[[], Any]:
     X = np.random.default_rng(0).normal(size=(500, 203))
-    return lambda: [jaxreg.fit(X[: 300 + i, : 3 + i], X[: 300 + i, -1]).lam for i in range(200)]
+    tables = [(X[: 300 + i, : 3 + i], X[: 300 + i, -1]) for i in range(_SHAPES)]
+    return lambda: [jaxreg.fit(*table).lam for table in tables]
 
 
 _CASES = {

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 from sklearn import datasets
 
@@ -26,6 +25,8 @@ def _file(name: str) -> pathlib.Path:
 
 
 def _csv(name: str, target: str, drop: tuple[str, ...] = (), **options: Any) -> Table:
+    import pandas as pd  # The tests for a card list these tables where pandas may be absent.
+
     frame = pd.read_csv(_file(name), **options)
     X = pd.get_dummies(frame.drop(columns=[target, *drop])).to_numpy(float)
     return np.where(np.isnan(X), np.nanmean(X, 0), X), frame[target].to_numpy()

@@ -20,10 +20,16 @@ from scipy.special import expit, log_softmax
 
 import jaxreg
 from bench import report
+from bench.brief import usually
 from bench.processes import PATIENCE, peak_bytes, r_command, started, write_arrays
 
 HEAD = ("Row", "jaxreg", "Peer", "Ratio", "Goal", "Excess cost", "Peak GB")
 PROBE_LAMS, FACTOR_LAMS, L1_RATIO = np.geomspace(10, 1e-3, 9), np.geomspace(1e3, 1, 20), 0.5
+# A brief probe still has too many coefficients to factor, and a brief table is still sparse.
+_PROBE = usually((20_000, 512, 100), brief=(600, 140, 30))  # rows, columns and classes
+_PROBE_CHOICE = usually((10_000, 384, 50), brief=(600, 60, 20))
+_POLICIES = usually(200_000, brief=2000)
+_DOCUMENTS = usually((100_000, 100_000), brief=(2000, 10_000))  # documents and distinct words
 
 
 def _by_rank(rng, levels: int, size: int) -> np.ndarray:
@@ -31,7 +37,7 @@ def _by_rank(rng, levels: int, size: int) -> np.ndarray:
     return rng.choice(levels, size, p=shares / shares.sum())
 
 
-def embeddings(m=20_000, n=512, classes=100):
+def embeddings(m, n, classes):
     rng = np.random.default_rng(0)
     y = rng.integers(classes, size=m)
     X = (0.2 * rng.normal(size=(classes, n))[y] + rng.normal(size=(m, n))) / np.arange(
@@ -41,7 +47,7 @@ def embeddings(m=20_000, n=512, classes=100):
     return np.float32(X / np.linalg.norm(X, axis=1, keepdims=True)), y
 
 
-def policies(m=200_000):
+def policies(m):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(m, 10))).add_prefix("x")
     eta = frame.to_numpy() @ rng.normal(0, 0.1, 10) - 1
@@ -51,7 +57,7 @@ def policies(m=200_000):
     return frame, 1.0 * rng.poisson(np.exp(eta))
 
 
-def documents(m=100_000, n=100_000, words=60):
+def documents(m, n, words=60):
     rng = np.random.default_rng(0)
     places = np.arange(m).repeat(words), _by_rank(rng, n, m * words)
     X = sparse.csr_array((np.ones(m * words), places), (m, n))
@@ -141,7 +147,7 @@ class Row(NamedTuple):
 
 ROWS = {
     "probe": Row(
-        data=embeddings,
+        data=lambda: embeddings(*_PROBE),
         ours=lambda X, y: jaxreg.fit_path(X, y, PROBE_LAMS, family="multinomial").theta,
         peer="scikit-learn",
         theirs=lambda X, y: _timed(lambda: _scikit_learn_path(X, y, PROBE_LAMS, tol=1e-6)),
@@ -151,7 +157,7 @@ ROWS = {
         goal=4,
     ),
     "probe-choice": Row(
-        data=lambda: embeddings(10_000, 384, 50),
+        data=lambda: embeddings(*_PROBE_CHOICE),
         ours=lambda X, y: (
             jaxreg.fit_cv(X, y, PROBE_LAMS[:8], family="multinomial", cv=[_split(y)]).theta
         ),
@@ -161,7 +167,7 @@ ROWS = {
         goal=1,
     ),
     "factors": Row(
-        data=policies,
+        data=lambda: policies(_POLICIES),
         ours=lambda frame, y: (
             jaxreg.fit_path(
                 frame, y, FACTOR_LAMS, family="poisson", penalty="elasticnet", standardize=False
@@ -173,7 +179,7 @@ ROWS = {
         goal=3,
     ),
     "text": Row(
-        data=documents,
+        data=lambda: documents(*_DOCUMENTS),
         ours=lambda X, y, lams: jaxreg.fit_path(X, y, lams, family="binomial", penalty="l1").theta,
         peer="glmnet",
         theirs=_glmnet_path,

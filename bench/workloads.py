@@ -8,8 +8,12 @@ from scipy import sparse
 from scipy.signal import lfilter
 from scipy.special import expit
 
+from bench.brief import usually
+
 GROUP_SIZE, GAMMA = 5, 3  # of the group lasso, and of MCP
-DRAWS = 200
+DRAWS = usually(200, brief=20)
+# The longest side of X in a brief run. It is past the largest matrix that jaxreg factors.
+_BRIEF_SIDE = 5000
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,12 @@ STANDARD = [
              grid=(0.05, 0.05, 1)),
 ]  # fmt: skip
 
+
+def _shortened(work: Workload) -> Workload:
+    return replace(work, m=min(work.m, _BRIEF_SIDE), n=min(work.n, _BRIEF_SIDE))
+
+
+STANDARD = usually(STANDARD, brief=[_shortened(work) for work in STANDARD])
 STRESSED = [
     replace(work, name=f"{work.name}/{label}", goal=0, peers=work.peers[:3], **change)
     for work in STANDARD
