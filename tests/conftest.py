@@ -1,24 +1,17 @@
 import gc
 import os
 import pathlib
-from importlib.metadata import version
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-if version("jaxlib").startswith("0.10."):  # halves compile time; jaxlib 0.12 rejects the flag
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    )
 
 import jax
 import pytest
 
-from tests import forced_device
+from tests import absent_extras, forced_device, xla_settings
 
-# The problems are tiny, so compiling is nearly all of the time.
-jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000)  # tracing makes many small objects
 
@@ -35,31 +28,46 @@ def _share_programs(tmp_path_factory):
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        choices=["all", "sample"],
-        help="run the tests of answers, or a sample, with every fit forced onto a JAX device",
+        choices=["all", "card", "sample"],
+        help="run the tests of answers with every fit forced onto a JAX device: all of them, "
+        "as many as a card runs in ten minutes (the default of -m gpu), or a small sample",
+    )
+    parser.addoption(
+        "--xla-defaults",
+        action="store_true",
+        help="compile as users do; without --device, this runs a sample of the compiled tests",
     )
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(absent_extras)
+    if not config.option.xla_defaults:
+        xla_settings.compile_quickly()
     # In pyproject.toml this would import JAX before the device count above is set.
     config.addinivalue_line("filterwarnings", "error::jaxreg.ConvergenceWarning")
     if config.option.markexpr == "gpu":
         if jax.default_backend() != "gpu":
             raise pytest.UsageError(
-                "-m gpu asks for a GPU, but JAX sees none. --device=all runs the same on a CPU."
+                "-m gpu asks for a GPU, but JAX sees none. --device=card runs the same on a CPU."
             )
-        config.option.device = config.option.device or "all"
+        config.option.device = config.option.device or "card"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.option.device:
-        items[:] = forced_device.chosen(items, sample=config.option.device == "sample")
+        items[:] = forced_device.chosen(items, config.option.device)
         for item in items:
             if not item.get_closest_marker("slow"):
                 item.add_marker("gpu")
+    elif config.option.xla_defaults:
+        items[:] = xla_settings.compiled_sample(items)
     else:
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+        items[:] = [item for item in items if not _needs_an_option(item)]
+
+
+def _needs_an_option(item):
+    return item.get_closest_marker("gpu") or item.get_closest_marker("xla_defaults")
 
 
 @pytest.fixture(autouse=True)

@@ -1,19 +1,19 @@
 """`pytest --device`: the tests of answers, with each fit on a device, which is checked."""
 
-import zlib
-from itertools import groupby
-
 import jax
 
 from jaxreg.design import device_sparse, on_device
 from jaxreg.workflows.data import devices, placement
+from tests.sampling import sample
 
 ANSWERS = (
     "tests/extensions/", "tests/inference/", "tests/paths/", "tests/tables/", "tests/workflows/",
     "tests/test_gpu.py", "tests/test_peers.py", "tests/test_published.py", "tests/test_sklearn.py",
     "tests/using/", "tests/test_package.py::test_examples_in_the_docs",
 )  # fmt: skip
-SAMPLED = 1 / 50  # of each file, and at least one test
+# The share of each file that a selection runs. That for a card takes 150 s on a CPU with XLA's
+# defaults. It ends within ten minutes on a card, where compiling takes up to three times as long.
+SHARES = {"sample": 1 / 50, "card": 1 / 20}
 
 
 def device():
@@ -21,15 +21,15 @@ def device():
     return jax.local_devices()[-1]
 
 
-def chosen(items, sample):
+def chosen(items, selection):
     kept = [i for i in items if i.nodeid.startswith(ANSWERS) and not i.get_closest_marker("host")]
-    if not sample:
+    if selection == "all":
         return kept
-    picked = []
-    for _, tests in groupby(kept, key=lambda item: item.path):
-        quick = [item for item in tests if not item.get_closest_marker("slow")]
-        quick.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
-        picked += quick[: max(round(SAMPLED * len(quick)), 1)]
+    picked = sample(kept, SHARES[selection])
+    if selection == "card":
+        # No other test runs the pure functions there, so each of them goes first.
+        first = [item for item in kept if item.get_closest_marker("on_every_card")]
+        return first + [item for item in picked if item not in first]
     return picked
 
 

@@ -1,5 +1,7 @@
 """Each pure function under each transformation, and whole paths, on the device that is tested."""
 
+from itertools import cycle, product
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,12 +75,19 @@ PURE = {
 }
 
 
-@pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
-@pytest.mark.parametrize("transform", ["jit", "vmap", "grad"])
-@pytest.mark.parametrize("name", PURE)
-def test_pure_functions(name, transform, double):
+def _pure_cases():
+    """A short run on a card has each function once, with the transformations taking turns."""
+    transforms = ["jit", "vmap", "grad"]
+    always = {(name, each, "float32") for name, each in zip(PURE, cycle(transforms))}
+    for case in product(PURE, transforms, ["float32", "float64"]):
+        yield pytest.param(*case, marks=[pytest.mark.on_every_card] if case in always else [])
+
+
+@pytest.mark.parametrize(("name", "transform", "dtype"), list(_pure_cases()))
+def test_pure_functions(name, transform, dtype):
     """In float32 the tolerance is below what a card's rounded products would leave."""
     (function, truth), (X, y), lam, nudge = PURE[name], problem("binomial"), 8.0, 1e-3
+    double = dtype == "float64"
     with jax.enable_x64(double):
         rows = jax.device_put((X, y), device())
         if transform == "jit":

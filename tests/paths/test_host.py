@@ -110,6 +110,7 @@ def test_what_cannot_fit_is_refused():
 @pytest.fixture
 def terminal(monkeypatch):
     """Work that takes one long step, and ends once the bar has appeared."""
+    pytest.importorskip("rich")  # Without it, jaxreg shows no bar and raises no error.
 
     class Terminal(io.StringIO):
         def isatty(self):
