@@ -45,7 +45,7 @@ SHARED = {
     "mesh": "A `jax.sharding.Mesh` with one axis, over whose devices the rows are spread.",
     "tol": "The relative error in the coefficients that earns CONVERGED. None is 1e-6 in float64 "
     "and 1e-3 in float32.",
-    "max_steps": "The most Newton steps. None is 200 for one lam and 1,000 for a path.",
+    "max_steps": "The most Newton steps. None is 1,000.",
     "learning_rate": "The length of a step, as a multiple of the gradient.",
     "cv": "A number of folds (None is 5), 'loo', a scikit-learn splitter, or (train, test) pairs "
     "of row numbers.",

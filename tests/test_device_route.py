@@ -135,9 +135,8 @@ def test_blocks_follow_the_lams_the_classes_and_the_card():
 
 
 def test_the_lams_of_a_lasso_are_factored_in_one_batch():
-    text = lowered(
-        lambda *a: jaxreg.sweep(*a, penalty=jaxreg.L1(lower=-9)), *problem(), np.ones(100)
-    )
+    lams = np.ones(100)
+    text = lowered(lambda *a: jaxreg.sweep(*a, lams, penalty=jaxreg.L1(lower=-9)), *problem())
     assert set(re.findall(r"(?:potrf|cholesky)[^\n]*-> \(?tensor<(\w+)xf32>", text)) == {"100x7x7"}
 
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 # A stable plain step never raises the cost. This relative rise is divergence.
 _RISE = 1e-3
+_ENOUGH_STEPS = 1000  # for Newton's method to converge, so that its start does not matter
 _ROW_ARRAYS = 32  # that XLA holds at once for a weighted log-loss and its gradient
 
 
@@ -172,8 +173,8 @@ def _descend(call: _DescentCall, method: _Method) -> Descent:
 
 
 @documented(
-    learning_rate="The length of a step, as a multiple of the gradient. None scales the gradient "
-    "by the curvature of J, so that raw columns converge too.",
+    learning_rate="The length of a step, as a multiple of the gradient. None takes Newton "
+    "steps instead, so that raw columns converge too.",
     steps="How many steps to take. With no rate, optimizer or minibatches, the most.",
     theta="Where to start. None is zeros.",
     optimizer="An optax optimizer, to replace the plain step.",
@@ -187,7 +188,7 @@ def gradient_descent(
     lam: ArrayLike,
     *,
     learning_rate: ArrayLike | None = None,
-    steps: int = 1000,
+    steps: int = _ENOUGH_STEPS,
     theta: ArrayLike | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
     batch_size: int | None = None,
@@ -201,8 +202,8 @@ def gradient_descent(
 ) -> Descent:
     """Descend from `theta`, or from zeros, and record J after each step.
 
-    With a `learning_rate`, each step is `gradient_step`. With none, `jax.grad` is preconditioned,
-    descent ends once it has converged, and derivatives are those of the optimum.
+    With a `learning_rate`, each step is `gradient_step`. With none, it takes Newton steps, and
+    ends once it has converged. Derivatives are then those of the optimum.
 
     >>> run = gradient_descent(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), 2.0)
     >>> run.theta.round(3).tolist(), Status(int(run.status)).name
@@ -225,6 +226,7 @@ def gradient_descent(
     if batch_size is not None and (key is None or operator.index(batch_size) < 1):
         raise ValueError("Minibatches need a batch_size of 1 or more and key=jax.random.key(seed).")
     if learning_rate is None and optimizer is None and batch_size is None and steps:
+        theta = preconditioned.without_derivative(theta) if steps < _ENOUGH_STEPS else theta
         return preconditioned.descend(problem, lam, theta, int(steps), bool(history))
     m, dtype = problem.rows.shape[0], problem.dtype
     rate = None if learning_rate is None else as_scalar("learning_rate", learning_rate, dtype)

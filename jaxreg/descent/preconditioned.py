@@ -1,7 +1,7 @@
-"""Descent with no learning rate: `jax.grad` gives the gradient, and the curvature scales it.
+"""Descent with no learning rate, which takes Newton steps. `jax.grad` gives their gradient.
 
 No single rate suits raw columns, whose curvatures differ by many orders of magnitude. So the
-gradient goes through the preconditioner, the line search and the stopping rule of `solve`.
+gradient goes through the Hessian, the line search and the stopping rule of `solve`.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.batching import in_turns
 from jaxreg.linalg.products import weighted_totals
 from jaxreg.linalg.programs import kernel
-from jaxreg.newton.derivatives import Response, predictor
+from jaxreg.newton.derivatives import Response, predictor, with_small_chances
 from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.newton.state import Outcome
@@ -29,16 +29,19 @@ from jaxreg.solvers.memory import fits_at_once
 from jaxreg.solvers.path import better_start
 from jaxreg.solvers.results import Descent
 from jaxreg.solvers.routes import each_target, optimum
+from jaxreg.solvers.unpenalized import Unpenalized
 
 
 def _by_autodiff(block: Block, response: Response, theta: Array, _: Array) -> tuple[Array, Array]:
     family, y = Guarded(response.family, block.weights), response.column(block.y)
 
-    def total(theta: Array) -> tuple[Array, Array]:
-        losses = weighted_totals(family.loss(predictor(block, response, theta), y), block.weights)
+    def total(eta: Array) -> tuple[Array, Array]:
+        losses = weighted_totals(family.loss(eta, y), block.weights)
         return losses.sum(), losses
 
-    gradient, losses = jax.grad(total, has_aux=True)(theta)
+    eta, back_to_theta = jax.vjp(partial(predictor, block, response), theta)
+    slope, losses = jax.grad(total, has_aux=True)(eta)
+    [gradient] = back_to_theta(with_small_chances(response, eta, slope))
     return losses, gradient
 
 
@@ -63,13 +66,44 @@ def _descend(call: tuple[Problem, Array, Array], steps: int, history: bool) -> O
     # The first iteration only evaluates the start. Bad values get no other.
     valid = problem.valid() & ((lam >= 0) & (lam < jnp.inf)).all()
     limits = Tolerances.of(problem.dtype, path=False).with_steps(1 + steps * valid)
-    found = optimum(problem.folded(), lam[None], limits, theta, may_vanish=False, solver=solver)
+    found = optimum(problem.folded(), lam[None], limits, theta, Unpenalized(), solver)
     return found._replace(code=jnp.where(valid, found.code, int(Status.INVALID_INPUT)))
+
+
+@jax.custom_jvp
+def without_derivative(start: Array) -> Array:
+    """The start of a run that may be cut short, which has no derivative to give in it."""
+    return start
+
+
+@without_derivative.defjvp
+def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise TypeError(
+        "gradient_descent with no learning rate takes Newton steps, and cannot be differentiated "
+        "in its start. To differentiate through a few steps, as MAML does, pass learning_rate=. "
+        "For a warm start, pass theta=jax.lax.stop_gradient(start)."
+    )
+
+
+@jax.custom_jvp
+def _if_at_optimum(value: Array, start: Array, cut_short: Array) -> Array:
+    """The value, whose derivatives are NaN if the run was cut short of the optimum."""
+    return value
+
+
+@_if_at_optimum.defjvp
+def _if_at_optimum_jvp(
+    primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
+) -> tuple[Array, Array]:
+    value, _, cut_short = primals
+    dvalue, dstart, _ = tangents
+    spoiled = jnp.where(cut_short, jnp.nan, 0).astype(value.dtype)
+    return _if_at_optimum(*primals), (1 + spoiled) * dvalue + spoiled * dstart.sum()
 
 
 @kernel("steps", "history")
 def descend(problem: Problem, lam: Array, theta: Array, steps: int, history: bool) -> Descent:
-    """Its derivatives are those of the optimum, as for `solve`."""
+    """Its derivatives are those of the optimum, as for `solve`, or NaN if it ran out of steps."""
     width = fits_at_once(problem)
     found = in_turns(
         partial(_descend, steps=steps, history=history),
@@ -82,6 +116,9 @@ def descend(problem: Problem, lam: Array, theta: Array, steps: int, history: boo
     valid, joined = status != Status.INVALID_INPUT, problem.penalty.traits.joint
     ends = jnp.where(valid, found.theta, jnp.nan)
     thetas, cost = differentiable(ends, found.cost.sum((1, 2)), problem, lam[None])
+    cut_short = ((found.code == Status.MAX_STEPS) & (found.steps > steps)).any()
+    thetas = _if_at_optimum(thetas, theta, cut_short)
+    cost = _if_at_optimum(cost, theta, cut_short)
     above = jnp.asarray(found.history)[0, : 1 if joined else None, 1:].sum(0)
     return Descent(
         theta=problem.to_user_layout(thetas[0]),

@@ -32,7 +32,9 @@ def _residual(problem: ScaledProblem, m: int, theta: Array) -> Array:
         build = methods(problem, Setting(rows=m, fits=1, compiled=True), batch=1)[0].build
     loss, gradient, hessians = problem.loss.evaluate(theta, None if elastic else zero)
     point = Point(theta, cost=loss, gradient=gradient, damping=zero, hessians=hessians)
-    step = newton_step(problem, build(problem, point), point, running=zero == 0, steps=zero)
+    hessian = build(problem, point)
+    problem = problem.under_curvature(hessian.diagonal)
+    step = newton_step(problem, hessian, point, running=zero == 0, steps=zero)
     return jnp.maximum(problem.relative(step.direction, theta), step.floor)
 
 

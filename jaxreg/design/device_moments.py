@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxreg.design.block import Block
 from jaxreg.design.device import DeviceRows, on_each_device
+from jaxreg.design.magnitudes import magnitude_sums, sample_stride
 from jaxreg.design.moments import Moments, block_moments
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Gram, Spread, Standardization
@@ -61,6 +62,24 @@ def summarize(rows: DeviceRows, few: bool = False) -> Summary:
     )
 
 
+def _magnitudes(block: Block) -> Array:
+    return magnitude_sums(jnp.where(block.weights[:, None] > 0, block.X.explicit()[:, 1:], 0))
+
+
+def _sampled_magnitude_sums(rows: DeviceRows) -> Array:
+    every = slice(None, None, sample_stride(*rows.shape))
+    sample = rows.pick(lambda a: a[every])
+    origin = Standardization.centring(
+        jnp.zeros(rows.shape[1], rows.y.dtype), jnp.zeros_like(rows.y[0])
+    )
+    return sum_blocks(_magnitudes, ScaledRows(sample, origin), outputs=1)
+
+
+def device_magnitudes(rows: DeviceRows) -> Array:
+    """`magnitude_sums` of a sample of the rows that have weight."""
+    return on_each_device(_sampled_magnitude_sums, rows, jax.lax.psum)
+
+
 def _products(block: Block) -> Gram:
     w, y = block.weights, block.y
     return Gram(zz=block.X.gram(w), zy=block.X.rmatvec(w[:, None] * y), yy=matmul(w, y * y))
@@ -76,4 +95,5 @@ def device_moments(rows: DeviceRows, with_gram: bool, few: bool) -> Moments:
     x, y, *_ = summarize(rows, few)
     centred = ScaledRows(rows, Standardization.centring(x.mean, jnp.zeros_like(y.mean)))
     pivot, function = jnp.concatenate([x.mean, y.mean]), partial(block_moments, with_gram=with_gram)
-    return sum_blocks(function, centred, pivot, outputs=len(y.mean), few=few)._replace(pivot=pivot)
+    sums = sum_blocks(function, centred, pivot, outputs=len(y.mean), few=few)
+    return sums._replace(pivot=pivot, magnitudes=None if with_gram else device_magnitudes(rows))

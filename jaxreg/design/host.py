@@ -63,6 +63,8 @@ class HostDesign:
             part = block_moments(self._block(rows)._replace(X=X), pivot, with_gram)
             total = part if total is None else total.plus(part)
         assert total is not None
+        if not with_gram:
+            total = total._replace(magnitudes=view.magnitudes(self.weights))
         return total if isinstance(view, DenseMatrix) else _constants_found(total, self.y.dtype)
 
     def standardized(self, scaling: Standardization) -> Self:

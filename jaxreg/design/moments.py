@@ -27,6 +27,9 @@ class Moments(NamedTuple):
     second: Array  # (n + targets,)
     xx: Array | None = None  # (n, n)
     xy: Array | None = None  # (n, targets)
+    magnitudes: Array | None = (
+        None  # (2, n) from `magnitude_sums`; least squares has no use for them
+    )
 
     @property
     def mean(self) -> Array:
@@ -36,6 +39,12 @@ class Moments(NamedTuple):
     def variance(self) -> Array:
         spread = self.second / self.weight - (self.first / self.weight) ** 2
         return namespace(spread).maximum(spread, 0)
+
+    def are_indicators(self, n: int, eps: float) -> Array:
+        """For each of X's n columns, whether it has the variance of one of zeros and ones."""
+        mean = self.mean[:n]
+        variance = self.variance[:n]
+        return abs(variance - mean * (1 - mean)) <= eps**0.5 * variance
 
     def about(self, pivot: Array) -> "Moments":
         move = self.pivot - pivot
@@ -52,7 +61,10 @@ class Moments(NamedTuple):
         """Those of some of X's n columns, and of y, without their products."""
         kept = np.append(columns, np.arange(n, len(self.pivot)))
         pivot, first, second = (a[kept] for a in (self.pivot, self.first, self.second))
-        return self._replace(pivot=pivot, first=first, second=second, xx=None, xy=None)
+        magnitudes = None if self.magnitudes is None else self.magnitudes[:, columns]
+        return self._replace(
+            pivot=pivot, first=first, second=second, xx=None, xy=None, magnitudes=magnitudes
+        )
 
     def plus(self, other: "Moments") -> "Moments":
         """With the sums of other rows about the same pivot."""

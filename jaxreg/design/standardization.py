@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.design.magnitudes import bulk_shares
 from jaxreg.design.moments import Moments
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
@@ -43,6 +44,7 @@ class Standardization(NamedTuple):
     y_centre: Array  # (targets,)
     y_spread: Array  # (targets,) root mean square of y about its mean, or 0 with no intercept
     weight: Array
+    bulk: Array | None = None  # (n + 1,) from `bulk_shares`; None if no column is heavy-tailed
 
     @classmethod
     def of(cls, moments: Moments, n: int, intercept: bool, centre_y: bool) -> "Standardization":
@@ -73,6 +75,15 @@ class Standardization(NamedTuple):
         """With no change of scale, in the columns or the weights."""
         one = np.ones(len(centre) + 1, centre.dtype)
         return cls(centre=centre, inv_scale=one, y_centre=y_centre, y_spread=one[:1], weight=one[0])
+
+    def for_heavy_tails(self, magnitudes: Array, variance: Array) -> "Standardization":
+        """With the heavy-tailed columns marked and uncentred. `magnitudes.py` says why."""
+        xp = namespace(magnitudes, variance)
+        shares = bulk_shares(magnitudes, xp.sqrt(variance))
+        if xp is np and (shares == 1).all():
+            return self
+        centre = xp.where(shares < 1, 0, self.centre)
+        return self._replace(centre=centre, bulk=xp.pad(shares, (1, 0), constant_values=1))
 
     def revived(self) -> "Standardization":
         """With a scale of 1 for constant columns, which a derivative in X must see."""

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxreg.design.host_matrix import PIECE, ExplicitMatrix, HostMatrix, Stored, densified, pieces
+from jaxreg.design.magnitudes import magnitude_sums, sample_stride
 from jaxreg.design.moments import SAMPLE, sample_pivot
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import crossproduct, matmul
@@ -96,6 +97,10 @@ class MatrixView(HostMatrix):
         """A point about which sums of squares keep their digits."""
         raise NotImplementedError
 
+    def magnitudes(self, weights: np.ndarray) -> np.ndarray:
+        """`magnitude_sums` of X as it was given."""
+        raise NotImplementedError
+
     def about(self, pivot: np.ndarray) -> HostMatrix:
         """[1, X - pivot], for the `pivot` that it gave."""
         return self.scaled(pivot, self.inv_scale)
@@ -132,6 +137,11 @@ class DenseMatrix(MatrixView):
             if (abs(sample.mean(0)) <= _FAR_FROM_ZERO * sample.std(0)).all():
                 return np.zeros(self.x.shape[1], self.x.dtype)
         return np.asarray(sample_pivot(self.x, weights))
+
+    def magnitudes(self, weights: np.ndarray) -> np.ndarray:
+        rows = np.flatnonzero(weights)
+        sample = self.x[rows[:: sample_stride(len(rows), self.shape[1])]]
+        return np.asarray(magnitude_sums(sample), float)
 
     def about(self, pivot: np.ndarray) -> HostMatrix:
         if not pivot.any():
@@ -179,7 +189,11 @@ class SparseMatrix(MatrixView):
             x.sum_duplicates()
         if max(x.nnz, m, n) < 2**31:  # products then read a quarter less
             x.indices, x.indptr = (a.astype(np.int32, copy=False) for a in (x.indices, x.indptr))
-        shift = x[:1].toarray().sum(0) * (np.bincount(x.indices, minlength=n) == m)
+        full = np.flatnonzero(np.bincount(x.indices, minlength=n) == m)
+        shift = np.zeros(n, x.dtype)
+        if m and len(full):  # about the value nearest to 0, since a wild cell would round the rest
+            sample = x[:: sample_stride(m, len(full))][:, full].toarray()
+            shift[full] = sample[abs(sample).argmin(0), np.arange(len(full))]
         if shift.any():
             x = sparse.csr_array((x.data - shift[x.indices], x.indices, x.indptr), shape=(m, n))
         # With millions of columns, even these two would count.
@@ -191,6 +205,14 @@ class SparseMatrix(MatrixView):
 
     def pivot(self, weights: np.ndarray) -> np.ndarray:
         return self.shift
+
+    def magnitudes(self, weights: np.ndarray) -> np.ndarray:
+        """A sample would miss the rare columns, so all the stored entries are read."""
+        x = self.x
+        given = x.data + self.shift[x.indices] if self.shift.any() else x.data
+        return np.asarray(
+            magnitude_sums(sparse.csr_array((given, x.indices, x.indptr), shape=x.shape))
+        )
 
     def _columns(self, columns: np.ndarray) -> sparse.csr_array:
         return self.x[:, columns]

@@ -21,7 +21,7 @@ from jaxreg.paths.regression import Regression
 from jaxreg.wording import option
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > SQUARE_LIMIT:
         raise ValueError(
             f"{option('cv', 'loo')} would need the leverages of {size:,} coefficients, and the "
@@ -34,7 +34,7 @@ class RidgeSmoother:
 
     def __init__(self, regression: Regression, lams: np.ndarray) -> None:
         self.eps, lams = regression.eps, lams / regression.moments.weight
-        _check_size(regression.penalty.size + 1)
+        check_size(regression.penalty.size + 1)
         self.live = np.flatnonzero(regression.scaling.inv_scale)
         problem = regression.scaled(from_rows=True).restricted(self.live)
         ridge = problem.penalty.l2
@@ -82,7 +82,7 @@ class OneStep:
             regression.family, target, float(regression.scaling.y_spread[target])
         )
         self.theta, lam = theta.reshape(1, classes, -1), lam / float(regression.moments.weight)
-        _check_size(len(active_entries(problem, theta, lam)))
+        check_size(len(active_entries(problem, theta, lam)))
         entries, _, _, basis = CurvatureAtFit.of(problem, theta, lam)
         # The basis for each class, on the columns in use, padded so that a device compiles little.
         own_class, columns = np.divmod(entries, self.theta.shape[-1])

@@ -23,6 +23,12 @@ class Response(NamedTuple):
     target: int | Array | None  # None is all of them
     spread: Array | float  # of that column
     weighting: Array | None = None  # each fit's column of weights, if the block has several
+    bulk: Array | None = None  # as in `Standardization`
+
+    @property
+    def keeps_small_chances(self) -> bool:
+        """Whether 1 - p must keep its digits as p nears 1, since a wild cell will multiply it."""
+        return self.bulk is not None and self.family.n_outputs > 1
 
     def weights(self, block: Block) -> Array:
         """Shaped to multiply eta."""
@@ -60,13 +66,25 @@ def _counted(values: Array, weights: Array) -> Array:
     return values if xp is np else xp.where(weights > 0, values, 0)
 
 
+def _likeliest(eta: Array) -> Array:
+    """Marks one class in each row."""
+    return eta.argmax(-1)[..., None] == np.arange(eta.shape[-1])
+
+
+def with_small_chances(response: Response, eta: Array, slope: Array) -> Array:
+    """The loss's slopes in eta sum to 0 over the classes. That gives the likeliest one's digits."""
+    if not response.keeps_small_chances:
+        return slope
+    return slope - _likeliest(eta) * slope.sum(-1, keepdims=True)
+
+
 def first_order(block: Block, response: Response, theta: Array, eta: Array) -> tuple[Array, Array]:
     """The loss and its gradient, sum_i w_i loss'(eta_i, y_i) z_i."""
     w, (loss, slope) = (
         response.weights(block),
         response.family.loss_and_gradient(eta, response.column(block.y)),
     )
-    slope = _counted(slope, w)
+    slope = _counted(with_small_chances(response, eta, slope), w)
     slope *= w
     return weighted_totals(_counted(loss, w), w[..., 0]), block.X.rmatvec(as_columns(slope))
 
@@ -93,7 +111,16 @@ def row_hessians(block: Block, response: Response, eta: Array, damping: Array) -
     def among_classes(change: Array) -> Array:
         return uncoupled * change - coupling * dot(coupling, change)
 
-    return RowHessians(diagonal, coupling, among_classes)
+    if not response.keeps_small_chances:
+        return RowHessians(diagonal, coupling, among_classes)
+    likeliest = _likeliest(eta)
+
+    def beside_likeliest(change: Array) -> Array:
+        """The loss ignores a shift of all classes, so the likeliest can be held still."""
+        product = among_classes(change - (likeliest * change).sum(-1, keepdims=True))
+        return product - likeliest * product.sum(-1, keepdims=True)
+
+    return RowHessians(diagonal, coupling, beside_likeliest)
 
 
 def hessian_product(block: Block, rows: RowHessians, v: Array) -> tuple[Array]:

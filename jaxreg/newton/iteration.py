@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxreg.linalg.arrays import Array, dot, namespace
 from jaxreg.linalg.loops import choose, chosen_lazily
-from jaxreg.newton import line_search, sharing, stopping, subproblem
+from jaxreg.newton import line_search, sharing, stopping, subproblem, wild_rows
 from jaxreg.newton.anderson import Memory
 from jaxreg.newton.hessians.protocol import Hessian
 from jaxreg.newton.methods import Method
@@ -20,7 +20,7 @@ from jaxreg.objective.penalties.elastic import stopped
 from jaxreg.objective.status import RUNNING, Status
 
 _USEFUL = 0.1  # an accelerated step must keep this share of the predicted decrease
-_MOST_DAMPED = 1e4  # how many times its own curvature damping may add to a badly fitted row
+_MOST_DAMPED = 1e4  # damping may add so many times its own curvature to a row, and more in float64
 _PATIENCE = 4  # most fits have converged by this step, and need no watching before it
 
 
@@ -31,6 +31,7 @@ class State(NamedTuple):
     first_cost: Array
     progress: Progress
     use: Use | None  # of a shared Hessian
+    spread: Array | None  # of the heavy-tailed columns, under the last Hessian
 
 
 def first_state(problem: ScaledProblem, method: Method, start: Array, stale: Array | bool) -> State:
@@ -48,6 +49,7 @@ def first_state(problem: ScaledProblem, method: Method, start: Array, stale: Arr
         first_cost=zero,
         progress=Progress(step=still, cost=outcome.cost, stalls=count, ray_steps=count),
         use=None if method.price is None else use,
+        spread=None if problem.bulk is None else still + xp.inf,
     )
 
 
@@ -100,7 +102,9 @@ def _shared_curvature(
 
 def _damped(problem: ScaledProblem, damping: Array) -> Array | float:
     """How many times too steep damping may have made a Hessian."""
-    return 1.0 if problem.family.needs_damping else 1 + _MOST_DAMPED * damping
+    if problem.family.needs_damping:
+        return 1.0
+    return 1 + max(_MOST_DAMPED, problem.eps**-0.5) * damping
 
 
 def _judged(
@@ -110,14 +114,14 @@ def _judged(
 
     Progress is only read from `fresh` steps, which a fit has found with a Hessian of its own.
     """
-    before, point, trial, first_cost, progress, _ = state
+    before, point, trial, first_cost, progress, *_ = state
     watched = (before.code == RUNNING) & (before.steps >= _PATIENCE)
     idle = chosen_lazily(
         watched, lambda: stopping.is_idle(problem, point, trial, first_cost), watched
     )
     progress = chosen_lazily(
         watched & fresh,
-        lambda: state.progress.after(problem, point.cost, trial.step, idle),
+        lambda: state.progress.after(problem, point, trial.step, idle),
         progress,
     )
     code = stopping.verdict(problem, residual, trial, progress, before.steps + 1)
@@ -159,6 +163,7 @@ def iterate(
         use, shared = sharing.refreshed(problem, point, use, shared, method.build)
         curvature = _shared_curvature(problem, method, point, use, shared)
         trial = trial._replace(length=xp.where(use.owns & ~kept, 1, trial.length))
+    problem = problem.under_curvature(curvature.hessian.diagonal)
 
     # 3. Find the next step.
     step = subproblem.newton_step(problem, curvature.hessian, point, running & ~lost, before.steps)
@@ -170,16 +175,20 @@ def iterate(
 
     # 4. Stop the fits that are done.
     floor = xp.maximum(step.floor, stopping.support_error(problem, point.theta))
+    fresh = curvature.exact & moved
+    doubt = wild_rows.residual_floor(problem, point, trial.step, state.spread, fresh)
+    floor = xp.maximum(floor, doubt)
     residual = xp.where(lost, xp.inf, xp.maximum(trial.size * curvature.understated, floor))
-    state = state._replace(point=point, trial=trial, first_cost=first_cost)
-    outcome, progress, idle = _judged(
-        problem, state, residual, curvature.exact & moved, step.singular
-    )
+    spread = None if problem.spread is None else xp.broadcast_to(problem.spread, point.theta.shape)
+    state = state._replace(point=point, trial=trial, first_cost=first_cost, spread=spread)
+    outcome, progress, idle = _judged(problem, state, residual, fresh, step.singular)
 
     # 5. Let those that fare badly ask for a new shared Hessian.
     if use is not None and method.price is not None and not method.constant:
         slow = sharing.too_slow(residual, before.residual, problem.goal, method.price)
         wants = xp.where(moved, slow | idle, ~use.owns) | problem.family.needs_damping
+        # A fit whose own Hessian needed damping is in a stretch where curvature changes quickly.
+        wants |= use.owns & (trial.damping > 0)
         use = use._replace(wants=wants)
     outcome = choose(running, outcome, before)
     return state._replace(outcome=outcome, progress=progress, use=use), shared

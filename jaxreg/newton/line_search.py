@@ -12,6 +12,7 @@ _SHORT, _OVERSHOOT = 1e-2, 0.8
 _BACKTRACK = 0.25
 _ABSURD = 10  # where curvature has faded, a step is cut to this many times the size of theta
 LEAST_DAMPING = 0.02  # after a rejected step
+_SPENT_DAMPING = 1e-4  # good steps bring it down to this, and then to 0
 
 
 def longest_step(problem: ScaledProblem, theta: Array) -> Array:
@@ -24,9 +25,10 @@ def _is_better(problem: ScaledProblem, old: Point, new: Point, trial: TrialStep)
         short, rounding = trial.length * trial.size < _SHORT, 10 * problem.eps * absolute(old.cost)
         if not problem.penalty.traits.convex:  # a part of the step may cost more than its share
             short &= trial.length == 1
-        level = (trial.decrease <= rounding) & (new.cost <= old.cost + rounding)
-        falling = dot(new.gradient, trial.step) + change <= _OVERSHOOT * trial.decrease
-        return level | (short & falling)
+        end_slope = dot(new.gradient, trial.step) + change
+        level = new.cost <= old.cost + rounding
+        harmless = level & ((trial.decrease <= rounding) | (end_slope < 0))
+        return harmless | (short & (end_slope <= _OVERSHOOT * trial.decrease))
 
     enough = new.cost <= old.cost - _ARMIJO * trial.length * trial.decrease
     finite = namespace(new.cost).isfinite(new.cost + new.gradient.sum(1, keepdims=True))
@@ -39,7 +41,7 @@ def _next_damping(problem: ScaledProblem, trial: TrialStep, moved: Array) -> Arr
     if problem.family.needs_damping:
         less = less.clip(problem.eps**0.75)
     else:
-        less *= (trial.damping >= LEAST_DAMPING) & (trial.size > _SHORT)
+        less *= (trial.damping >= _SPENT_DAMPING) & (trial.size > _SHORT)
     return namespace(moved).where(moved, less, more)
 
 

@@ -13,14 +13,19 @@ from jax.tree_util import Partial
 
 from jaxreg.design.protocol import Rows
 from jaxreg.design.standardization import Gram, Standardization
-from jaxreg.linalg.arrays import Array, largest, namespace
+from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
+from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.segments import totals
 from jaxreg.newton.derivatives import Response, first_order
 from jaxreg.newton.losses import GramLoss, Loss, RowLoss
-from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.families import BaseFamily, Gaussian
 from jaxreg.objective.penalties import PenaltyTerm
-from jaxreg.objective.penalties.elastic import unbounded
+from jaxreg.objective.penalties.elastic import least_norm, unbounded
 from jaxreg.objective.status import Tolerances, error_scale
+
+# Heavy-tailed columns with larger effects than this cancel one another in their wild rows. Such
+# effects must not loosen the tolerance of the other coefficients.
+_MOST_EFFECT = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +43,12 @@ class ScaledProblem:
     entries: Array  # each one's place among all the coefficients
     is_slope: Array
     inv_scale: Array
+    bulk: Array | None  # each entry's, as in `Standardization`
     width: int  # the columns of X, and one for the intercept
     unit: Array  # a change in eta that counts as large
     rows: Array | int  # those with weight
     eps: float  # the rounding error of the products with X
+    spread: Array | None = None  # for each fit and entry; see `under_curvature`
 
     @property
     def size(self) -> int:
@@ -69,7 +76,9 @@ class ScaledProblem:
         lam, live, slack = (
             a if len(a) == 1 else a[fits] for a in (self.lam, self.live, self.slack)
         )
-        return replace(self, loss=self.loss.select(fits), lam=lam, live=live, slack=slack)
+        spread = self.spread if self.spread is None or len(self.spread) == 1 else self.spread[fits]
+        loss = self.loss.select(fits)
+        return replace(self, loss=loss, lam=lam, live=live, slack=slack, spread=spread)
 
     def restricted(self, chosen: Array) -> Self:
         """On a working set: some of the entries, in rising order."""
@@ -84,10 +93,41 @@ class ScaledProblem:
             entries=namespace(chosen).asarray(self.entries)[chosen],
             is_slope=namespace(chosen).asarray(self.is_slope)[chosen],
             inv_scale=self.inv_scale[chosen],
+            bulk=None if self.bulk is None else self.bulk[chosen],
         )
 
+    def under_curvature(self, diagonal: Array) -> Self:
+        """With each heavy-tailed column's `spread` among the rows that still have curvature.
+
+        It comes from the Hessian's diagonal, and falls from 1 as the wild rows drop out of that.
+        """
+        if self.bulk is None:
+            return self
+        share = ratio(diagonal, diagonal.mean(-1, keepdims=True)) ** 0.5
+        xp = namespace(share, self.bulk)
+        return replace(self, spread=xp.where(self.bulk < 1, xp.clip(share, self.bulk, 1), 1))
+
+    def effects(self, theta: Array) -> Array:
+        """How far each coefficient moves eta, in a typical row that has curvature."""
+        return theta if self.spread is None else theta * self.spread
+
+    def per_effect(self, gradient: Array) -> Array:
+        """A gradient in theta, as one in its `effects`."""
+        return gradient if self.spread is None else gradient / self.spread
+
     def error_scale(self, theta: Array) -> Array:
-        return error_scale(theta, self.is_slope, self.unit, self.eps)
+        """What each coefficient's error is measured against. For most it is the largest effect.
+
+        The slope of a heavy-tailed column may be many powers of ten larger, and then is its own.
+        """
+        if self.bulk is None:
+            return error_scale(theta, self.is_slope, self.unit, self.eps)
+        xp = namespace(theta, self.bulk)
+        size = absolute(theta)
+        effects = self.effects(size)
+        effects = xp.where(self.bulk < 1, xp.minimum(effects, _MOST_EFFECT), effects)
+        usual = error_scale(effects, self.is_slope, self.unit, self.eps)
+        return xp.clip(size, usual, self.per_effect(usual))
 
     def relative(self, step: Array, theta: Array) -> Array:
         """The size of each step, as the stopping rule measures it."""
@@ -114,9 +154,18 @@ class ScaledProblem:
         """With curvature along the common shifts, so that they do not pass for collinearity."""
         if self.family.n_outputs == 1:
             return hessians
-        column, level = self.entries % self.width, hessians.trace(0, -2, -1) / self.size
+        column = self.entries % self.width
         together = (column[:, None] == column) & self.shiftable().all(0)
-        return hessians + together * (level / self.family.n_outputs)[..., None, None]
+        level = self.shift_curvature(diagonal_of(hessians))
+        return hessians + together * level[..., None] / self.family.n_outputs
+
+    def shift_curvature(self, diagonal: Array) -> Array:
+        """What to lend each column's common shift. It must not drown the column's own."""
+        level = diagonal.mean(-1, keepdims=True)
+        if self.bulk is None:
+            return level
+        own = totals(diagonal, self.entries % self.width, self.width) / self.family.n_outputs
+        return namespace(own, self.bulk).where(self.bulk < 1, own + self.bulk**2 * level, level)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +198,8 @@ class ScaledData:
         width, own = len(self.scaling.inv_scale), slice(None) if target is None else target
 
         def from_rows() -> RowLoss:
-            response = Response(self.family, target, spread=self.scaling.y_spread[own].max())
+            spread = self.scaling.y_spread[own].max()
+            response = Response(self.family, target, spread=spread, bulk=self.scaling.bulk)
             formula = self.formula or Partial(first_order)
             return RowLoss(
                 rows=self.read(), response=response, formula=formula, classes=classes, width=width
@@ -163,6 +213,10 @@ class ScaledData:
         return GramLoss(
             gram=gram, from_rows=from_rows, first_order=rows, classes=classes, width=width
         )
+
+    def squares(self) -> ScaledProblem:
+        """Least squares on the same columns, which shows how they depend on one another."""
+        return replace(self, family=Gaussian(), penalty=least_norm(self.penalty)).problem()
 
     def problem(self, target: int | Array = 0) -> ScaledProblem:
         """At lam 0, until it is put `at` others."""
@@ -183,6 +237,7 @@ class ScaledData:
             entries=entries,
             is_slope=entries % width > 0,
             inv_scale=inv_scale,
+            bulk=None if scaling.bulk is None else xp.tile(scaling.bulk, classes),
             width=width,
             unit=self.family.unit(scaling.y_spread[own].max()),
             rows=self.rows,

@@ -45,7 +45,13 @@ class Shared(NamedTuple):
         unheld = (
             problem.is_slope & (theta != 0) & (problem.penalty.gradient(theta, problem.lam) == 0)
         )
-        fading = xp.exp((largest(drift * unheld) / _FADING_DRIFT).clip(max=-math.log(problem.eps)))
+        fading = xp.exp((drift / _FADING_DRIFT).clip(max=-math.log(problem.eps)))
+        if problem.bulk is None:
+            fading = largest(xp.where(unheld, fading, 1))
+        else:  # No penalty holds a column's wild rows, but its typical values keep their share.
+            spread = problem.under_curvature(self.hessian.diagonal).effects(xp.ones_like(theta))
+            of_wild_rows = xp.minimum(fading, (spread / problem.bulk) ** 2)
+            fading = largest(xp.where(unheld, fading, of_wild_rows))
         return xp.minimum(by_lam, 1 + (largest(drift) / _SMALL_DRIFT) ** 2) * fading
 
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace
+from jaxreg.linalg.arrays import Array, absolute, any_in_row, dot, largest, namespace
+from jaxreg.newton import wild_rows
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point, TrialStep
 from jaxreg.objective.status import RUNNING, SEPARABLE, Status
@@ -25,32 +26,51 @@ class Progress(NamedTuple):
     stalls: Array
     ray_steps: Array
 
-    def after(self, problem: ScaledProblem, cost: Array, step: Array, idle: Array) -> "Progress":
-        size, before = dot(step, step) ** 0.5, dot(self.step, self.step) ** 0.5
-        shrank = size < _SAME_SIZE * before
-        on_ray = idle & ~shrank & (dot(step, self.step) > _SAME_DIRECTION * size * before)
-        fell = self.cost - cost > 100 * problem.eps * absolute(cost)
+    def after(self, problem: ScaledProblem, point: Point, step: Array, idle: Array) -> "Progress":
+        """Near an optimum Newton's steps shrink quickly.
+
+        While they drive some rows' loss towards 0, they keep their length and their direction. On
+        separable data that never ends (Albert and Anderson, 1984).
+        """
+        size = dot(step, step) ** 0.5
+        size_before = dot(self.step, self.step) ** 0.5
+        shrank = size < _SAME_SIZE * size_before
+        steady = ~shrank & (dot(step, self.step) > _SAME_DIRECTION * size * size_before)
+        advances = steady & (problem.relative(step, point.theta) > problem.tolerances.tol)
+        fell = self.cost - point.cost > 100 * problem.eps * absolute(point.cost)
         return Progress(
             step=step,
-            cost=cost,
-            stalls=(self.stalls + 1) * ~(fell | shrank | on_ray),
-            ray_steps=(self.ray_steps + 1) * on_ray,
+            cost=point.cost,
+            stalls=(self.stalls + 1) * ~(fell | shrank | advances),
+            ray_steps=(self.ray_steps + 1) * (steady & idle),
         )
+
+
+def _is_resisted(problem: ScaledProblem, point: Point, step: Array, decrease: Array) -> Array:
+    """Whether the penalty will end a ray along this step."""
+    penalty, traits = problem.penalty, problem.penalty.traits
+    # Other coefficients adjust by about as much as the step gains, and are no part of the ray.
+    effects = absolute(problem.effects(step))
+    ray = step * (effects > problem.eps**0.33 * largest(effects))
+    resistance = absolute(penalty.change(point.theta, ray, problem.lam))[:, None]
+    if traits.selects:  # where one coefficient gives way to another, a kink ends the ray
+        resistance += dot(absolute(penalty.gradient(point.theta, problem.lam)), absolute(ray))
+    resisted = resistance > _RESISTED * absolute(decrease)
+    if traits.elastic or (traits.selects and traits.convex):
+        # These grow without end in every slope that they penalize, however small lam is.
+        held = penalty.penalized & (problem.lam > 0)
+        resisted |= any_in_row(held & (ray != 0))
+    return resisted
 
 
 def is_idle(problem: ScaledProblem, point: Point, trial: TrialStep, first_cost: Array) -> Array:
     """Whether a step that no penalty resists gains next to nothing, as with separable classes."""
-    penalty, step = problem.penalty, trial.step
-    negligible = (
-        trial.decrease < problem.eps ** (0.75 if penalty.traits.ridge else 0.5) * first_cost
-    )
-    idle = negligible & (trial.size > problem.tolerances.tol) & (not problem.family.shift_invariant)
-    # Other coefficients adjust by about as much as the step gains, and are no part of the ray.
-    ray = step * (absolute(step) > problem.eps**0.33 * largest(step))
-    resistance = absolute(penalty.change(point.theta, ray, problem.lam))[:, None]
-    if penalty.traits.selects:  # where one coefficient gives way to another, a kink ends the ray
-        resistance += dot(absolute(penalty.gradient(point.theta, problem.lam)), absolute(ray))
-    return idle & (resistance <= _RESISTED * absolute(trial.decrease))
+    share = problem.eps ** (0.75 if problem.penalty.traits.ridge else 0.5)
+    negligible = trial.decrease < share * first_cost
+    step = wild_rows.without_their_part(problem, trial.step)
+    large = problem.relative(step, point.theta) > problem.tolerances.tol
+    resisted = _is_resisted(problem, point, trial.step, trial.decrease)
+    return negligible & large & ~resisted & (not problem.family.shift_invariant)
 
 
 def support_error(problem: ScaledProblem, theta: Array) -> Array | float:
@@ -61,7 +81,8 @@ def support_error(problem: ScaledProblem, theta: Array) -> Array | float:
     penalty, xp = problem.penalty, namespace(theta)
     if not penalty.traits.selects or problem.eps <= np.finfo(float).eps:
         return 0.0
-    firmness = problem.lam * (penalty.kink + penalty.l2 * largest(theta))
+    theta = problem.effects(theta)
+    firmness = problem.lam * (problem.per_effect(penalty.kink) + penalty.l2 * largest(theta))
     crowded = 2 * (theta != 0).sum(1, keepdims=True) > problem.rows
     least = xp.where(crowded & (problem.lam * penalty.kink > 0), firmness, np.inf)
     return (
@@ -89,7 +110,9 @@ def last_step(problem: ScaledProblem, theta: Array, step: Array) -> Array:
     xp, end, penalty = namespace(theta), theta + step, problem.penalty
     if penalty.traits.selects:
         # At a lam where a coefficient is about to enter, rounding must not let it in.
-        error = xp.minimum(absolute(step) / 4, problem.tolerances.inner_tol * problem.unit)
-        error = largest(error + 16 * problem.eps * (absolute(end) + problem.unit))
+        error = absolute(problem.effects(step)) / 4
+        error = xp.minimum(error, problem.tolerances.inner_tol * problem.unit)
+        rounding = 16 * problem.eps * (absolute(problem.effects(end)) + problem.unit)
+        error = largest(error + rounding)
         end = xp.where((absolute(end) <= error) & (problem.lam * penalty.kink > 0), 0, end)
     return penalty.clip(end)

@@ -65,10 +65,8 @@ class _Model(NamedTuple):
     def violations(self, place: _Place) -> tuple[Array, Array]:
         """The largest among the coefficients in use, and among those at a kink."""
         penalty, lam = self.problem.penalty, self.problem.lam
-        slope, active = (
-            self.problem.live * penalty.violation(*place, lam),
-            penalty.active(place.x, lam),
-        )
+        slope = self.problem.per_effect(self.problem.live * penalty.violation(*place, lam))
+        active = penalty.active(place.x, lam)
         return largest(slope * active), largest(slope * ~active)
 
 
@@ -115,20 +113,27 @@ def _projected_search(model: _Model, place: _Place, step: Array) -> tuple[_Place
     return end.place, first <= end.length
 
 
+def _system(problem: ScaledProblem, place: _Place, free: Array, noise: Array) -> NewtonSystem:
+    rhs = -problem.penalty.violation(*place, problem.lam) * free
+    each = problem.effects(namespace(rhs, noise).broadcast_to(noise, rhs.shape))
+    return NewtonSystem(*place, free=free, rhs=rhs, noise=each)
+
+
 def _one_round(model: _Model, last: _Round) -> _Round:
     xp, (problem, hessian, noise, scale) = namespace(*last.place), model
     penalty, place = problem.penalty, last.place
     if penalty.traits.kinked:
         place = _proximal_step(model, place, last.going & last.proximal)
     free = penalty.active(place.x, problem.lam) & problem.live & last.going
-    rhs = -penalty.violation(*place, problem.lam) * free
-    step = hessian.solve(problem, NewtonSystem(*place, free=free, rhs=rhs, noise=noise))
+    system = _system(problem, place, free, noise)
+    step = hessian.solve(problem, system)
     end, blocked = _projected_search(model, place, step.direction)
 
     inside, outside = model.violations(end)
     settled = ~blocked & ~(outside > xp.maximum(2 * inside, noise))
     if not penalty.traits.elastic:
-        settled &= ~(inside > xp.maximum(_FORCING * largest(rhs), noise))
+        before = largest(problem.per_effect(system.rhs))
+        settled &= ~(inside > xp.maximum(_FORCING * before, noise))
     size = largest((absolute(place.x - last.place.x) + absolute(step.direction)) / scale)
     done = settled | (~last.blocked & ~(size > _MARGIN * problem.goal)) | xp.isnan(step.floor)
     return _Round(
@@ -161,7 +166,7 @@ def _round_of_those_going(model: _Model, last: _Round) -> _Round:
 
 def _noise(problem: ScaledProblem, theta: Array, level: Array | float) -> Array:
     """float64's rounding in a gradient. float32's must show as a residual, and not be hidden."""
-    size = problem.unit + absolute(theta).sum(1, keepdims=True)
+    size = problem.unit + absolute(problem.effects(theta)).sum(1, keepdims=True)
     return 4 * float(np.finfo(float).eps) * level**0.5 * size
 
 
@@ -172,10 +177,8 @@ def newton_step(
     noise = _noise(problem, point.theta, level=hessian.diagonal.mean(1, keepdims=True))
     if not problem.penalty.traits.ridge:
         return _by_rounds(problem, cast(Multiplying, hessian), point, running, steps, noise)
-    free = problem.live & running
-    rhs = -problem.penalty.violation(point.theta, point.gradient, problem.lam) * free
-    system = NewtonSystem(point.theta, point.gradient, free=free, rhs=rhs, noise=noise)
-    return hessian.solve(problem, system)
+    place = _Place(point.theta, point.gradient)
+    return hessian.solve(problem, _system(problem, place, problem.live & running, noise))
 
 
 def _by_rounds(

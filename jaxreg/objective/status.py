@@ -23,6 +23,10 @@ class Status(IntEnum):
 RUNNING = -1
 SEPARABLE = 5  # a second cause of ILL_POSED: the cost falls for ever along some ray
 
+# Most fits take ten steps, and nearly separable classes some hundreds. One that has ceased to gain
+# ends by itself, so this is seldom reached.
+_MAX_STEPS = 1000
+
 
 def status_of(code: Array) -> Array:
     return code - (code == SEPARABLE).astype(code.dtype) * (SEPARABLE - int(Status.ILL_POSED))
@@ -49,7 +53,7 @@ class Tolerances(NamedTuple):
         return cls(
             tol=tol,
             inner_tol=tol * ((1.0 if path else 0.01) if double else 0.1),
-            max_steps=(1000 if path else 200) if max_steps is None else max_steps,
+            max_steps=_MAX_STEPS if max_steps is None else max_steps,
         )
 
 

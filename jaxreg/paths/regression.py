@@ -16,8 +16,8 @@ from jaxreg.linalg.segments import scattered
 from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.newton.row_span import RowSpan
-from jaxreg.objective.families import BaseFamily, Gaussian
-from jaxreg.objective.penalties.elastic import PenaltyTerm, least_norm
+from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.penalties.elastic import PenaltyTerm
 from jaxreg.objective.status import Tolerances
 from jaxreg.paths import ties
 from jaxreg.paths.plan import Plan, make_plan
@@ -75,6 +75,9 @@ class Regression:
         """A loss that couples the rows ignores a shift in eta, so its columns are centred too."""
         centred, centre_y = self.intercept or self.family.couples_rows, self.family.shift_invariant
         scaling = Standardization.of(self.moments, self.penalty.size, centred, centre_y)
+        if not self.family.shift_invariant and self.moments.magnitudes is not None:
+            variance = self.moments.variance[: self.penalty.size]
+            scaling = scaling.for_heavy_tails(self.moments.magnitudes, variance)
         scaling = scaling.revived() if self.penalty.traits.moves_constant_columns else scaling
         inv_scale = np.array(scaling.inv_scale)
         inv_scale[0], inv_scale[self.held + 1] = self.intercept, 0
@@ -90,8 +93,15 @@ class Regression:
         return self.scaling.gram(self.moments)
 
     @cached_property
+    def _read(self) -> Callable[[], Design]:
+        """The cached problems hold this function, so it must not hold this object in turn."""
+        design = self.design
+        scaling = self.scaling
+        return cache(lambda: design().standardized(scaling))
+
+    @property
     def scaled_design(self) -> Design:
-        return self.design().standardized(self.scaling)
+        return self._read()
 
     def data(self, from_rows: bool = False) -> ScaledData:
         mean, moments = self.moments.mean[self.penalty.size :], self.moments
@@ -99,7 +109,7 @@ class Regression:
         if self.intercept and not self.family.shift_invariant:
             null = self.family.null_intercept(mean, moments.offset / moments.weight)
         return ScaledData(
-            read=lambda: self.scaled_design,
+            read=self._read,
             gram=self.gram if self.plan.gram and not from_rows else None,
             scaling=self.scaling,
             family=self.family,
@@ -126,14 +136,15 @@ class Regression:
 
     @cached_property
     def squares(self) -> ScaledProblem:
-        """Least squares on the same columns, which shows how they depend on one another."""
-        return replace(self.data(), family=Gaussian(), penalty=least_norm(self.penalty)).problem()
+        return self.data().squares()
 
     @cached_property
     def duplicates(self) -> np.ndarray:
         n, scaling = self.penalty.size, self.scaling
         square = self.moments.variance[:n] + (self.moments.mean[:n] - scaling.centre) ** 2
         spread = np.append(0, square**0.5) * scaling.inv_scale
+        if scaling.bulk is not None:  # columns that share a wild row differ by less than rounding
+            spread = spread * (scaling.bulk > self.eps**0.5)
         return ties.duplicate_columns(self.squares, self.scaled_penalty, spread)
 
     def free_entries(self, lams: np.ndarray) -> np.ndarray:
@@ -152,23 +163,29 @@ class Regression:
         design = self.design().for_fits(factors)
         return replace(self, design=lambda: design, moments=design.moments(self.plan.gram))
 
-    @cached_property
+    @property
     def reduced(self) -> tuple["Regression", RowSpan | LiveColumns | None]:
         """The same fitted values from fewer columns, where the data allow that."""
+        # If the cache held this object itself, X would live on until a full garbage collection.
+        return self._narrower or (self, None)
+
+    @cached_property
+    def _narrower(self) -> tuple["Regression", RowSpan | LiveColumns] | None:
         plan, traits, n = self.plan, self.penalty.traits, self.penalty.size
         if plan.compress and traits.ridge:
             return self.compressed
         sparse = plan.shape.stored is not None and plan.place == "host" and not plan.streamed
         if not (sparse and traits.elastic) or traits.bounded or plan.gram:
-            return self, None
+            return None
         live = (self.moments.second[:n] != 0) | (self.moments.pivot[:n] != 0)
         live[self.held] = False
         if not 0 < 2 * np.count_nonzero(live) < n:  # as with hashed words, most may be empty
-            return self, None
+            return None
         columns = np.flatnonzero(live)
+        design = self.design
         narrow = replace(
             self,
-            design=cache(lambda: self.design().take(columns)),
+            design=cache(lambda: design().take(columns)),
             moments=self.moments.take(columns, n),
             penalty=self.penalty.take(columns),
             held=self.held[:0],

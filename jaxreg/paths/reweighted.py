@@ -8,7 +8,7 @@ On small tables they share Python's time, and on tall ones each pass and one Hes
 
 from dataclasses import replace
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -55,6 +55,15 @@ def _gram_products(block: Block, v: Array) -> tuple[Array]:
     return (block.X.rmatvec(block.weights * block.X.matvec(v)),)
 
 
+class _Weighted(NamedTuple):
+    """The rows under each fit's weights. The arrays have a row for each fit."""
+
+    rows: Design
+    scale: np.ndarray  # of each column, or 0 if that is constant
+    total: np.ndarray  # of the weights
+    unsure: Array  # whether a column that seems constant may not be
+
+
 class Reweighted:
     """At falling lams. A column is `standardized` if its penalty follows its sd in a fit's rows."""
 
@@ -88,7 +97,7 @@ class Reweighted:
     ) -> list[Fits]:
         """For each row of `factors`, which multiplies the weights. They may start at `full`."""
         regression, classes = self.regression, self.problem.loss.classes
-        rows, own, total = self._weighted(factors)
+        rows, own, total, unsure = self._weighted(factors)
         scale = np.tile(own, classes)[:, self.problem.entries]
         problem = self._batch(factors / total[:, None], scale, slack)
         lams = self.lams[:, None] / (total * regression.moments.weight)
@@ -106,7 +115,7 @@ class Reweighted:
         lost = self._have_lost_a_direction(rows, total, (own > 0) & in_play, lams.min())
         if start is not None and solver is not None and not regression.family.quadratic:
             lost |= self._have_moved_far(rows, theta[0], start)
-        code = np.asarray(final_code(found.code, found.singular | lost))
+        code = np.asarray(final_code(found.code, found.singular | lost | unsure))
         theta = restored_in_place(regression, theta.reshape(lams.size, classes, -1))
         theta = theta.reshape(*lams.shape, classes, -1)
         return [
@@ -128,8 +137,7 @@ class Reweighted:
             self.problem, loss=loss, live=scale > 0, slack=slack[:, None], tolerances=limits
         )
 
-    def _weighted(self, factors: np.ndarray) -> tuple[Design, np.ndarray, np.ndarray]:
-        """The rows; each fit's scale for each column, or 0 if that is constant; and its weight."""
+    def _weighted(self, factors: np.ndarray) -> _Weighted:
         regression, inv_scale = self.regression, self.regression.scaling.inv_scale
         rows = regression.scaled_design.for_fits(factors)
         total, first, second = rows.sum(_column_sums, outputs=len(factors))
@@ -139,7 +147,15 @@ class Reweighted:
         varies = variance > regression.eps**0.5 * square
         scale = np.where(self.standardized & varies, whole / variance, 1) ** 0.5
         scale *= varies | regression.penalty.traits.moves_constant_columns
-        return rows, np.c_[np.ones(len(total)), scale], np.asarray(total)
+        # Without its wild cell, a column may vary by less than these sums can show.
+        indicators = regression.moments.are_indicators(len(whole), regression.eps)
+        hidden = ~varies & (whole > 0) & ~indicators
+        return _Weighted(
+            rows=rows,
+            scale=np.c_[np.ones(len(total)), scale],
+            total=np.asarray(total),
+            unsure=any_in_row(hidden),
+        )
 
     def _borrowing(self, full: Array) -> Solver:
         """With the full fit's Hessian. A new one would help only the fit that it is built at."""

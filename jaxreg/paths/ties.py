@@ -8,10 +8,8 @@ import numpy as np
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator, dot
 from jaxreg.linalg.cg import conjugate_gradients
 from jaxreg.linalg.pencil import Whitening
-from jaxreg.linalg.products import matmul
-from jaxreg.newton.hessians.whitened import whiten
+from jaxreg.newton import collinear
 from jaxreg.newton.problem import ScaledProblem
-from jaxreg.newton.state import Point
 from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.status import Status
 from jaxreg.paths.fits import ScaledFits
@@ -69,28 +67,6 @@ def _has_flat_direction(squares: ScaledProblem) -> bool:
     return size > eps**0.5 and dot(lost, times(lost)).item() < eps**0.7 * size
 
 
-def _whitening(squares: ScaledProblem) -> Whitening:
-    origin = np.zeros(squares.size)
-    return whiten(squares, Point.with_hessian(origin[None], squares.loss.hessian(origin)))
-
-
-def _unresolved(problem: ScaledProblem, columns: Whitening, found: ScaledFits) -> ScaledFits:
-    """A plain Cholesky factor takes nearly collinear columns for collinear, and hides its error."""
-    error = problem.eps * float((columns.basis**2).sum(0).max())
-    if problem.penalty.traits.ridge or error <= problem.tolerances.tol * problem.slack.max():
-        return found
-    code = np.where(found.code == Status.CONVERGED, Status.MAX_STEPS, found.code)
-    return found._replace(residual=np.maximum(found.residual, error), code=code)
-
-
-def _movable(problem: ScaledProblem, theta: Array) -> Array:
-    """The coefficients that no bound holds with any force."""
-    gradient = problem.loss.evaluate(theta[None]).gradient[0]
-    slack = abs(gradient) <= problem.tolerances.tol * problem.error_scale(theta).min()
-    lower, upper = (problem.penalty.clip(theta + side) for side in (-np.inf, np.inf))
-    return problem.penalty.active(theta, 0.0) | (slack & (lower < upper))
-
-
 def with_least_norm(
     squares: Callable[[], ScaledProblem], problem: ScaledProblem, in_force: bool, found: ScaledFits
 ) -> ScaledFits:
@@ -98,7 +74,7 @@ def with_least_norm(
 
     With too many such columns to factor, they stay where they are.
     """
-    free = np.asarray(problem.live[0] & ~(problem.penalty.penalized & in_force))[: problem.width]
+    free = np.asarray(collinear.free_columns(problem, in_force))
     if free[1:].sum() < 2:
         return found
     if free.sum() > SQUARE_LIMIT:
@@ -106,25 +82,26 @@ def with_least_norm(
         return found._replace(singular=found.singular | flat)
 
     @cache
-    def whitening(columns: bytes) -> Whitening:
-        return _whitening(squares().restricted(np.flatnonzero(np.frombuffer(columns, bool))))
+    def whitening(marks: bytes) -> Whitening:
+        return collinear.whitening(squares().restricted(np.flatnonzero(np.frombuffer(marks, bool))))
 
-    def excess(chosen: np.ndarray) -> Array | None:
-        """See `Whitening`. None if the columns are not collinear."""
-        collinear = chosen[1:].sum() > 1 and whitening(chosen.tobytes()).singular
-        return whitening(chosen.tobytes()).excess if collinear else None
+    def are_collinear(chosen: np.ndarray) -> bool:
+        return bool(chosen[1:].sum() > 1 and whitening(chosen.tobytes()).singular)
 
-    if not problem.penalty.traits.bounded:  # a bound may hold such columns
-        found = _unresolved(problem, whitening(free.tobytes()), found)
-    thetas, singular = np.array(found.theta), np.array(found.singular)
+    traits = problem.penalty.traits
+    if not (traits.bounded or traits.ridge):  # a bound may hold nearly collinear columns
+        columns = whitening(free.tobytes())
+        residual, code = collinear.with_hidden_error(problem, columns, found.residual, found.code)
+        found = found._replace(residual=np.asarray(residual), code=np.asarray(code))
+    if not are_collinear(free):
+        return found
+    thetas = np.array(found.theta)
+    singular = np.array(found.singular)
     for at in np.flatnonzero(found.code == Status.CONVERGED):
-        theta, own = thetas[at, 0], free
-        if problem.penalty.traits.bounded and excess(free) is not None:
-            own = free & np.reshape(_movable(problem, theta), (-1, len(free))).all(0)
-        if (along := excess(own)) is not None:
-            moved, singular[at] = theta.reshape(-1, len(free)).copy(), True
-            moved[:, own] -= matmul(moved[:, own], along.T)
-            inside = problem.penalty.clip(moved.ravel())
-            if np.allclose(inside, moved.ravel(), 0, problem.eps**0.75 * abs(theta).max()):
-                theta[:] = inside
+        theta = thetas[at, 0]
+        chosen = free & collinear.movable_columns(problem, theta) if traits.bounded else free
+        if are_collinear(chosen):
+            excess = whitening(chosen.tobytes()).excess
+            theta[:] = collinear.of_least_norm(problem, theta, np.flatnonzero(chosen), excess)
+            singular[at] = True
     return found._replace(theta=thetas, singular=singular)

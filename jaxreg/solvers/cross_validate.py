@@ -25,7 +25,8 @@ from jaxreg.objective.status import Status, Tolerances
 from jaxreg.parameters import documented
 from jaxreg.solvers import leave_one_out
 from jaxreg.solvers.results import Scores
-from jaxreg.solvers.solve import may_vanish, solutions
+from jaxreg.solvers.solve import solutions
+from jaxreg.solvers.unpenalized import Unpenalized
 
 _COPIES = 8  # of X and of the predictions, that a fold holds
 
@@ -143,10 +144,10 @@ def _with_weights(call: _Call, weights: Array) -> Problem:
     return replace(problem, rows=rows, family=family, weighted=True)
 
 
-def _one_fold(call: _Call, metric: Metric, vanishes: bool, held: Array) -> _Score:
+def _one_fold(call: _Call, metric: Metric, unpenalized: Unpenalized, held: Array) -> _Score:
     clean, weights = call.problem.without_junk(), call.problem.folded().rows.weights
     trained, weights = _with_weights(call, weights * ~held), weights * held
-    fits = solutions(trained, call.lams, call.limits, vanishes)
+    fits = solutions(trained, call.lams, call.limits, unpenalized)
 
     def score(theta: Array) -> tuple[Array, Array]:
         eta = _predictor(clean, theta)
@@ -162,9 +163,9 @@ def _one_fold(call: _Call, metric: Metric, vanishes: bool, held: Array) -> _Scor
     return _Score(weights.sum(), *jax.vmap(score)(fits.theta), status=fits.status)
 
 
-def _left_out(call: _Call, metric: Metric, vanishes: bool) -> _Score:
+def _left_out(call: _Call, metric: Metric, unpenalized: Unpenalized) -> _Score:
     fits, clean = (
-        solutions(call.problem, call.lams, call.limits, vanishes),
+        solutions(call.problem, call.lams, call.limits, unpenalized),
         call.problem.without_junk(),
     )
     weights, by_band = clean.rows.weights, call.lams.shape[1] > 1
@@ -187,14 +188,16 @@ def _left_out(call: _Call, metric: Metric, vanishes: bool) -> _Score:
     return _Score(weight=weights.sum(), mean=mean, se=se, status=status)
 
 
-@kernel("metric", "per_target", "vanishes")
-def _cross_validate(call: _Call, metric: Metric, per_target: bool, vanishes: bool) -> Scores:
+@kernel("metric", "per_target", "unpenalized")
+def _cross_validate(
+    call: _Call, metric: Metric, per_target: bool, unpenalized: Unpenalized
+) -> Scores:
     problem = call.problem
     if call.held_out is None:
-        found = jax.tree.map(lambda a: a[None], _left_out(call, metric, vanishes))
+        found = jax.tree.map(lambda a: a[None], _left_out(call, metric, unpenalized))
     else:
         (m, n), outputs = problem.rows.shape, len(call.lams) * problem.rows.y.shape[1]
-        one = partial(_one_fold, call, metric, vanishes)
+        one = partial(_one_fold, call, metric, unpenalized)
         found = map_in_chunks(
             one, call.held_out, room_for(_COPIES * m * (n + outputs), problem.dtype)
         )
@@ -278,4 +281,4 @@ def cross_validate(
         held_out=held_out,
         coupled=coupled,
     )
-    return _cross_validate(call, rule, bool(per_target), may_vanish(problem, lams))
+    return _cross_validate(call, rule, bool(per_target), Unpenalized.of(problem, lams))

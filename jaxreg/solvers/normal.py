@@ -23,6 +23,7 @@ from jaxreg.solvers.implicit import differentiable
 from jaxreg.solvers.memory import fits_at_once
 from jaxreg.solvers.routes import optimum
 from jaxreg.solvers.scaling import for_solving
+from jaxreg.solvers.unpenalized import Unpenalized
 
 # The plain solve is kept if rounding can leave no more than this relative error in it.
 _WELL_CONDITIONED = 1e-4
@@ -50,7 +51,7 @@ def _plain(data: ScaledData, lam: Array) -> tuple[Array, Array]:
     return theta - step, jnp.where(growth.max() * data.eps < _WELL_CONDITIONED, residual, jnp.inf)
 
 
-def _plain_or_whitened(data: ScaledData, m: int, lam: Array, warm_start: None) -> Outcome:
+def _plain_or_whitened(data: ScaledData, m: int, lam: Array, warm_start: Array | None) -> Outcome:
     data = for_solving(data, with_gram=True)
     theta, residual = _plain(data, lam[0])
     blank = Outcome.blank(theta[None])
@@ -61,7 +62,7 @@ def _plain_or_whitened(data: ScaledData, m: int, lam: Array, warm_start: None) -
 
 def _theta(call: tuple[Problem, Array]) -> Array:
     (problem, lam), limits = call, Tolerances.of(call[1].dtype, path=False)
-    found = optimum(problem, lam[None], limits, None, False, _plain_or_whitened)  # type: ignore[arg-type]
+    found = optimum(problem, lam[None], limits, None, Unpenalized(), _plain_or_whitened)
     accurate = (found.code != Status.INVALID_INPUT) & (found.residual <= 10 * limits.tol)
     return jnp.where(accurate.all(), found.theta[0], jnp.nan)
 

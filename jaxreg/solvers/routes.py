@@ -6,6 +6,7 @@ along the axes (lam, target), but for theta: (lam, target or class, n + 1).
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from jaxreg.objective.status import Status, Tolerances
 from jaxreg.solvers.driver import is_narrow
 from jaxreg.solvers.path import solve_path
 from jaxreg.solvers.scaling import for_solving, scaled
+from jaxreg.solvers.unpenalized import Unpenalized, with_least_norm
 
 # One target's fits, from its problem, its lams and any start.
 TargetSolver = Callable[[ScaledProblem, Setting, Array, Array | None], Outcome]
@@ -37,8 +39,14 @@ def is_wide(problem: Problem) -> bool:
 
 
 def each_target(
-    solver: TargetSolver, data: ScaledData, m: int, lam: Array, warm_start: Array | None
+    solver: TargetSolver,
+    data: ScaledData,
+    m: int,
+    lam: Array,
+    warm_start: Array | None,
+    free_columns: int = 0,
 ) -> Outcome:
+    """So many `free_columns` are searched for collinear ones."""
     n, selects = data.penalty.size, data.penalty.traits.selects
     gram = data.family.quadratic and (is_narrow(m, n) if selects else n < SQUARE_LIMIT)
     data, setting = for_solving(data, gram), Setting(rows=m, fits=1, gram=gram, compiled=True)
@@ -46,17 +54,23 @@ def each_target(
 
     def one(target: Array | int) -> Outcome:
         own = None if warm_start is None else warm_start.reshape(data.problems, -1)[target]
-        return solver(data.problem(target), setting, lams[:, target], own)
+        problem = data.problem(target)
+        found = solver(problem, setting, lams[:, target], own)
+        if free_columns and not data.penalty.traits.ridge:
+            return with_least_norm(data, problem, lams[:, target], found, free_columns)
+        return found
 
     if data.problems == 1:
         return jax.tree.map(lambda a: a[:, None], one(0))
     return jax.tree.map(lambda a: a.swapaxes(0, 1), jax.lax.map(one, jnp.arange(data.problems)))
 
 
-def closed_or_iterated(data: ScaledData, m: int, lam: Array, warm_start: Array | None) -> Outcome:
+def closed_or_iterated(
+    data: ScaledData, m: int, lam: Array, warm_start: Array | None, free_columns: int
+) -> Outcome:
     if data.family.quadratic and data.penalty.traits.ridge and data.penalty.size < SQUARE_LIMIT:
         return ridge.solve(for_solving(data, with_gram=True), lam, ridge.worth_mending(data, lam))
-    return each_target(solve_path, data, m, lam, warm_start)
+    return each_target(solve_path, data, m, lam, warm_start, free_columns)
 
 
 def _as_it_is(
@@ -96,15 +110,16 @@ def optimum(
     lam: Array,
     limits: Tolerances,
     warm_start: Array | None,
-    may_vanish: bool,
-    solver: Solver = closed_or_iterated,
+    unpenalized: Unpenalized,
+    solver: Solver | None = None,
 ) -> Outcome:
-    """`may_vanish` asks for the optimum of least norm wherever a kinked penalty has lam = 0."""
+    """Of many optima it gives the one of least norm, in the cases that `unpenalized` names."""
+    solver = solver or partial(closed_or_iterated, free_columns=unpenalized.some_columns)
     (data, finite), penalty, m = scaled(problem, limits), problem.penalty, problem.rows.shape[0]
     lam = jnp.where(penalty.penalized.any(), lam, 0)
     if penalty.traits.ridge:
         found = _under_ridge(solver, problem, data, lam, warm_start)
-    elif not may_vanish:
+    elif not unpenalized.all_columns:
         found = _as_it_is(solver, data, m, lam, warm_start)
     else:
         penalized = _as_it_is(solver, data, m, jnp.where(lam > 0, lam, lam.max() + 1), warm_start)

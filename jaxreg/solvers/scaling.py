@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 
 from jaxreg.design.device import DeviceRows
-from jaxreg.design.device_moments import device_gram, summarize
+from jaxreg.design.device_moments import device_gram, device_magnitudes, summarize
 from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array, epsilon
@@ -26,6 +26,9 @@ def scaled(problem: Problem, limits: Tolerances, revive: bool = False) -> tuple[
     family, rows = problem.family, fitted_rows(problem)
     x, y, offset, weight = summary = summarize(jax.lax.stop_gradient(rows))
     scaling = Standardization.from_spreads(x, y, weight, problem.intercept, family.shift_invariant)
+    if not family.shift_invariant:
+        magnitudes = device_magnitudes(jax.lax.stop_gradient(rows))
+        scaling = scaling.for_heavy_tails(magnitudes, x.variance)
     if revive or problem.penalty.traits.moves_constant_columns:
         scaling = scaling.revived()
     data = ScaledData(

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxreg.linalg.arrays import Array, is_traced
+from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.batching import in_turns, map_in_chunks
 from jaxreg.linalg.programs import kernel
 from jaxreg.newton.state import Outcome
@@ -22,16 +21,7 @@ from jaxreg.solvers.implicit import differentiable
 from jaxreg.solvers.memory import fits_at_once
 from jaxreg.solvers.results import Solution
 from jaxreg.solvers.routes import optimum
-
-
-def may_vanish(problem: Problem, lams: ArrayLike) -> bool:
-    """Whether an L1 fit may turn out unpenalized. If not, that solver need not be compiled."""
-    penalty = problem.penalty
-    if penalty.traits.ridge or penalty.traits.bounded:
-        return False
-    if is_traced((penalty, lams)):
-        return True
-    return not (np.all(np.asarray(lams)) and jax.device_get(penalty).penalized.any())
+from jaxreg.solvers.unpenalized import Unpenalized
 
 
 class _Call(NamedTuple):
@@ -41,27 +31,27 @@ class _Call(NamedTuple):
     warm_start: Array | None
 
 
-@kernel("may_vanish")
-def _checked_fits(call: _Call, may_vanish: bool) -> Outcome:
+@kernel("unpenalized")
+def _checked_fits(call: _Call, unpenalized: Unpenalized) -> Outcome:
     """Bad values get harmless stand-ins, so that they cost no time and spoil no other fit."""
     problem, lam, limits, warm_start = call
     good, sound = (lam >= 0) & (lam < jnp.inf), problem.penalty.valid()
     penalty = jax.tree.map(lambda part: jnp.where(sound, part, 0), problem.penalty)
     lam = jnp.where(good, lam, jnp.where(good, lam, 1).max())
-    fits = optimum(replace(problem.folded(), penalty=penalty), lam, limits, warm_start, may_vanish)
+    fits = optimum(replace(problem.folded(), penalty=penalty), lam, limits, warm_start, unpenalized)
     return fits._replace(
         code=jnp.where(good & problem.valid(), fits.code, int(Status.INVALID_INPUT))
     )
 
 
-@kernel("may_vanish")
-def _solve(call: _Call, may_vanish: bool) -> Solution:
+@kernel("unpenalized")
+def _solve(call: _Call, unpenalized: Unpenalized) -> Solution:
     """With a leading axis of lams."""
     problem, lam = call.problem, call.lam
     limits = jax.tree.map(lambda limit: jnp.asarray(limit, lam.dtype), call.limits)
     width = fits_at_once(problem, len(lam))
     fits = in_turns(
-        partial(_checked_fits, may_vanish=may_vanish),
+        partial(_checked_fits, unpenalized=unpenalized),
         jax.lax.stop_gradient(call._replace(limits=limits)),
         width=lambda mapped: width(mapped.problem),
     )
@@ -79,33 +69,37 @@ def _solve(call: _Call, may_vanish: bool) -> Solution:
     )
 
 
-def _solve_at(call: _Call, may_vanish: bool) -> Solution:
+def _solve_at(call: _Call, unpenalized: Unpenalized) -> Solution:
     """For one lam, as from `Problem.as_lam`."""
     problem, lam, limits, warm_start = call
     if 1 in lam.shape:
         problem, lam = problem.at(lam)
-        fits = _solve(call._replace(problem=problem, lam=lam[None]), may_vanish)
+        fits = _solve(call._replace(problem=problem, lam=lam[None]), unpenalized)
         return jax.tree.map(lambda a: a[0], fits)
 
     def one_target(target: Array) -> Solution:
         own = None if warm_start is None else warm_start[target, None]
         part = _Call(problem.for_target(target), lam[:, target, None], limits, own)
-        return _solve_at(part, may_vanish)
+        return _solve_at(part, unpenalized)
 
     fits = jax.vmap(one_target)(jnp.arange(lam.shape[1]))
     return jax.tree.map(jnp.max, fits)._replace(theta=fits.theta.T, cost=fits.cost.sum())
 
 
-_solve_one = kernel("may_vanish")(_solve_at)
+_solve_one = kernel("unpenalized")(_solve_at)
 
 
-@kernel("may_vanish")
-def solutions(problem: Problem, lams: Array, limits: Tolerances, may_vanish: bool) -> Solution:
+@kernel("unpenalized")
+def solutions(
+    problem: Problem, lams: Array, limits: Tolerances, unpenalized: Unpenalized
+) -> Solution:
     """For lams from `Problem.as_lams`. Those of groups make problems with little to share."""
     call = _Call(problem=problem, lam=lams.mT, limits=limits, warm_start=None)
     if lams.shape[1] == 1:
-        return _solve(call, may_vanish)
-    return map_in_chunks(lambda lam: _solve_at(call._replace(lam=lam), may_vanish), lams, len(lams))
+        return _solve(call, unpenalized)
+    return map_in_chunks(
+        lambda lam: _solve_at(call._replace(lam=lam), unpenalized), lams, len(lams)
+    )
 
 
 @documented(theta="A warm start, which is used if it costs less than the null model.")
@@ -138,7 +132,7 @@ def solve(
         limits=Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps),
         warm_start=None if theta is None else warm_start,
     )
-    return _solve_one(call, may_vanish(problem, lam))
+    return _solve_one(call, Unpenalized.of(problem, lam))
 
 
 @documented()
@@ -164,4 +158,4 @@ def sweep(
     """
     problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
     limits = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
-    return solutions(problem, problem.as_lams(lams), limits, may_vanish(problem, lams))
+    return solutions(problem, problem.as_lams(lams), limits, Unpenalized.of(problem, lams))

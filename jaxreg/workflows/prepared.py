@@ -243,9 +243,7 @@ class PreparedFit:
         n, asked = self.encoding.features, self.options.standardize
         if asked is not None:
             return np.full(n, asked)
-        # Only a column of zeros and ones has this variance.
-        mean, variance = self.moments.mean[:n], self.moments.variance[:n]
-        return np.asarray(abs(variance - mean * (1 - mean)) > self.eps**0.5 * variance)
+        return ~np.asarray(self.moments.are_indicators(n, self.eps))
 
     def tolerances(self, path: bool) -> Tolerances:
         return Tolerances.of(self.encoding.dtype, path, self.options.tol, self.options.max_steps)

@@ -1,13 +1,16 @@
 """Fits whose status was hard to get right."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import expit
 
 import jaxreg
 from jaxreg import ConvergenceWarning, Status
 from jaxreg.newton import subproblem
-from tests.reference import optimum, problem
+from tests.conditions import newton_error
+from tests.reference import FAMILIES, optimum, problem
 
 
 @pytest.mark.parametrize("penalty", [jaxreg.L2, jaxreg.L1, jaxreg.GroupLasso])
@@ -101,3 +104,92 @@ def test_a_free_column_that_separates_one_of_many_classes(n, classes):
     with pytest.warns(ConvergenceWarning, match="separa"):
         model = jaxreg.fit(X, y, 10, family="multinomial", penalty=penalty)
     assert model.status == Status.ILL_POSED
+
+
+@pytest.mark.parametrize("penalty", ["l2", "l1", "group"])
+@pytest.mark.parametrize("lam", [1e-6, 1e-12, 1e-18])
+def test_a_fit_with_every_slope_penalized_is_never_called_separable(lam, penalty):
+    X = problem(m=60, n=3)[0]
+    y = X[:, 0] > 0
+    model = jaxreg.fit(X, y, lam, family="binomial", penalty=penalty)
+    assert model.status == Status.CONVERGED
+    # The loss's slope is summed from the small chances, which keep their digits.
+    side = 2 * y - 1
+    pull = X.T @ (side * expit(-side * (model.intercept + X @ model.coef))) / lam
+    used = model.coef != 0
+    wanted = model.coef if penalty == "l2" else np.sign(model.coef)
+    assert_allclose(pull[used], wanted[used], rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_multinomial_lasso_with_a_full_set_of_indicators(seed):
+    """Its optimum is a flat face, along which rounding must not keep it moving."""
+    rng = np.random.default_rng(seed)
+    levels = rng.choice(4, 200, p=[0.6, 0.3, 0.08, 0.02])
+    X = np.c_[rng.normal(size=(200, 8)), np.eye(4)[levels]]
+    y = (X @ rng.normal(size=(12, 4)) + rng.gumbel(size=(200, 4))).argmax(1)
+    model = jaxreg.fit(X, y, 0.03, family="multinomial", penalty="l1")
+    assert model.status == Status.CONVERGED
+    assert newton_error(X, y, model.theta, 0.03, "multinomial", ratio=1) < 1e-6
+
+
+@pytest.mark.parametrize(("classes", "n"), [(4, 40), pytest.param(10, 64, marks=pytest.mark.slow)])
+def test_many_classes_on_rows_of_uneven_length(classes, n):
+    """Long rows that are predicted well have no curvature, and a plain Newton step flips them."""
+    rng = np.random.default_rng(0)
+    shares = np.arange(1, classes + 1) ** -1.6
+    y = rng.choice(classes, 800, p=shares / shares.sum())
+    X = (rng.normal(size=(classes, n))[y] / 2 + rng.normal(size=(800, n))) / np.arange(1, n + 1)
+    X = 5 * X @ np.linalg.qr(rng.normal(size=(n, n)))[0]
+    X *= np.exp(1.5 * rng.normal(size=(800, 1)))
+    model = jaxreg.fit(X, y, 1e-4, family="multinomial", max_steps=300)
+    assert model.status == Status.CONVERGED
+    assert newton_error(X, y, model.theta, 1e-4, "multinomial") < 1e-6
+
+
+def test_a_wide_ridge_path_down_to_no_penalty():
+    """At the last lams, a plain Cholesky factor's least pivots are mostly its own jitter."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(23, 3))[:, np.arange(69) % 3] + 0.01 * rng.normal(size=(23, 69))
+    X *= 10 ** rng.uniform(-3, 3, 69)
+    y = rng.gamma(2, 1, 23)
+    path = jaxreg.fit_path(X, y, np.geomspace(1e10, 1e-12, 60), family="gamma")
+    assert not path.status.any()
+    assert_allclose(path[59].predict(X), y, rtol=1e-6)
+
+
+FREE = np.array([0, 1, 1, 0, 0, 1])
+
+
+@pytest.mark.filterwarnings("ignore:.*not unique")
+@pytest.mark.parametrize(
+    ("name", "penalty", "lam"),
+    [
+        ("gaussian", jaxreg.L1(factor=FREE), 3.0),
+        ("binomial", jaxreg.ElasticNet(0.5, factor=FREE), 3.0),
+        pytest.param("multinomial", jaxreg.GroupLasso(factor=FREE), 3.0, marks=pytest.mark.slow),
+        ("gaussian", jaxreg.L2(lower=-5), 0.0),
+    ],
+)
+def test_both_drivers_give_collinear_free_columns_the_least_norm(name, penalty, lam, x64):
+    X, y = problem(name)
+    X[:, 3] = 2 * X[:, 0]
+    options = {"family": FAMILIES[name], "penalty": penalty}
+    model = jaxreg.fit(X, y, lam, **options)
+    solution = jaxreg.solve(X, y, lam, **options)
+    assert model.status == solution.status == Status.ILL_POSED
+    assert_allclose(solution.theta, model.theta, atol=1e-6)
+    # Of all the slopes with a given a + 2 b, these have the least a^2 + b^2.
+    assert_allclose(solution.theta[4], 2 * solution.theta[1], atol=1e-6)
+
+
+def test_collinear_free_columns_are_found_when_the_factors_are_traced():
+    X, y = problem()
+    X[:, 3] = X[:, 0]
+
+    def solve(factor):
+        return jaxreg.solve(X, y, 3.0, penalty=jaxreg.L1(factor=factor))
+
+    found = jax.vmap(solve)(np.array([FREE, [0, 0, 1, 1, 1, 1]], float))
+    assert found.status.tolist() == [Status.ILL_POSED, Status.CONVERGED]
+    assert_allclose(found.theta[0, 1], found.theta[0, 4], atol=1e-4)

@@ -164,3 +164,16 @@ def test_a_score_that_is_no_number_has_a_status():
     X, y = problem(m=40)
     X[0, 0] = np.nan
     assert cross_validate(X, y, [1.0], cv=(np.arange(40) < 9)[None]).status == Status.INVALID_INPUT
+
+
+def test_leave_one_out_of_a_group_lasso_with_more_columns_than_it_has_room_for(x64):
+    X, y = problem(m=40, n=600)
+    penalty = jaxreg.GroupLasso(np.arange(600) // 3)
+    lams = np.array([15.0])
+    theta = jaxreg.fit(X, y, lams[0], penalty=penalty).theta
+    used = np.flatnonzero(theta[1:])
+    narrow = jaxreg.GroupLasso(used // 3)
+    assert 3 < len(used) < 30
+    wide = cross_validate(X, y, lams, cv="loo", penalty=penalty)
+    only_those_in_use = cross_validate(X[:, used], y, lams, cv="loo", penalty=narrow)
+    assert_allclose(wide.mean, only_those_in_use.mean, rtol=1e-5)

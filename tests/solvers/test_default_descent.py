@@ -119,3 +119,40 @@ def test_each_fit_has_its_own_status(x64):
     assert runs.status.tolist() == expected and np.isnan(runs.theta[1]).all()
     assert run(y, 1.0, steps=2).status == Status.MAX_STEPS
     assert not run(y, 1.0, steps=0).theta.any()
+
+
+def test_a_few_newton_steps_have_no_derivative_in_their_start():
+    X, y = problem("binomial")
+
+    def adapted(start, **options):
+        run = jaxreg.gradient_descent(X, y, 1.0, family="binomial", theta=start, steps=2, **options)
+        return run.theta[1]
+
+    start = jnp.full(7, 0.1)
+    for transform in (jax.grad, jax.jacfwd, lambda f: jax.grad(jax.jit(f))):
+        with pytest.raises(TypeError, match="learning_rate="):
+            transform(adapted)(start)
+
+    def by_hand(theta):
+        for _ in range(2):
+            errors = jax.nn.sigmoid(theta[0] + X @ theta[1:]) - y
+            theta -= 0.5 * jnp.append(errors.sum(), errors @ X + theta[1:]) / len(y)
+        return theta[1]
+
+    found = jax.grad(adapted)(start, learning_rate=0.5)
+    assert_allclose(found, jax.grad(by_hand)(start), atol=1e-5)
+
+
+def test_derivatives_are_the_optimums_only_if_it_is_reached():
+    X, y = problem("binomial")
+
+    def slope(lam, start, steps):
+        run = jaxreg.gradient_descent(X, y, lam, family="binomial", theta=start, steps=steps)
+        return run.theta[1]
+
+    start = jnp.zeros(7)
+    in_lam, in_start = jax.grad(slope, (0, 1))(5.0, start, steps=1000)
+    above, below = (optimum(X, y, lam, "binomial")[1] for lam in (5.01, 4.99))
+    assert_allclose(in_lam, (above - below) / 0.02, rtol=1e-3)
+    assert not in_start.any()
+    assert np.isnan(jax.grad(slope)(5.0, start, steps=1))

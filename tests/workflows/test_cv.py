@@ -275,3 +275,10 @@ def test_a_row_that_is_never_held_out_has_no_prediction():
     model = fit_cv(X, y, cv=[(np.arange(400), np.arange(400, 500))], predictions=True)
     assert np.isnan(model.cv.predictions).tolist() == [True] * 400 + [False] * 100
     assert fit_cv(X, y).cv.predictions is None
+
+
+def test_leave_one_out_past_its_limit_is_refused_before_any_fit(monkeypatch):
+    X = problem(m=1500, n=100)[0]
+    monkeypatch.delattr("jaxreg.workflows.prepared.optimum")
+    with pytest.raises(ValueError, match="5,050 coefficients"):
+        fit_cv(X, np.arange(1500) % 50, family="multinomial", cv="loo")

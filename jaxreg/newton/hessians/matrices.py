@@ -9,7 +9,7 @@ from jaxreg.linalg import dense
 from jaxreg.linalg.arrays import Array, any_in_row, epsilon, namespace
 from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.cholesky import Factors
-from jaxreg.linalg.loops import repeat, zeros_like_result
+from jaxreg.linalg.loops import repeat
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
 from jaxreg.newton.hessians.protocol import NewtonSystem, Step, above_zero
@@ -18,11 +18,18 @@ from jaxreg.newton.state import Point
 
 _IN_CACHE = 2**17  # numbers, in the systems that the host factors at once
 _TRIES, _MORE_JITTER = 4, 100  # for a factorization that rounding has spoiled
+# A flat direction gathers the jitter of all its columns in the pivot of the last. If that column
+# has a small part in it, as a rare level does, the pivot can pass for a true one. So a pivot
+# that is this many times below its diagonal is tested.
+_DOUBTFUL_GROWTH = 1e8
 
 
 class _Attempt(NamedTuple):
     step: Step
+    again: Array
     failures: Array  # of the factorization, so far
+    compared: Array  # whether the jitter is raised, to see which pivots grow with it
+    pivots: Array  # before it was raised
 
 
 class Matrices(NamedTuple):
@@ -35,7 +42,7 @@ class Matrices(NamedTuple):
     def of(cls, problem: ScaledProblem, point: Point) -> "Matrices":
         assert point.hessians is not None
         stack = problem.pinned(point.hessians)
-        return cls(stack, diagonal=above_zero(dense.diagonal_of(stack), problem.eps))
+        return cls(stack, diagonal=above_zero(problem, dense.diagonal_of(stack)))
 
     @property
     def cheap(self) -> bool:
@@ -79,14 +86,15 @@ class Matrices(NamedTuple):
         if curvature.jacobians is not None:
             raised = self.diagonal + problem.eps**0.75 * self.diagonal.clip(1e-3)
             jacobians = curvature.jacobians(dense.masked(self.stack, free, raised))
-            return Step(dense.solve(jacobians, system.rhs), 0 * system.noise, system.noise < 0)
+            zero = xp.zeros_like(system.rhs[:, :1])
+            return Step(dense.solve(jacobians, system.rhs), floor=zero, singular=zero > 0)
         stack, bend = self.stack, curvature.diagonal
         if curvature.matrices is not None:
             bend = dense.diagonal_of(matrices := curvature.matrices())
             stack = stack + matrices
         if xp is not np or len(used := np.flatnonzero(free.any(0))) in (0, problem.size):
             return _by_cholesky(problem, stack, self.diagonal, bend, system)
-        part = system._replace(free=free[:, used], rhs=system.rhs[:, used])
+        part = NewtonSystem._make(whole[:, used] for whole in system)
         stack = stack.take(used, 1).take(used, 2)
         step = _by_cholesky(problem, stack, self.diagonal[:, used], bend[:, used], part)
         direction = np.zeros(free.shape)
@@ -99,26 +107,33 @@ def _by_cholesky(
 ) -> Step:
     """`diagonal` is the loss's, and `bend` the penalty's."""
     xp, (_, _, free, rhs, noise) = namespace(*system), system
+    traits = problem.penalty.traits
     least_jitter = 20 * problem.eps + 2 * free.shape[1] * epsilon(rhs)
 
-    def attempt(failures: Array) -> _Attempt:
+    def attempt(last: _Attempt) -> _Attempt:
         # Where the model curves down, the next try takes the penalty to be linear.
-        total = diagonal + xp.where(failures > 0, bend.clip(0), bend)
-        jitter = least_jitter * _MORE_JITTER ** (
-            failures - (not problem.penalty.traits.convex)
-        ).clip(0)
-        factors = Factors.of(stack, total, free, jitter)
+        total = diagonal + xp.where(last.failures > 0, bend.clip(0), bend)
+        raises = (last.failures - (not traits.convex)).clip(0) + last.compared
+        factors = Factors.of(stack, total, free, least_jitter * _MORE_JITTER**raises)
+        # A pivot that has grown with the jitter was little else.
+        grown = last.compared & (factors.pivots > 2 * last.pivots)
+        factors = factors._replace(flat=factors.flat | grown)
         growth = xp.where(free & ~factors.flat, diagonal / factors.pivots, 0).max(1, keepdims=True)
         flat = any_in_row(factors.flat & free)
+        doubtful = (growth > _DOUBTFUL_GROWTH) & ~last.compared
         # A ridge gives up there. Its whitened Hessian can tell a small eigenvalue from 0.
-        floor = xp.where(flat & problem.penalty.traits.ridge, np.nan, problem.eps * growth)
-        step = Step(direction=factors.solve(rhs, 10 * noise), floor=floor, singular=flat)
-        return _Attempt(step, failures=failures + xp.isnan(growth))
+        floor = xp.where((flat | doubtful) & traits.ridge, np.nan, problem.eps * growth)
+        doubtful &= not traits.ridge
+        failed = xp.isnan(growth)
+        return _Attempt(
+            step=Step(direction=factors.solve(rhs, 10 * noise), floor=floor, singular=flat),
+            again=(failed & (last.failures + 1 < _TRIES)) | doubtful,
+            failures=last.failures + failed,
+            compared=last.compared | doubtful,
+            pivots=xp.where(last.compared, last.pivots, factors.pivots),
+        )
 
-    def going(last: tuple[Array, _Attempt]) -> Array:
-        return (last[1].failures > last[0]) & (last[1].failures < _TRIES)
-
-    none = 0 * noise
-    first = attempt(none) if xp is np else zeros_like_result(lambda: attempt(none))
-    start = none if xp is np else none - 1, first
-    return repeat(going, lambda last: (last[1].failures, attempt(last[1].failures)), start)[1].step
+    zero = xp.zeros_like(rhs[:, :1])
+    no_step = Step(direction=xp.zeros_like(rhs), floor=zero, singular=zero > 0)
+    start = _Attempt(no_step, zero == 0, failures=zero, compared=zero > 0, pivots=no_step.direction)
+    return repeat(lambda last: last.again, attempt, start).step

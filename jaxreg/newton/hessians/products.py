@@ -5,7 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.linalg import dense
-from jaxreg.linalg.arrays import Array, Operator, dot, largest, namespace, ratio
+from jaxreg.linalg.arrays import (
+    Array,
+    Operator,
+    absolute,
+    any_in_row,
+    dot,
+    largest,
+    namespace,
+    ratio,
+)
 from jaxreg.linalg.cg import Search, conjugate_gradients
 from jaxreg.linalg.pencil import Pencil, typical_lam
 from jaxreg.linalg.segments import totals
@@ -49,7 +58,7 @@ class Products(NamedTuple):
         on_host = namespace(point.theta) is np and problem.family.lipschitz is not None
         rough = on_host and not problem.family.needs_damping and ridge.min() > _OUTWEIGHS_FLOAT32
         hessian = problem.loss.linearized(point.theta, point.damping, bool(rough))
-        diagonal = above_zero(hessian.diagonal, problem.eps)
+        diagonal = above_zero(problem, hessian.diagonal)
         return cls(hessian=hessian, diagonal=diagonal, axes=axes, limit=limit, patient=patient)
 
     @property
@@ -106,7 +115,7 @@ class Products(NamedTuple):
         first = dot(rhs, precondition(rhs))
 
         def error(search: Search) -> Array:
-            return largest(search.residual / least) * (largest(search.residual) > noise)
+            return largest(search.residual / least) * any_in_row(absolute(search.residual) > noise)
 
         def solved(search: Search) -> Array:
             size = largest(search.x / scale)

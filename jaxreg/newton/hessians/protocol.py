@@ -19,7 +19,7 @@ class NewtonSystem(NamedTuple):
     gradient: Array  # of the loss
     free: Array
     rhs: Array
-    noise: Array  # the rounding error in it
+    noise: Array  # the rounding error in each entry of it
 
 
 class Hessian(Protocol):
@@ -39,8 +39,11 @@ class Multiplying(Hessian, Protocol):
     def times(self, v: Array) -> Array: ...
 
 
-def above_zero(diagonal: Array, eps: float) -> Array:
+def above_zero(problem: ScaledProblem, diagonal: Array) -> Array:
     """Curvature that has faded beside the rest is lost to rounding."""
     xp = namespace(diagonal)
-    least = eps * diagonal.mean(-1, keepdims=True) + float(xp.finfo(diagonal.dtype).tiny) ** 0.5
+    tiny = float(xp.finfo(diagonal.dtype).tiny)
+    least = problem.eps * diagonal.mean(-1, keepdims=True) + tiny**0.5
+    if problem.bulk is not None:  # the typical values of a heavy-tailed column give it far less
+        least = least * problem.bulk**2 + tiny / problem.eps
     return xp.maximum(diagonal, least)

@@ -26,7 +26,8 @@ def whiten(problem: ScaledProblem, point: Point) -> Whitening:
         whitened += matmul(rough.T * diagonal, rough)
         if problem.family.n_outputs > 1:
             shifts = rough.T - problem.centring()(rough.T)
-            whitened += hessian.trace() / problem.size * matmul(shifts, shifts.T)
+            level = problem.shift_curvature(dense.diagonal_of(hessian))
+            whitened += matmul(shifts * level, shifts.T)
         norm = xp.where(ridge > 0, ridge, problem.inv_scale**2)
         return pencil.refined_whitening(rough, whitened, norm, problem.eps)
 

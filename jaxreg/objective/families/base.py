@@ -141,7 +141,14 @@ class BaseFamily:
             return curvature
         xp, reach = namespace(eta), self.reach(eta, y, y_spread)
         lent = abs(self.gradient(eta, y)) / xp.where(reach > 0, reach, 1)
-        return xp.maximum(curvature, 0) + damping * lent
+        return xp.maximum(curvature, 0) + damping * (lent + self.barrier(eta))
+
+    def barrier(self, eta: Array) -> Array | float:
+        """A curvature for rows that are predicted so well that they have none, but may lose that.
+
+        It is 1 / margin^2, as in an interior-point method, so a step keeps within the margins.
+        """
+        return 0.0
 
     def reach(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
         """How far a row's eta may sensibly move in one step."""

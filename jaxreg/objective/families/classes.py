@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from scipy.special import entr, gammaln
 
-from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.arrays import Array, absolute, namespace
 from jaxreg.objective.families.base import BaseFamily
 from jaxreg.parameters import documented
 
@@ -21,6 +21,11 @@ def _odds(eta: Array) -> tuple[Array, Array, Array]:
     label = (eta > 0).astype(eta.dtype)
     sign = 1 - 2 * label
     return label, sign, namespace(eta).exp(sign * eta)
+
+
+def _barrier(margin: Array) -> Array:
+    """At a margin of 0, it equals the curvature of the log-loss."""
+    return (1 / (2 + margin)) ** 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,9 @@ class Binomial(BaseFamily):
         # XLA shares the exponential with the loss, if it is written alike.
         odds = _odds(eta)[2] if isinstance(eta, jax.Array) else np.exp(-np.abs(eta))
         return odds / (1 + odds) ** 2
+
+    def barrier(self, eta: Array) -> Array:
+        return _barrier(absolute(eta))
 
     def mean(self, eta: Array) -> Array:
         label, sign, odds = _odds(eta)
@@ -116,8 +124,16 @@ class Multinomial(BaseFamily):
         return self.mean(eta) - y
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
+        """p (1 - p). For the likeliest class, the sum of the others keeps the digits of 1 - p."""
         p = self.mean(eta)
-        return p * (1 - p)
+        unlikely = p <= 0.5
+        return p * namespace(p).where(unlikely, 1 - p, (p * unlikely).sum(-1, keepdims=True))
+
+    def barrier(self, eta: Array) -> Array:
+        """The likeliest class is held by the margins of all the others."""
+        margin = eta.max(-1, keepdims=True) - eta
+        others = _barrier(margin) * (margin > 0)
+        return namespace(eta).where(margin > 0, others, others.sum(-1, keepdims=True))
 
     def coupling(self, eta: Array) -> Array:
         return self.mean(eta)

@@ -151,8 +151,10 @@ class GroupNorms(GeneralPenalty):
         return xp.where(self.weight > 0, lam, ratio(pull, slope))
 
     def take(self, index: Array) -> Self:
-        part = self._each(lambda a: a[index])
-        return replace(part, label=np.unique(part.label, return_inverse=True)[1])
+        """Each group's new label is its first place among the sorted old ones."""
+        part = super().take(index)
+        xp = namespace(part.label)
+        return replace(part, label=xp.searchsorted(xp.sort(part.label), part.label))
 
     def for_solving(self, inv_scale: Array, classes: int) -> Self:
         return replace(super().for_solving(inv_scale, classes), across_rows=False)

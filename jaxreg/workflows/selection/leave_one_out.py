@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.design.predictor import predictor
-from jaxreg.inference.leverage import OneStep, RidgeSmoother
+from jaxreg.inference.leverage import OneStep, RidgeSmoother, check_size
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.objective.leverage import FEW_ROWS, trusted_leverage
 from jaxreg.paths.optimum import optimum
@@ -167,6 +167,19 @@ def is_in_closed_form(fit: PreparedFit) -> bool:
     return ridge and bool(fit.regression().scaling.live.any())
 
 
+def _is_in_the_span(fit: PreparedFit) -> bool:
+    return fit.source.resident is not None and fit.penalty.traits.ridge and fit.plan.shape.wide
+
+
+def check_coefficients(fit: PreparedFit) -> None:
+    """Refuse before any fit is made, if the coefficients that are sure to be free are too many."""
+    if _is_in_the_span(fit) or fit.penalty.traits.bounded:
+        return
+    regression = fit.regression()
+    free = regression.scaling.live & (regression.scaled_penalty.kink == 0)
+    check_size(int(free.sum()) * fit.family.n_outputs)
+
+
 def left_out_scores(
     fit: PreparedFit, lams: np.ndarray, theta: np.ndarray | None, scorer: Scorer
 ) -> tuple[Score, np.ndarray]:
@@ -177,7 +190,7 @@ def left_out_scores(
     if fit.moments.n_rows < 2:
         raise ValueError(f"{option('cv', 'loo')} needs 2 rows or more; there is 1 sample.")
     regression, source = fit.regression(path=True), fit.source
-    if source.resident is not None and fit.penalty.traits.ridge and fit.plan.shape.wide:
+    if source.resident is not None and _is_in_the_span(fit):
         regression, span = regression.compressed
         source, theta = Source.of(source.resident._replace(X=span.x, gaps=None)), None
     if is_in_closed_form(fit):

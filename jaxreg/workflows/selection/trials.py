@@ -153,6 +153,8 @@ class Validation:
                 f"{option('cv', 'loo')} gives a biased AUC or correlation, since each row's own "
                 "fit moves against its y. Use a number of folds."
             )
+        if self.splits is None:
+            leave_one_out.check_coefficients(job)
 
     def _fold_moments(self, job: PreparedFit) -> dict[int, Moments] | None:
         whole = job.targets <= targets_at_once(job) or job.penalty.traits.joint
