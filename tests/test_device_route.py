@@ -135,9 +135,11 @@ def test_blocks_follow_the_lams_the_classes_and_the_card():
 
 
 def test_the_lams_of_a_lasso_are_factored_in_one_batch():
-    lams = np.ones(100)
-    text = lowered(lambda *a: jaxreg.sweep(*a, lams, penalty=jaxreg.L1(lower=-9)), *problem())
-    assert set(re.findall(r"(?:potrf|cholesky)[^\n]*-> \(?tensor<(\w+)xf32>", text)) == {"100x7x7"}
+    text = lowered(
+        lambda *a: jaxreg.sweep(*a, penalty=jaxreg.L1(lower=-9)), *problem(), np.ones(100)
+    )
+    shapes = set(re.findall(r"(?:potrf|cholesky)[^\n]*-> \(?tensor<(\w+)xf32>", text))
+    assert shapes == {"100x7x7", "7x7"}  # The single one looks for collinear columns at a lam of 0.
 
 
 def test_float32_programs_hold_no_64_bit_float():

@@ -89,11 +89,11 @@ def device_gram(source: ScaledRows) -> Gram:
     return sum_blocks(_products, source, outputs=source.shape[1] + source.rows.y.shape[1])
 
 
-@kernel("with_gram", "few")
-def device_moments(rows: DeviceRows, with_gram: bool, few: bool) -> Moments:
+@kernel("with_gram", "with_magnitudes", "few")
+def device_moments(rows: DeviceRows, with_gram: bool, with_magnitudes: bool, few: bool) -> Moments:
     """About the means. Without `with_gram`, no product of two columns is formed."""
     x, y, *_ = summarize(rows, few)
     centred = ScaledRows(rows, Standardization.centring(x.mean, jnp.zeros_like(y.mean)))
     pivot, function = jnp.concatenate([x.mean, y.mean]), partial(block_moments, with_gram=with_gram)
     sums = sum_blocks(function, centred, pivot, outputs=len(y.mean), few=few)
-    return sums._replace(pivot=pivot, magnitudes=None if with_gram else device_magnitudes(rows))
+    return sums._replace(pivot=pivot, magnitudes=device_magnitudes(rows) if with_magnitudes else None)

@@ -53,7 +53,7 @@ class HostDesign:
     def for_fits(self, factors: np.ndarray) -> Self:
         return self.reweighted(np.multiply(factors, self.weights, dtype=self.y.dtype).T)
 
-    def moments(self, with_gram: bool) -> Moments:
+    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> Moments:
         view, total = self.views[0], None
         (m, n), x_pivot = view.shape, view.pivot(self.weights)
         pivot = np.concatenate([x_pivot, sample_pivot(self.y, self.weights)], dtype=np.float64)
@@ -63,7 +63,7 @@ class HostDesign:
             part = block_moments(self._block(rows)._replace(X=X), pivot, with_gram)
             total = part if total is None else total.plus(part)
         assert total is not None
-        if not with_gram:
+        if with_magnitudes:
             total = total._replace(magnitudes=view.magnitudes(self.weights))
         return total if isinstance(view, DenseMatrix) else _constants_found(total, self.y.dtype)
 

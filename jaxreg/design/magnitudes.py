@@ -10,13 +10,15 @@ The typical magnitude is the power mean of order -1/2 of the cells that are not 
 next to nothing to that mean, so it stays near the other values even if most cells are wild.
 """
 
+import math
+
 from scipy import sparse
 
 from jaxreg.linalg.arrays import Array, namespace, ratio
 
-# The sample has about so many cells, which costs little beside a fit, and at least so many rows.
+# The sample has about so many cells, which costs little beside a fit, and at least about so many rows.
 _SAMPLED_CELLS = 2**15
-_LEAST_SAMPLED_ROWS = 128
+_LEAST_SAMPLED_ROWS = 64
 # A column is heavy-tailed if its sd is over so many typical magnitudes. The ratio is about 3 for
 # a normal column. Below the limit, standardizing as usual costs under four digits of the Hessian.
 _HEAVY_TAIL = 50
@@ -25,7 +27,7 @@ _HEAVY_TAIL = 50
 def sample_stride(rows: int, columns: int) -> int:
     """The distance between the rows that are read."""
     wanted = max(_SAMPLED_CELLS // max(columns, 1), _LEAST_SAMPLED_ROWS)
-    return max(rows // wanted, 1)
+    return max(math.ceil(rows / wanted), 1)
 
 
 def magnitude_sums(x: Array | sparse.csr_array) -> Array:

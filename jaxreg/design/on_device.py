@@ -34,9 +34,9 @@ class DeviceDesign:
     def of(cls, rows: DeviceRows) -> Self:
         return cls(ScaledRows(rows, scaling=None))
 
-    def moments(self, with_gram: bool, few: bool = False) -> Moments:
+    def moments(self, with_gram: bool, with_magnitudes: bool = False, few: bool = False) -> Moments:
         """If `few` rows have weight, only those are read."""
-        moments = fetched(device_moments(self.source.rows, with_gram, few))
+        moments = fetched(device_moments(self.source.rows, with_gram, with_magnitudes, few))
         return jax.tree.map(lambda a: np.asarray(a, np.float64)[()], moments)
 
     def standardized(self, scaling: Standardization) -> Self:

@@ -39,7 +39,7 @@ class Rows(Protocol):
 class Design(Rows, Protocol):
     """The rows of a fit call. Their sums are NumPy arrays."""
 
-    def moments(self, with_gram: bool) -> Moments:
+    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> Moments:
         """Those of X and y as they were given."""
 
     def standardized(self, scaling: Standardization) -> Self:

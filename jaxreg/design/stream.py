@@ -17,10 +17,10 @@ class StreamDesign:
     parts: Callable[[], Iterable[Design]]
     padding: Callable[[int], int]  # the parts' `bucket`
 
-    def moments(self, with_gram: bool) -> Moments:
+    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> Moments:
         total: list[Moments] = []
         for part in self.parts():
-            total = [merge([*total, part.moments(with_gram)])]
+            total = [merge([*total, part.moments(with_gram, with_magnitudes)])]
         return total[0]
 
     def standardized(self, scaling: Standardization) -> "StreamDesign":

@@ -200,6 +200,31 @@ class SparseMatrix(MatrixView):
         shift = shift.astype(np.float64) if shift.any() else np.broadcast_to(0.0, n)
         return cls(x, shift, np.broadcast_to(1.0, n + 1))
 
+    def quadratic_forms(self, matrix: np.ndarray) -> np.ndarray:
+        """z' matrix z for each row z of Z, where the matrix is symmetric."""
+        scaled = matrix * self.inv_scale * self.inv_scale[:, None]
+        constant = np.append(1, self.shift)  # Each row is this plus [0, x], before it is scaled.
+        pull = matmul(scaled, constant)
+        among_slopes = np.ascontiguousarray(scaled[1:, 1:])
+        parts = (self.x[piece] for piece in pieces(*self.shape))
+        squares = np.concatenate([x.multiply(x @ among_slopes).sum(1) for x in parts])
+        return np.asarray(constant @ pull + 2 * (self.x @ pull[1:]) + squares)
+
+    def matvec_by_group(self, theta: np.ndarray, group: np.ndarray) -> np.ndarray:
+        """Each row of Z times the row of theta that belongs to its group."""
+        raw = theta * self.inv_scale
+        entries = self.x.tocoo()
+        terms = entries.data * raw[group[entries.row], entries.col + 1]
+        constants = raw[:, 0] + matmul(raw[:, 1:], self.shift)
+        return constants[group] + np.bincount(entries.row, terms, len(group))
+
+    def rmatvec_by_group(self, s: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray:
+        """s' Z within each group, of shape (groups, n + 1)."""
+        members = sparse.csr_array((s, (group, np.arange(len(s)))), shape=(groups, len(s)))
+        total = members.sum(1)[:, None]
+        slopes = (members @ self.x).toarray() + total * self.shift
+        return np.concatenate([total, slopes], axis=1) * self.inv_scale
+
     def block_rows(self, wanted: int) -> int:
         return self.x.shape[0]  # slicing would copy
 

@@ -11,8 +11,11 @@ import jax
 import numpy as np
 
 from jaxreg.design.block import Block
+from jaxreg.design.views import SparseMatrix
+from jaxreg.inference import sparse_jackknife
 from jaxreg.inference.at_fit import CurvatureAtFit
 from jaxreg.inference.jackknife import Influences, by_groups, by_rows
+from jaxreg.inference.sparse_jackknife import SparseInfluences
 from jaxreg.linalg.arrays import ratio
 from jaxreg.linalg.dense import eigh
 from jaxreg.linalg.products import crossproduct, matmul
@@ -99,13 +102,51 @@ class Covariance:
 
         reach = np.asarray(matmul(whitening[:n].T, self._unscaled(self.directions)))
         eps = self.regression.eps
-        if groups:
+        sparse_blocks = self._sparse_influences(repeated)
+        if sparse_blocks is not None:
+            basis = matmul(whitening.T, self.directions[:, 0])
+            if groups:
+                meat, lost = sparse_jackknife.by_groups(
+                    sparse_blocks, groups, basis, reach, jackknife, eps
+                )
+            else:
+                meat, lost = sparse_jackknife.by_rows(sparse_blocks, basis, reach, jackknife, eps)
+        elif groups:
             again = list(influences()).copy if self._is_small else influences
             meat, lost = by_groups(again, groups, reach, jackknife, eps)
         else:
             meat, lost = by_rows(influences(), reach, jackknife, eps)
         total = self.passes.total
         return _sandwich(reach, total(meat), loose | (total(lost) > 0))
+
+    def _sparse_influences(self, repeated: bool) -> list[SparseInfluences] | None:
+        """None unless X is sparse, and there is one linear predictor."""
+        if self.family.n_outputs > 1 or not self._suits_sparse_sums:
+            return None
+        found = []
+        for block, group in self.passes.blocks(_SPARSE_NUMBERS):
+            if not isinstance(block.X, SparseMatrix):
+                return None
+            eta, y, weights = (part[:, 0] for part in self._predicted(block))
+            unit = np.full_like(weights, 1 / self.weight) if repeated else weights
+            influences = SparseInfluences(
+                Z=block.X,
+                scores=unit * self.family.gradient(eta, y),
+                curvatures=unit * np.clip(self.family.hessian_diagonal(eta, y), 0, None),
+                counts=np.asarray(ratio(weights, unit)),
+                group=group,
+            )
+            found.append(influences)
+        return found
+
+    @property
+    def _suits_sparse_sums(self) -> bool:
+        """Sums over Z itself are quick for indicators, unless they would lose digits."""
+        basis = self.curvature.basis
+        spread = self.curvature.hessian.diagonal()
+        error = self.regression.eps * (spread[:, None] * basis**2).sum(0).max(initial=0)
+        plain = not (self.with_dispersion or self._is_cox or self.separable)
+        return plain and error < _GRAM_ERROR and self.regression.plan.shape.stored is not None
 
     @property
     def _is_cox(self) -> bool:
@@ -139,11 +180,9 @@ class Covariance:
         return self.passes.total(np.asarray(sum(map(of_rows, self._rows()))))
 
     def _information(self, expected: bool) -> np.ndarray:
-        """From Z'WZ, which is quick for indicators, unless forming that would lose digits."""
-        basis, spread = self.curvature.basis, self.curvature.hessian.diagonal()
-        error = self.regression.eps * (spread[:, None] * basis**2).sum(0).max(initial=0)
-        plain = not (self.with_dispersion or self._is_cox or self.separable)
-        if plain and error < _GRAM_ERROR and self.regression.plan.shape.stored is not None:
+        """From Z'WZ where that suits, and else from the rows in the basis."""
+        basis = self.curvature.basis
+        if self._suits_sparse_sums:
             blocks = self.passes.blocks(_SPARSE_NUMBERS * self.family.n_outputs)
             gram = np.asarray(sum(self._weighted_gram(block, expected) for block, _ in blocks))
             if np.isfinite(gram := self.passes.total(gram)).all():  # no row curves downwards

@@ -30,10 +30,15 @@ class Influences(NamedTuple):
     group: np.ndarray | None
 
 
-def _involved(directions: np.ndarray, reach: np.ndarray, eps: float) -> np.ndarray:
+def involved(directions: np.ndarray, reach: np.ndarray, eps: float) -> np.ndarray:
     """The coefficients that any of the directions moves. `reach` turns them into coefficients."""
     moved = abs(matmul(directions, reach)).max(0, initial=0)
     return moved > eps**0.25 * np.linalg.norm(reach, axis=0)
+
+
+def are_decisive(leverages: np.ndarray, eps: float) -> np.ndarray:
+    """Whether each is 1, but for rounding."""
+    return np.asarray(leverages > 1 - eps**0.45)
 
 
 def by_rows(
@@ -44,8 +49,8 @@ def by_rows(
     for moves, roots, counts, _ in blocks:
         # A has the rank of the classes at most, so Woodbury's identity inverts I - A.
         leverages, vectors = np.linalg.eigh(row_grams(roots))
-        along, decides = np.einsum("ikl,ikd->ild", vectors, roots), leverages > 1 - eps**0.45
-        lost |= _involved(along[decides], reach, eps)
+        along, decides = np.einsum("ikl,ikd->ild", vectors, roots), are_decisive(leverages, eps)
+        lost |= involved(along[decides], reach, eps)
         if jackknife:
             gains = np.where(decides, 0, 1 / (1 - leverages * ~decides))
             moves = moves + np.einsum("il,ild->id", gains * np.vecdot(along, moves[:, None]), along)
@@ -66,15 +71,36 @@ def by_groups(
     jackknife: bool,
     eps: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The same for groups. Conjugate gradients solve their systems in passes over the rows."""
+    """The same for groups, in passes over the rows."""
 
-    def without_group(v: np.ndarray) -> np.ndarray:
-        """(I - A) v, with a row of v for each group."""
+    def own_information(v: np.ndarray) -> np.ndarray:
         own = np.zeros(v.shape)
         for _, roots, _, group in blocks():
             change = np.vecdot(roots, v[group][:, None])
             _add_by_group(own, group, np.einsum("ik,ikd->id", change, roots))
-        return v - own
+        return own
+
+    moves = np.zeros((groups, len(reach)))
+    for block in blocks():
+        _add_by_group(moves, block.group, block.moves)
+    return of_group_moves(moves, own_information, reach, jackknife, eps)
+
+
+def of_group_moves(
+    moves: np.ndarray,
+    own_information: Callable[[np.ndarray], np.ndarray],
+    reach: np.ndarray,
+    jackknife: bool,
+    eps: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """From each group's d, and what gives A v for a row of v for each group.
+
+    Conjugate gradients solve the systems of all the groups at once.
+    """
+    groups = len(moves)
+
+    def without_group(v: np.ndarray) -> np.ndarray:
+        return v - own_information(v)
 
     def solved(shift: float, rhs: np.ndarray, tol: float) -> np.ndarray:
         enough = tol**2 * (dot(rhs, rhs) + eps**0.5 * dot(rhs, rhs).mean())
@@ -87,12 +113,9 @@ def by_groups(
         )
         return np.asarray(end.x)
 
-    moves = np.zeros((groups, len(reach)))
-    for block in blocks():
-        _add_by_group(moves, block.group, block.moves)
     # What a solve cannot recover of a random vector lies along the directions that a group decides.
     probe = np.random.default_rng(0).normal(size=moves.shape)
-    lost = _involved(probe - solved(0.0, without_group(probe), tol=eps**0.6), reach, eps)
+    lost = involved(probe - solved(0.0, without_group(probe), tol=eps**0.6), reach, eps)
     if not jackknife:
         return crossproduct(moves), lost
     # The shift keeps rounding along those directions from growing without bound.

@@ -9,6 +9,15 @@ from jaxreg.linalg.arrays import Array, namespace
 _FLAT = 100
 
 
+def is_flat(pivots: Array, diagonal: Array, jitter: Array | float) -> Array:
+    return pivots < _FLAT * jitter * diagonal
+
+
+def above_noise(half: Array, pivots: Array, flat: Array, noise: Array | float) -> Array:
+    """Which entries of a forward solve to keep. Rounding moves nothing along a flat direction."""
+    return ~(flat & (half**2 * pivots < noise**2))
+
+
 class Factors(NamedTuple):
     """Each lower Cholesky factor. It holds NaN if its matrix is not positive."""
 
@@ -26,10 +35,10 @@ class Factors(NamedTuple):
         raised = namespace(free, diagonal).where(free, diagonal * (1 + jitter), 1)
         root = dense.cholesky(dense.masked(matrices, free, raised))
         pivots = dense.diagonal_of(root) ** 2
-        return cls(root=root, free=free, pivots=pivots, flat=pivots < _FLAT * jitter * raised)
+        return cls(root=root, free=free, pivots=pivots, flat=is_flat(pivots, raised, jitter))
 
     def solve(self, rhs: Array, noise: Array | float = 0.0) -> Array:
-        """A part of rhs below `noise` is rounding, and moves nothing along a flat direction."""
+        """`noise` is the rounding error in rhs."""
         half = dense.solve_triangular(self.root, rhs * self.free, transposed=False)
-        half *= ~(self.flat & (half**2 * self.pivots < noise**2))
+        half *= above_noise(half, self.pivots, self.flat, noise)
         return dense.solve_triangular(self.root, half, transposed=True)

@@ -184,7 +184,9 @@ def iterate(
     outcome, progress, idle = _judged(problem, state, residual, fresh, step.singular)
 
     # 5. Let those that fare badly ask for a new shared Hessian.
-    if use is not None and method.price is not None and not method.constant:
+    if use is not None and method.constant:
+        use = use._replace(wants=use.wants & False)
+    elif use is not None and method.price is not None:
         slow = sharing.too_slow(residual, before.residual, problem.goal, method.price)
         wants = xp.where(moved, slow | idle, ~use.owns) | problem.family.needs_damping
         # A fit whose own Hessian needed damping is in a stretch where curvature changes quickly.

@@ -104,7 +104,9 @@ def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method
     must_factor |= not setting.compiled and bool(
         (problem.is_slope & ~problem.penalty.penalized).any()
     )
-    if must_factor or size <= (_FACTORED_ON_A_PATH if dense_path else _FACTORED):
+    # A Hessian that never changes is built once for all the lams of a path.
+    repaid = dense_path and (shared.constant or size <= _FACTORED_ON_A_PATH)
+    if must_factor or repaid or size <= _FACTORED:
         return [shared]
     return [by_products(problem, setting, patient=False), shared]
 

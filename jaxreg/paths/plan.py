@@ -9,8 +9,11 @@ from jaxreg.objective.penalties import PenaltyTerm
 FEW_COEFFICIENTS = 128  # below this size, screening has little to gain
 _WORTH_COMPILING = 2.5e11  # multiplications, about ten seconds' worth, repay an accelerator
 _PASSES = 20  # that a fit takes, about
-# X'X is used for up to so many columns: of sparse data, and under a penalty with kinks.
-_GRAM_SPARSE, _GRAM_KINKED = 512, 1024
+_GRAM_SPARSE = 512  # X'X is used for up to so many columns of sparse data
+# Under a penalty with kinks, a working set may need few of the columns. So past this many, X'X is
+# formed only for a path of at least so many fits, on which it is 2 to 5 times quicker.
+_GRAM_KINKED = 1024
+_FITS_THAT_REPAY_GRAM = 10
 _MOST_MADE_DENSE = 2**26  # cells of a sparse matrix (512 MB)
 _SPARSE_SPAN = 2**30  # past so many multiplications, conjugate gradients beat a sparse matrix's QR
 
@@ -96,7 +99,10 @@ def _uses_gram(shape: ProblemShape, streamed: bool) -> bool:
         return True
     if shape.stored is not None:
         return n < min(2 * m, _GRAM_SPARSE)
-    return n <= (2 * m if shape.ridge else max(min(m, _GRAM_KINKED), FEW_COEFFICIENTS))
+    if shape.ridge:
+        return n <= 2 * m
+    repaid = n <= _GRAM_KINKED or shape.fits >= _FITS_THAT_REPAY_GRAM
+    return n <= FEW_COEFFICIENTS or (n <= m and repaid)
 
 
 def _place(shape: ProblemShape) -> Literal["host", "device", "mesh"]:

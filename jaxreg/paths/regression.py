@@ -75,7 +75,7 @@ class Regression:
         """A loss that couples the rows ignores a shift in eta, so its columns are centred too."""
         centred, centre_y = self.intercept or self.family.couples_rows, self.family.shift_invariant
         scaling = Standardization.of(self.moments, self.penalty.size, centred, centre_y)
-        if not self.family.shift_invariant and self.moments.magnitudes is not None:
+        if self.moments.magnitudes is not None:
             variance = self.moments.variance[: self.penalty.size]
             scaling = scaling.for_heavy_tails(self.moments.magnitudes, variance)
         scaling = scaling.revived() if self.penalty.traits.moves_constant_columns else scaling
@@ -161,7 +161,8 @@ class Regression:
     def reweighted(self, factors: np.ndarray) -> "Regression":
         """With each row's weight multiplied by its factor, and the same penalty."""
         design = self.design().for_fits(factors)
-        return replace(self, design=lambda: design, moments=design.moments(self.plan.gram))
+        moments = design.moments(self.plan.gram, self.family.saturates)
+        return replace(self, design=lambda: design, moments=moments)
 
     @property
     def reduced(self) -> tuple["Regression", RowSpan | LiveColumns | None]:
@@ -204,7 +205,7 @@ class Regression:
         regression = replace(
             self,
             design=lambda: narrow,
-            moments=narrow.moments(plan.gram),
+            moments=narrow.moments(plan.gram, self.family.saturates),
             penalty=PenaltyTerm(span.ridge),
             held=self.held[:0],
             plan=plan,

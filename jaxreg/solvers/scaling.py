@@ -26,7 +26,7 @@ def scaled(problem: Problem, limits: Tolerances, revive: bool = False) -> tuple[
     family, rows = problem.family, fitted_rows(problem)
     x, y, offset, weight = summary = summarize(jax.lax.stop_gradient(rows))
     scaling = Standardization.from_spreads(x, y, weight, problem.intercept, family.shift_invariant)
-    if not family.shift_invariant:
+    if family.saturates:
         magnitudes = device_magnitudes(jax.lax.stop_gradient(rows))
         scaling = scaling.for_heavy_tails(magnitudes, x.variance)
     if revive or problem.penalty.traits.moves_constant_columns:

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 Notify = Callable[[str], None]
 _SECONDS_A_DAY = 86_400
+# At about these sizes, a fit takes as long on a sparse matrix as on a dense one.
+_FEATURES_AN_ENTRY = 8
+_FEW_FEATURES = 64
+_FEW_CELLS = 2**17
 
 
 class _Cells(NamedTuple):
@@ -235,7 +239,9 @@ class Schema:
 
 
 def is_worth_sparse(rows: int, features: int, columns: int) -> bool:
-    return rows * features > 2**24 and features > max(8 * columns, 256)
+    """Each of the table's columns stores one entry in a row, however many features it makes."""
+    mostly_zeros = features > _FEATURES_AN_ENTRY * columns
+    return mostly_zeros and features > _FEW_FEATURES and rows * features > _FEW_CELLS
 
 
 def positional(frame: Frame) -> Schema:

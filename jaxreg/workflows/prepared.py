@@ -111,7 +111,7 @@ class PreparedFit:
 
     @cached_property
     def moments(self) -> Moments:
-        return self.checked(self.design.moments(self.plan.gram))
+        return self.checked(self.design.moments(self.plan.gram, self.family.saturates))
 
     def checked(self, moments: Moments) -> Moments:
         """The moments show bad values without a pass of their own."""

@@ -1,5 +1,6 @@
 """The Hessian as a matrix, which each fit factors on its own free entries."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,11 +13,14 @@ from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.loops import repeat
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
+from jaxreg.linalg.shared_cholesky import SharedFactors
 from jaxreg.newton.hessians.protocol import NewtonSystem, Step, above_zero
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
 _IN_CACHE = 2**17  # numbers, in the systems that the host factors at once
+_SHARING_ROOM = 2**23  # and in those that share a part of their factor (64 MB)
+_WORTH_SHARING = 48  # common entries; a smaller matrix is factored in less time than Python takes
 _TRIES, _MORE_JITTER = 4, 100  # for a factorization that rounding has spoiled
 # A flat direction gathers the jitter of all its columns in the pivot of the last. If that column
 # has a small part in it, as a rare level does, the pivot can pass for a true one. So a pivot
@@ -71,14 +75,30 @@ class Matrices(NamedTuple):
                 return self._solve(problem, problem.lam, system)
             found = map_in_chunks(lambda row: some(row[None]), jax.numpy.arange(fits), width)
             return Step._make(part[:, 0] for part in found)
-        if fits <= (width := max(_IN_CACHE // size**2, 1)):
+        pending = np.flatnonzero(system.free.any(1))
+        own = self._own_entries(problem, system.free[pending])
+        width = max(_IN_CACHE // size**2, 1) if own is None else _SHARING_ROOM // own**2 + 1
+        if own is None and fits <= width:
             return self._solve(problem, problem.lam, system)
         step = Step(np.zeros((fits, size)), np.zeros((fits, 1)), np.zeros((fits, 1), bool))
-        pending = np.flatnonzero(system.free.any(1))
         for start in range(0, len(pending), width):
             for whole, part in zip(step, some(rows := pending[start : start + width]), strict=True):
                 whole[rows] = part
         return step
+
+    def _own_entries(self, problem: ScaledProblem, free: Array) -> int | None:
+        """How many entries each fit must factor for itself, if the fits can share the others.
+
+        They can where they have one Hessian, and the penalty adds no curvature to it.
+        """
+        penalty = problem.penalty
+        if namespace(free) is not np or len(self.stack) > 1 or len(free) < 2:
+            return None
+        if not penalty.traits.elastic or penalty.l2.any():
+            return None
+        common = int(free.all(0).sum())
+        own = int(free.any(0).sum()) - common
+        return own if common >= _WORTH_SHARING and own else None
 
     def _solve(self, problem: ScaledProblem, lam: Array, system: NewtonSystem) -> Step:
         xp, free = namespace(*system), system.free
@@ -92,18 +112,20 @@ class Matrices(NamedTuple):
         if curvature.matrices is not None:
             bend = dense.diagonal_of(matrices := curvature.matrices())
             stack = stack + matrices
+        if self._own_entries(problem, free):
+            return _by_cholesky(problem, SharedFactors.of, stack, self.diagonal, bend, system)
         if xp is not np or len(used := np.flatnonzero(free.any(0))) in (0, problem.size):
-            return _by_cholesky(problem, stack, self.diagonal, bend, system)
+            return _by_cholesky(problem, Factors.of, stack, self.diagonal, bend, system)
         part = NewtonSystem._make(whole[:, used] for whole in system)
         stack = stack.take(used, 1).take(used, 2)
-        step = _by_cholesky(problem, stack, self.diagonal[:, used], bend[:, used], part)
+        step = _by_cholesky(problem, Factors.of, stack, self.diagonal[:, used], bend[:, used], part)
         direction = np.zeros(free.shape)
         direction[:, used] = step.direction
         return step._replace(direction=direction)
 
 
 def _by_cholesky(
-    problem: ScaledProblem, stack: Array, diagonal: Array, bend: Array, system: NewtonSystem
+    problem: ScaledProblem, factor: Callable[[Array, Array, Array, Array], Factors | SharedFactors], stack: Array, diagonal: Array, bend: Array, system: NewtonSystem
 ) -> Step:
     """`diagonal` is the loss's, and `bend` the penalty's."""
     xp, (_, _, free, rhs, noise) = namespace(*system), system
@@ -114,7 +136,7 @@ def _by_cholesky(
         # Where the model curves down, the next try takes the penalty to be linear.
         total = diagonal + xp.where(last.failures > 0, bend.clip(0), bend)
         raises = (last.failures - (not traits.convex)).clip(0) + last.compared
-        factors = Factors.of(stack, total, free, least_jitter * _MORE_JITTER**raises)
+        factors = factor(stack, total, free, least_jitter * _MORE_JITTER**raises)
         # A pivot that has grown with the jitter was little else.
         grown = last.compared & (factors.pivots > 2 * last.pivots)
         factors = factors._replace(flat=factors.flat | grown)

@@ -94,6 +94,11 @@ class BaseFamily:
         return "finite"
 
     @property
+    def saturates(self) -> bool:
+        """Whether a row's loss may vanish as eta runs off. That of eta - y does not."""
+        return not self.shift_invariant
+
+    @property
     def n_outputs(self) -> int:
         """How many linear predictors one row's loss couples."""
         return 1
