@@ -96,4 +96,6 @@ def device_moments(rows: DeviceRows, with_gram: bool, with_magnitudes: bool, few
     centred = ScaledRows(rows, Standardization.centring(x.mean, jnp.zeros_like(y.mean)))
     pivot, function = jnp.concatenate([x.mean, y.mean]), partial(block_moments, with_gram=with_gram)
     sums = sum_blocks(function, centred, pivot, outputs=len(y.mean), few=few)
-    return sums._replace(pivot=pivot, magnitudes=device_magnitudes(rows) if with_magnitudes else None)
+    return sums._replace(
+        pivot=pivot, magnitudes=device_magnitudes(rows) if with_magnitudes else None
+    )

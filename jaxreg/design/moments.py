@@ -1,6 +1,7 @@
 """Weighted sums of the columns of [X, y], their squares and their products."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -47,15 +48,7 @@ class Moments(NamedTuple):
         return abs(variance - mean * (1 - mean)) <= eps**0.5 * variance
 
     def about(self, pivot: Array) -> "Moments":
-        move = self.pivot - pivot
-        first = self.first + self.weight * move
-        second = self.second + move * (self.first + first)
-        moved = self._replace(pivot=pivot, first=first, second=second)
-        if self.xx is None or self.xy is None:
-            return moved
-        n = len(self.xx)
-        change = move[:n, None] * first + self.first[:n, None] * move
-        return moved._replace(xx=self.xx + change[:, :n], xy=self.xy + change[:, n:])
+        return _total_about([self], pivot)
 
     def take(self, columns: np.ndarray, n: int) -> "Moments":
         """Those of some of X's n columns, and of y, without their products."""
@@ -81,10 +74,29 @@ def merge(parts: Sequence[Moments]) -> Moments:
     base = parts[0].pivot
     drift = sum(part.weight * (part.pivot - base) + part.first for part in parts)
     pivot = base + drift / sum(part.weight for part in parts)
-    total = parts[0].about(pivot)
-    for part in parts[1:]:
-        total = total.plus(part.about(pivot))
-    return total
+    return _total_about(parts, pivot)
+
+
+def _total_about(parts: Sequence[Moments], pivot: Array) -> Moments:
+    """The parallel axis theorem moves each part's sums to this pivot."""
+    xp = namespace(pivot, parts[0].pivot)
+    moves = xp.stack([part.pivot - pivot for part in parts])
+    before = xp.stack([part.first for part in parts])
+    after = before + xp.stack([part.weight for part in parts])[:, None] * moves
+    total = reduce(Moments.plus, parts)
+    second = total.second + (moves * (before + after)).sum(0)
+    total = total._replace(pivot=pivot, first=after.sum(0), second=second)
+    if total.xx is None or total.xy is None:
+        return total
+    # The changes in the products of all the parts make one matrix of low rank.
+    n = len(total.xx)
+    left = xp.concatenate([moves, before])[:, :n].T
+    right = xp.concatenate([after, moves])
+    xx = matmul(left, right[:, :n])
+    xx += total.xx
+    xy = matmul(left, right[:, n:])
+    xy += total.xy
+    return total._replace(xx=xx, xy=xy)
 
 
 def sample_pivot(a: np.ndarray, weights: np.ndarray) -> np.ndarray:

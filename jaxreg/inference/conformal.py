@@ -20,11 +20,13 @@ def residuals(family: BaseFamily, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
 def limits(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """One target's lower and upper limits at each of TAILS. They are infinite if rows are few."""
     order = residuals.argsort()
-    padded, total = np.r_[-np.inf, residuals[order], np.inf], weights.sum() + weights.mean()
+    padded = np.concatenate([[-np.inf], residuals[order], [np.inf]])
+    new_row = weights.mean()
+    total = weights.sum() + new_row
 
     def outside(weights: np.ndarray) -> np.ndarray:
         """How many rows may lie at or beyond a limit. The new row counts as one of them."""
-        beyond = weights.mean() + np.r_[0, weights.cumsum()]
+        beyond = np.append(new_row, new_row + weights.cumsum())
         return beyond.searchsorted(total * (TAILS + _ROUNDING), "right")
 
     return np.array([padded[outside(weights[order])], padded[-1 - outside(weights[order[::-1]])]])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.moments import Moments
+from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.pencil import SOUND, Pencil, cholesky_whitening, typical_lam
 from jaxreg.linalg.products import matmul
@@ -13,11 +14,25 @@ from jaxreg.objective.metrics import Agreement
 from jaxreg.paths.regression import Regression
 
 
+class RidgeFits(NamedTuple):
+    """A ridge's fits at all lams and for all targets, in the room that one lam takes."""
+
+    rotated: Array  # (targets, n + 1), Z'y in the pencil's basis
+    basis: Array
+    divisors: Array  # (lams, n + 1)
+    scaling: Standardization
+
+    def at(self, chosen: np.ndarray) -> np.ndarray:
+        """theta, (targets, n + 1), from the place of one lam for all targets, or of one each."""
+        scaled = matmul(self.rotated / self.divisors[chosen], self.basis.T)
+        return np.asarray(self.scaling.to_original(scaled * self.scaling.live))
+
+
 class Estimate(NamedTuple):
     moments: Agreement  # with the axes (lams, targets)
     rounding: float  # the largest relative error in a squared error
     variance_rounding: float  # and in the variance of the predictions
-    theta: np.ndarray | None = None  # a ridge's fits, if it has one target and so they cost little
+    ridge: RidgeFits | None = None
 
 
 def _agreement(held: Moments, mean: Array, variance: Array, covariance: Array) -> Agreement:
@@ -84,9 +99,8 @@ def of_ridge(trained: Regression, held: Moments, lams: np.ndarray) -> Estimate |
     )
     noise = eps * (2 * matmul(inverse, abs(far).T) + abs(square))
     rounding = _relative(noise + eps * (test.yy + 2 * np.abs(cross)), found.squared_error)
-    scaled = matmul(a / divisors, basis.T)[:, None] if len(a) == 1 else None
     return Estimate(
-        theta=None if scaled is None else np.asarray(scaling.to_original(scaled * scaling.live)),
+        ridge=RidgeFits(rotated=a, basis=basis, divisors=divisors, scaling=scaling),
         moments=found,
         rounding=max(float(gram_error(pencil, lams[:, None], eps).max()), rounding),
         variance_rounding=_relative(noise, found.fit_variance),

@@ -26,7 +26,11 @@ class SparseInfluences(NamedTuple):
 
 
 def by_rows(
-    blocks: list[SparseInfluences], basis: np.ndarray, reach: np.ndarray, jackknife: bool, eps: float
+    blocks: list[SparseInfluences],
+    basis: np.ndarray,
+    reach: np.ndarray,
+    jackknife: bool,
+    eps: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sum of the squared moves, and the coefficients that one row decides."""
     inverse = matmul(basis.T, basis)

@@ -22,7 +22,7 @@ _MOST_ENTERING, _NEARLY_ENTERING = 256, 0.8
 # Or as many as the support holds; in a sparse X, whose rare columns are cheap, so many times that.
 _SPARSE_GROWTH = 4
 # So many lams share a Hessian, and fewer if their supports differ. They span at most this ratio.
-_SMOOTH_LAMS, _SELECTING_LAMS = (16, 30), (8, 4)
+_SMOOTH_LAMS, _SELECTING_LAMS = (16, 30), (12, 4)
 _OUTPUTS = 96  # lams times classes. More would share a pass, but start far from their answers.
 _OWN_FITS = 256  # so many with their own Hessians share Python's time, and stay in the cache
 _OWN_STRIDE = 16  # those converge from anywhere, so a coarse grid goes first

@@ -127,7 +127,8 @@ def _model(
     held_out = residuals.summarized(validation, trial, chosen, insist=predict)
     model._assessment = assess(final, model, found, errors).replace(**held_out)
     theta = model.theta.reshape(len(model.theta), -1).T
-    choice.warn_at_edge(job, lams, [lams[best], lams[chosen]], theta, loss, targets)
+    picks = [lams[best], lams[chosen]]
+    choice.warn_at_edge(job, validation.metric, lams, picks, theta, loss, targets)
     return model
 
 

@@ -10,12 +10,17 @@ import numpy as np
 import pytest
 
 import jaxreg
+from jaxreg.linalg.shared_cholesky import SharedFactors
 from jaxreg.newton import derivatives, ridge
 from jaxreg.newton.hessians.whitened import Whitened
 from jaxreg.newton.row_span import RowSpan
+from jaxreg.newton.sharing import Shared
+from jaxreg.paths import homotopy
 from jaxreg.paths.banded import BandedSquares
+from jaxreg.paths.driver import _Path
 from jaxreg.paths.reweighted import Reweighted
 from jaxreg.workflows.prepared import PreparedFit
+from tests.conditions import newton_error
 from tests.reference import problem
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore:.*edge of the grid")]
@@ -65,6 +70,13 @@ def test_the_draws_of_a_tall_table_are_batches(family, penalty, rows, columns, s
     jaxreg.resample(X, y, 10.0, draws=20, family=family, penalty=penalty)
     assert sum(len(factors) for _, factors, *_ in batches) == 20
     assert len(single_fits) <= 2  # Those are to all the rows, with and without the penalty.
+
+
+def test_the_residuals_of_a_ridge_need_no_second_fit_of_its_folds(spy):
+    single_fits = spy(PreparedFit, "optima")
+    X, y = problem(n=40)
+    jaxreg.fit_cv(X, np.c_[y, y**2], LAMS, per_target=True)
+    assert all(fit.whole is None for fit, *_ in single_fits)
 
 
 def test_the_draws_of_a_wide_ridge_share_one_span(spy):
@@ -162,3 +174,34 @@ def test_a_compiled_sweep_of_a_ridge_is_the_closed_form(spy):
     jax.clear_caches()  # A program that was traced before would not call it again.
     _traced(lambda X, y: jaxreg.sweep(X, y, LAMS).theta, 200, 10)
     assert [len(lams) for _, lams, *_ in closed_forms] == [len(LAMS)]
+
+
+def test_neighbouring_lams_of_a_lasso_share_one_factor(spy):
+    shared = spy(SharedFactors, "of")
+    X, y = problem(m=150, n=600)
+    path = jaxreg.fit_path(X, y, penalty="l1")
+    assert max(len(free) for _, _, free, _ in shared) > 4
+    assert newton_error(X, y, path.theta[-1], path.lams[-1], ratio=1) < 1e-6
+
+
+def test_a_constant_hessian_is_built_once_for_each_working_set(spy):
+    built = spy(Shared, "of")
+    working_sets = spy(_Path, "work_on")
+    jaxreg.fit_path(*problem(m=150, n=600), penalty="l1")
+    assert 0 < len(built) <= len(working_sets)
+
+
+def test_a_long_lasso_path_is_exact_past_the_width_at_which_one_fit_is(spy):
+    exact_paths = spy(homotopy, "lasso_path")
+    X, y = problem(m=1200, n=1100)
+    jaxreg.fit(X, y, 100.0, penalty="l1")
+    assert not exact_paths
+    jaxreg.fit_path(X, y, np.geomspace(500, 100, 10), penalty="l1")
+    assert len(exact_paths) == 1
+
+
+def test_a_frame_with_a_hundred_levels_is_sparse():
+    pandas = pytest.importorskip("pandas")
+    X, y = problem(m=2000)
+    frame = pandas.DataFrame({"x": X[:, 0], "level": pandas.Categorical(np.arange(2000) % 100)})
+    assert "sparse data" in jaxreg.fit(frame, y).summary()

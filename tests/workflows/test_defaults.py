@@ -114,3 +114,15 @@ def test_leave_one_out_is_near_real_refits_where_it_matters():
     exact = fit_cv(X, y, [model.lam], penalty="l1", cv=30)
     assert_allclose(model.cv.mean.min(), exact.cv.mean, rtol=0.05)
     assert model.cv.plot() is not None
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_a_grid_ends_quietly_once_the_classes_lie_apart(classes):
+    rng = np.random.default_rng(0)
+    y = np.arange(64) % classes
+    X = rng.normal(size=(64, 600))
+    X[:, :100] += 1.5 * rng.normal(size=(classes, 100))[y]
+    family = "binomial" if classes == 2 else "multinomial"
+    model = fit_cv(X, y, family=family, penalty="l1", predictions=True)  # A warning would fail it.
+    assert len(model.cv.lams) <= 150
+    assert model.cv.mean.min() < 2 * np.log(64) / 64

@@ -125,7 +125,12 @@ class Matrices(NamedTuple):
 
 
 def _by_cholesky(
-    problem: ScaledProblem, factor: Callable[[Array, Array, Array, Array], Factors | SharedFactors], stack: Array, diagonal: Array, bend: Array, system: NewtonSystem
+    problem: ScaledProblem,
+    factor: Callable[[Array, Array, Array, Array], Factors | SharedFactors],
+    stack: Array,
+    diagonal: Array,
+    bend: Array,
+    system: NewtonSystem,
 ) -> Step:
     """`diagonal` is the loss's, and `bend` the penalty's."""
     xp, (_, _, free, rhs, noise) = namespace(*system), system

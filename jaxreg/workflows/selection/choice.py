@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreg.objective.metrics import has_classes
+from jaxreg.objective.metrics import DEVIANCE, Metric, has_classes
 from jaxreg.wording import either, option
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.outcomes import warn
@@ -25,23 +25,35 @@ def choices(lams: np.ndarray, loss: np.ndarray, se: np.ndarray) -> tuple[np.ndar
     return order[best], order[(loss <= loss[best, column] + se[best, column]).argmax(0)]
 
 
-def _gains_below(job: PreparedFit, lams: np.ndarray, loss: np.ndarray) -> np.ndarray:
+def _classes_lie_apart(job: PreparedFit, metric: Metric, loss: np.ndarray) -> np.ndarray:
+    """Whether all m held-out rows together lose less than one that is given the chance 1 / m.
+
+    A smaller lam would only make the model surer, and m rows cannot vouch for smaller chances.
+    """
+    rows = float(max(job.moments.n_rows, job.moments.weight))
+    applies = has_classes(job.family) and metric is DEVIANCE
+    return np.asarray(applies & (rows * loss < 2 * np.log(rows)))
+
+
+def _gains_below(job: PreparedFit, metric: Metric, lams: np.ndarray, loss: np.ndarray) -> np.ndarray:
     """The score is smooth in lam near 0, so its last slope says what going on to 0 could gain."""
     grid, first = np.unique(lams, return_index=True)
     low, next_ = loss[first[0]], loss[first[1]]
-    # Classes that lie apart have a loss that falls for ever, long after it has ceased to matter.
+    # A classifier's scores are of the order of 1 at most, and may fall towards 0 for ever.
     size = np.maximum(abs(low), 1 if has_classes(job.family) else 0)
-    return (next_ - low) * grid[0] / (grid[1] - grid[0]) > _WORTHWHILE * size
+    gain = (next_ - low) * grid[0] / (grid[1] - grid[0])
+    return (gain > _WORTHWHILE * size) & ~_classes_lie_apart(job, metric, low)
 
 
-def still_falls(job: PreparedFit, lams: np.ndarray, loss: np.ndarray) -> bool:
+def still_falls(job: PreparedFit, metric: Metric, lams: np.ndarray, loss: np.ndarray) -> bool:
     """Whether some target's score is best at the smallest lam, and could gain from a smaller."""
     best = np.where(np.isfinite(loss), loss, np.inf).argmin(0)
-    return bool(((lams[best] == lams.min()) & _gains_below(job, lams, loss)).any())
+    return bool(((lams[best] == lams.min()) & _gains_below(job, metric, lams, loss)).any())
 
 
 def warn_at_edge(
     job: PreparedFit,
+    metric: Metric,
     lams: np.ndarray,
     chosen: list[np.ndarray],
     theta: np.ndarray,
@@ -59,7 +71,7 @@ def warn_at_edge(
     movable = (theta[:, 1:] - job.penalty.clip(0 * job.sd)) * job.sd * penalized
     unit = job.moments.variance[len(penalized) :] ** 0.5 if job.family.shift_invariant else 1
     shrinks = (np.linalg.norm(movable, axis=1) > 2e-3 * unit).reshape(len(chosen[0]), -1).any(1)
-    gains = _gains_below(job, lams, loss) | (grid[1] > 10 * grid[0] > 0)
+    gains = _gains_below(job, metric, lams, loss) | (grid[1] > 10 * grid[0] > 0)
     advice = scale_advice(job.sd[penalized]) if job.options.standardize is False else ""
     for side, at_edge, cure in (
         ("largest", (chosen[1] == grid[-1]) & shrinks & targets, "larger"),

@@ -225,12 +225,12 @@ class Folds:
             found = held_out.of_ridge(trained.regression(), held, self._lams(trained))
             if found is not None and self._is_accurate(found):
                 listener.get()(len(self.lams) * job.targets)
-                return self._keeping(found.theta, Score.of(self.metric, found.moments))
+                return Score.of(self.metric, found.moments)._replace(ridge=found.ridge)
         return self._fitted(trained, test, held)
 
-    def _keeping(self, theta: np.ndarray | None, score: Score) -> Score:
+    def _keeping(self, theta: np.ndarray, score: Score) -> Score:
         """Fits that take little room are kept, so that their residuals need no second fit."""
-        if theta is None or not predicts_a_quantity(self.job.family):
+        if not predicts_a_quantity(self.job.family):
             return score
         size = (
             self.splits.folds

@@ -32,8 +32,8 @@ def _fold_fits(validation: Validation, trial: Trial, chosen: np.ndarray) -> dict
     assert validation.splits is not None
     job, found = trial.job, {}
     for score in trial.by_fold:
-        if score.theta is not None:
-            found[score.fold] = score.theta[chosen, np.arange(job.targets)]
+        if score.has_fits:
+            found[score.fold] = score.fit_at(chosen)
             continue
         moments = None if trial.parts is None else folds.moments_without(trial.parts, score.fold)
         trained = job.reweighted(folds.sides(job, validation.splits, score.fold)[0], moments)
@@ -93,7 +93,8 @@ def summarized(
         return {}
     residuals, weights = (np.concatenate(each, dtype=float) for each in zip(*parts, strict=True))
     readings = _readings(job, weights)
-    limits = np.array([[conformal.limits(column, w) for column in residuals.T] for w in readings])
+    by_target = np.ascontiguousarray(residuals.T)
+    limits = np.array([[conformal.limits(own, w) for own in by_target] for w in readings])
     found = Assessment(
         held_out=np.stack([limits[:, :, 0].min(0), limits[:, :, 1].max(0)], 1),
         held_out_sd=np.sqrt(np.max([np.average(residuals**2, 0, w) for w in readings], 0)),

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxreg.inference.held_out import RidgeFits
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel
@@ -24,6 +25,18 @@ class Score(NamedTuple):
     se: np.ndarray
     fold: int = 0
     theta: np.ndarray | None = None  # the fits that were scored, where they are kept
+    ridge: RidgeFits | None = None  # or the same in closed form
+
+    @property
+    def has_fits(self) -> bool:
+        return self.theta is not None or self.ridge is not None
+
+    def fit_at(self, chosen: np.ndarray) -> np.ndarray:
+        """theta, (targets, n + 1), from the place of one lam for all targets, or of one each."""
+        if self.ridge is not None:
+            return self.ridge.at(chosen)
+        assert self.theta is not None
+        return self.theta[chosen, np.arange(self.theta.shape[1])]
 
     @classmethod
     def of(cls, metric: Metric, moments: Agreement) -> "Score":
@@ -117,6 +130,7 @@ def joined(scores: list[Score], axis: int) -> Score:
         mean=np.concatenate([score.mean for score in scores], axis),
         se=np.concatenate([score.se for score in scores], axis),
         theta=np.concatenate(thetas, axis) if len(thetas) == len(scores) else None,
+        ridge=scores[0].ridge if len(scores) == 1 else None,
     )
 
 

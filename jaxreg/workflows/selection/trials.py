@@ -57,7 +57,11 @@ def _by_fold(whole: Folds) -> list[Score]:
         else replace(whole, job=part, parts=folds.fold_moments(part, whole.splits))
         for part in _target_chunks(whole.job, targets_at_once(whole.job))
     )
-    by_chunk = [chunk.scores() for chunk in chunks]
+    by_chunk = [
+        # The fits of all the chunks together would take the memory that chunks are there to save.
+        [score if chunk is whole else score._replace(ridge=None) for score in chunk.scores()]
+        for chunk in chunks
+    ]
     return [scores.joined(list(fold), 1) for fold in zip(*by_chunk, strict=True)]
 
 
@@ -179,7 +183,7 @@ class Validation:
         trials = self._scored(job, automatic_lams(job.regression(), job.encoding.offset), parts)
         for _ in range(_MOST_EXTENSIONS):
             best = min(trials, key=lambda trial: trial.least)
-            if not choice.still_falls(job, best.lams, best.loss):
+            if not choice.still_falls(job, self.metric, best.lams, best.loss):
                 break
             more = self._scored(job, further_lams(best.lams), parts)
             trials = [trial.followed_by(rest) for trial, rest in zip(trials, more, strict=True)]
