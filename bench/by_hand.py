@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-RATE = 0.1
+RATE = 0.05  # stable on each table that is raced, once its columns are standardized
 
 
 def numpy_descent(X, y, lams, family, steps):
     """theta and the history of J for all lams at once. Least squares works on X'X."""
-    m, X1 = len(y), np.c_[np.ones(len(y)), X]
+    m, X1 = len(y), np.c_[np.ones(len(y), X.dtype), X]
     moment, ridge = y @ X1 / m, np.outer(lams / m, np.arange(X1.shape[1]) > 0)
-    theta, history = np.zeros_like(ridge), np.empty((steps + 1, len(lams)))
+    theta, history = np.zeros_like(ridge), np.empty((steps + 1, len(lams)), X.dtype)
     gram, null, total = X1.T @ X1 / m, y @ y / m / 2, X1.mean(0)
-    odds, logs = np.empty((2, len(lams), m if family == "binomial" else 0))
+    odds, logs = np.empty((2, len(lams), m if family == "binomial" else 0), X.dtype)
     for step, costs in enumerate(history):
         pull = ridge * theta
         if family == "gaussian":

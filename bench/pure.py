@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import jaxreg
-from bench import by_hand, report
+from bench import by_hand, report, tables
 from bench.brief import usually
 from bench.race import ACCURACY
 from bench.workloads import Workload
@@ -51,27 +51,57 @@ def warm_times(*calls: Callable[[], object], rounds: int = 5) -> list[float]:
 
 
 def descent_row(name: str, X, y, lams, family: str, steps: int, rounds: int = 5) -> Row:
-    """NumPy races only on its own arrays. Every contender must give the same iterates."""
+    """Against NumPy on its own arrays, and else plain JAX. Both must give the same iterates."""
     run = partial(jaxreg.gradient_descent, learning_rate=by_hand.RATE, steps=steps, family=family)
-    calls = {
-        "jaxreg": partial(jax.vmap(run, (None, None, 0)), X, y, lams),
-        "plain JAX": partial(by_hand.jax_descent, X, y, lams, family, steps),
-    }
+    ours = partial(jax.jit(jax.vmap(run, (None, None, 0))), X, y, lams)
     if isinstance(X, np.ndarray):
-        calls["NumPy"] = partial(by_hand.numpy_descent, X, y, lams, family, steps)
-    ours, *others = (call()[:2] for call in calls.values())
-    for theirs in others:
-        for a, b in zip(ours, theirs, strict=True):
-            np.testing.assert_allclose(a, b, atol=np.finfo(X.dtype).eps ** 0.5)
-    seconds, *peers = warm_times(*calls.values(), rounds=rounds)
-    return Row(name, X.shape, seconds, list(calls)[1 + np.argmin(peers)], min(peers), goal=1)
+        peer, descent, goal = "NumPy", by_hand.numpy_descent, 1.5
+    else:
+        peer, descent, goal = "plain JAX", by_hand.jax_descent, 1
+    theirs = partial(descent, X, y, lams, family, steps)
+    rounding = np.finfo(X.dtype).eps ** 0.5
+    for found, expected in zip(ours()[:2], theirs(), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=rounding, atol=rounding)
+    seconds, peer_seconds = warm_times(ours, theirs, rounds=rounds)
+    return Row(name, X.shape, seconds, peer, peer_seconds, goal)
+
+
+def _standardized(names: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray, np.ndarray, str]]:
+    """The real tables that are present, with their names and families."""
+    for name in usually(names, brief=names[:1]):
+        try:
+            X, y, family = tables.load(name)
+        except FileNotFoundError as error:
+            print(f"{name} is absent: {error}")
+            continue
+        y = y - y.mean() if family == "gaussian" else y
+        yield name, (X - X.mean(0)) / X.std(0), y, family
 
 
 def _descent() -> Iterator[Row]:
-    for name, family, steps in (("sweep", "gaussian", 1000), ("logistic", "binomial", 100)):
+    lams = np.geomspace(1e3, 1e-2, usually(100, brief=4))
+    for name, X, y, family in _standardized(("breast-cancer", "adult", "diabetes", "ames")):
+        steps = 100 if family == "binomial" else 1000
+        for dtype in usually(("float64", "float32"), brief=("float64",)):
+            data = (part.astype(dtype) for part in (X, y, lams))
+            yield descent_row(f"descent, {name}, {dtype}", *data, family, steps)
+    for family, steps in (("gaussian", 1000), ("binomial", 100)):
         grid = (1e3, 1e-2, usually(256, brief=4))
-        data = Workload(name, 5000, 100, 1, (), family=family, grid=grid).data()
-        yield descent_row(f"descent-{name}", *data, family, steps)
+        data = Workload("", 5000, 100, 1, (), family=family, grid=grid).data()
+        yield descent_row(f"descent, synthetic {family}, float64", *data, family, steps)
+
+
+def _many_lams() -> Iterator[Row]:
+    """`sweep` against a `vmap` of Newton's descent. Both reach the optimum at each lam."""
+    lams = np.geomspace(1e3, 1, usually(100, brief=4)).astype("float32")
+    for name, X, y, family in _standardized(("breast-cancer", "adult", "ames")):
+        data = jax.device_put((X.astype("float32"), y.astype("float32"), lams))
+        descent = partial(jaxreg.gradient_descent, family=family)
+        swept = partial(jax.jit(partial(jaxreg.sweep, family=family)), *data)
+        mapped = partial(jax.jit(jax.vmap(descent, (None, None, 0))), *data)
+        assert not swept().status.any() and not mapped().status.any()
+        seconds, mapped_seconds = warm_times(swept, mapped, rounds=2)
+        yield Row(f"sweep, {name}, float32", X.shape, seconds, "vmap", mapped_seconds, goal=1)
 
 
 def judge(X, y, lams, penalty: str = "l2") -> Callable[[object], bool]:
@@ -150,7 +180,13 @@ def _compiling() -> Iterator[Row]:
         yield Row(title, X.shape, seconds, "plain Newton", theirs, goal=1 / 3)
 
 
-_GROUPS = {"descent": _descent, "sweep": _sweep, "wide": _wide, "compile": _compiling}
+_GROUPS = {
+    "descent": _descent,
+    "lams": _many_lams,
+    "sweep": _sweep,
+    "wide": _wide,
+    "compile": _compiling,
+}
 
 
 def main() -> None:

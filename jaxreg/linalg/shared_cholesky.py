@@ -2,7 +2,7 @@
 
 The supports of neighbouring lams of a lasso differ in few entries. With the common entries first,
 all their factors begin alike. So that part is factored once, and each system factors only its own
-part of the Schur complement (Golub and Van Loan, Matrix Computations, 4.2.9).
+part of the Schur complement.
 """
 
 from typing import NamedTuple

@@ -14,7 +14,7 @@ _LARGEST_GAP = 1e-3  # between two float32 answers, as a share of their size
 
 def test_the_pure_functions():
     rows = run("bench.pure")
-    groups = ("descent", "sweep", "wide", "compile")
+    groups = ("descent", "sweep,", "sweep-torch", "wide", "compile")
     names = [name for name in rows if name.startswith(groups)]
     assert all(name.startswith(groups) for name in list(rows)[2:])
     assert all(any(name.startswith(group) for name in names) for group in groups)

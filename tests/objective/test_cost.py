@@ -7,6 +7,7 @@ from scipy import special
 from sklearn import metrics
 
 import jaxreg
+from jaxreg.objective.families import Binomial
 from tests.reference import FAMILIES, extras, problem
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -115,3 +116,12 @@ def test_an_offset_that_all_classes_share_is_refused():
     ):
         with pytest.raises(ValueError, match=r"does nothing.*\(rows, 3\)"):
             call()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_log_loss_keeps_its_digits_at_every_eta(dtype):
+    eta = np.linspace(-80, 80, 20_001).astype(dtype)
+    with jax.enable_x64(True):
+        found = jax.jit(Binomial().loss)(jnp.asarray(eta), jnp.zeros((), dtype))
+    assert found.dtype == dtype
+    assert_allclose(found, np.logaddexp(0, eta.astype(float)), rtol=8 * np.finfo(dtype).eps)

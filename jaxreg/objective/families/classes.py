@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import entr, gammaln
 
 from jaxreg.linalg.arrays import Array, absolute, namespace
+from jaxreg.linalg.logarithm import log1p_of_fraction
 from jaxreg.objective.families.base import BaseFamily
 from jaxreg.parameters import documented
 
@@ -44,7 +45,7 @@ class Binomial(BaseFamily):
         """log(1 + exp(eta)) - y eta, and sigmoid(eta) - y."""
         label, sign, odds = _odds(eta)
         miss = label - y
-        return namespace(odds).log1p(odds) + miss * eta, miss + sign * odds / (1 + odds)
+        return log1p_of_fraction(odds) + miss * eta, miss + sign * odds / (1 + odds)
 
     def loss(self, eta: Array, y: Array) -> Array:
         return self.loss_and_gradient(eta, y)[0]
