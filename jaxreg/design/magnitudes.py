@@ -16,7 +16,7 @@ from scipy import sparse
 
 from jaxreg.linalg.arrays import Array, namespace, ratio
 
-# The sample has about so many cells, which costs little beside a fit, and at least about so many rows.
+# The sample has about so many cells, which costs little beside a fit. Wide data give so many rows.
 _SAMPLED_CELLS = 2**15
 _LEAST_SAMPLED_ROWS = 64
 # A column is heavy-tailed if its sd is over so many typical magnitudes. The ratio is about 3 for

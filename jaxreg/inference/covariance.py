@@ -104,7 +104,7 @@ class Covariance:
         eps = self.regression.eps
         sparse_blocks = self._sparse_influences(repeated)
         if sparse_blocks is not None:
-            basis = matmul(whitening.T, self.directions[:, 0])
+            basis = np.asarray(matmul(whitening.T, self.directions[:, 0]))
             if groups:
                 meat, lost = sparse_jackknife.by_groups(
                     sparse_blocks, groups, basis, reach, jackknife, eps

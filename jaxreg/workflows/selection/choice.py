@@ -35,7 +35,9 @@ def _classes_lie_apart(job: PreparedFit, metric: Metric, loss: np.ndarray) -> np
     return np.asarray(applies & (rows * loss < 2 * np.log(rows)))
 
 
-def _gains_below(job: PreparedFit, metric: Metric, lams: np.ndarray, loss: np.ndarray) -> np.ndarray:
+def _gains_below(
+    job: PreparedFit, metric: Metric, lams: np.ndarray, loss: np.ndarray
+) -> np.ndarray:
     """The score is smooth in lam near 0, so its last slope says what going on to 0 could gain."""
     grid, first = np.unique(lams, return_index=True)
     low, next_ = loss[first[0]], loss[first[1]]
