@@ -1,7 +1,5 @@
 """The pure functions give the right answer past each threshold that is cheap to reach."""
 
-from itertools import product
-
 import jax
 import numpy as np
 import optax
@@ -124,11 +122,11 @@ CHECKS = {
 
 
 def _cases():
-    """Compiling takes seconds, so each shape is quick for one check and slow for the rest."""
-    quick = thresholds.dealt(SHAPES, list(CHECKS))
-    for name, shape in product(CHECKS, sorted(SHAPES)):
-        marks = () if (name, shape) in quick else pytest.mark.slow
-        yield pytest.param(name, shape, id=f"{name}-{shape}", marks=marks)
+    """Compiling takes seconds, so each shape is quick for one check and slow for two more."""
+    for turn in range(3):
+        marks = pytest.mark.slow if turn else ()
+        for name, shape in thresholds.dealt(SHAPES, list(CHECKS), turn):
+            yield pytest.param(name, shape, id=f"{name}-{shape}", marks=marks)
 
 
 @pytest.mark.parametrize(("name", "shape"), list(_cases()))

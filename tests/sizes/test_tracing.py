@@ -4,8 +4,6 @@ A threshold chooses between two programs, and the other tests are too small to r
 Tracing finds a program that cannot be built, and needs no data.
 """
 
-from itertools import product
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,10 +100,11 @@ def _case(name, shape, marks=()):
 
 
 def _cases():
-    """Each shape is quick for one formula and one solver, and slow for the rest."""
-    quick = thresholds.dealt(SHAPES, list(FORMULAS)) + thresholds.dealt(SHAPES, list(SOLVERS))
-    for pair in product(FUNCTIONS, sorted(SHAPES)):
-        yield _case(*pair, marks=() if pair in quick else pytest.mark.slow)
+    """Each shape is quick for one formula and one solver, and slow for two more of each."""
+    for turn in range(3):
+        for names in (FORMULAS, SOLVERS):
+            for pair in thresholds.dealt(SHAPES, list(names), turn):
+                yield _case(*pair, marks=pytest.mark.slow if turn else ())
 
 
 def _answer_shape(name, shape, outputs):

@@ -89,10 +89,13 @@ def _kind_and_size(shape: Shape) -> tuple[bool, int, int]:
     return shape.rows > shape.columns, shape.columns, shape.rows
 
 
-def dealt(shapes: Iterable[Shape], names: Sequence[str]) -> list[tuple[str, Shape]]:
-    """Each shape goes to one name, in turn, so that every name meets every kind and size of X."""
+def dealt(shapes: Iterable[Shape], names: Sequence[str], turn: int = 0) -> list[tuple[str, Shape]]:
+    """Each shape goes to one name, so that every name meets every kind and size of X.
+
+    Each further `turn` gives it to the next name.
+    """
     ordered = sorted(shapes, key=_kind_and_size)
-    return [(names[at % len(names)], shape) for at, shape in enumerate(ordered)]
+    return [(names[(at + turn) % len(names)], shape) for at, shape in enumerate(ordered)]
 
 
 def drawn(choices: Iterable[T], *seed: object) -> T:
