@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxreg.design.block import Block
 from jaxreg.design.device import DeviceRows, on_each_device
-from jaxreg.design.magnitudes import magnitude_sums, sample_stride
+from jaxreg.design.magnitudes import Magnitudes, sample_stride
 from jaxreg.design.moments import Moments, block_moments
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Gram, Spread, Standardization
@@ -62,22 +62,22 @@ def summarize(rows: DeviceRows, few: bool = False) -> Summary:
     )
 
 
-def _magnitudes(block: Block) -> Array:
-    return magnitude_sums(jnp.where(block.weights[:, None] > 0, block.X.explicit()[:, 1:], 0))
-
-
-def _sampled_magnitude_sums(rows: DeviceRows) -> Array:
+def _sampled_magnitudes(rows: DeviceRows) -> Magnitudes:
     every = slice(None, None, sample_stride(*rows.shape))
-    sample = rows.pick(lambda a: a[every])
-    origin = Standardization.centring(
-        jnp.zeros(rows.shape[1], rows.y.dtype), jnp.zeros_like(rows.y[0])
-    )
-    return sum_blocks(_magnitudes, ScaledRows(sample, origin), outputs=1)
+    sample = rows.x[every].astype(rows.y.dtype)
+    return Magnitudes.of(jnp.where(rows.weights[every, None] > 0, sample, jnp.nan))
 
 
-def device_magnitudes(rows: DeviceRows) -> Array:
-    """`magnitude_sums` of a sample of the rows that have weight."""
-    return on_each_device(_sampled_magnitude_sums, rows, jax.lax.psum)
+def _of_least_spread(own: Magnitudes, axis: str) -> Magnitudes:
+    """For each column, those of the device that shows the least spread above 0."""
+    spread = jax.lax.pmin(jnp.where(own.spread > 0, own.spread, jnp.inf), axis)
+    centre = jax.lax.pmin(jnp.where(own.spread == spread, own.centre, jnp.inf), axis)
+    return Magnitudes._make(jnp.nan_to_num(part, posinf=0) for part in (centre, spread))
+
+
+def device_magnitudes(rows: DeviceRows) -> Magnitudes:
+    """From a sample of the rows that have weight."""
+    return on_each_device(_sampled_magnitudes, rows, _of_least_spread)
 
 
 def _products(block: Block) -> Gram:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.block import Block
+from jaxreg.design.magnitudes import Magnitudes
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 
@@ -28,9 +29,7 @@ class Moments(NamedTuple):
     second: Array  # (n + targets,)
     xx: Array | None = None  # (n, n)
     xy: Array | None = None  # (n, targets)
-    magnitudes: Array | None = (
-        None  # (2, n) from `magnitude_sums`; least squares has no use for them
-    )
+    magnitudes: Magnitudes | None = None  # of X's columns; least squares has no use for them
 
     @property
     def mean(self) -> Array:
@@ -54,16 +53,19 @@ class Moments(NamedTuple):
         """Those of some of X's n columns, and of y, without their products."""
         kept = np.append(columns, np.arange(n, len(self.pivot)))
         pivot, first, second = (a[kept] for a in (self.pivot, self.first, self.second))
-        magnitudes = None if self.magnitudes is None else self.magnitudes[:, columns]
+        magnitudes = None if self.magnitudes is None else self.magnitudes.take(columns)
         return self._replace(
             pivot=pivot, first=first, second=second, xx=None, xy=None, magnitudes=magnitudes
         )
 
     def plus(self, other: "Moments") -> "Moments":
         """With the sums of other rows about the same pivot."""
-        pairs = zip(self[1:], other[1:], strict=True)
+        pairs = zip(self[1:-1], other[1:-1], strict=True)
         sums = (None if a is None or b is None else a + b for a, b in pairs)
-        return Moments._make([self.pivot, *sums])
+        magnitudes = self.magnitudes
+        if magnitudes is not None and other.magnitudes is not None:
+            magnitudes = magnitudes.or_else(other.magnitudes)
+        return Moments._make([self.pivot, *sums, magnitudes])
 
 
 def merge(parts: Sequence[Moments]) -> Moments:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.design.magnitudes import bulk_shares
+from jaxreg.design.magnitudes import Magnitudes
 from jaxreg.design.moments import Moments
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
@@ -76,13 +76,14 @@ class Standardization(NamedTuple):
         one = np.ones(len(centre) + 1, centre.dtype)
         return cls(centre=centre, inv_scale=one, y_centre=y_centre, y_spread=one[:1], weight=one[0])
 
-    def for_heavy_tails(self, magnitudes: Array, variance: Array) -> "Standardization":
-        """With the heavy-tailed columns marked and uncentred. `magnitudes.py` says why."""
-        xp = namespace(magnitudes, variance)
-        shares = bulk_shares(magnitudes, xp.sqrt(variance))
+    def for_heavy_tails(self, magnitudes: Magnitudes, x: Spread) -> "Standardization":
+        """With the heavy-tailed columns marked, and centred among their typical values."""
+        xp = namespace(*magnitudes, *x)
+        shares = magnitudes.bulk_shares(x.mean, xp.sqrt(x.variance))
         if xp is np and (shares == 1).all():
             return self
-        centre = xp.where(shares < 1, 0, self.centre)
+        # With no intercept, the columns cannot be centred at all.
+        centre = xp.where((shares < 1) & (self.inv_scale[0] > 0), magnitudes.centre, self.centre)
         return self._replace(centre=centre, bulk=xp.pad(shares, (1, 0), constant_values=1))
 
     def revived(self) -> "Standardization":

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxreg.design.host_matrix import PIECE, ExplicitMatrix, HostMatrix, Stored, densified, pieces
-from jaxreg.design.magnitudes import magnitude_sums, sample_stride
+from jaxreg.design.magnitudes import Magnitudes, nearest_to_zero, sample_stride
 from jaxreg.design.moments import SAMPLE, sample_pivot
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import crossproduct, matmul
@@ -97,8 +97,8 @@ class MatrixView(HostMatrix):
         """A point about which sums of squares keep their digits."""
         raise NotImplementedError
 
-    def magnitudes(self, weights: np.ndarray) -> np.ndarray:
-        """`magnitude_sums` of X as it was given."""
+    def magnitudes(self, weights: np.ndarray) -> Magnitudes:
+        """Those of X as it was given. They only choose coordinates, so any rows may serve."""
         raise NotImplementedError
 
     def about(self, pivot: np.ndarray) -> HostMatrix:
@@ -138,10 +138,10 @@ class DenseMatrix(MatrixView):
                 return np.zeros(self.x.shape[1], self.x.dtype)
         return np.asarray(sample_pivot(self.x, weights))
 
-    def magnitudes(self, weights: np.ndarray) -> np.ndarray:
+    def magnitudes(self, weights: np.ndarray) -> Magnitudes:
         rows = np.flatnonzero(weights)
         sample = self.x[rows[:: sample_stride(len(rows), self.shape[1])]]
-        return np.asarray(magnitude_sums(sample), float)
+        return Magnitudes.of(sample.astype(float))
 
     def about(self, pivot: np.ndarray) -> HostMatrix:
         if not pivot.any():
@@ -193,7 +193,7 @@ class SparseMatrix(MatrixView):
         shift = np.zeros(n, x.dtype)
         if m and len(full):  # about the value nearest to 0, since a wild cell would round the rest
             sample = x[:: sample_stride(m, len(full))][:, full].toarray()
-            shift[full] = sample[abs(sample).argmin(0), np.arange(len(full))]
+            shift[full] = nearest_to_zero(sample)
         if shift.any():
             x = sparse.csr_array((x.data - shift[x.indices], x.indices, x.indptr), shape=(m, n))
         # With millions of columns, even these two would count.
@@ -231,13 +231,8 @@ class SparseMatrix(MatrixView):
     def pivot(self, weights: np.ndarray) -> np.ndarray:
         return self.shift
 
-    def magnitudes(self, weights: np.ndarray) -> np.ndarray:
-        """A sample would miss the rare columns, so all the stored entries are read."""
-        x = self.x
-        given = x.data + self.shift[x.indices] if self.shift.any() else x.data
-        return np.asarray(
-            magnitude_sums(sparse.csr_array((given, x.indices, x.indptr), shape=x.shape))
-        )
+    def magnitudes(self, weights: np.ndarray) -> Magnitudes:
+        return Magnitudes.of_sparse(self.x, self.shift)
 
     def _columns(self, columns: np.ndarray) -> sparse.csr_array:
         return self.x[:, columns]

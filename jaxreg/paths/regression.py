@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.design.host import HostDesign
 from jaxreg.design.moments import Moments
 from jaxreg.design.protocol import Design
-from jaxreg.design.standardization import Gram, Standardization
+from jaxreg.design.standardization import Gram, Spread, Standardization
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton.methods import Setting
@@ -76,8 +76,9 @@ class Regression:
         centred, centre_y = self.intercept or self.family.couples_rows, self.family.shift_invariant
         scaling = Standardization.of(self.moments, self.penalty.size, centred, centre_y)
         if self.moments.magnitudes is not None:
-            variance = self.moments.variance[: self.penalty.size]
-            scaling = scaling.for_heavy_tails(self.moments.magnitudes, variance)
+            n = self.penalty.size
+            x = Spread(self.moments.mean[:n], self.moments.variance[:n])
+            scaling = scaling.for_heavy_tails(self.moments.magnitudes, x)
         scaling = scaling.revived() if self.penalty.traits.moves_constant_columns else scaling
         inv_scale = np.array(scaling.inv_scale)
         inv_scale[0], inv_scale[self.held + 1] = self.intercept, 0

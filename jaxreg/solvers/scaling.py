@@ -28,7 +28,7 @@ def scaled(problem: Problem, limits: Tolerances, revive: bool = False) -> tuple[
     scaling = Standardization.from_spreads(x, y, weight, problem.intercept, family.shift_invariant)
     if family.saturates:
         magnitudes = device_magnitudes(jax.lax.stop_gradient(rows))
-        scaling = scaling.for_heavy_tails(magnitudes, x.variance)
+        scaling = scaling.for_heavy_tails(magnitudes, x)
     if revive or problem.penalty.traits.moves_constant_columns:
         scaling = scaling.revived()
     data = ScaledData(

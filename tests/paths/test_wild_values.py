@@ -138,3 +138,55 @@ def test_draws_that_lack_the_wild_row_do_not_take_its_column_for_constant(standa
     without_it = abs(slopes) > 1e-6
     assert 5 < without_it.sum() < 25  # A draw lacks a given row with the chance 1 / e.
     assert_allclose(slopes[without_it], 0.8, atol=0.2)
+
+
+@pytest.mark.parametrize("cells", [[1e-9], [1e-9, 1e-17], [WILD]], ids=str)
+def test_a_column_far_from_0_keeps_its_digits_in_float32(cells):
+    X, y = problem("binomial")
+    X[:, 0] += 2000
+    odd = len(cells)
+    X[:odd, 0] = cells
+    y[:odd] = X[:odd, 0] > 2000
+
+    def slope(lam):
+        found = jaxreg.solve(X, y, lam, family="binomial")
+        return found.theta[1], found.status
+
+    (found, status), derivative = jax.value_and_grad(slope, has_aux=True)(1.0)
+    below, at, above = (optimum(X[odd:], y[odd:], lam, "binomial")[1] for lam in (0.9, 1, 1.1))
+    assert status == Status.CONVERGED
+    assert_allclose([found, derivative], [at, (above - below) / 0.2], rtol=5e-3)
+    lasso = jaxreg.fit(X, y, 1, family="binomial", penalty="l1", dtype="float32")
+    assert error(lasso.theta, optimum(X[odd:], y[odd:], 1, "binomial", 1), X[odd:]) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:.*not unique")
+def test_shares_that_sum_to_1_get_the_slopes_of_least_norm():
+    """Many of them are tiny, so their columns count as heavy-tailed."""
+    rng = np.random.default_rng(0)
+    X = rng.dirichlet(np.full(4, 0.1), 1000)
+    y = rng.logistic(size=1000) < X @ [2, -1, 0, 1]
+    model = jaxreg.fit(X, y, 0, family="binomial")
+    assert model.status == Status.ILL_POSED
+    assert abs(model.coef.sum()) < 1e-5
+
+
+def test_the_grid_of_a_lasso_reaches_past_a_wild_cell():
+    X, y = spoiled("binomial")
+    model = jaxreg.fit_cv(X, y, family="binomial", penalty="l1")
+    assert model.coef[0] > 0.5
+    assert model.coef[1] < -0.2
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("place", ["stream", "mesh"])
+def test_rows_that_are_read_in_parts(place):
+    X, y = spoiled("binomial")
+    if place == "stream":
+        batches = [(X[start : start + 100], y[start : start + 100]) for start in (200, 100, 0)]
+        model = jaxreg.fit(jaxreg.Stream(lambda: iter(batches)), None, 2, family="binomial")
+    else:
+        mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+        model = jaxreg.fit(X, y, 2, family="binomial", mesh=mesh)
+    assert ("streamed" if place == "stream" else "on the mesh") in model.summary()
+    assert error(model.theta, optimum(X[1:], y[1:], 2, "binomial"), X[1:]) < 1e-6

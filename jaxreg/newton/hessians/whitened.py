@@ -28,7 +28,7 @@ def whiten(problem: ScaledProblem, point: Point) -> Whitening:
             shifts = rough.T - problem.centring()(rough.T)
             level = problem.shift_curvature(dense.diagonal_of(hessian))
             whitened += matmul(shifts * level, shifts.T)
-        norm = xp.where(ridge > 0, ridge, problem.inv_scale**2)
+        norm = xp.where(ridge > 0, ridge, problem.inv_scale**2 * problem.is_slope)
         return pencil.refined_whitening(rough, whitened, norm, problem.eps)
 
     basis, growth = pencil.cholesky_whitening(system)

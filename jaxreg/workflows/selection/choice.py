@@ -26,9 +26,10 @@ def choices(lams: np.ndarray, loss: np.ndarray, se: np.ndarray) -> tuple[np.ndar
 
 
 def _classes_lie_apart(job: PreparedFit, metric: Metric, loss: np.ndarray) -> np.ndarray:
-    """Whether all m held-out rows together lose less than one that is given the chance 1 / m.
+    """Whether the mean deviance of the m held-out rows is under 2 log(m) / m.
 
-    A smaller lam would only make the model surer, and m rows cannot vouch for smaller chances.
+    That is what one row would add if its class were given the probability 1 / m. A smaller lam
+    would only make the model surer, and m rows cannot show that it should be.
     """
     rows = float(max(job.moments.n_rows, job.moments.weight))
     applies = has_classes(job.family) and metric is DEVIANCE

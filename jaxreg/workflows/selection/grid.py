@@ -1,5 +1,7 @@
 """The automatic grid of lams."""
 
+from dataclasses import replace
+
 import numpy as np
 import scipy.linalg
 
@@ -38,6 +40,17 @@ def _lam_max(regression: Regression, has_offset: bool) -> float:
     at_rest = np.asarray(regression.scaling.to_scaled(optimum(regression, huge).theta[0]))
     at_rest = at_rest.reshape(len(targets), -1)
     return max(float(lam_max(regression.scaled(at), at_rest[at])) for at in targets)
+
+
+def _lam_max_without_heavy_tails(regression: Regression, has_offset: bool) -> float:
+    """One wild cell can raise lam_max far above the lams at which any other column enters.
+
+    It is 0 if no column is heavy-tailed, or if all are.
+    """
+    if regression.scaling.bulk is None:
+        return 0.0
+    heavy = np.flatnonzero(regression.scaling.bulk[1:] < 1)
+    return _lam_max(replace(regression, held=np.union1d(regression.held, heavy)), has_offset)
 
 
 def _prox_range(problem: ScaledProblem, share: float) -> tuple[float, float]:
@@ -134,7 +147,8 @@ def automatic_lams(regression: Regression, has_offset: bool) -> np.ndarray:
     if penalty.traits.selects:
         top = _lam_max(regression, has_offset) * (1 + 1e-10)
         # As in ncvreg: a penalty that lets go of large coefficients overfits sooner.
-        bottom = top * (share if penalty.traits.convex else 1e-3 if m > n else 0.05)
+        ordinary = _lam_max_without_heavy_tails(regression, has_offset) or top
+        bottom = min(top, ordinary) * (share if penalty.traits.convex else 1e-3 if m > n else 0.05)
     elif penalty.traits.known_by_prox:
         top, bottom = np.max(
             [_prox_range(regression.scaled(k), share) for k in range(regression.targets)], 0
