@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from scipy.linalg.blas import dtrsv
-from scipy.linalg.lapack import dpotrf, dtrtri
+from scipy.linalg.blas import dtrsm, dtrsv
+from scipy.linalg.lapack import dposv, dpotrf, dtrtri
 
 from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import Array, namespace
@@ -62,11 +62,27 @@ def solve(stack: Array, rhs: Array) -> Array:
     return np.linalg.solve(stack, rhs[..., None])[..., 0]
 
 
+def solve_upper(matrix: Array, rhs: Array) -> Array:
+    """With one upper triangular matrix, for each column of `rhs`."""
+    if namespace(matrix, rhs) is jnp:
+        return lapack.solve_backward(matrix.T, rhs)
+    return dtrsm(1.0, matrix, rhs)
+
+
+def solve_positive(matrix: Array, rhs: Array) -> Array:
+    """By Cholesky, for each column of `rhs`. The result is NaN if the matrix is not positive."""
+    if namespace(matrix, rhs) is jnp:
+        root = lapack.cholesky(matrix.T)
+        return lapack.solve_backward(root, lapack.solve_forward(root, rhs))
+    _, solution, failed = dposv(matrix.T, rhs, lower=True)
+    return rhs * np.nan if failed else solution
+
+
 def inverse_root(matrix: Array) -> Array:
     """The upper triangular B with B' matrix B = I, or NaN if the matrix is not positive."""
     if not isinstance(matrix, np.ndarray):
         eye = jnp.eye(len(matrix), dtype=matrix.dtype)
-        return lapack.solve_forward(lapack.cholesky(matrix), eye).T
+        return lapack.solve_forward(lapack.cholesky(matrix.T), eye).T
     root, failed = dpotrf(matrix.T, lower=True)
     return matrix * np.nan if failed else dtrtri(root, lower=True, overwrite_c=True)[0].T
 
@@ -74,7 +90,7 @@ def inverse_root(matrix: Array) -> Array:
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
     if not isinstance(matrix, np.ndarray):
-        return lapack.eigh(matrix)
+        return lapack.eigh(matrix.T)
     if not np.isfinite(matrix).all():  # as in JAX, and where SciPy would raise
         return matrix[0] * np.nan, matrix * np.nan
     return scipy.linalg.eigh(matrix.T, driver="evd", check_finite=False)

@@ -45,7 +45,16 @@ def typical_lam(diagonal: Array) -> Array:
     return xp.exp(-logs.sum() / xp.maximum(positive.sum(dtype=diagonal.dtype), 1))
 
 
-def _equilibrated(system: Array) -> tuple[Array, Array]:
+class Whitening(NamedTuple):
+    """basis' system basis = I, among the solutions of least norm if the rows leave a choice."""
+
+    basis: Array  # with a column of zeros for each direction that the rows do not see
+    excess: Array  # projects a solution on its part in those directions that least norm would lack
+    singular: Array  # whether the penalty does not see one of them either
+
+
+def equilibrated(system: Array) -> tuple[Array, Array]:
+    """The matrix with a diagonal of 1, and the scale of each row and column that gives it that."""
     diagonal = dense.diagonal_of(system)
     scale = namespace(system).where(diagonal > 0, diagonal, 1) ** -0.5
     return system * scale * scale[:, None], scale
@@ -56,47 +65,6 @@ def cholesky_whitening(system: Array) -> tuple[Array, Array]:
 
     That growth is NaN if the factorization failed. Hold it against `SOUND`.
     """
-    matrix, scale = _equilibrated(system)
-    inverse = dense.inverse_root(matrix)
-    return inverse * scale[:, None], (inverse**2).sum(0).max()
-
-
-def rough_whitening(system: Array, eps: float) -> Array:
-    """The first of two steps for a system too ill-conditioned for Cholesky.
-
-    Forming H squares the condition number. Read in this basis, the rows give H again without that
-    loss, which is as accurate as a QR factorization. `eps` is the rounding error in H.
-    """
-    matrix, scale = _equilibrated(system)
-    xp, (values, vectors) = namespace(system), dense.eigh(matrix)
-    floor = 100 * eps * xp.maximum(values[-1], 1)
-    return scale[:, None] * vectors * xp.maximum(values, floor) ** -0.5
-
-
-class Whitening(NamedTuple):
-    basis: Array  # with a column of zeros for each null direction
-    excess: Array  # projects a solution on its part in the null space that least norm would lack
-    singular: Array
-
-
-def refined_whitening(rough: Array, whitened: Array, norm: Array, eps: float) -> Whitening:
-    """The second step, from whitened = rough' system rough. `norm` weighs the squared entries."""
-    xp, (values, vectors) = namespace(whitened), dense.eigh(whitened)
-    null, basis = values < eps**0.7, matmul(rough, vectors)
-    span = dense.qr(basis)[0] * null  # the null vectors come first
-    basis = xp.where(null, 0, basis * xp.where(null, 1, values) ** -0.5)
-    excess = _excess(matmul(span, span.T), norm, eps)
-    return Whitening(basis=basis - matmul(excess, basis), excess=excess, singular=null.any())
-
-
-def _excess(null: Array, norm: Array, eps: float) -> Array:
-    """The projector with the range of `null`, an orthogonal one, that is orthogonal in `norm`."""
-    xp = namespace(null)
-    eye = xp.eye(len(null), dtype=null.dtype)
-    # Rounding must not tie a null direction to an unrelated column of a very different scale.
-    null = xp.where(abs(null) > eps**0.6, null, 0)
-    involved = xp.where(dense.diagonal_of(null) > 0, norm, 0)
-    norm = xp.clip(norm * typical_lam(involved), eps**0.4, eps**-0.4)
-    system = matmul(null * norm, null) + matmul((eye - null) * norm, eye - null)
-    root = dense.inverse_root(system)
-    return matmul(root, matmul(root.T, null * norm))
+    basis = dense.inverse_root(system)
+    growth = dense.diagonal_of(system) * (basis**2).sum(1)
+    return basis, growth.max()

@@ -1,11 +1,13 @@
 """Least squares under a ridge, in closed form. One factorization serves many lams and targets."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from jaxreg.linalg import dense
 from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace, ratio
-from jaxreg.linalg.loops import choose, repeat
+from jaxreg.linalg.loops import choose, repeat, when
 from jaxreg.linalg.pencil import SOUND, Pencil, typical_lam
 from jaxreg.newton.hessians.whitened import Whitened
 from jaxreg.newton.problem import ScaledData
@@ -15,6 +17,12 @@ from jaxreg.objective.status import RUNNING, Status, error_scale
 _CONTRACTION = 0.5  # refinement goes on while each step is below this share of the one before
 _NEAR = 2  # a lam within this factor of the factorization's own would gain nothing from another
 _TRUSTED = 1e-3  # a factorization is trusted down to this share of its own lam
+# Each random right side may miss a weak direction by chance, but so many will not all do so.
+_PROBES = 4
+_USABLE = 0.01  # a solve with a larger relative error may be no better a start than 0
+
+# theta from Z'Z, a column of Z'y for each target, lam and the penalty's mask.
+NormalSolver = Callable[[Array, Array, Array, Array], Array]
 
 
 def gram_error(pencil: Pencil, lam: Array, eps: float) -> Array:
@@ -43,60 +51,125 @@ def _from_rows(data: ScaledData, theta: Array, wanted: Array) -> tuple[Array, Ar
     return value, gradient
 
 
+def _is_unfinished(data: ScaledData, fits: Outcome, goal: Array | float) -> Array:
+    return (fits.residual > goal) & (fits.steps < data.tolerances.max_steps)
+
+
+def _refined(
+    data: ScaledData,
+    factors: Whitened,
+    lam: Array,
+    goal: Array | float,
+    fits: Outcome,
+    wanted: Array,
+) -> Outcome:
+    """Iterative refinement on the rows (Bjorck, 1967) recovers what forming Z'Z has lost."""
+    problem = data.problem()
+    ridge = lam * problem.penalty.l2
+
+    def one_step(state: tuple[Outcome, Array]) -> tuple[Outcome, Array]:
+        old, going = state
+        theta = old.theta
+        loss, gradient = _from_rows(data, theta.reshape(len(theta), -1), going)
+        gradient = gradient.reshape(theta.shape) + ridge * theta
+        step = problem.live * factors.step(theta, -gradient, lam)
+        scale = error_scale(theta, problem.is_slope, data.scaling.y_spread[:, None], data.eps)
+        twice_the_rest = dot(theta, ridge * theta) + dot(gradient, step)
+        new = old._replace(
+            theta=theta + step,
+            cost=loss[..., None] / data.problems + twice_the_rest / 2,
+            residual=largest(step / scale),
+            steps=old.steps + 1,
+        )
+        gains = (old.steps == 1) | (new.residual < _CONTRACTION * old.residual)
+        return choose(going, new, old), going & gains & _is_unfinished(data, new, goal)
+
+    return repeat(lambda state: state[1], one_step, (fits, wanted))[0]
+
+
+def _from_gram(data: ScaledData, theta: Array, error: Array) -> Outcome:
+    """The fits that solve the normal equation, with this relative error."""
+    assert data.gram is not None
+    blank = Outcome.blank(theta)
+    return blank._replace(
+        cost=(data.gram.yy[:, None] - dot(theta, data.gram.zy)) / 2,
+        residual=error + namespace(theta).zeros_like(blank.residual),
+        steps=blank.steps + 1,
+    )
+
+
+def _with_status(data: ScaledData, fits: Outcome) -> Outcome:
+    xp = namespace(fits.residual)
+    met = fits.residual <= data.tolerances.tol
+    code = xp.where(met, int(Status.CONVERGED), int(Status.MAX_STEPS))
+    return fits._replace(cost=fits.cost.clip(0), code=code.astype(xp.int32))
+
+
+def _whitened(data: ScaledData, lam: Array, rotate: bool) -> Whitened:
+    assert data.gram is not None
+    origin = Point.with_hessian(0 * data.gram.zy[:1], data.gram.zz)
+    return Whitened.of(data.problem().at(lam), origin, rotate)
+
+
+def by_cholesky(gram: Array, moment: Array, lam: Array, mask: Array) -> Array:
+    """As `textbook.normal_equation`, in half the time."""
+    return dense.solve_positive(gram + lam * namespace(mask, lam).diag(mask), moment)
+
+
+def _solve_one(data: ScaledData, lam: Array, goal: Array | float, solver: NormalSolver) -> Outcome:
+    """One solve gives every target's theta. Random right sides show how it magnifies rounding."""
+    assert data.gram is not None
+    xp = namespace(lam)
+    mask = data.problem().penalty.l2
+    gram = data.gram.zz + xp.diag(~data.scaling.live)
+    size = (dense.diagonal_of(gram) + lam.ravel() * mask) ** 0.5
+    probes = np.random.default_rng(0).normal(size=(_PROBES, len(mask))).astype(lam.dtype)
+    solved = solver(gram, xp.concatenate([size * probes, data.gram.zy]).T, lam.ravel(), mask).T
+    error = xp.nan_to_num(data.eps * absolute(size * solved[:_PROBES]).max(), nan=xp.inf)
+    fits = _from_gram(data, xp.where(error < _USABLE, solved[None, _PROBES:], 0), error)
+    rough = fits.residual > goal
+
+    def from_rows() -> Outcome:
+        factors = _whitened(data, lam, rotate=False)
+        start = fits._replace(singular=fits.singular | factors.singular)
+        return _refined(data, factors, lam, goal, start, wanted=rough)
+
+    return _with_status(data, when(rough, from_rows, fits))
+
+
 def _solve_near(
     data: ScaledData, lam: Array, goal: Array | float, own: Array, pending: Array
 ) -> Outcome:
     """Factor at the lam `own`, and solve for all. Those that it cannot serve stay RUNNING."""
     assert data.gram is not None
-    xp, (zz, zy, yy), problem = namespace(lam), data.gram, data.problem().at(own)
-    ridge, (tol, inner_tol, max_steps) = problem.penalty.l2, data.tolerances
-    factors = Whitened.of(problem, Point.with_hessian(0 * zy[:1], zz), rotate=lam.size > 1)
+    factors = _whitened(data, own, rotate=True)
     error = gram_error(factors.pencil, lam, data.eps)
+    unique = ~factors.singular & ((lam > 0) | ~factors.has_null_space)
     trusted = factors.reaches(lam, data.eps) & (lam >= _TRUSTED * own)
-    trusted |= (error < SOUND) & ~factors.singular
+    trusted |= (error < SOUND) & unique
 
-    def unfinished(fits: Outcome) -> Array:
-        return pending & trusted & (fits.residual > goal) & (fits.steps < max_steps)
-
-    def refined(state: tuple[Outcome, Array]) -> tuple[Outcome, Array]:
-        """Iterative refinement on the rows (Bjorck, 1967) mends what forming Z'Z has lost."""
-        (old, going), theta = state, state[0].theta
-        loss, gradient = _from_rows(data, theta.reshape(len(theta), -1), going)
-        gradient = gradient.reshape(theta.shape) + lam * ridge * theta
-        step = problem.live * factors.step(theta, -gradient, lam)
-        scale = error_scale(theta, problem.is_slope, data.scaling.y_spread[:, None], data.eps)
-        new = old._replace(
-            theta=theta + step,
-            cost=loss[..., None] / len(zy)
-            + (dot(theta, lam * ridge * theta) + dot(gradient, step)) / 2,
-            residual=largest(step / scale),
-            steps=old.steps + 1,
-        )
-        gains = (old.steps == 1) | (new.residual < _CONTRACTION * old.residual)
-        return choose(going, new, old), going & gains & unfinished(new)
-
-    theta = problem.live * factors.pencil.solve(zy, factors.pencil.divisors(lam))
-    one, cost = xp.ones(pending.shape, xp.int32), (yy[:, None] - dot(theta, zy)) / 2
-    fits = Outcome(
-        theta, cost, error * one, steps=one, code=one, singular=factors.singular & pending
-    )
-    fits, _ = repeat(lambda state: state[1], refined, (fits, unfinished(fits)))
+    theta = data.scaling.live * factors.pencil.solve(data.gram.zy, factors.pencil.divisors(lam))
+    fits = _from_gram(data, theta, error)._replace(singular=factors.singular & pending)
+    wanted = pending & trusted & _is_unfinished(data, fits, goal)
+    fits = _with_status(data, _refined(data, factors, lam, goal, fits, wanted))
     far = (lam > _NEAR * own) | (own > _NEAR * lam)
-    retry = (~trusted & (absolute(lam - own) > 0)) | (far & (fits.residual > inner_tol))
-    code = xp.where(fits.residual <= tol, int(Status.CONVERGED), int(Status.MAX_STEPS))
-    return fits._replace(
-        cost=fits.cost.clip(0), code=xp.where(retry, RUNNING, code).astype(xp.int32)
-    )
+    inexact = fits.residual > data.tolerances.inner_tol
+    retry = (~trusted & (absolute(lam - own) > 0)) | (far & inexact)
+    return fits._replace(code=namespace(lam).where(retry, RUNNING, fits.code))
 
 
-def solve(data: ScaledData, lam: Array, goal: Array | float) -> Outcome:
+def solve(
+    data: ScaledData, lam: Array, goal: Array | float, solver: NormalSolver = by_cholesky
+) -> Outcome:
     """Fits along the axes (lam, target), for lam of shape (lams, 1 or targets, 1).
 
-    The rows are read only for a fit whose error from Z'Z may be above `goal`.
+    The rows are read only for a fit whose error from Z'Z may be above `goal`. A single lam goes
+    through `solver`.
     """
-    xp, shape = namespace(lam), (len(lam), data.problems, 1)
     if lam.size == 1:
-        return _solve_near(data, lam, goal, lam.ravel(), xp.ones(shape, bool))
+        return _solve_one(data, lam, goal, solver)
+    xp = namespace(lam)
+    shape = (len(lam), data.problems, 1)
     # A factorization reaches furthest from the lam at which the penalty curves as the loss does.
     typical = typical_lam(data.penalty.l2 * data.scaling.inv_scale[1:] ** 2)
     distance = xp.nan_to_num(absolute(xp.log(lam / typical)))

@@ -94,8 +94,13 @@ class DualSystem(NamedTuple):
         eta, origin = matmul(z, theta.T) + offset, jnp.zeros((2 * m + 1, len(theta)), z.dtype)
         there, bend = jax.linearize(slope, eta)
         first, linear = jax.linearize(partial(conditions, lambda e: there + bend(e - eta)), origin)
-        solve, exact = linear_solver(linear, origin), partial(conditions, slope)
+        solve = linear_solver(linear, origin)
         root = jax.lax.stop_gradient(solve(linear, -first))
+        # The derivative in a weight needs that row's slope too, whose digits only alpha has.
+        weights = block.weights[:, None]
+        lost = ratio(lam * root[m + 1 :] - slope(predictor(root) + offset), weights)
+        correction = weights * jax.lax.stop_gradient(lost)
+        exact = partial(conditions, lambda eta: slope(eta) + correction)
         return cls(
             conditions=exact,
             root=jax.lax.custom_root(exact, root, lambda _, x: x, solve),

@@ -6,6 +6,7 @@ differentiation for fast hyperparameter selection in non-smooth convex learning"
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,24 +17,28 @@ from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator
 from jaxreg.linalg.batching import map_in_chunks
-from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.dense import diagonal_of
+from jaxreg.linalg.pencil import typical_lam
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
 from jaxreg.newton.derivatives import Response, as_columns, predictor
-from jaxreg.newton.methods import hessian_by_products
-from jaxreg.newton.problem import ScaledData, ScaledProblem
+from jaxreg.newton.problem import ScaledData
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.families.guarded import Guarded
 from jaxreg.objective.penalties.elastic import PenaltyTerm, least_norm
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Tolerances
-from jaxreg.solvers import dual
+from jaxreg.solvers import dual, inverse_hessians, tangent
+from jaxreg.solvers.inverse_hessians import Inverse
 from jaxreg.solvers.routes import is_wide
 from jaxreg.solvers.scaling import fitted_rows, for_solving, scaled
 
 # With more coefficients than this, and far fewer rows, conjugate gradients are quick.
 _ALWAYS_FACTORED = 512
+# So they are for more than this among many classes, on the principal axes of X.
+_MOST_FACTORED_CLASSES = 1024
+# One fit's tangent holds about so many arrays of the size of its Hessian, and of its eta or theta.
+_SQUARES, _VECTORS = 8, 8
 
 
 def _losses_and_gradients(block: Block, family: BaseFamily, thetas: Array) -> tuple[Array, Array]:
@@ -61,41 +66,6 @@ def _conditions(
     return cost, gradient * share + penalty.gradient(thetas, lam)
 
 
-def _by_cholesky(problem: ScaledProblem, theta: Array, active: Array, b: Array) -> Array:
-    """H^-1 b on the active set, for each row of b and a single fit's H."""
-    _, gradient, hessians = problem.loss.evaluate(theta, 0 * problem.lam)
-    assert hessians is not None
-    curvature, system = (
-        problem.penalty.curvature(theta, gradient, problem.lam),
-        problem.pinned(hessians),
-    )
-    if curvature.jacobians is not None:
-        jitter = problem.eps**0.75 * diagonal_of(system[0]).clip(1e-3) + ~problem.live[0]
-        [jacobian] = curvature.jacobians(system + jnp.diag(jitter))
-        times = partial(matmul, b=jacobian.T)
-        return dual.linear_solver(times, b)(times, b)
-    system += (
-        jnp.diag(curvature.diagonal[0]) if curvature.matrices is None else curvature.matrices()
-    )
-    fixed = jax.lax.stop_gradient(system)
-    diagonal = diagonal_of(fixed)
-    factors = Factors.of(fixed, diagonal, active & (diagonal > 0), problem.eps**0.75)
-    inverse = jax.vmap(lambda row: factors.solve(row[None])[0])
-
-    def by_factor(times: Operator, b: Array) -> Array:
-        """The jitter picks one solution among dependent columns. Solving again removes its bias."""
-        first = inverse(b)
-        return first + inverse(b - times(first))
-
-    return jax.lax.custom_linear_solve(lambda x: matmul(x, system[0]), b, by_factor, symmetric=True)
-
-
-def _by_products(problem: ScaledProblem, theta: Array, active: Array, b: Array) -> Array:
-    """The same, by conjugate gradients."""
-    times, inverse = hessian_by_products(problem, theta, active, accuracy=problem.eps**0.75)
-    return jax.lax.custom_linear_solve(times, active * b, lambda _, b: inverse(b), symmetric=True)
-
-
 def _for_each_fit(
     function: Callable[..., Array], data: ScaledData, numbers: int, lam: Array, *arrays: Array
 ) -> Array:
@@ -110,30 +80,114 @@ def _for_each_fit(
     return found.reshape(arrays[0].shape)
 
 
-def _solve_active(
-    data: ScaledData, m: int, lam: Array, thetas: Array, active: Array, b: Array
+def _by_prox(data: ScaledData, m: int, lam: Array, thetas: Array, b: Array) -> Array:
+    """The solution for b, with the Jacobian of the conditions of a penalty known by its prox."""
+    data = for_solving(data, with_gram=data.family.quadratic)
+
+    def one(target: Array, lam: Array, theta: Array, b: Array) -> Array:
+        problem = data.problem(target).at(lam)
+        _, gradient, hessians = problem.loss.evaluate(theta, 0 * problem.lam)
+        jacobians = problem.penalty.curvature(theta, gradient, problem.lam).jacobians
+        assert hessians is not None and jacobians is not None
+        system = problem.pinned(hessians)
+        jitter = problem.eps**0.75 * diagonal_of(system[0]).clip(1e-3) + ~problem.live[0]
+        [jacobian] = jacobians(system + jnp.diag(jitter))
+        times = partial(matmul, b=jacobian.T)
+        return dual.linear_solver(times, b)(times, b)
+
+    size = data.classes * thetas.shape[-1]
+    return _for_each_fit(one, data, 4 * size * (size + m), lam, thetas, b)
+
+
+def _is_factored(data: ScaledData, m: int) -> bool:
+    """Whether the Hessian is built as a matrix."""
+    size = data.classes * (data.penalty.size + 1)
+    if data.classes > 1 and data.penalty.traits.ridge and size > _MOST_FACTORED_CLASSES:
+        return False
+    return size <= min(SQUARE_LIMIT, max(4 * m * data.classes, _ALWAYS_FACTORED))
+
+
+def _inputs(scaling: Standardization, problem: Problem) -> tangent.Inputs:
+    block = ScaledRows(fitted_rows(problem), scaling).as_block()
+    penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
+    return tangent.Inputs(block, problem.family, penalty)
+
+
+def _of_target(inputs: tangent.Inputs, family: BaseFamily, target: Array | None) -> tangent.Inputs:
+    column = Response(family, target, spread=1.0).column
+    block = inputs.block
+    own = block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
+    return inputs._replace(block=own)
+
+
+def _above_zero(data: ScaledData, lam: Array) -> Array:
+    """A ridge with too few rows has least norm at lam 0, which is its limit at a tiny lam."""
+    if not data.penalty.traits.ridge:
+        return lam
+    l2 = data.penalty.l2 * data.scaling.inv_scale[1:] ** 2
+    too_few_rows = data.rows < data.scaling.live.sum()
+    return lam + ((lam == 0) & too_few_rows) * data.eps**1.25 * typical_lam(l2)
+
+
+def _by_conditions(
+    data: ScaledData, primals: tuple[Array, Array, Problem], tangents: tuple[Array, Array, Problem]
 ) -> Array:
-    """H^-1 b for each lam and target."""
-    size, traits = data.classes * thetas.shape[-1], data.penalty.traits
-    factored = size <= min(SQUARE_LIMIT, max(4 * m * data.classes, _ALWAYS_FACTORED))
-    factored |= traits.known_by_prox
-    data = for_solving(data, with_gram=factored and data.family.quadratic)
-    numbers = (
-        4 * size * (size + m * (data.gram is None)) if factored else 4 * (size + m * data.classes)
-    )
-    if data.gram is not None and traits.ridge and lam.shape[1] == 1:  # the targets share a Hessian
+    """The tangents of the active coefficients, from (thetas, lam, problem) and their tangents."""
+    thetas, lam, problem = primals
+    forced, dlam, dproblem = tangents
+    m = problem.rows.shape[0]
+    ridge = data.penalty.traits.ridge
+    factored = _is_factored(data, m)
+    invert = inverse_hessians.by_whitening if ridge else inverse_hessians.by_cholesky
+    invert = invert if factored else inverse_hessians.by_products
+    lam = _above_zero(data, lam)
+    revived = data.scaling.revived()
+    inputs, dinputs = jax.jvp(partial(_inputs, revived), (problem,), (dproblem,))
+    if factored and data.family.quadratic:
+        # These are the fit's own sums, so XLA forms them once.
+        data = replace(for_solving(data, with_gram=True), scaling=revived)
+    else:
+        rows = ScaledRows(jax.lax.stop_gradient(fitted_rows(problem)), revived).held()
+        data = replace(data, read=lambda: rows, scaling=revived)
 
-        def all_targets(fit: tuple[Array, Array, Array]) -> Array:
-            return _by_cholesky(
-                data.problem().at(fit[0]), fit[1][:1], data.scaling.live[None], fit[2]
-            )
+    # Reverse mode then keeps no factors, but builds each one when it is needed.
+    @partial(jax.checkpoint, prevent_cse=False)
+    def one(target: Array | None, lam: Array, dlam: Array, theta: Array, forced: Array) -> Array:
+        """A `target` of None is all of them, where they share a Hessian."""
+        own = data.problem(0 if target is None else target).at(jax.lax.stop_gradient(lam))
+        theta, forced = (a.reshape(-1, problem.penalty.size + 1) for a in (theta, forced))
+        fixed = jax.lax.stop_gradient(theta).reshape(-1, own.size)[:1]
+        active = own.penalty.active(fixed, own.lam) & own.live
+        inverse = _on_classes(invert(own, fixed, active), own.centring(), own.size)
+        own_inputs, own_dinputs = (_of_target(a, data.family, target) for a in (inputs, dinputs))
+        return tangent.tangent(
+            (theta, lam.reshape(()), own_inputs),
+            (forced, dlam.reshape(()), own_dinputs),
+            active.reshape(-1, theta.shape[1]),
+            inverse,
+        )
 
-        return map_in_chunks(all_targets, (lam, thetas, b), room_for(numbers, b.dtype))
+    size = data.classes * thetas.shape[-1]
+    numbers = _SQUARES * size * (size + m * (data.gram is None)) * factored
+    numbers += _VECTORS * (size + m * data.classes) * data.problems
+    if data.problems == 1 or (data.gram is not None and ridge and lam.shape[1] == 1):
+        fits = (lam, dlam, thetas, forced)
+        return map_in_chunks(lambda fit: one(None, *fit), fits, room_for(numbers, lam.dtype))
+    dlam = jnp.broadcast_to(dlam, (len(lam), data.problems, 1))
 
-    def one(target: Array, lam: Array, *parts: Array) -> Array:
-        return (_by_cholesky if factored else _by_products)(data.problem(target).at(lam), *parts)
+    def one_target(target: Array, lam: Array, theta: Array, forced: Array, dlam: Array) -> Array:
+        return one(target, lam, dlam, theta, forced)
 
-    return _for_each_fit(one, data, numbers, lam, thetas, active, b)
+    return _for_each_fit(one_target, data, numbers, lam, thetas, forced, dlam)
+
+
+def _on_classes(inverse: Inverse, centring: Operator, size: int) -> Inverse:
+    """For a theta with a row for each class. A shift of all classes alike is left out."""
+
+    def reshaped(operator: Operator) -> Operator:
+        return lambda b: centring(operator(centring(b.reshape(-1, size)))).reshape(b.shape)
+
+    return Inverse._make(map(reshaped, inverse))
 
 
 def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Array) -> Array:
@@ -156,11 +210,11 @@ def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Arra
     return _for_each_fit(one, data, numbers, lam, thetas)
 
 
-def _bound_motion(slopes: Array, penalty: PenaltyTerm, tangent: PenaltyTerm, lam: Array) -> Array:
+def _bound_motion(slopes: Array, penalty: PenaltyTerm, dpenalty: PenaltyTerm, lam: Array) -> Array:
     """How the slopes that a bound holds move with it."""
-    if penalty.bounds is None or tangent.bounds is None:
+    if penalty.bounds is None or dpenalty.bounds is None:
         return jnp.zeros_like(slopes)
-    (lower, upper), (dlower, dupper) = penalty.bounds, tangent.bounds
+    (lower, upper), (dlower, dupper) = penalty.bounds, dpenalty.bounds
     motion = jnp.where(slopes <= lower, dlower, jnp.where(slopes >= upper, dupper, 0))
     return jnp.where((slopes == 0) & (lam * penalty.kink > 0), 0, motion)
 
@@ -180,9 +234,10 @@ def _differentiable_jvp(
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     (_, _, problem, lam), (_, _, dproblem, dlam) = primals, tangents
     thetas, costs = differentiable(*primals)
+    limits = Tolerances.of(lam.dtype, path=False)
+    data, _ = scaled(jax.lax.stop_gradient(problem).folded(), limits)
     # A constant column's coefficient is 0, but would not stay so if X moved.
-    data, _ = scaled(problem, Tolerances.of(lam.dtype, path=False), revive=True)
-    scaling, m = data.scaling, problem.rows.shape[0]
+    scaling = data.scaling.revived()
     forced = _bound_motion(thetas[..., 1:], problem.penalty, dproblem.penalty, lam)
     point = scaling.to_scaled(thetas)
     push = jnp.pad(forced / scaling.inv_scale[1:], ((0, 0), (0, 0), (1, 0)))
@@ -190,10 +245,14 @@ def _differentiable_jvp(
         partial(_conditions, scaling), (point, problem, lam), (push, dproblem, dlam)
     )
     if problem.penalty.traits.ridge and is_wide(problem):
+        data = replace(data, scaling=scaling)
         _, free = jax.jvp(partial(_by_multipliers, data, point), (problem, lam), (dproblem, dlam))
+    elif problem.penalty.traits.known_by_prox:
+        data, _ = scaled(problem, limits, revive=True)
+        free = _by_prox(data, problem.rows.shape[0], lam / scaling.weight, point, -dgradient)
     else:
-        active = problem.masked_penalty.active(thetas, lam) & scaling.live
-        free = _solve_active(data, m, lam / scaling.weight, point, active, -dgradient)
+        primals_at = (point, lam / scaling.weight, problem)
+        free = _by_conditions(data, primals_at, (push, dlam / scaling.weight, dproblem))
     dslopes = forced + (free * scaling.inv_scale)[..., 1:]
     dintercept = free[..., :1] * scaling.inv_scale[0] - matmul(dslopes, scaling.centre[:, None])
     if problem.family.n_outputs > 1:  # their intercepts sum to 0

@@ -1,15 +1,11 @@
 """The normal equation (X1'X1 + lam L) theta = X1'y, through `jnp.linalg.solve`."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.batching import in_turns
-from jaxreg.linalg.dense import diagonal_of
-from jaxreg.linalg.loops import when
 from jaxreg.linalg.programs import kernel
 from jaxreg.newton import ridge
 from jaxreg.newton.problem import ScaledData
@@ -25,44 +21,15 @@ from jaxreg.solvers.routes import optimum
 from jaxreg.solvers.scaling import for_solving
 from jaxreg.solvers.unpenalized import Unpenalized
 
-# The plain solve is kept if rounding can leave no more than this relative error in it.
-_WELL_CONDITIONED = 1e-4
 
-
-def _plain(data: ScaledData, lam: Array) -> tuple[Array, Array]:
-    """theta, and its residual, which is infinite for a system of bad condition."""
-    assert data.gram is not None
-    problem, moments = data.problem(), data.gram.zy
-    gram, mask = data.gram.zz + jnp.diag(~data.scaling.live), problem.penalty.l2
-
-    def solved(moment: Array) -> Array:
-        if lam.size == 1:
-            return textbook.normal_equation(gram, moment.T, lam, mask).T
-        return jax.vmap(textbook.normal_equation, (None, 0, 0, None))(gram, moment, lam, mask)
-
-    theta = solved(moments)
-    # A correction from the rows mends what forming X1'X1 has lost, and measures it.
-    gradient = replace(data, gram=None).loss(None).evaluate(theta.reshape(1, -1)).gradient
-    step = solved(gradient.reshape(theta.shape) + lam * mask * theta)
-    # A singular system can yield a finite theta that fits; a right side off its range shows it.
-    size = jnp.sqrt(diagonal_of(gram) + lam * mask)
-    growth = jnp.abs(size * solved(size * jnp.cos(jnp.arange(len(mask), dtype=lam.dtype) ** 2)))
-    residual = replace(problem, unit=data.scaling.y_spread[:, None]).relative(step, theta)
-    return theta - step, jnp.where(growth.max() * data.eps < _WELL_CONDITIONED, residual, jnp.inf)
-
-
-def _plain_or_whitened(data: ScaledData, m: int, lam: Array, warm_start: Array | None) -> Outcome:
+def _by_textbook(data: ScaledData, m: int, lam: Array, warm_start: Array | None) -> Outcome:
     data = for_solving(data, with_gram=True)
-    theta, residual = _plain(data, lam[0])
-    blank = Outcome.blank(theta[None])
-    plain = blank._replace(residual=residual[None], code=0 * blank.code)
-    rough = ~(residual <= data.tolerances.inner_tol)
-    return when(rough, lambda: ridge.solve(data, lam, ridge.worth_mending(data, lam)), plain)
+    return ridge.solve(data, lam, ridge.worth_mending(data, lam), textbook.normal_equation)
 
 
 def _theta(call: tuple[Problem, Array]) -> Array:
     (problem, lam), limits = call, Tolerances.of(call[1].dtype, path=False)
-    found = optimum(problem, lam[None], limits, None, Unpenalized(), _plain_or_whitened)
+    found = optimum(problem, lam[None], limits, None, Unpenalized(), _by_textbook)
     accurate = (found.code != Status.INVALID_INPUT) & (found.residual <= 10 * limits.tol)
     return jnp.where(accurate.all(), found.theta[0], jnp.nan)
 

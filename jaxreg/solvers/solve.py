@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.batching import in_turns, map_in_chunks
-from jaxreg.linalg.programs import kernel
+from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.newton.state import Outcome
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
@@ -22,6 +22,8 @@ from jaxreg.solvers.memory import fits_at_once
 from jaxreg.solvers.results import Solution
 from jaxreg.solvers.routes import optimum
 from jaxreg.solvers.unpenalized import Unpenalized
+
+_SQUARES = 8  # a target's fit or derivative holds about so many arrays of its Hessian's size
 
 
 class _Call(NamedTuple):
@@ -82,7 +84,9 @@ def _solve_at(call: _Call, unpenalized: Unpenalized) -> Solution:
         part = _Call(problem.for_target(target), lam[:, target, None], limits, own)
         return _solve_at(part, unpenalized)
 
-    fits = jax.vmap(one_target)(jnp.arange(lam.shape[1]))
+    # Each target has a Hessian of its own, which reverse mode builds again for a few at a time.
+    at_once = room_for(_SQUARES * (problem.penalty.size + 1) ** 2, problem.dtype)
+    fits = map_in_chunks(one_target, jnp.arange(lam.shape[1]), at_once)
     return jax.tree.map(jnp.max, fits)._replace(theta=fits.theta.T, cost=fits.cost.sum())
 
 
