@@ -92,10 +92,11 @@ def test_large_work_sends_x_once(options, traffic, monkeypatch):
     if options.get("gaps"):
         X, options = pd.DataFrame(X).add_prefix("x").mask(X > 2), {}
     on_host = jaxreg.fit_cv(X, y, [30, 3], family="binomial", **options)
-    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
     model = jaxreg.fit_cv(X, y, [30, 3], family="binomial", **options)
     assert "on the device" in model.summary()
-    assert [size for size in traffic[1] if size > len(y)] == [X.size]
+    weightings = 6  # The five folds and the whole fit each send a weight for every row.
+    assert [size for size in traffic[1] if size > weightings * len(y)] == [X.size]
     assert_allclose(model.cv.mean, on_host.cv.mean, rtol=1e-5)
 
 
@@ -165,6 +166,47 @@ def programs_seen(monkeypatch):
     return seen
 
 
+def test_the_readmes_example_compiles_few_programs(programs_seen):
+    X, y = load_breast_cancer(return_X_y=True)
+    X = (X - X.mean(0)) / X.std(0)
+    options = {"family": "binomial", "penalty": "l1", "standardize": True}
+    model = jaxreg.fit_cv(X, y, device=jax.devices()[0], **options)
+    assert "on the device" in model.summary()
+    assert 0 < len(programs_seen) <= 12
+
+
+def test_padded_folds_score_as_their_own_rows_do():
+    """The folds differ in size, and neither fills its block."""
+    X, y = problem("binomial", 101)
+    rows = np.arange(101)
+    weights = 1.0 + rows % 3
+    offset = np.sin(rows)
+    pairs = [(rows[30:], rows[:30]), (rows[:30], rows[30:])]
+    options = {"family": "binomial", "weights": weights, "offset": offset, "cv": pairs}
+    model = jaxreg.fit_cv(X, y, [30, 3], device=jax.devices()[0], **options)
+    assert "on the device" in model.summary()
+    total = 0
+    for train, test in pairs:
+        own = {"weights": weights[train], "offset": offset[train]}
+        theta = optimum(X[train], y[train], 3, "binomial", **own)
+        eta = theta[0] + X[test] @ theta[1:] + offset[test]
+        total += 2 * weights[test] @ (np.logaddexp(0, eta) - y[test] * eta)
+    assert model.cv.mean[1] == pytest.approx(total / weights.sum(), rel=1e-5)
+
+
+def test_a_route_that_compiles_more_needs_more_work_to_leave_the_host():
+    """The host would take about half a minute, and working sets over 20 seconds to compile."""
+
+    def place(rows, ridge):
+        shape = plan.ProblemShape(rows=rows, columns=300, fits=100, ridge=ridge, accelerator=True)
+        return plan.make_plan(shape).place
+
+    assert place(10**6, ridge=True) == "device"
+    assert place(10**6, ridge=False) == "host"
+    assert place(10**7, ridge=False) == "device"
+    assert place(10**5, ridge=True) == "host"
+
+
 def test_rejected_steps_and_collinear_columns():
     X, y = load_breast_cancer(return_X_y=True)
     models = [jaxreg.fit_cv(X, y, family="binomial", device=d) for d in (jax.devices()[0], "host")]
@@ -201,7 +243,7 @@ def test_a_named_device_does_the_work(kind, programs_seen):
 
 
 def test_the_host_compiles_nothing_whatever_the_size(programs_seen, monkeypatch):
-    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
     X, y = problem("binomial")
     for given in (X, jax.device_put(X)):
         draws = jaxreg.resample(given, y, family="binomial", draws=3, device="host")
@@ -238,7 +280,7 @@ def test_estimators_keep_their_device_when_cloned_and_pickled():
 def test_data_too_large_for_the_card(name, monkeypatch):
     X, y = problem(name, 3000, 20)
     monkeypatch.setattr(programs, "_ASSUMED_CARD", X.nbytes)
-    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
     fit = partial(jaxreg.fit_cv, X, y, [30, 3], family=name)
     chosen, named = fit(), fit(device=jax.devices()[0])
     assert "on the host" in chosen.summary() and "sent in blocks" in named.summary()
@@ -287,7 +329,7 @@ def test_no_copy_of_x_is_made_on_a_full_card(name, shape, options, programs_seen
 @pytest.mark.parametrize("platform", ["tpu", "METAL"])
 def test_nothing_moves_by_itself_to_a_device_without_float64(platform, monkeypatch):
     monkeypatch.setattr(programs, "_platform", lambda: platform)
-    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
     X, y = problem()
     for given, dtype in ((X, None), (X, "float32"), (jnp.asarray(X), None)):
         assert "on the host" in jaxreg.fit(given, y, dtype=dtype).summary()

@@ -18,6 +18,11 @@ from jaxreg.linalg.arrays import Array, fetched
 
 T = TypeVar("T")
 
+# With up to so many cells in X, a program takes longer to compile than all its runs take, however
+# much of it is padding. Such a table pads its batches to these few sizes.
+_SMALL_TABLE = 2**16
+_COARSE_SIZES = (1, 64, 256)
+
 
 def power_of_two(count: int) -> int:
     """Sizes come from a short list, so that few programs are compiled."""
@@ -46,8 +51,9 @@ class DeviceDesign:
         return type(self)(self.source.take(columns))
 
     def for_fits(self, factors: np.ndarray) -> Self:
+        """The host multiplies, which saves a program. The product is no larger to send."""
         rows = self.source.rows
-        weights = (rows.weights * self._in_dtype(factors)).T
+        weights = jax.device_put((fetched(rows.weights) * self._in_dtype(factors)).T)
         return type(self)(self.source._replace(rows=rows._replace(weights=weights)))
 
     @property
@@ -64,6 +70,8 @@ class DeviceDesign:
         return columns
 
     def bucket(self, count: int) -> int:
+        if self.source.rows.x.size <= _SMALL_TABLE and count <= max(_COARSE_SIZES):
+            return min(size for size in _COARSE_SIZES if size >= count)
         return power_of_two(count)
 
     def _in_dtype(self, tree: T) -> T:

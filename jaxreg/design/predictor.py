@@ -11,8 +11,7 @@ from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel, on_cpu, room_for
 
 
-@kernel()
-def _on_device(slopes: Array, X: Array) -> Array:
+def _device_product(slopes: Array, X: Array) -> Array:
     """slopes X', in the dtype of the slopes. A card casts X to that a block at a time.
 
     A block is some of the columns, so that rows which are spread over devices stay there.
@@ -33,12 +32,19 @@ def _on_device(slopes: Array, X: Array) -> Array:
     return jax.lax.fori_loop(1, math.ceil(n / width), add_block, first)
 
 
-def predictor(X: Stored | jax.Array, theta: Array) -> Array:
-    """theta_0 + X theta_1..n, for theta of shape (..., n + 1). Rows come first in the result."""
+def _predictor(X: Stored | jax.Array, theta: Array) -> Array:
     slopes = theta[..., 1:].reshape(theta[..., 0].size, X.shape[1])
     if isinstance(X, jax.Array):
-        eta = _on_device(slopes, X)
+        eta = _device_product(slopes, X)
     else:
         eta = matmul(slopes, X.T) if isinstance(X, Array) else (X @ slopes.T).T
     eta += theta[..., 0].reshape(-1, 1)
     return namespace(eta).moveaxis(eta.reshape(*theta.shape[:-1], X.shape[0]), -1, 0)
+
+
+_in_one_program = kernel()(_predictor)
+
+
+def predictor(X: Stored | jax.Array, theta: Array) -> Array:
+    """theta_0 + X theta_1..n, for theta of shape (..., n + 1). Rows come first in the result."""
+    return _in_one_program(X, theta) if isinstance(X, jax.Array) else _predictor(X, theta)

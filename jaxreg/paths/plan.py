@@ -7,7 +7,15 @@ from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.objective.penalties import PenaltyTerm
 
 FEW_COEFFICIENTS = 128  # below this size, screening has little to gain
-_WORTH_COMPILING = 2.5e11  # multiplications, about ten seconds' worth, repay an accelerator
+_HOST_RATE = 2.5e10  # multiplications in a second
+_SECONDS_A_KERNEL = 0.07  # XLA takes 40 to 70 ms to compile one for an H100, however small it is.
+# `fit_cv` compiles about so many kernels on a device. Each size of working set needs its own.
+_KERNELS_FOR_GRAM = 70
+_KERNELS_FOR_NEWTON = 110
+_KERNELS_FOR_WORKING_SETS = 300
+# A card must also start, receive X and do the work, so compiling may take only this share of
+# the time that the host would need.
+_COMPILING_SHARE = 0.5
 _PASSES = 20  # that a fit takes, about
 _GRAM_SPARSE = 512  # X'X is used for up to so many columns of sparse data
 # Under a penalty with kinks, a working set may need few of the columns. So past this many, X'X is
@@ -47,11 +55,24 @@ class ProblemShape:
         return self.classes * (self.columns + 1)
 
     @property
+    def screened(self) -> bool:
+        """Whether Newton's method would run on working sets."""
+        return not self.ridge and self.coefficients > FEW_COEFFICIENTS
+
+    @property
+    def kernels(self) -> int:
+        """About how many a device would compile."""
+        if _uses_gram(self, streamed=False):
+            return _KERNELS_FOR_GRAM
+        return _KERNELS_FOR_WORKING_SETS if self.screened else _KERNELS_FOR_NEWTON
+
+    @property
     def heavy(self) -> bool:
         """Whether the work is large enough to repay compiling for an accelerator."""
         m, n = self.rows or 0, self.columns
         passes = 0 if self.quadratic else _PASSES * self.classes * self.fits
-        return m * n * (min(m, n) + passes) > _WORTH_COMPILING
+        on_the_host = m * n * (min(m, n) + passes) / _HOST_RATE
+        return self.kernels * _SECONDS_A_KERNEL < _COMPILING_SHARE * on_the_host
 
     @property
     def wide(self) -> bool:
@@ -81,9 +102,7 @@ class Plan:
             method = "the lasso's exact path"
         else:
             method = "Newton's method" if shape.ridge else "proximal Newton"
-            method += " on working sets" * (
-                not shape.ridge and shape.coefficients > FEW_COEFFICIENTS
-            )
+            method += " on working sets" * shape.screened
         method += " from X'X" * self.gram + " in the span of the rows" * self.compress
         method += "; X is sent in blocks" * shape.in_blocks
         if shape.promoted and self.place != "host":

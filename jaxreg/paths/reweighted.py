@@ -168,9 +168,10 @@ class Reweighted:
         """The columns that some fit uses, or nearly so. A kink holds the rest at any curvature."""
         used = problem.penalty.active(theta, problem.lam).any(0)
         if problem.penalty.traits.selects:
-            critical = problem.penalty.critical_lams(
-                theta[-1], problem.loss.evaluate(theta[-1]).gradient
-            )
+            # Where Hessians are cheap, a device finds them too, by the solver's own program.
+            damping = 0 * problem.lam if self.setting.has_own_hessians(problem) else None
+            gradient = problem.loss.evaluate(theta[-1], damping).gradient
+            critical = problem.penalty.critical_lams(theta[-1], gradient)
             used |= critical > problem.lam * (1 - _TIED)
         return np.isin(np.arange(problem.width), problem.entries[used.any(0)] % problem.width)
 

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 
 from jaxreg import wording
 from jaxreg.linalg.arrays import is_traced, refuse_jax_sparse
+from jaxreg.linalg.programs import kernel
 
 # An array, a frame of any library, a SciPy sparse matrix or a Stream. It is told apart when read.
 Features: TypeAlias = object
@@ -28,6 +29,18 @@ _GLANCE = 1024
 _WAY_OUT = "Pass X as a Stream, a numpy.memmap or a SciPy sparse matrix, or spread it with mesh=."
 
 
+@kernel()
+def _device_rows(X: jax.Array, rows: np.ndarray) -> jax.Array:
+    """Outside `jit`, this indexing would compile seven programs."""
+    return X[rows]
+
+
+def _picked(part: Matrix, rows: np.ndarray | slice) -> Matrix:
+    if isinstance(part, jax.Array) and isinstance(rows, np.ndarray):
+        return _device_rows(part, np.flatnonzero(rows) if rows.dtype == bool else rows)
+    return part[rows]
+
+
 class Batch(NamedTuple):
     """Checked rows. Those of weight 0 in the input are gone."""
 
@@ -39,7 +52,7 @@ class Batch(NamedTuple):
     gaps: csr_array | None = None  # a 1 where a missing number was filled
 
     def pick(self, rows: np.ndarray | slice) -> "Batch":
-        return Batch(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
+        return Batch(*(None if part is None else _picked(part, rows) for part in self))  # type: ignore[arg-type]
 
 
 def is_sparse(X: object) -> TypeGuard[csr_array]:

@@ -118,6 +118,9 @@ def _on_rows(job: PreparedFit, theta: np.ndarray, test: Source, metric: Metric) 
     theta = theta.astype(job.encoding.dtype) if job.plan.place == "device" else theta
     size = placement.block_rows(max(8 * theta[..., 0].size, job.encoding.features // 16), test)
     scorer = Scorer(metric, job.family, job.mesh)
+    if scorer.is_a_sum and test.resident is not None and isinstance(test.resident.X, jax.Array):
+        scorer.add_on_device(theta, test.resident, size)
+        return scorer.result()
     for X, y, weights, offset, *_ in placement.blocks(test, size):
         eta = predictor(X[:, used] if few else X, theta)
         if offset is not None:

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxreg.design.on_device import power_of_two
+from jaxreg.design.predictor import predictor
 from jaxreg.inference.held_out import RidgeFits
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
@@ -60,6 +62,24 @@ def _sums(by_row: RowLoss, family: BaseFamily, eta: Array, y: Array, weights: Ar
 _device_sums = kernel("by_row")(_sums)
 
 
+@kernel("by_row")
+def _sums_at_rows(
+    by_row: RowLoss,
+    family: BaseFamily,
+    theta: Array,
+    X: Array,
+    rows: Array,
+    y: Array,
+    weights: Array,
+    offset: Array | None,
+) -> Array:
+    """`_sums` for some rows of a device's X. The last three arguments hold those rows alone."""
+    eta = predictor(X[rows], theta)
+    if offset is not None:
+        eta += offset[:, None]
+    return _sums(by_row, family, eta, y, weights)
+
+
 class Scorer:
     """Takes a held-out set in blocks of rows."""
 
@@ -88,6 +108,33 @@ class Scorer:
         sums_of = _device_sums if isinstance(eta, jax.Array) else _sums
         sums = sums_of(self.by_row, self.family, eta, np.asfortranarray(y), weights)
         self.sums = [sum(self.sums, sums)]
+
+    @property
+    def is_a_sum(self) -> bool:
+        """Whether the metric needs only a sum over the rows, which a device can take."""
+        return self.by_row is not None and self.metric.by_moments is None
+
+    def add_on_device(self, theta: np.ndarray, batch: Batch, most: int) -> None:
+        """The rows that have weight, at most so many at a time, for a metric that `is_a_sum`.
+
+        Folds of about one size share a program, since a block is padded with copies of its own
+        rows. The copies divide the row's weight between them.
+        """
+        assert self.by_row is not None and isinstance(batch.X, jax.Array)
+        used = np.flatnonzero(batch.weights)
+        self.rows += len(used)
+        self.weight += batch.weights.sum()
+        for start in range(0, len(used), most):
+            block = used[start : start + most]
+            places = np.arange(min(power_of_two(len(block)), most)) % len(block)
+            copies = np.bincount(places)[places].astype(batch.weights.dtype)
+            rows = block[places]
+            weights = batch.weights[rows] / copies
+            offset = None if batch.offset is None else batch.offset[rows]
+            sums = _sums_at_rows(
+                self.by_row, self.family, theta, batch.X, rows, batch.y[rows], weights, offset
+            )
+            self.sums.append(sums)
 
     def add_rows(self, eta: Array, y: np.ndarray, batch: Batch) -> None:
         """As `add`, for a subclass that needs to know which rows they are."""
