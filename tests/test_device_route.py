@@ -24,6 +24,7 @@ from tests.reference import error, optimum, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
 CARD = 16 * 2**30
+_PADDED_LAMS = 16  # A few lams become so many columns. A dense block of X would have more.
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +101,54 @@ def test_large_work_sends_x_once(options, traffic, monkeypatch):
     assert_allclose(model.cv.mean, on_host.cv.mean, rtol=1e-5)
 
 
+def _sparse_problem(name, m, n, density):
+    """The second column is full, and far from 0."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(m, n)) * (rng.random((m, n)) < density)
+    X[:, 1] = 5 + rng.normal(size=m)
+    y = X[:, 2:20].sum(1) + rng.normal(size=m)
+    return sparse.csr_array(X), 1.0 * (y > 0) if name == "binomial" else y
+
+
+def _widest_argument(programs_seen):
+    """The most columns in a matrix that any program is given."""
+    signatures = (re.search(r"@main\((.*?)\) ->", text)[1] for text, _ in programs_seen)
+    return max(int(n) for each in signatures for n in re.findall(r"tensor<\d+x(\d+)x", each))
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "penalty", "route"),
+    [
+        ("binomial", 520, "l2", "Newton's method"),
+        ("binomial", 200, "l1", "working sets"),
+        ("gaussian", 100, "l2", "from X'X"),
+    ],
+)
+def test_a_sparse_x_is_sent_once(name, columns, penalty, route, traffic, programs_seen):
+    X, y = _sparse_problem(name, 1000, columns, 0.05)
+    options = {"family": name, "penalty": penalty, "cv": 2}
+    model = jaxreg.fit_cv(X, y, [10, 5], device=jax.devices()[0], **options)
+    assert "on the device" in model.summary() and route in model.summary()
+    # The entries' values, rows and columns are sent. All else has at most a number for each row.
+    large = [size for size in traffic[1] if size > 1024]
+    assert len(large) == 3 and X.nnz <= min(large) <= max(large) < 2 * X.nnz
+    assert _widest_argument(programs_seen) <= _PADDED_LAMS
+    truth = optimum(X.toarray(), y, model.lam, name, ratio=penalty == "l1")
+    assert_allclose(model.theta, truth, atol=1e-5)
+    on_host = jaxreg.fit_cv(X, y, [10, 5], device="host", **options)
+    assert_allclose(model.cv.mean, on_host.cv.mean, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "binomial"])
+def test_a_sparse_x_too_large_for_the_card_goes_in_sparse_blocks(name, programs_seen, monkeypatch):
+    X, y = _sparse_problem(name, 300, 40, 0.05)
+    monkeypatch.setattr(programs, "_ASSUMED_CARD", 100 * X.nnz)
+    model = jaxreg.fit(X, y, 5, family=name, device=jax.devices()[0])
+    assert "sent in blocks" in model.summary()
+    assert _widest_argument(programs_seen) <= _PADDED_LAMS
+    assert_allclose(model.theta, optimum(X.toarray(), y, 5, name), atol=1e-5)
+
+
 def test_the_folds_of_least_squares_share_one_gram_pass(monkeypatch):
     rows, gram = [], DeviceMatrix.gram
 
@@ -114,11 +163,11 @@ def test_the_folds_of_least_squares_share_one_gram_pass(monkeypatch):
 
 
 def test_an_array_that_is_already_sharded_stays_so(traffic):
-    X, y = problem("binomial")
+    X, y = problem("binomial", 2000)
     mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
     with jax.enable_x64(True):
         sharded = jax.device_put(X, NamedSharding(mesh, PartitionSpec("rows")))
-    model = jaxreg.fit_cv(sharded, y, [30, 3], family="binomial", weights=np.arange(500) > 0)
+    model = jaxreg.fit_cv(sharded, y, [30, 3], family="binomial", weights=np.arange(2000) > 0)
     assert "on the mesh" in model.summary() and max(traffic[0]) < X.size / 2
     assert error(model.theta, optimum(X[1:], y[1:], model.lam, "binomial"), X) < 1e-6
 

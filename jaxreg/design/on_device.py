@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # With up to so many cells in X, a program takes longer to compile than all its runs take, however
 # much of it is padding. Such a table pads its batches to these few sizes.
-_SMALL_TABLE = 2**16
+_SMALL_TABLE = 2**15
 _COARSE_SIZES = (1, 64, 256)
 
 

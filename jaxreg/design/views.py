@@ -49,6 +49,9 @@ class MatrixView(HostMatrix):
         return type(self)(self.x[part], self.shift, self.inv_scale)
 
     def take(self, columns: np.ndarray) -> HostMatrix:
+        return self._of_columns(columns)
+
+    def _of_columns(self, columns: np.ndarray) -> Self:
         inv_scale = self.inv_scale[np.append(0, columns + 1)]
         return type(self)(self._columns(columns), self.shift[columns], inv_scale)
 
@@ -64,13 +67,13 @@ class MatrixView(HostMatrix):
 
     def rmatvec(self, s: Array) -> np.ndarray:
         total = s.sum(0, dtype=np.float64)[:, None]
-        slopes = self._back(np.asarray(s), self.x) + total * self.shift
+        slopes = self._back(np.asarray(s)) + total * self.shift
         return np.concatenate([total, slopes], axis=1) * self.inv_scale
 
     def gram(self, h: Array) -> np.ndarray:
         h, n = np.asarray(h), self.x.shape[1]
         whole = np.empty((n + 1, n + 1))
-        whole[0, 0], first = h.sum(dtype=np.float64), self._back(h[:, None], self.x)[0]
+        whole[0, 0], first = h.sum(dtype=np.float64), self._back(h[:, None])[0]
         whole[0, 1:] = whole[1:, 0] = edge = first + whole[0, 0] * self.shift
         whole[1:, 1:] = self._gram(h)
         if self.shift.any():
@@ -81,9 +84,9 @@ class MatrixView(HostMatrix):
 
     def gram_diagonal(self, h: Array) -> np.ndarray:
         h = np.asarray(h)
-        total, slopes = h.sum(0, dtype=np.float64)[:, None], self._back(h, self._squared())
+        total, slopes = h.sum(0, dtype=np.float64)[:, None], self._back(h, power=2)
         if self.shift.any():
-            slopes = slopes + self.shift * (2 * self._back(h, self.x) + total * self.shift)
+            slopes = slopes + self.shift * (2 * self._back(h) + total * self.shift)
         return np.concatenate([total, np.maximum(slopes, 0)], axis=1) * self.inv_scale**2
 
     def explicit(self) -> np.ndarray:
@@ -112,11 +115,8 @@ class MatrixView(HostMatrix):
         """slopes x', of shape (q, m)."""
         raise NotImplementedError
 
-    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
-        """s' x, of shape (q, n)."""
-        raise NotImplementedError
-
-    def _squared(self) -> Stored:
+    def _back(self, s: np.ndarray, power: int = 1) -> np.ndarray:
+        """s' x, of shape (q, n), with each entry of x raised to the power."""
         raise NotImplementedError
 
     def _gram(self, h: np.ndarray) -> np.ndarray:
@@ -128,7 +128,7 @@ class MatrixView(HostMatrix):
 
 class DenseMatrix(MatrixView):
     def take(self, columns: np.ndarray) -> HostMatrix:
-        return ExplicitMatrix(super().take(columns).explicit())
+        return ExplicitMatrix(self._of_columns(columns).explicit())
 
     def pivot(self, weights: np.ndarray) -> np.ndarray:
         if self.x.size >= PIECE:  # columns that already lie near 0 are used as they are
@@ -166,11 +166,8 @@ class DenseMatrix(MatrixView):
     def _times(self, slopes: np.ndarray) -> np.ndarray:
         return matmul(slopes, self.x.T)
 
-    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
-        return matmul(s.T, x)
-
-    def _squared(self) -> np.ndarray:
-        return self.x * self.x
+    def _back(self, s: np.ndarray, power: int = 1) -> np.ndarray:
+        return matmul(s.T, self.x if power == 1 else self.x**power)
 
     def _gram(self, h: np.ndarray) -> np.ndarray:
         return h[0] * crossproduct(self.x) if (h == h[0]).all() else super()._gram(h)
@@ -240,16 +237,16 @@ class SparseMatrix(MatrixView):
     def _times(self, slopes: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray((self.x @ slopes.T).T)
 
-    def _back(self, s: np.ndarray, x: Stored) -> np.ndarray:
-        return ((self._transposed if x is self.x else x.T) @ s).T
+    def _back(self, s: np.ndarray, power: int = 1) -> np.ndarray:
+        x = self._transposed
+        if power != 1:
+            x = sparse.csc_array((x.data**power, x.indices, x.indptr), shape=x.shape)
+        return (x @ s).T
 
     @cached_property
     def _transposed(self) -> sparse.csc_array:
         """A view, which takes longer to make than a small product does."""
         return self.x.T
-
-    def _squared(self) -> sparse.csr_array:
-        return sparse.csr_array((self.x.data**2, self.x.indices, self.x.indptr), shape=self.shape)
 
     def _gram(self, h: np.ndarray) -> np.ndarray:
         if self.x.nnz > _SPARSE_GRAM * self.x.shape[0] * self.x.shape[1]:

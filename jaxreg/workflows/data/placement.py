@@ -156,6 +156,14 @@ def _on_device(batch: Batch, family: BaseFamily, mesh: Mesh | None, rows: int) -
     return DeviceDesign.of(placed)
 
 
+def _placed(batch: Batch, family: BaseFamily, mesh: Mesh | None, rows: int) -> Design:
+    """On one device a sparse X stays sparse. Any other is padded to so many rows."""
+    if not is_sparse(batch.X) or mesh is not None:
+        return _on_device(batch, family, mesh, rows)
+    y, offset = _response(batch, family)
+    return HostDesign.of(DeviceSparseMatrix.without_large_means(batch.X), y, batch.weights, offset)
+
+
 def standardized_block(batch: Batch, family: BaseFamily, scaling: Standardization) -> Block:
     """All the rows of a batch in one block, where its X is."""
     if isinstance(batch.X, jax.Array):
@@ -168,7 +176,15 @@ def gram_moments(batch: Batch, family: BaseFamily, plan: Plan, most: int) -> Mom
     if plan.place != "device":
         return on_host(batch, family).moments(with_gram=True)
     rows = min(power_of_two(len(batch.y)), most)
-    return _on_device(batch, family, None, rows).moments(with_gram=True)
+    return _placed(batch, family, None, rows).moments(with_gram=True)
+
+
+def _sparse_blocks(source: Source, family: BaseFamily) -> Iterator[Design]:
+    """A sparse X that is too large for the device, in blocks of rows that it has room for."""
+    assert source.resident is not None
+    X = source.resident.X
+    rows = max(X.shape[0] * room_for(_BYTES_AN_ENTRY, np.uint8) // max(X.size, 1), 1)
+    return (_placed(block, family, None, rows) for block in blocks(source, rows))
 
 
 def place(source: Source, family: BaseFamily, plan: Plan, mesh: Mesh | None) -> Design:
@@ -176,13 +192,11 @@ def place(source: Source, family: BaseFamily, plan: Plan, mesh: Mesh | None) -> 
     if batch is not None and not plan.streamed:
         if plan.place == "host":
             return on_host(batch, family)
-        if is_sparse(batch.X):
-            y, offset = _response(batch, family)
-            X = DeviceSparseMatrix.without_large_means(batch.X)
-            return HostDesign.of(X, y, batch.weights, offset)
-        return _on_device(batch, family, mesh, len(batch.y))
+        return _placed(batch, family, mesh, len(batch.y))
     if plan.place == "host":
         return StreamDesign(lambda: (on_host(b, family) for b in blocks(source, size)), int)
+    if plan.shape.stored is not None and mesh is None:
+        return StreamDesign(lambda: _sparse_blocks(source, family), int)
     size = min(size, plan.shape.rows or size)  # blocks of one size share their programs
     return StreamDesign(
         lambda: (_on_device(b, family, mesh, size) for b in blocks(source, size)), power_of_two

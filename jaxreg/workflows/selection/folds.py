@@ -53,8 +53,10 @@ def _moments_on_device(job: PreparedFit, splits: Partition) -> dict[int, Moments
     for fold in range(splits.folds):
         if cluster.total(job.mesh, np.count_nonzero(folds == fold)):
             held = placement.reweighted(job.design, batch.weights * (folds == fold), job.mesh)
-            assert isinstance(held, DeviceDesign)
-            parts[fold] = held.moments(with_gram=True, few=True)
+            if isinstance(held, DeviceDesign):
+                parts[fold] = held.moments(with_gram=True, few=True)
+            else:  # A sparse X is read whole.
+                parts[fold] = held.moments(with_gram=True)
     return parts
 
 
@@ -63,7 +65,7 @@ def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Momen
     room = splits.folds * job.encoding.features**2 <= 2**27
     if not (isinstance(splits, Partition) and job.plan.gram and room) or job.has_gaps:
         return None
-    in_blocks = job.plan.place == "host" or job.plan.streamed or job.plan.shape.stored is not None
+    in_blocks = job.plan.place == "host" or job.plan.streamed
     parts = (_moments_by_blocks if in_blocks else _moments_on_device)(job, splits)
     job.moments = job.checked(merge(list(parts.values())))
     return parts
