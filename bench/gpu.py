@@ -1,9 +1,7 @@
 """`python -m bench.gpu`: check a card in under 8 minutes, with the most telling rows first."""
 
 import argparse
-import textwrap
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -27,7 +25,6 @@ _DEADLINE = 390
 _LANES = 100
 _DTYPES = ("float32", "float64")
 _ALLOWED_ERROR = {"float32": 1e-3, "float64": 1e-6}  # as a share of the largest coefficient
-_LONGEST_REASON = 100  # in letters; the whole traceback goes to stderr
 
 
 class Sizes(NamedTuple):
@@ -180,9 +177,7 @@ def _passes(name: str, check: Check) -> bool:
         for row in check(name, Sizes.of_device()):
             print(row, flush=True)
     except Exception as error:
-        traceback.print_exc()
-        reason = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_REASON)
-        print(report.line([name, "", f"FAILED with {reason}", "", "", ""]), flush=True)
+        print(report.line([name, "", report.failure(error), "", "", ""]), flush=True)
         return False
     return True
 

@@ -2,7 +2,9 @@
 
 import os
 import platform
+import textwrap
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from importlib.metadata import distributions
 from typing import Any
@@ -23,6 +25,7 @@ WORKLOAD_HEAD = (
 )  # fmt: skip
 _MEAN_GOAL, _LEAST_GOAL = 1.5, 0.7  # for first calls on the real tables
 _LIBRARIES = ("jax", "numpy", "scikit-learn", "glum", "skglm", "himalaya", "torch")
+_LONGEST_REASON = 100  # in letters
 
 
 def best_time(work: Callable[[], Any], repeats: int = 3) -> float:
@@ -61,6 +64,13 @@ def line(cells: Sequence[str]) -> str:
 def markdown(rows: list[Any]) -> str:
     head, *body = rows
     return "\n".join(map(line, [head, ["---"] * len(head), *body]))
+
+
+def failure(error: Exception) -> str:
+    """The cell of a row that has raised an error. The whole traceback goes to stderr."""
+    traceback.print_exception(error)
+    reason = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_REASON)
+    return f"FAILED with {reason}"
 
 
 def _time(seconds: float | str) -> str:
