@@ -1,12 +1,23 @@
 """What a careful user would write in place of the pure functions, in NumPy, JAX or PyTorch."""
 
-from functools import partial
+from functools import partial, wraps
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 RATE = 0.05  # stable on each table that is raced, once its columns are standardized
+
+
+def at_full_precision(function):
+    """A card would round a peer's float32 products to TF32, which jaxreg never allows its own."""
+
+    @wraps(function)
+    def precise(*args, **options):
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **options)
+
+    return precise
 
 
 def numpy_descent(X, y, lams, family, steps):
@@ -40,6 +51,7 @@ def _cost(theta, X, y, lam, family):
 
 
 @partial(jax.jit, static_argnames=("family", "steps"))
+@at_full_precision
 def jax_descent(X, y, lams, family, steps):
     """The same by `vmap` of `jax.grad`. Least squares works on X'X."""
     X1 = jnp.c_[jnp.ones(len(y), X.dtype), X]
@@ -79,6 +91,7 @@ def _proximal_step(theta, gradient, hessian, l1):
     return jax.lax.fori_loop(0, 100, sweep, theta) - theta
 
 
+@at_full_precision
 def newton(X, y, lam, family, penalty):
     """Newton's method, differentiable by `custom_root`. It has no scaling, safeguard or status."""
     gradient = jax.grad(partial(_cost, X=X, y=y, lam=lam * (penalty == "l2"), family=family))
@@ -106,10 +119,46 @@ def newton(X, y, lam, family, penalty):
     return jax.lax.custom_root(conditions, jnp.zeros_like(l1), solve, solve_linear)
 
 
+def _centred_moments(X, y):
+    Z = X - X.mean(0)
+    return Z.T @ Z, (y - y.mean()) @ Z
+
+
+def _with_intercepts(slopes, X, y):
+    return jnp.c_[y.mean() - slopes @ X.mean(0), slopes]
+
+
+@at_full_precision
+def ridge_sweep(X, y, lams):
+    """One eigendecomposition serves all lams."""
+    gram, moment = _centred_moments(X, y)
+    spectrum, basis = jnp.linalg.eigh(gram)
+    return _with_intercepts((moment @ basis / (spectrum + lams[:, None])) @ basis.T, X, y)
+
+
+@at_full_precision
+def lasso_sweep(X, y, lams, steps):
+    """FISTA on X'X for all lams at once, with the restarts of O'Donoghue and Candes (2015)."""
+    gram, moment = _centred_moments(X, y)
+    rate = 1 / jnp.linalg.eigvalsh(gram)[-1]
+
+    def step(_, state):
+        slopes, ahead, age = state
+        new = _shrunk(ahead - rate * (ahead @ gram - moment), rate * lams[:, None])
+        uphill = ((ahead - new) * (new - slopes)).sum(1, keepdims=True) > 0
+        age = jnp.where(uphill, 0, age + 1)
+        return new, new + age / (age + 3) * (new - slopes), age
+
+    zero = jnp.zeros((len(lams), len(gram)), X.dtype)
+    slopes, _, _ = jax.lax.fori_loop(0, steps, step, (zero, zero, zero[:, :1]))
+    return _with_intercepts(slopes, X, y)
+
+
 def torch_path(X, y, lams, steps):
     """L2 logistic for all lams at once: L-BFGS in a basis that whitens each lam's Hessian."""
     import torch
 
+    torch.set_float32_matmul_precision("highest")  # Some builds for a card default to TF32.
     X1 = torch.cat([torch.ones_like(X[:, :1]), X], 1)
     mask = (torch.arange(X1.shape[1], device=X.device) > 0).to(X.dtype)
     spectrum, basis = torch.linalg.eigh(X1.T @ X1 / 6)

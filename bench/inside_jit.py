@@ -2,19 +2,36 @@
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxreg
-from bench import report
+from bench import by_hand, report, tables
+from bench.brief import usually
 from bench.pure import warm_times
+from bench.race import ACCURACY
 
 HEAD = ("Row", "Step", "By hand", "Ratio", "Goal", "Compile", "By hand", "Ratio", "Goal", "Gap")
-_STEP_GOAL, _COMPILE_GOAL = 1 / 2, 1 / 3
+# A goal is for the peer's time over jaxreg's, so a step may take 1.5 times as long as by hand.
+_STEP_GOAL = 1 / 1.5
+_LASSO_STEP_GOAL = 1 / 2
+_COMPILE_GOAL = 1 / 3
 _NEWTON_STEPS = 10
+_FISTA_STEPS = np.geomspace(10, 10_000, 40).astype(int).tolist()  # Each is a fifth above the last.
+_SWEPT_LAMS = 100
+
+
+class Race(NamedTuple):
+    ours: Callable
+    theirs: Callable
+    data: tuple[np.ndarray, ...]
+    goal: float = _STEP_GOAL
+    compared: Callable[[np.ndarray], np.ndarray] = np.asarray  # what must agree in two answers
 
 
 def _woodbury(X, Y):
@@ -66,7 +83,7 @@ def few_shot(family: str):
         return jaxreg.solve(X, Y, 1.0, family=family).theta
 
     theirs = _woodbury if family == "gaussian" else _softmax_in_the_span
-    return partial(step, ours), partial(step, theirs), (X, queries)
+    return Race(partial(step, ours), partial(step, theirs), (X, queries))
 
 
 def own_factors():
@@ -94,10 +111,10 @@ def own_factors():
 
         return jax.lax.map(one, (Y @ Z, factors))
 
-    return ours, theirs, jax.tree.map(np.float32, (X, Y, np.exp(factors)))
+    return Race(ours, theirs, jax.tree.map(np.float32, (X, Y, np.exp(factors))))
 
 
-def _held_out_gradient(m: int, cv, by_hand):
+def _held_out_gradient(m: int, cv, plain_score):
     """The gradient of a ridge's held-out squared error in the logs of 100 factors."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(m, 100))
@@ -107,30 +124,75 @@ def _held_out_gradient(m: int, cv, by_hand):
         return jaxreg.cross_validate(X, y, jnp.exp(logs)[None], cv=cv, penalty="banded").mean[0]
 
     def theirs(logs, X, y):
-        return by_hand(jnp.c_[jnp.ones(m), X], y, jnp.diag(jnp.r_[0, jnp.exp(logs)]))
+        return plain_score(jnp.c_[jnp.ones(m), X], y, jnp.diag(jnp.r_[0, jnp.exp(logs)]))
 
-    return jax.grad(ours), jax.grad(theirs), jax.tree.map(np.float32, (np.full(100, 3), X, y))
+    data = jax.tree.map(np.float32, (np.full(100, 3), X, y))
+    return Race(jax.grad(ours), jax.grad(theirs), data)
 
 
 def fold_gradient():
     held_out = np.arange(2000) % 5 == np.arange(5)[:, None]
 
-    def by_hand(X, y, ridge):
+    def score(X, y, ridge):
         def fold(held):
             train = X.T * ~held
             return (held * (X @ jnp.linalg.solve(train @ X + ridge, train @ y) - y) ** 2).sum()
 
         return jax.lax.map(fold, held_out).sum() / len(y)
 
-    return _held_out_gradient(2000, held_out, by_hand)
+    return _held_out_gradient(2000, held_out, score)
 
 
 def loo_gradient():
-    def by_hand(X, y, ridge):
+    def score(X, y, ridge):
         pull = jnp.linalg.solve(X.T @ X + ridge, X.T)
         return (((X @ (pull @ y) - y) / (1 - (X * pull.T).sum(1))) ** 2).mean()
 
-    return _held_out_gradient(500, "loo", by_hand)
+    return _held_out_gradient(500, "loo", score)
+
+
+def _swept_table() -> tuple[np.ndarray, np.ndarray]:
+    """With standardized columns, which the peers need. A brief run takes a table at hand."""
+    X, y, _ = tables.load(usually("ames", brief="diabetes"))
+    return np.float32((X - X.mean(0)) / X.std(0)), np.float32(y - y.mean())
+
+
+def _fitted(X: np.ndarray, thetas: np.ndarray) -> np.ndarray:
+    """In float64. These are unique even where collinear columns leave a lasso's theta open."""
+    thetas = np.asarray(thetas, float)
+    return thetas[:, :1] + thetas[:, 1:] @ X.T
+
+
+def ridge_sweep():
+    X, y = _swept_table()
+    lams = np.geomspace(1e4, 1, _SWEPT_LAMS, dtype="float32")
+
+    def ours(X, y, lams):
+        return jaxreg.sweep(X, y, lams).theta
+
+    return Race(ours, by_hand.ridge_sweep, (X, y, lams), compared=partial(_fitted, X))
+
+
+def lasso_sweep():
+    """Down to a hundredth of lam_max. FISTA takes the fewest steps that match jaxreg's costs."""
+    X, y = _swept_table()
+    lams = np.float32(abs(y @ X).max() * np.geomspace(1, 0.01, _SWEPT_LAMS))
+
+    def ours(X, y, lams):
+        return jaxreg.sweep(X, y, lams, penalty="l1").theta
+
+    def costs(thetas):
+        thetas = np.asarray(thetas, float)
+        return ((_fitted(X, thetas) - y) ** 2).sum(1) / 2 + lams * abs(thetas[:, 1:]).sum(1)
+
+    best = costs(jaxreg.fit_path(X, y, lams, penalty="l1", device="host").theta)
+    allowed = max((costs(ours(X, y, lams)) / best - 1).max(), ACCURACY)
+    fista = jax.jit(by_hand.lasso_sweep)
+    for steps in _FISTA_STEPS:
+        if (costs(fista(X, y, lams, steps)) / best - 1).max() <= allowed:
+            theirs = partial(by_hand.lasso_sweep, steps=steps)
+            return Race(ours, theirs, (X, y, lams), _LASSO_STEP_GOAL, partial(_fitted, X))
+    raise ArithmeticError(f"FISTA's costs do not come within {allowed:.0e} of the least.")
 
 
 ROWS = {
@@ -139,6 +201,8 @@ ROWS = {
     "own-factors": own_factors,
     "fold-gradient": fold_gradient,
     "loo-gradient": loo_gradient,
+    "ridge-sweep": ridge_sweep,
+    "lasso-sweep": lasso_sweep,
 }
 
 
@@ -150,11 +214,16 @@ def _compiled(function, data):
 
 
 def race(name: str) -> list[str]:
-    *functions, data = ROWS[name]()
-    compiling, calls = zip(*(_compiled(f, jax.device_put(data)) for f in functions), strict=True)
-    ours, theirs = (np.asarray(call()) for call in calls)
+    try:
+        row = ROWS[name]()
+    except FileNotFoundError:
+        return [name, "absent", *[""] * (len(HEAD) - 2)]
+    functions = row.ours, by_hand.at_full_precision(row.theirs)
+    data = jax.device_put(row.data)
+    compiling, calls = zip(*(_compiled(f, data) for f in functions), strict=True)
+    ours, theirs = (row.compared(call()) for call in calls)
     cells = [name]
-    for (own, other), goal in ((warm_times(*calls), _STEP_GOAL), (compiling, _COMPILE_GOAL)):
+    for (own, other), goal in ((warm_times(*calls), row.goal), (compiling, _COMPILE_GOAL)):
         cells += [*map(report.duration, (own, other)), report.ratio_text(other / own)]
         cells.append(report.goal_text(goal, other / own))
     return [*cells, f"{np.linalg.norm(ours - theirs) / np.linalg.norm(theirs):.0e}"]
