@@ -24,6 +24,7 @@ from tests.reference import error, optimum, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*edge of the grid")
 CARD = 16 * 2**30
+_PADDED_LAMS = 16  # A few lams become so many columns. A dense block of X would have more.
 
 
 @pytest.fixture(autouse=True)
@@ -92,11 +93,60 @@ def test_large_work_sends_x_once(options, traffic, monkeypatch):
     if options.get("gaps"):
         X, options = pd.DataFrame(X).add_prefix("x").mask(X > 2), {}
     on_host = jaxreg.fit_cv(X, y, [30, 3], family="binomial", **options)
-    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
     model = jaxreg.fit_cv(X, y, [30, 3], family="binomial", **options)
     assert "on the device" in model.summary()
-    assert [size for size in traffic[1] if size > len(y)] == [X.size]
+    weightings = 6  # The five folds and the whole fit each send a weight for every row.
+    assert [size for size in traffic[1] if size > weightings * len(y)] == [X.size]
     assert_allclose(model.cv.mean, on_host.cv.mean, rtol=1e-5)
+
+
+def _sparse_problem(name, m, n, density):
+    """The second column is full, and far from 0."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(m, n)) * (rng.random((m, n)) < density)
+    X[:, 1] = 5 + rng.normal(size=m)
+    y = X[:, 2:20].sum(1) + rng.normal(size=m)
+    return sparse.csr_array(X), 1.0 * (y > 0) if name == "binomial" else y
+
+
+def _widest_argument(programs_seen):
+    """The most columns in a matrix that any program is given."""
+    signatures = (re.search(r"@main\((.*?)\) ->", text)[1] for text, _ in programs_seen)
+    return max(int(n) for each in signatures for n in re.findall(r"tensor<\d+x(\d+)x", each))
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "penalty", "route"),
+    [
+        ("binomial", 520, "l2", "Newton's method"),
+        ("binomial", 200, "l1", "working sets"),
+        ("gaussian", 100, "l2", "from X'X"),
+    ],
+)
+def test_a_sparse_x_is_sent_once(name, columns, penalty, route, traffic, programs_seen):
+    X, y = _sparse_problem(name, 1000, columns, 0.05)
+    options = {"family": name, "penalty": penalty, "cv": 2}
+    model = jaxreg.fit_cv(X, y, [10, 5], device=jax.devices()[0], **options)
+    assert "on the device" in model.summary() and route in model.summary()
+    # The entries' values, rows and columns are sent. All else has at most a number for each row.
+    large = [size for size in traffic[1] if size > 1024]
+    assert len(large) == 3 and X.nnz <= min(large) <= max(large) < 2 * X.nnz
+    assert _widest_argument(programs_seen) <= _PADDED_LAMS
+    truth = optimum(X.toarray(), y, model.lam, name, ratio=penalty == "l1")
+    assert_allclose(model.theta, truth, atol=1e-5)
+    on_host = jaxreg.fit_cv(X, y, [10, 5], device="host", **options)
+    assert_allclose(model.cv.mean, on_host.cv.mean, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "binomial"])
+def test_a_sparse_x_too_large_for_the_card_goes_in_sparse_blocks(name, programs_seen, monkeypatch):
+    X, y = _sparse_problem(name, 300, 40, 0.05)
+    monkeypatch.setattr(programs, "_ASSUMED_CARD", 100 * X.nnz)
+    model = jaxreg.fit(X, y, 5, family=name, device=jax.devices()[0])
+    assert "sent in blocks" in model.summary()
+    assert _widest_argument(programs_seen) <= _PADDED_LAMS
+    assert_allclose(model.theta, optimum(X.toarray(), y, 5, name), atol=1e-5)
 
 
 def test_the_folds_of_least_squares_share_one_gram_pass(monkeypatch):
@@ -113,11 +163,11 @@ def test_the_folds_of_least_squares_share_one_gram_pass(monkeypatch):
 
 
 def test_an_array_that_is_already_sharded_stays_so(traffic):
-    X, y = problem("binomial")
+    X, y = problem("binomial", 2000)
     mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
     with jax.enable_x64(True):
         sharded = jax.device_put(X, NamedSharding(mesh, PartitionSpec("rows")))
-    model = jaxreg.fit_cv(sharded, y, [30, 3], family="binomial", weights=np.arange(500) > 0)
+    model = jaxreg.fit_cv(sharded, y, [30, 3], family="binomial", weights=np.arange(2000) > 0)
     assert "on the mesh" in model.summary() and max(traffic[0]) < X.size / 2
     assert error(model.theta, optimum(X[1:], y[1:], model.lam, "binomial"), X) < 1e-6
 
@@ -165,6 +215,47 @@ def programs_seen(monkeypatch):
     return seen
 
 
+def test_the_readmes_example_compiles_few_programs(programs_seen):
+    X, y = load_breast_cancer(return_X_y=True)
+    X = (X - X.mean(0)) / X.std(0)
+    options = {"family": "binomial", "penalty": "l1", "standardize": True}
+    model = jaxreg.fit_cv(X, y, device=jax.devices()[0], **options)
+    assert "on the device" in model.summary()
+    assert 0 < len(programs_seen) <= 12
+
+
+def test_padded_folds_score_as_their_own_rows_do():
+    """The folds differ in size, and neither fills its block."""
+    X, y = problem("binomial", 101)
+    rows = np.arange(101)
+    weights = 1.0 + rows % 3
+    offset = np.sin(rows)
+    pairs = [(rows[30:], rows[:30]), (rows[:30], rows[30:])]
+    options = {"family": "binomial", "weights": weights, "offset": offset, "cv": pairs}
+    model = jaxreg.fit_cv(X, y, [30, 3], device=jax.devices()[0], **options)
+    assert "on the device" in model.summary()
+    total = 0
+    for train, test in pairs:
+        own = {"weights": weights[train], "offset": offset[train]}
+        theta = optimum(X[train], y[train], 3, "binomial", **own)
+        eta = theta[0] + X[test] @ theta[1:] + offset[test]
+        total += 2 * weights[test] @ (np.logaddexp(0, eta) - y[test] * eta)
+    assert model.cv.mean[1] == pytest.approx(total / weights.sum(), rel=1e-5)
+
+
+def test_a_route_that_compiles_more_needs_more_work_to_leave_the_host():
+    """The host would take about half a minute, and working sets over 20 seconds to compile."""
+
+    def place(rows, ridge):
+        shape = plan.ProblemShape(rows=rows, columns=300, fits=100, ridge=ridge, accelerator=True)
+        return plan.make_plan(shape).place
+
+    assert place(10**6, ridge=True) == "device"
+    assert place(10**6, ridge=False) == "host"
+    assert place(10**7, ridge=False) == "device"
+    assert place(10**5, ridge=True) == "host"
+
+
 def test_rejected_steps_and_collinear_columns():
     X, y = load_breast_cancer(return_X_y=True)
     models = [jaxreg.fit_cv(X, y, family="binomial", device=d) for d in (jax.devices()[0], "host")]
@@ -201,7 +292,7 @@ def test_a_named_device_does_the_work(kind, programs_seen):
 
 
 def test_the_host_compiles_nothing_whatever_the_size(programs_seen, monkeypatch):
-    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
     X, y = problem("binomial")
     for given in (X, jax.device_put(X)):
         draws = jaxreg.resample(given, y, family="binomial", draws=3, device="host")
@@ -238,7 +329,7 @@ def test_estimators_keep_their_device_when_cloned_and_pickled():
 def test_data_too_large_for_the_card(name, monkeypatch):
     X, y = problem(name, 3000, 20)
     monkeypatch.setattr(programs, "_ASSUMED_CARD", X.nbytes)
-    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
     fit = partial(jaxreg.fit_cv, X, y, [30, 3], family=name)
     chosen, named = fit(), fit(device=jax.devices()[0])
     assert "on the host" in chosen.summary() and "sent in blocks" in named.summary()
@@ -287,7 +378,7 @@ def test_no_copy_of_x_is_made_on_a_full_card(name, shape, options, programs_seen
 @pytest.mark.parametrize("platform", ["tpu", "METAL"])
 def test_nothing_moves_by_itself_to_a_device_without_float64(platform, monkeypatch):
     monkeypatch.setattr(programs, "_platform", lambda: platform)
-    monkeypatch.setattr(plan, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
     X, y = problem()
     for given, dtype in ((X, None), (X, "float32"), (jnp.asarray(X), None)):
         assert "on the host" in jaxreg.fit(given, y, dtype=dtype).summary()
