@@ -17,6 +17,7 @@ import jax.scipy.linalg
 from jax.custom_batching import custom_vmap
 
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.modes import in_standard_modes
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ def safe_under_vmap(routine: Callable[..., T]) -> Callable[..., T]:
     guarded = custom_vmap(lambda *arrays: routine(*arrays))  # it would trace default arguments
 
     @guarded.def_vmap
+    @in_standard_modes
     def for_batch(size: int, mapped: list[bool], *arrays: Array) -> tuple[T, T]:
         together = jax.vmap(routine, [0 if flag else None for flag in mapped])
 

@@ -1,6 +1,6 @@
 """Loops and branches, run by Python on NumPy arrays and compiled on JAX's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import jax
@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.meshes import varying, varying_axes
 
+A = TypeVar("A")
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 def choose(condition: Array, new: T, old: T) -> T:
@@ -24,10 +27,42 @@ def choose(condition: Array, new: T, old: T) -> T:
     return jax.tree.map(pick, new, old)
 
 
+def _carried_axes(state: object, compute: Callable[[], object]) -> frozenset[Hashable]:
+    """Inside `shard_map`, the axes along which the state or what replaces it may vary.
+
+    A loop or a branch must keep its types, though it may start from constants.
+    """
+    known = varying_axes(state)
+    if known == frozenset(jax.sharding.get_abstract_mesh().manual_axes):
+        return known
+    return known | varying_axes(jax.eval_shape(compute))
+
+
+def scan(step: Callable[[T, A], tuple[T, U]], state: T, inputs: A) -> tuple[T, U]:
+    """`jax.lax.scan`, whose state may start from constants inside `shard_map` too."""
+    axes = _carried_axes(state, lambda: step(state, jax.tree.map(_like_first, inputs)))
+
+    def typed_step(state: T, one: A) -> tuple[T, U]:
+        state, output = step(state, one)
+        return varying(state, axes), output
+
+    return jax.lax.scan(typed_step, varying(state, axes), inputs)
+
+
+def _like_first(rows: Array) -> Array:
+    """An array of the type of one row, even if there are none."""
+    return jnp.asarray(rows).max(0, initial=0)
+
+
 def repeat(going: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
     """Apply `body` for as long as any flag of `going(state)` is set."""
     if namespace(going(state)) is jnp:
-        return jax.lax.while_loop(lambda state: going(state).any(), body, state)
+        axes = _carried_axes(state, lambda: body(state))
+        return jax.lax.while_loop(
+            lambda state: going(state).any(),
+            lambda state: varying(body(state), axes),
+            varying(state, axes),
+        )
     while going(state).any():
         state = body(state)
     return state
@@ -52,6 +87,7 @@ def when(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
     if namespace(needed) is not jnp:
         return compute() if needed.any() else otherwise
     flag = jnp.any(needed)
+    otherwise = varying(otherwise, _carried_axes((flag, otherwise), compute))
     return jax.lax.cond(
         _anywhere(flag), lambda: choose(flag, compute(), otherwise), lambda: otherwise
     )
@@ -66,4 +102,8 @@ def chosen_lazily(condition: Array, compute: Callable[[], T], old: T) -> T:
 
 def zeros_like_result(compute: Callable[[], T]) -> T:
     """What a compiled loop carries until it first computes the real thing."""
-    return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(compute))
+
+    def zeros(like: jax.ShapeDtypeStruct) -> Array:
+        return varying(jnp.zeros(like.shape, like.dtype), varying_axes(like))
+
+    return jax.tree.map(zeros, jax.eval_shape(compute))
