@@ -1,6 +1,6 @@
 """A family from the user's own loss, with derivatives by autodiff."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Self
 
 import jax
@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.linalg.closures import OpenFunction, opened
-from jaxreg.linalg.programs import kernel, on_the_host
+from jaxreg.linalg.closures import ClosedFunction, OpenFunction, opened
+from jaxreg.linalg.programs import UserCode, kernel, on_the_host
 from jaxreg.objective.families.base import BaseFamily
 from jaxreg.parameters import documented
 
@@ -24,7 +24,7 @@ def _derivative(function: Callable[..., Array], order: int, *arrays: Array) -> A
     return jnp.vectorize(function)(*arrays).astype(jnp.result_type(float, *arrays))
 
 
-_compiled_derivative = kernel("function", "order")(_derivative)
+_compiled_derivative = kernel("order")(_derivative)
 
 
 def _elementwise(function: Callable[..., Array], order: int, *arrays: Array) -> Array:
@@ -34,15 +34,16 @@ def _elementwise(function: Callable[..., Array], order: int, *arrays: Array) -> 
     wide = np.broadcast_arrays(*arrays)
     size = wide[0].size
     pieces = (np.resize(a, (-(-size // _PIECE), _PIECE)) for a in wide)
+    closed = ClosedFunction(function)
     with on_the_host(), jax.enable_x64(True), jax.ensure_compile_time_eval():
-        values = [_compiled_derivative(function, order, *at) for at in zip(*pieces, strict=True)]
+        values = [_compiled_derivative(closed, order, *at) for at in zip(*pieces, strict=True)]
         return np.array(values).ravel()[:size].reshape(wide[0].shape)
 
 
 @documented(
     loss="One row's loss, `loss(eta, y)`.", mean="The prediction, `mean(eta)`. None is eta itself."
 )
-class Family(BaseFamily):
+class Family(BaseFamily, UserCode):
     """Your own family: `loss(eta, y)` is one row's loss, convex in eta and written in JAX.
 
     `mean(eta)` turns the linear predictor into a prediction; the default is eta itself. The loss
@@ -59,6 +60,12 @@ class Family(BaseFamily):
         if not callable(loss) or not (mean is None or callable(mean)):
             raise TypeError("Family takes functions: Family(loss, mean=...), with loss(eta, y).")
         self._loss, self._mean = loss, mean
+        self.claim_programs()
+
+    def functions(self) -> tuple[Hashable, ...]:
+        if isinstance(self._loss, OpenFunction):
+            return self._loss.functions()
+        return (self._loss,) if self._mean is None else (self._loss, self._mean)
 
     def traceable(self) -> tuple[str, ...]:
         return ("_loss",) if isinstance(self._loss, OpenFunction) else ()

@@ -1,6 +1,6 @@
 """A penalty from the user's own function, with derivatives by autodiff."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -9,20 +9,19 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, namespace, ratio
-from jaxreg.linalg.closures import OpenFunction, opened
+from jaxreg.linalg.closures import ClosedFunction, OpenFunction, opened
 from jaxreg.linalg.products import matmul
-from jaxreg.linalg.programs import kernel, on_the_host
+from jaxreg.linalg.programs import UserCode, kernel, on_the_host
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import GeneralPenalty
 from jaxreg.objective.penalties.named import BasePenalty, Columns
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
-Function = Partial | OpenFunction  # a pytree
+Function = ClosedFunction | OpenFunction  # a pytree
 
 _PROBES, _SLACK = 8, 1e-4  # the slack allows for a prox that is found by iteration
 
@@ -143,7 +142,7 @@ class OwnFunction(GeneralPenalty):
     prox="`prox(b, step)`, the x that minimizes step * value(x) + norm2(x - b)^2 / 2, in JAX. It "
     "is needed unless `value` is twice differentiable.",
 )
-class Penalty(BasePenalty):
+class Penalty(BasePenalty, UserCode):
     """Your own penalty, lam * value(b). Both functions may close over traced values.
 
     >>> lasso = Penalty(lambda b: abs(b).sum(), lambda b, step: b - b.clip(-step, step))
@@ -158,6 +157,10 @@ class Penalty(BasePenalty):
         if not callable(value) or not (prox is None or callable(prox)):
             raise TypeError("Penalty takes functions: Penalty(value, prox), with prox(b, step).")
         self.value, self.prox = value, prox
+        self.claim_programs()
+
+    def functions(self) -> tuple[Hashable, ...]:
+        return (self.value,) if self.prox is None else (self.value, self.prox)
 
     def selects(self) -> bool:
         return self.prox is not None
@@ -218,4 +221,4 @@ def _checked(
         ) from error
     if found != shape:
         raise ValueError(f"The penalty's {call} must return shape {shape}; it returns {found}.")
-    return opened(function, *args) or Partial(function)
+    return opened(function, *args) or ClosedFunction(function)
