@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxreg.design.device import DeviceRows, on_each_device
 from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
 from jaxreg.objective.alignment import check_aligned
@@ -34,6 +35,7 @@ Formula = Callable[[Array, textbook.Data, Array, BaseFamily, PenaltyTerm], Array
 def evaluate(formula: Formula, theta: Array, problem: Problem, lam: Array, m: Array) -> Array:
     """A formula that is a sum over rows, for a problem `without_junk`, on all its devices."""
     rows = problem.rows
+    axes = rows.layout.axes
 
     def local(
         rows: DeviceRows,
@@ -45,11 +47,11 @@ def evaluate(formula: Formula, theta: Array, problem: Problem, lam: Array, m: Ar
     ) -> Array:
         data = textbook.Data(X=rows.x, y=rows.y, weights=rows.weights, offset=rows.offset, m=m)
         family = Guarded(family, rows.weights) if problem.weighted else family
-        if mesh is not None:  # one device adds the penalty
-            lam = lam * (jax.lax.axis_index(mesh.axis_names[0]) == 0)
+        if axes:  # one device adds the penalty
+            lam = lam * (jax.lax.axis_index(axes) == 0)
         return formula(theta, data, lam, family, penalty)
 
-    args, mesh = (problem.hold_intercept(theta), m, lam), rows.layout.mesh
+    args = problem.hold_intercept(theta), m, lam
     return on_each_device(local, rows, jax.lax.psum, *args, problem.family, problem.penalty)
 
 
@@ -84,6 +86,7 @@ def _hand_gradient(theta: Array, problem: Problem, lam: Array) -> jax.Array:
 
 
 @documented()
+@in_standard_modes
 def cost(
     theta: ArrayLike,
     X: ArrayLike,
@@ -110,6 +113,7 @@ def cost(
 
 
 @documented()
+@in_standard_modes
 def gradient(
     theta: ArrayLike,
     X: ArrayLike,
@@ -128,6 +132,7 @@ def gradient(
 
 
 @documented()
+@in_standard_modes
 def hand_gradient(
     theta: ArrayLike,
     X: ArrayLike,
@@ -148,6 +153,7 @@ def hand_gradient(
     return _hand_gradient(theta, *problem.at(problem.as_lam(lam)))
 
 
+@in_standard_modes
 def linear_predictor(
     theta: ArrayLike, X: ArrayLike, family: BaseFamily, offset: ArrayLike | None
 ) -> jax.Array:
@@ -163,6 +169,7 @@ def linear_predictor(
 
 
 @documented(X="One row of n features, or many along any leading axes.")
+@in_standard_modes
 def predict(
     theta: ArrayLike,
     X: ArrayLike,

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxreg.design.device import DeviceRows, RowSplit
 from jaxreg.design.host_matrix import densified
 from jaxreg.linalg.arrays import Array, is_traced, namespace, refuse_jax_sparse
-from jaxreg.linalg.programs import note_shape
+from jaxreg.linalg.meshes import on_explicit_mesh, replicated
+from jaxreg.linalg.programs import kernel
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
 from jaxreg.objective.penalties import Banded, BasePenalty, PenaltyTerm, as_penalty
@@ -20,6 +21,9 @@ from jaxreg.objective.penalties.banded import lam_layout
 from jaxreg.objective.penalties.grouping import Grouping
 
 A = TypeVar("A", bound=Array)
+
+# A softmax rounds its exponentials, their sum and their ratios. Taken from logs, it is rougher.
+_SOFTMAX_ROUNDINGS = 4
 
 
 @jax.tree_util.register_dataclass
@@ -141,7 +145,7 @@ def as_array(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> jax
         ) from error
     if jnp.iscomplexobj(array):
         raise TypeError(f"{name} is complex. Pass real numbers.")
-    return array if dtype is None else array.astype(dtype)
+    return on_explicit_mesh(array if dtype is None else array.astype(dtype))
 
 
 def working_dtype(*arrays: Array) -> np.dtype:
@@ -209,11 +213,17 @@ def check_offset_counts(family: BaseFamily, offset: Array | None, row_axes: int 
 
 def as_theta(theta: Array, n: int, columns: tuple[int, ...]) -> Array:
     """The user's (n + 1, ...) as the (targets, n + 1) used inside."""
-    if theta.shape != (n + 1, *columns):
+    expected = f"theta must have shape {(n + 1, *columns)}"
+    if theta.shape[:1] != (n + 1,):
+        cure = " X must not hold a column of ones." if theta.shape[:1] == (n,) else ""
         raise ValueError(
-            f"theta must have shape {(n + 1, *columns)}: the intercept, then one row for each of "
-            f"X's {n} columns; got {theta.shape}. X must not hold a column of ones."
+            f"{expected}: the intercept, then one row for each of X's {n} columns; "
+            f"got {theta.shape}.{cure}"
         )
+    if theta.shape[1:] != columns:
+        layout = "one column for each target or class" if columns else "flat for a single target"
+        cure = " For a flat theta, pass y.ravel()." if columns == (1,) else ""
+        raise ValueError(f"{expected}, {layout}; got {theta.shape}.{cure}")
     return theta.reshape(n + 1, -1).T
 
 
@@ -226,12 +236,27 @@ def _count_classes(labels: ArrayLike, y: Array, theta: Array | None) -> int | No
     return None if is_traced(labels) else int(np.nanmax(np.asarray(labels))) + 1
 
 
-def _one_hot(y: jax.Array, classes: int) -> jax.Array:
+def _one_hot(y: jax.Array, classes: int, dtype: np.dtype) -> jax.Array:
     if y.ndim == 1:
         return y[:, None] == jnp.arange(classes)
     if y.shape[1] != classes:
         raise ValueError(f"y must hold class numbers, or have {classes} one-hot columns.")
-    return y
+    rounded = jnp.issubdtype(y.dtype, jnp.floating) and y.dtype != dtype
+    return _summing_to_one(y, dtype) if rounded else y
+
+
+def _summing_to_one(chances: jax.Array, dtype: np.dtype) -> jax.Array:
+    """In a wider dtype, with each row rescaled that misses a sum of 1 by its rounding alone."""
+    slack = _SOFTMAX_ROUNDINGS * float(jnp.finfo(chances.dtype).eps)
+    chances = chances.astype(dtype)
+    total = jax.lax.stop_gradient(chances).sum(1, keepdims=True)
+    return chances / jnp.where(jnp.abs(total - 1) <= slack, total, 1)
+
+
+@kernel()
+def _heaviest_row(X: Array, weights: Array) -> Array:
+    """In a kernel, since JAX takes no index along an Explicit axis."""
+    return jax.lax.stop_gradient(X[weights.argmax()])
 
 
 def _as_weights(weights: ArrayLike | None, m: int, dtype: DTypeLike) -> jax.Array:
@@ -270,18 +295,19 @@ def make_problem(
         family, _count_classes(labels, y, theta) if family == "multinomial" else None
     )
     if family.n_outputs > 1:
-        y = _one_hot(y, family.n_outputs)
+        y = _one_hot(y, family.n_outputs, X.dtype)
     check_y_columns(family, y.shape)
     y = as_y(family, labels) if family.y_columns else y
     columns = () if family.y_columns else y.shape[1:]
-    note_shape((X.shape, columns))
     offset = None if offset is None else as_array("offset", offset, X.dtype)
     check_offset_counts(family, offset)
     y, w = y.reshape(m, -1).astype(X.dtype), _as_weights(weights, m, X.dtype)
     family = family.as_argument(X.dtype)
+    if family.couples_rows:  # it sorts them
+        y, w = map(replicated, (y, w))
     rows = DeviceRows(
         # Such a loss ignores a shift of X, and this one keeps the digits of a large mean.
-        x=X - jax.lax.stop_gradient(X[w.argmax()]) if family.couples_rows else X,
+        x=X - _heaviest_row(X, w) if family.couples_rows else X,
         y=family.fitted_part(y),
         weights=w,
         offset=as_offset(offset, (m,), columns),
