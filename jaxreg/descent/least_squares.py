@@ -18,6 +18,7 @@ from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.batching import in_turns
 from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.dense import diagonal_of
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.problem import Problem
 from jaxreg.solvers.memory import fits_at_once
@@ -80,6 +81,7 @@ def _cost(theta: Array, about: _Expansion, ridge: Array) -> Array:
 
 
 @_cost.defjvp
+@in_standard_modes
 def _cost_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[Array, Array]:
     """Value and gradient share one product, where `jax.grad` would make two."""
     (theta, *rest), (dtheta, *drest) = primals, tangents

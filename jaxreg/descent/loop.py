@@ -19,7 +19,8 @@ from jaxreg.descent.residual import status_at
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.batching import in_turns
-from jaxreg.linalg.loops import choose
+from jaxreg.linalg.loops import choose, scan
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
@@ -100,7 +101,7 @@ def _run(
             return state, None
         return state, value if batches is None else cost.value(theta)
 
-    return jax.lax.scan(step, start, jnp.arange(method.steps))
+    return scan(step, start, jnp.arange(method.steps))
 
 
 class _DescentCall(NamedTuple):
@@ -182,6 +183,7 @@ def _descend(call: _DescentCall, method: _Method) -> Descent:
     key="A `jax.random` key, which shuffles the rows anew for each epoch.",
     history="Record J after each step. That reads every row, even with minibatches.",
 )
+@in_standard_modes
 def gradient_descent(
     X: ArrayLike,
     y: ArrayLike,

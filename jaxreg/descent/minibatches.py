@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.meshes import varying_like
 from jaxreg.objective.problem import Problem
 
 
@@ -22,7 +23,9 @@ class Minibatches(NamedTuple):
         """This step's cost, and the order of the rows, which each epoch shuffles anew."""
         rows, m = self.problem.rows, len(order)
         place, key = step % (m // self.size), jax.random.fold_in(self.key, step)
-        order = jax.lax.cond(place == 0, lambda: jax.random.permutation(key, m), lambda: order)
+        order = jax.lax.cond(
+            place == 0, lambda: varying_like(jax.random.permutation(key, m), order), lambda: order
+        )
         chosen = jax.lax.dynamic_slice_in_dim(order, place * self.size, self.size)
         if rows.layout.mesh is None:
             batch = replace(self.problem, rows=rows.pick(lambda a: a[chosen]))

@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 from jaxreg.design.block import Block
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.products import weighted_totals
 from jaxreg.linalg.programs import kernel
 from jaxreg.newton.derivatives import Response, predictor, with_small_chances
@@ -92,6 +93,7 @@ def _if_at_optimum(value: Array, start: Array, cut_short: Array) -> Array:
 
 
 @_if_at_optimum.defjvp
+@in_standard_modes
 def _if_at_optimum_jvp(
     primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
 ) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.meshes import varying_like
 from jaxreg.linalg.products import matmul
 from jaxreg.objective import textbook
 from jaxreg.objective.cost import evaluate
@@ -90,7 +91,7 @@ def safe_rate(problem: Problem, lam: Array, theta: Array, scales: Scales, batch_
         return scales.scaled_gradient(problem.hold_intercept(product))
 
     start = problem.hold_intercept(1.5 + jnp.cos(jnp.arange(theta.shape[1], dtype=lam.dtype) ** 2))
-    top = jax.lax.fori_loop(0, _POWER_STEPS, multiply, start[None])
+    top = jax.lax.fori_loop(0, _POWER_STEPS, multiply, varying_like(start[None], lam))
     ridge = lam * problem.masked_penalty.l2 * scales.inv_scale**2
     lipschitz = _POWER_MARGIN * jnp.linalg.norm(top) + ridge.max()
     if batch_size < len(bound):

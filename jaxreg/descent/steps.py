@@ -9,6 +9,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
 from jaxreg.objective.cost import evaluate, nan_if_invalid
@@ -56,6 +57,7 @@ def _step(theta: Array, problem: Problem, lam: Array, rate: Array) -> jax.Array:
 
 
 @documented()
+@in_standard_modes
 def gradient_step(
     theta: ArrayLike,
     X: ArrayLike,

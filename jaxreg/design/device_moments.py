@@ -13,6 +13,7 @@ from jaxreg.design.moments import Moments, block_moments
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Gram, Spread, Standardization
 from jaxreg.linalg.arrays import Array, epsilon
+from jaxreg.linalg.meshes import Axes
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel
 
@@ -68,7 +69,7 @@ def _sampled_magnitudes(rows: DeviceRows) -> Magnitudes:
     return Magnitudes.of(jnp.where(rows.weights[every, None] > 0, sample, jnp.nan))
 
 
-def _of_least_spread(own: Magnitudes, axis: str) -> Magnitudes:
+def _of_least_spread(own: Magnitudes, axis: Axes) -> Magnitudes:
     """For each column, those of the device that shows the least spread above 0."""
     spread = jax.lax.pmin(jnp.where(own.spread > 0, own.spread, jnp.inf), axis)
     centre = jax.lax.pmin(jnp.where(own.spread == spread, own.centre, jnp.inf), axis)

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 
 from jaxreg.design.host_matrix import Stored
 from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.meshes import first_axis_split
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel, on_cpu, room_for
 
 
-@kernel()
+@kernel(result=lambda slopes, X: jax.P(None, first_axis_split(X)))
 def _on_device(slopes: Array, X: Array) -> Array:
     """slopes X', in the dtype of the slopes. A card casts X to that a block at a time.
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.modes import in_standard_modes
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -49,6 +50,7 @@ def in_turns(function: Callable[[A], T], argument: A, width: Callable[[A], int])
     guarded = custom_vmap(function)
 
     @guarded.def_vmap
+    @in_standard_modes
     def take_turns(count: int, mapped: list[A], argument: A) -> tuple[T, T]:
         flags, structure = jax.tree.flatten(mapped[0])
         most = min(width(mapped[0]), count)
@@ -69,5 +71,5 @@ def in_turns(function: Callable[[A], T], argument: A, width: Callable[[A], int])
 
     # JAX cannot run a custom_vmap in reverse mode, so derivatives go around it.
     differentiable = jax.custom_jvp(guarded)
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
+    differentiable.defjvp(in_standard_modes(lambda *pair: jax.jvp(function, *pair)))
     return differentiable(argument)

@@ -197,7 +197,3 @@ def kernel(
         return run
 
     return decorate
-
-
-def note_shape(shape: Hashable) -> None:
-    """Each kernel now bounds its own programs."""

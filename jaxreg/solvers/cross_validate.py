@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import Array, is_traced, ratio
 from jaxreg.linalg.batching import map_in_chunks
+from jaxreg.linalg.meshes import replicated
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.objective import folds, leverage, metrics
 from jaxreg.objective.families import BaseFamily, as_family
@@ -87,8 +89,9 @@ def _dealt(problem: Problem, count: int, key: jax.Array | None) -> Array:
         raise ValueError(f"key must be a random key, such as jax.random.key({key}).")
     if key is not None:
         table = jax.random.uniform(key, (len(keys), -(-m // count), count)).argsort(-1)
-    stratum = folds.strata(family, problem.rows.y)
-    members = (stratum[:, None] == np.arange(len(keys))) & (problem.rows.weights > 0)[:, None]
+    stratum = folds.strata(family, replicated(problem.rows.y))
+    used = replicated(problem.rows.weights > 0)
+    members = (stratum[:, None] == np.arange(len(keys))) & used[:, None]
     rank = (members.cumsum(0) * members).sum(1) - 1
     return jnp.asarray(table).reshape(len(keys), -1)[stratum, rank] == np.arange(count)[:, None]
 
@@ -188,7 +191,7 @@ def _left_out(call: _Call, metric: Metric, unpenalized: Unpenalized) -> _Score:
     return _Score(weight=weights.sum(), mean=mean, se=se, status=status)
 
 
-@kernel("metric", "per_target", "unpenalized")
+@kernel("metric", "per_target", "unpenalized", batch=lambda call, *_: call.lams)
 def _cross_validate(
     call: _Call, metric: Metric, per_target: bool, unpenalized: Unpenalized
 ) -> Scores:
@@ -233,6 +236,7 @@ def _check_left_out(problem: Problem, metric: Metric) -> None:
     "`metric(y, prediction)` in JAX that returns each row's loss.",
     per_target="Keep a last axis of targets, in place of their mean.",
 )
+@in_standard_modes
 def cross_validate(
     X: ArrayLike,
     y: ArrayLike,

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxreg.design.block import Block
 from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import Array, Operator, epsilon, ratio
+from jaxreg.linalg.meshes import varying_like
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.row_span import priors, weakest_columns
 from jaxreg.objective.families import BaseFamily
@@ -91,7 +92,7 @@ class DualSystem(NamedTuple):
             return jnp.concatenate([balance, slope(predictor(unknowns) + offset) - lam * alpha])
 
         # alpha comes from the conditions made linear at the known eta, not from the tiny residuals.
-        eta, origin = matmul(z, theta.T) + offset, jnp.zeros((2 * m + 1, len(theta)), z.dtype)
+        eta, origin = matmul(z, theta.T) + offset, jnp.zeros_like(z, shape=(2 * m + 1, len(theta)))
         there, bend = jax.linearize(slope, eta)
         first, linear = jax.linearize(partial(conditions, lambda e: there + bend(e - eta)), origin)
         solve, exact = linear_solver(linear, origin), partial(conditions, slope)
@@ -108,6 +109,7 @@ class DualSystem(NamedTuple):
         """For each row: alpha, and how it rises and eta falls as a force is added to its slope."""
         m, classes = len(self.root) // 2, self.root.shape[1]
         units = jnp.eye(self.root.size, dtype=self.root.dtype)[(m + 1) * classes :]
+        units = varying_like(units, self.root)
         _, linear = jax.linearize(self.conditions, self.root)
         moves = jax.vmap(partial(self.solve, linear))(-units.reshape(-1, *self.root.shape))
         alpha, eta = (

@@ -18,6 +18,7 @@ from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator
 from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.dense import diagonal_of
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
 from jaxreg.newton.derivatives import Response, as_columns, predictor
@@ -175,6 +176,7 @@ Arguments = tuple[Array, Array, Problem, Array]
 
 
 @differentiable.defjvp
+@in_standard_modes
 def _differentiable_jvp(
     primals: Arguments, tangents: Arguments
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:

@@ -15,6 +15,7 @@ from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.linalg import dense
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.batching import map_in_chunks
+from jaxreg.linalg.meshes import varying_like
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
 from jaxreg.newton.derivatives import Response
@@ -86,7 +87,7 @@ def _reach(problem: ScaledProblem, theta: Array, active: Array, z: Array, bend: 
     root = _whitening(hessian, eps)
     inverse = jax.lax.custom_linear_solve(
         partial(matmul, hessian),
-        jnp.eye(len(hessian), dtype=z.dtype),
+        varying_like(jnp.eye(len(hessian), dtype=z.dtype), hessian),
         lambda _, b: matmul(root, matmul(root.T, b)),
         symmetric=True,
     )

@@ -10,6 +10,7 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.batching import in_turns
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.loops import when
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.newton import ridge
 from jaxreg.newton.problem import ScaledData
@@ -72,11 +73,12 @@ def _normal_equation(problem: Problem, lam: Array) -> jax.Array:
     call, width = jax.lax.stop_gradient((problem, lam)), fits_at_once(problem)
     theta = in_turns(_theta, call, width=lambda mapped: width(mapped[0]))
     theta = jnp.where(problem.valid() & (lam >= 0).all(), theta, jnp.nan)
-    thetas, _ = differentiable(theta[None], jnp.zeros(1, lam.dtype), problem, lam[None])
+    thetas, _ = differentiable(theta[None], jnp.zeros_like(lam, shape=1), problem, lam[None])
     return problem.to_user_layout(thetas[0])
 
 
 @documented(penalty="'l2' or `L2(factor=...)`, with no bounds.")
+@in_standard_modes
 def normal_equation(
     X: ArrayLike,
     y: ArrayLike,

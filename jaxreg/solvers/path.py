@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array
+from jaxreg.linalg.loops import scan
 from jaxreg.linalg.programs import on_cpu
 from jaxreg.newton import starts
 from jaxreg.newton.methods import Setting
@@ -84,5 +85,5 @@ def solve_path(
         return jax.tree.map(lambda whole, part: whole.at[ranks].set(part), found, new), None
 
     blank = Outcome.blank(jnp.zeros((len(lams), problem.size), lams.dtype))
-    found, _ = jax.lax.scan(solve_next, blank, _batches(problem, len(lams), width))
+    found, _ = scan(solve_next, blank, _batches(problem, len(lams), width))
     return jax.tree.map(lambda a: a[jnp.argsort(falling)[:count]], found)

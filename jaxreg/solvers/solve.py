@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.batching import in_turns, map_in_chunks
+from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.newton.state import Outcome
 from jaxreg.objective.families import BaseFamily
@@ -89,7 +90,7 @@ def _solve_at(call: _Call, unpenalized: Unpenalized) -> Solution:
 _solve_one = kernel("unpenalized")(_solve_at)
 
 
-@kernel("unpenalized")
+@kernel("unpenalized", batch=lambda problem, lams, *_: lams)
 def solutions(
     problem: Problem, lams: Array, limits: Tolerances, unpenalized: Unpenalized
 ) -> Solution:
@@ -103,6 +104,7 @@ def solutions(
 
 
 @documented(theta="A warm start, which is used if it costs less than the null model.")
+@in_standard_modes
 def solve(
     X: ArrayLike,
     y: ArrayLike,
@@ -136,6 +138,7 @@ def solve(
 
 
 @documented()
+@in_standard_modes
 def sweep(
     X: ArrayLike,
     y: ArrayLike,

@@ -19,7 +19,7 @@ from jaxreg.design.standardization import Standardization
 from jaxreg.design.stream import StreamDesign
 from jaxreg.design.views import MatrixView
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.programs import can_receive, has_room, note_shape, room_for
+from jaxreg.linalg.programs import can_receive, has_room, room_for
 from jaxreg.objective.families import BaseFamily
 from jaxreg.paths.plan import Plan
 from jaxreg.paths.regression import ExplicitRows
@@ -145,7 +145,6 @@ def _put(a: Array, mesh: Mesh | None, rows: int, fill: np.ndarray | float = 0) -
 def _on_device(batch: Batch, family: BaseFamily, mesh: Mesh | None, rows: int) -> DeviceDesign:
     """Rows that pad the batch have weight 0, and a valid y."""
     X, (y, offset) = densified(batch.X), _response(batch, family)
-    note_shape((rows, X.shape[1], y.shape[1]))
     placed = DeviceRows(
         x=_put(X, mesh, rows),
         y=_put(y, mesh, rows, y[0] if len(y) else 1),
