@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreg.design.host_matrix import Stored
 from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.meshes import first_axis_split
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel, on_cpu, room_for
 
@@ -42,7 +43,7 @@ def _predictor(X: Stored | jax.Array, theta: Array) -> Array:
     return namespace(eta).moveaxis(eta.reshape(*theta.shape[:-1], X.shape[0]), -1, 0)
 
 
-_in_one_program = kernel()(_predictor)
+_in_one_program = kernel(result=lambda X, theta: jax.P(first_axis_split(X)))(_predictor)
 
 
 def predictor(X: Stored | jax.Array, theta: Array) -> Array:
