@@ -39,9 +39,9 @@ def _standardized(rows: DeviceRows, scaling: Standardization) -> DeviceRows:
         return jnp.where(used | (jnp.abs(a) < sane), a, 0)
 
     x = cleaned(rows.x.astype(rows.y.dtype))
-    z = jnp.pad(x - scaling.centre, ((0, 0), (1, 0)), constant_values=1)
+    z = (x - scaling.centre) * scaling.inv_scale[1:]
     return rows._replace(
-        x=z * scaling.inv_scale,
+        x=jax.lax.pad(z, scaling.inv_scale[0].astype(z.dtype), [(0, 0, 0), (1, 0, 0)]),
         y=cleaned(rows.y) - scaling.y_centre,
         weights=rows.weights / scaling.weight,
         offset=jax.tree.map(cleaned, rows.offset),

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxreg.design.magnitudes import Magnitudes
 from jaxreg.design.moments import Moments
-from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.arrays import Array, namespace, ratio
 from jaxreg.linalg.products import matmul
 
 
@@ -30,6 +30,13 @@ class Spread(NamedTuple):
         if centred:
             return self.mean, xp.sqrt(self.variance)
         return xp.zeros_like(self.mean), xp.sqrt(self.variance + self.mean**2)
+
+
+def _nearest_power_of_two(size: Array) -> Array:
+    """By dropping the bits of the mantissa, which is far quicker than a logarithm and a power."""
+    mantissa = np.finfo(size.dtype).nmant
+    bits = (size * 2**0.5).view(f"int{8 * size.dtype.itemsize}")
+    return (bits >> mantissa << mantissa).view(size.dtype)
 
 
 class Standardization(NamedTuple):
@@ -61,7 +68,7 @@ class Standardization(NamedTuple):
             x.about(intercept),
             y.about(intercept),
         )
-        inv_scale = (size > 0) * 2 ** -xp.round(xp.log2(xp.where(size > 0, size, 1)))
+        inv_scale = ratio(1.0, _nearest_power_of_two(size))
         return cls(
             centre=centre,
             inv_scale=xp.concatenate([xp.full(1, intercept, size.dtype), inv_scale]),
