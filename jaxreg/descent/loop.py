@@ -15,7 +15,7 @@ from jaxreg.descent.least_squares import from_gram
 from jaxreg.descent.minibatches import Minibatches
 from jaxreg.descent.optimizers import check_optimizer, holds_tracers, optimizer_step
 from jaxreg.descent.rate import Scales, safe_rate
-from jaxreg.descent.residual import status_at
+from jaxreg.descent.residual import has_converged
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.batching import in_turns
@@ -69,6 +69,16 @@ def _rounding(problem: Problem, value: Array) -> Array:
         mean = (weights[:, None] * y).sum(0) / weights.sum()
         value = jnp.abs(value) + (weights[:, None] * (y - mean) ** 2).sum() / weights.sum()
     return 100 * epsilon(value) * jnp.abs(value)
+
+
+def _is_valid(problem: Problem, lam: Array) -> Array:
+    """For a problem `without_junk`. A number whose square overflows counts as infinite."""
+    largest = float(jnp.finfo(problem.dtype).max) ** 0.5
+    valid = problem.valid() & ((lam >= 0) & (lam < jnp.inf)).all()
+    valid &= (jnp.abs(problem.rows.y) < largest).all()
+    if problem.weighted:  # Junk in X has already made its row's weight NaN.
+        return valid
+    return valid & (jnp.abs(problem.rows.x) < largest).all()
 
 
 def _run(
@@ -154,16 +164,17 @@ def _descend(call: _DescentCall, method: _Method) -> Descent:
     batches = None if size is None or key is None else Minibatches(problem, lam, weight, key, size)
     end, before = _run(cost, batches, start, method, scales, slack)
     last, width = cost.value(end.theta), fits_at_once(problem, factors=False)
-    status = in_turns(
-        partial(status_at, with_gram=with_gram),
+    converged = in_turns(
+        partial(has_converged, with_gram=with_gram),
         jax.lax.stop_gradient((problem, lam, end.theta)),
         width=lambda mapped: width(mapped[0]),
     )
     # Momentum and minibatches may raise the cost for a while.
     steady = plain and size is None
     ceiling = end.least + _RISE * jnp.abs(end.least) if steady else first + jnp.abs(first)
-    valid = problem.valid() & ((lam >= 0) & (lam < jnp.inf)).all() & (start.rate > 0)
-    valid &= status != Status.INVALID_INPUT
+    # theta waits for this check alone, so a caller who ignores the status compiles none of it.
+    valid = _is_valid(problem, lam) & (start.rate > 0)
+    status = jnp.where(converged, int(Status.CONVERGED), int(Status.MAX_STEPS))
     status = jnp.where(last <= ceiling + rounding, status, int(Status.DIVERGED))
     return Descent(
         theta=problem.to_user_layout(jnp.where(valid, end.theta, jnp.nan)),

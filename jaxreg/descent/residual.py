@@ -14,7 +14,7 @@ from jaxreg.newton.sharing import Build
 from jaxreg.newton.state import Point
 from jaxreg.newton.subproblem import newton_step
 from jaxreg.objective.problem import Problem
-from jaxreg.objective.status import Status, Tolerances
+from jaxreg.objective.status import Tolerances
 from jaxreg.solvers.scaling import for_solving, scaled
 
 # So few steps of conjugate gradients may understate the residual, so it must beat tol by a margin.
@@ -38,8 +38,8 @@ def _residual(problem: ScaledProblem, m: int, theta: Array) -> Array:
     return jnp.maximum(problem.relative(step.direction, theta), step.floor)
 
 
-def status_at(end: tuple[Problem, Array, Array], with_gram: bool) -> Array:
-    """CONVERGED, MAX_STEPS or INVALID_INPUT, for a problem, its lam and theta."""
+def has_converged(end: tuple[Problem, Array, Array], with_gram: bool) -> Array:
+    """For a problem, its lam and theta."""
     problem, lam, theta = end
     tol = Tolerances.of(lam.dtype, path=False).tol
     data, finite = scaled(problem, Tolerances(tol=tol, inner_tol=tol, max_steps=1))
@@ -53,6 +53,4 @@ def status_at(end: tuple[Problem, Array, Array], with_gram: bool) -> Array:
             replace(own, slack=_MARGIN * own.slack), problem.rows.shape[0], thetas[target]
         )
 
-    near = jax.lax.map(one, jnp.arange(data.problems)).max() <= tol
-    status = jnp.where(near, int(Status.CONVERGED), int(Status.MAX_STEPS))
-    return jnp.where(finite, status, int(Status.INVALID_INPUT))
+    return finite & (jax.lax.map(one, jnp.arange(data.problems)).max() <= tol)
