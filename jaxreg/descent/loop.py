@@ -20,7 +20,8 @@ from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
 from jaxreg.linalg.batching import in_turns
 from jaxreg.linalg.loops import choose
-from jaxreg.linalg.programs import kernel, room_for
+from jaxreg.linalg.programs import has_room, kernel, on_cpu, room_for
+from jaxreg.objective.cost import for_evaluation
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
@@ -35,7 +36,10 @@ if TYPE_CHECKING:
 # A stable plain step never raises the cost. This relative rise is divergence.
 _RISE = 1e-3
 _ENOUGH_STEPS = 1000  # for Newton's method to converge, so that its start does not matter
-_ROW_ARRAYS = 32  # that XLA holds at once for a weighted log-loss and its gradient
+# For a log-loss and its gradient, XLA holds so many arrays of eta's size: more with weights.
+_ROW_ARRAYS = 4
+_WEIGHTED_ROW_ARRAYS = 32
+_CPU_BATCH = 64  # So many fits share a product with X at a tenth of the price of each alone.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +76,7 @@ def _rounding(problem: Problem, value: Array) -> Array:
 
 
 def _is_valid(problem: Problem, lam: Array) -> Array:
-    """For a problem `without_junk`. A number whose square overflows counts as infinite."""
+    """For a problem `for_evaluation`. A number whose square overflows counts as infinite."""
     largest = float(jnp.finfo(problem.dtype).max) ** 0.5
     valid = problem.valid() & ((lam >= 0) & (lam < jnp.inf)).all()
     valid &= (jnp.abs(problem.rows.y) < largest).all()
@@ -88,8 +92,12 @@ def _run(
     method: _Method,
     scales: Scales | None,
     slack: Array | None,
+    forgetful: bool,
 ) -> tuple[_State, Array | None]:
-    """The last state, and J before each step. With `slack`, a step may raise J by no more."""
+    """The last state, and J before each step. With `slack`, a step may raise J by no more.
+
+    If it is `forgetful`, reverse mode keeps only the state of each step, and takes the step again.
+    """
 
     def step(state: _State, number: Array) -> tuple[_State, Array | None]:
         (theta, rate, least, memory, order), seen = state, cost
@@ -110,7 +118,8 @@ def _run(
             return state, None
         return state, value if batches is None else cost.value(theta)
 
-    return jax.lax.scan(step, start, jnp.arange(method.steps))
+    taken = jax.checkpoint(step, prevent_cse=False) if forgetful else step
+    return jax.lax.scan(taken, start, jnp.arange(method.steps))
 
 
 class _DescentCall(NamedTuple):
@@ -121,20 +130,31 @@ class _DescentCall(NamedTuple):
     key: Array | None
 
 
+def _row_numbers(problem: Problem) -> int:
+    """The temporary numbers that one fit holds in a pass over all the rows."""
+    return (_WEIGHTED_ROW_ARRAYS if problem.weighted else _ROW_ARRAYS) * problem.rows.y.size
+
+
 @kernel("method")
 def _descend_in_turns(call: _DescentCall, method: _Method) -> Descent:
-    """Under a `vmap` over weights, each fit holds its own copy of every row-sized temporary."""
-    at_once = room_for(_ROW_ARRAYS * call.problem.rows.y.size, call.problem.dtype)
-    return in_turns(
-        partial(_descend, method=method),
-        call,
-        width=lambda mapped: at_once if mapped.problem.rows.weights else sys.maxsize,
-    )
+    """Under a `vmap`, each fit that reads the rows holds its own row-sized temporaries."""
+    at_once = room_for(_row_numbers(call.problem), call.problem.dtype)
+    with_gram = _uses_gram(call.problem, method)
+
+    def width(mapped: _DescentCall) -> int:
+        if mapped.problem.rows.weights:
+            return at_once
+        if with_gram:
+            return sys.maxsize
+        return max(at_once, _CPU_BATCH) if on_cpu() else at_once
+
+    return in_turns(partial(_descend, method=method), call, width)
 
 
 def _descend(call: _DescentCall, method: _Method) -> Descent:
     problem, lam, theta, rate, key = call
-    problem, with_gram = problem.without_junk(), _uses_gram(problem, method)
+    problem = for_evaluation(problem)
+    with_gram = _uses_gram(problem, method)
     theta, weight = (
         problem.masked_penalty.clip(problem.hold_intercept(theta)),
         problem.rows.weights.sum(),
@@ -162,7 +182,8 @@ def _descend(call: _DescentCall, method: _Method) -> Descent:
         order=None if size is None else jnp.arange(problem.rows.shape[0]),
     )
     batches = None if size is None or key is None else Minibatches(problem, lam, weight, key, size)
-    end, before = _run(cost, batches, start, method, scales, slack)
+    kept = method.steps * _row_numbers(problem) * problem.dtype.itemsize
+    end, before = _run(cost, batches, start, method, scales, slack, forgetful=not has_room(kept))
     last, width = cost.value(end.theta), fits_at_once(problem, factors=False)
     converged = in_turns(
         partial(has_converged, with_gram=with_gram),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import Array
+from jaxreg.objective.cost import for_evaluation, is_read_in_blocks
 from jaxreg.objective.problem import Problem
 
 
@@ -26,6 +27,8 @@ class Minibatches(NamedTuple):
         chosen = jax.lax.dynamic_slice_in_dim(order, place * self.size, self.size)
         if rows.layout.mesh is None:
             batch = replace(self.problem, rows=rows.pick(lambda a: a[chosen]))
+            if is_read_in_blocks(self.problem):
+                batch = for_evaluation(batch)
         else:  # rows stay on their devices
             weights = rows.weights * jnp.zeros(m, bool).at[chosen].set(True)
             batch = replace(self.problem, rows=rows._replace(weights=weights), weighted=True)

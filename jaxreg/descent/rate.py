@@ -32,7 +32,8 @@ class Scales(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, lam: Array) -> "Scales":
         """They give least squares with this penalty a Hessian whose diagonal is 1."""
-        x, weights, penalty = problem.rows.x, problem.rows.weights, problem.masked_penalty
+        x, _, weights, *_ = problem.without_junk().rows
+        penalty = problem.masked_penalty
         shares = weights[:, None] / weights.sum()
         centre = (shares * x).sum(0) * problem.intercept
         variance = (shares * (x - centre) ** 2).sum(0)
@@ -62,7 +63,7 @@ class Scales(NamedTuple):
 def _curvature_bound(problem: Problem, theta: Array) -> Array:
     """A bound on each row's weighted curvature; the present value where there is no bound."""
     family: BaseFamily = problem.family
-    x, y, weights, offset, _ = problem.rows
+    x, y, weights, offset, _ = problem.without_junk().rows
     if family.lipschitz is not None:
         return weights * family.lipschitz
     curvature = family.hessian_diagonal(textbook.predictor(theta, x, offset), y).max(1)
@@ -95,7 +96,7 @@ def safe_rate(problem: Problem, lam: Array, theta: Array, scales: Scales, batch_
     lipschitz = _POWER_MARGIN * jnp.linalg.norm(top) + ridge.max()
     if batch_size < len(bound):
         # A small batch may be ruled by its heaviest row.
-        z = (rows.x - scales.centre[1:]) * scales.inv_scale[1:]
+        z = (problem.without_junk().rows.x - scales.centre[1:]) * scales.inv_scale[1:]
         heaviest = jnp.where(bound > 0, bound * (1 + (z**2).sum(1)), 0).max()
         lipschitz += heaviest * len(bound) / batch_size
     return rows.weights.sum() / jnp.where(lipschitz > 0, lipschitz, 1)

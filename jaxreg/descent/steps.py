@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
-from jaxreg.objective.cost import evaluate, nan_if_invalid
+from jaxreg.objective.cost import evaluate, for_evaluation, nan_if_invalid
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty, PenaltyTerm
 from jaxreg.objective.problem import Problem, as_scalar, make_problem
@@ -50,7 +50,7 @@ class SplitCost(NamedTuple):
 
 @kernel()
 def _step(theta: Array, problem: Problem, lam: Array, rate: Array) -> jax.Array:
-    problem = problem.without_junk()
+    problem = for_evaluation(problem)
     theta, _ = SplitCost.of(problem, lam, problem.rows.weights.sum()).step(theta, rate)
     return problem.to_user_layout(nan_if_invalid(problem.hold_intercept(theta), problem, lam))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxreg.design.device import DeviceRows, on_each_device
 from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.programs import kernel
+from jaxreg.linalg.programs import kernel, on_cpu, room_for
 from jaxreg.objective import textbook
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family
@@ -30,9 +31,50 @@ from jaxreg.parameters import documented
 
 Formula = Callable[[Array, textbook.Data, Array, BaseFamily, PenaltyTerm], Array]
 
+_BLOCKS_HELD = 4  # XLA holds a block of X as it is cut, cleaned and transposed, and its eta.
+
+
+def is_read_in_blocks(problem: Problem) -> bool:
+    """Whether X may hold junk, and is too large for a card to keep a clean copy of it."""
+    rows = problem.rows
+    if on_cpu() or not problem.weighted or rows.layout.whole:
+        return False
+    m, n = rows.shape
+    return m // rows.layout.devices > room_for(n, problem.dtype)
+
+
+def for_evaluation(problem: Problem) -> Problem:
+    """The problem `without_junk`, but for an X that `evaluate` will clean a block at a time."""
+    clean = problem.without_junk()
+    if not is_read_in_blocks(problem):
+        return clean
+    return replace(clean, rows=clean.rows._replace(x=problem.rows.x))
+
+
+def _in_clean_blocks(
+    function: Callable[[DeviceRows, Array], Array], problem: Problem, lam: Array
+) -> Array:
+    """The sum of `function(block, lam)`, in which the first block alone adds the penalty."""
+    m, n = problem.rows.shape
+    count = math.ceil(m / room_for(_BLOCKS_HELD * n, problem.dtype))
+    size = math.ceil(m / count)
+
+    # Reverse mode reads each block again, since keeping them all would copy X.
+    @jax.checkpoint
+    def one(i: Array) -> Array:
+        # The last block steps back to keep its size, and gives repeated rows no weight.
+        start = jnp.minimum(i * size, m - size)
+        fresh = start + jnp.arange(size) >= i * size
+        block = problem.rows.pick(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size))
+        x = replace(problem, rows=block).without_junk().rows.x
+        block = block._replace(x=x, weights=jnp.where(fresh, block.weights, 0))
+        return function(block, jnp.where(i == 0, lam, 0))
+
+    return jax.lax.map(one, jnp.arange(count)).sum(0)
+
 
 def evaluate(formula: Formula, theta: Array, problem: Problem, lam: Array, m: Array) -> Array:
-    """A formula that is a sum over rows, for a problem `without_junk`, on all its devices."""
+    """A formula that is a sum over rows, for a problem `for_evaluation`, on all its devices."""
     rows = problem.rows
 
     def local(
@@ -43,11 +85,16 @@ def evaluate(formula: Formula, theta: Array, problem: Problem, lam: Array, m: Ar
         family: BaseFamily,
         penalty: PenaltyTerm,
     ) -> Array:
-        data = textbook.Data(X=rows.x, y=rows.y, weights=rows.weights, offset=rows.offset, m=m)
-        family = Guarded(family, rows.weights) if problem.weighted else family
+        def on(rows: DeviceRows, lam: Array) -> Array:
+            data = textbook.Data(X=rows.x, y=rows.y, weights=rows.weights, offset=rows.offset, m=m)
+            guarded = Guarded(family, rows.weights) if problem.weighted else family
+            return formula(theta, data, lam, guarded, penalty)
+
         if mesh is not None:  # one device adds the penalty
             lam = lam * (jax.lax.axis_index(mesh.axis_names[0]) == 0)
-        return formula(theta, data, lam, family, penalty)
+        if is_read_in_blocks(problem):
+            return _in_clean_blocks(on, replace(problem, rows=rows), lam)
+        return on(rows, lam)
 
     args, mesh = (problem.hold_intercept(theta), m, lam), rows.layout.mesh
     return on_each_device(local, rows, jax.lax.psum, *args, problem.family, problem.penalty)
@@ -59,7 +106,7 @@ def nan_if_invalid(value: Array, problem: Problem, lam: Array) -> jax.Array:
 
 
 def _checked(formula: Formula, theta: Array, problem: Problem, lam: Array) -> jax.Array:
-    problem = problem.without_junk()
+    problem = for_evaluation(problem)
     value = evaluate(formula, theta, problem, lam, problem.rows.weights.sum())
     return nan_if_invalid(value, problem, lam)
 
