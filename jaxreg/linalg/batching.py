@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxreg.linalg.arrays import Array
 
@@ -71,3 +72,15 @@ def in_turns(function: Callable[[A], T], argument: A, width: Callable[[A], int])
     differentiable = jax.custom_jvp(guarded)
     differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
     return differentiable(argument)
+
+
+def closure_in_turns(compute: Callable[[], T], width: int) -> T:
+    """`in_turns` for a function that closes over its arrays, and a fixed width."""
+    traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    formula = traced.jaxpr
+
+    def from_arrays(arrays: list[Array]) -> list[Array]:
+        return jaxpr_as_fun(ClosedJaxpr(formula, arrays))()
+
+    found = in_turns(from_arrays, list(traced.consts), lambda _: width)
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)

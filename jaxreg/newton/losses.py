@@ -15,8 +15,10 @@ from jaxreg.design.block import Block
 from jaxreg.design.protocol import Rows, Sums, added
 from jaxreg.design.standardization import Gram
 from jaxreg.linalg.arrays import Array, Operator, dot, namespace
+from jaxreg.linalg.batching import closure_in_turns
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.products import matmul
+from jaxreg.linalg.programs import on_cpu
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton import derivatives
 from jaxreg.newton.derivatives import Response
@@ -166,7 +168,14 @@ class RowLoss(Loss):
 
     def hessian_in_basis(self, theta: Array, damping: Array, basis: Array) -> Array:
         size, arguments = basis.shape[1], (*self._at(theta, damping), self._scattered(basis.T))
-        return self._sum(derivatives.hessian_in_basis, *arguments, fits=size)[0][:size, :size]
+
+        def from_rows() -> Array:
+            return self._sum(derivatives.hessian_in_basis, *arguments, fits=size)[0][:size, :size]
+
+        if namespace(basis) is np or on_cpu():
+            return from_rows()
+        # Each fit holds the rows in its own basis, so those of a `vmap` must not all run at once.
+        return closure_in_turns(from_rows, width=1)
 
     def saturates(self, theta: Array) -> Array:
         return self._sum(derivatives.saturated_weight, self._scattered(theta), fits=1)[0] > 0

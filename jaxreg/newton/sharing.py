@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
+from jaxreg.linalg.batching import closure_in_turns
 from jaxreg.linalg.loops import choose, when
 from jaxreg.newton.anderson import Memory
 from jaxreg.newton.hessians.protocol import Hessian
@@ -64,9 +65,17 @@ class Use(NamedTuple):
 
 
 def refreshed(
-    problem: ScaledProblem, point: Point, use: Use, shared: Shared | None, build: Build
+    problem: ScaledProblem,
+    point: Point,
+    use: Use,
+    shared: Shared | None,
+    build: Build,
+    at_once: int | None,
 ) -> tuple[Use, Shared]:
-    """The next Hessian is built at the middle one of the fits that want it."""
+    """The next Hessian is built at the middle one of the fits that want it.
+
+    A `vmap` builds so many `at_once`, and skips each turn in which no fit wants one.
+    """
     # A fit keeps its own Hessian until it has moved: two that took turns might never do so.
     wants = use.wants & (problem.family.needs_damping | ~use.owns.any())
     stale, rank = namespace(wants).any(wants), wants.cumsum()[:, None]
@@ -77,9 +86,12 @@ def refreshed(
         own = Point(point.theta[fit], point.cost[fit], point.gradient[fit], point.damping[fit])
         return Shared.of(problem.select(fit), own, build)
 
+    def current() -> Shared:
+        return rebuilt() if shared is None else when(stale, rebuilt, shared)
+
     forgotten = use._replace(owns=middle, memory=Memory.empty(point.theta))
-    shared = rebuilt() if shared is None else when(stale, rebuilt, shared)
-    return choose(stale, forgotten, use), shared
+    hessian = current() if at_once is None else closure_in_turns(current, at_once)
+    return choose(stale, forgotten, use), hessian
 
 
 def too_slow(residual: Array, before: Array, goal: Array, price: float) -> Array:

@@ -6,6 +6,8 @@ projected searches (Nocedal and Wright, Numerical Optimization, 16.5 and 16.7). 
 model, so a penalty that is not convex ends at a nearby minimum.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -13,7 +15,8 @@ import jax
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace
-from jaxreg.linalg.loops import chosen_lazily, repeat
+from jaxreg.linalg.loops import choose, chosen_lazily, repeat
+from jaxreg.linalg.programs import on_cpu
 from jaxreg.newton.hessians.matrices import Matrices
 from jaxreg.newton.hessians.protocol import Hessian, Multiplying, NewtonSystem, Step
 from jaxreg.newton.line_search import LEAST_DAMPING, longest_step
@@ -25,6 +28,8 @@ _MARGIN = 0.1  # a step of this share of the tolerance ends the search
 _OVERSHOOT = 1.5  # a proximal step lowers the model while this is under 2
 _BACKTRACK = 0.25
 _FURTHEST = 16  # after the whole step, a search goes at most so many times as far as the first kink
+# So an elastic net's search tries no more lengths than the whole step and 16, 4 and 1 such kinks.
+_MOST_TRIES = 2 + round(math.log(_FURTHEST, 1 / _BACKTRACK))
 _LEAST_ROUNDS, _ROUNDS_AN_ENTRY = 30, 2  # each may have to enter, and to leave
 
 
@@ -70,6 +75,26 @@ class _Model(NamedTuple):
         return largest(slope * active), largest(slope * ~active)
 
 
+def _backtracked(
+    model: _Model, attempt: Callable[[_Length], _Length], start: _Length, bounded: bool
+) -> _Length:
+    """The first attempt that asks for no other. If `bounded`, that is within `_MOST_TRIES`.
+
+    A card waits for the host whenever it asks whether to go on. If the tries are cheap, it takes
+    several without asking.
+    """
+    if namespace(*start.place) is np or on_cpu() or not model.hessian.cheap:
+        return repeat(lambda last: last.again, attempt, start)
+
+    def if_wanted(_: Array, last: _Length) -> _Length:
+        return choose(last.again, attempt(last), last)
+
+    def several(last: _Length) -> _Length:
+        return jax.lax.fori_loop(0, _MOST_TRIES, if_wanted, last)
+
+    return several(start) if bounded else repeat(lambda last: last.again, several, start)
+
+
 def _proximal_step(model: _Model, place: _Place, wanted: Array) -> _Place:
     xp, (problem, hessian, *_) = namespace(*place), model
     (smooth, kinks), lam = problem.penalty.split(), problem.lam
@@ -85,7 +110,7 @@ def _proximal_step(model: _Model, place: _Place, wanted: Array) -> _Place:
         return _Length(again, xp.where(again, last.length * room / bend, last.length), new)
 
     start = _Length(again=wanted, length=1 + 0 * model.noise, place=place)
-    return repeat(lambda last: last.again, attempt, start).place
+    return _backtracked(model, attempt, start, bounded=False).place
 
 
 def _projected_search(model: _Model, place: _Place, step: Array) -> tuple[_Place, Array]:
@@ -109,7 +134,7 @@ def _projected_search(model: _Model, place: _Place, step: Array) -> tuple[_Place
         return _Length(again, xp.where(again, shorter, length), new)
 
     start = _Length(again=size > 0, length=1 + 0 * model.noise, place=place)
-    end = repeat(lambda last: last.again, attempt, start)
+    end = _backtracked(model, attempt, start, bounded=traits.elastic)
     return end.place, first <= end.length
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.linalg.arrays import Array, any_in_row
+from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.loops import choose, repeat, when, zeros_like_result
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton import working_set
@@ -16,6 +17,7 @@ from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Shared
 from jaxreg.newton.state import Outcome
 from jaxreg.objective.status import RUNNING, Status
+from jaxreg.solvers.memory import hessians_at_once
 
 # The capacity of a working set. Below the first, a matrix costs little beside a pass.
 _LEAST, _MOST = 128, 1024
@@ -69,7 +71,9 @@ def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
 
 
 def _on_all(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome:
-    first, *others = methods(problem, setting, len(start.theta))
+    at_once = hessians_at_once(problem, setting.rows)
+    choices = methods(problem, setting, len(start.theta))
+    first, *others = (method._replace(at_once=at_once) for method in choices)
     found = _newton(problem, first, start)
     if not others:
         return found
@@ -87,8 +91,8 @@ class _Screening(NamedTuple):
 
 def _on_working_sets(
     problem: ScaledProblem, setting: Setting, start: Outcome, size: int
-) -> Outcome:
-    """For a single fit. A support that outgrows the set is finished on all the coefficients."""
+) -> tuple[Outcome, Array]:
+    """A single fit, and whether it has stopped because its support outgrew the set."""
 
     def one_round(last: _Screening) -> _Screening:
         found = last.found
@@ -114,11 +118,22 @@ def _on_working_sets(
         found=start, chosen=jnp.arange(size, dtype=jnp.int32), going=yes, crowded=~yes
     )
     found, _, _, crowded = repeat(lambda last: last.going, one_round, first)
-    return when(crowded, lambda: _on_all(problem, setting, found), found)
+    return found, crowded
 
 
 def solve_batch(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome:
+    """Each fit has its own working set. Those that outgrow it finish on all the coefficients."""
     size = capacity(problem, setting.rows)
-    if size < problem.size:
-        return _on_working_sets(problem, setting, start, size)
-    return _on_all(problem, setting, start)
+    if size == problem.size:
+        return _on_all(problem, setting, start)
+    # A batch must not pass for a path here, or it would factor where products are cheaper.
+    setting = setting._replace(fits=1)
+
+    def alone(fit: tuple[Array, Outcome]) -> tuple[Outcome, Array]:
+        lam, own = fit
+        own = jax.tree.map(lambda a: a[None], own)
+        found = _on_working_sets(problem.at(lam), setting, own, size)
+        return jax.tree.map(lambda a: a[0], found)
+
+    found, crowded = map_in_chunks(alone, (problem.lam, start), width=len(problem.lam))
+    return when(crowded, lambda: choose(crowded, _on_all(problem, setting, found), found), found)

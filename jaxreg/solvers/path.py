@@ -1,5 +1,6 @@
 """Many lams for one target, in batches of one width, each started from those before."""
 
+import math
 from dataclasses import replace
 
 import jax
@@ -15,10 +16,14 @@ from jaxreg.newton.starts import LAM_STEP, Neighbours
 from jaxreg.newton.state import Outcome
 from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.solvers.driver import capacity, solve_batch
+from jaxreg.solvers.memory import side_by_side
 
 # So many lams share each product with X. It takes more of them to fill an accelerator.
 _CPU_WIDTH, _CARD_WIDTH = 16, 128
 _STRIDE = 4  # between the lams of a coarse grid
+# A wide lasso that starts far from its answer takes in more columns than there are rows, and
+# drops them one by one. So its lams are solved in runs of neighbours, and in at least so many.
+_STAGES = 8
 _CONTINUATION = 88  # so many steps lead from lam_max to a ten-thousandth of it
 
 
@@ -38,9 +43,12 @@ def better_start(problem: ScaledProblem, warm_start: Array | None) -> Array:
     return jnp.where(better, both[1:], both[:1])
 
 
-def _batches(problem: ScaledProblem, count: int, width: int) -> tuple[np.ndarray, Neighbours]:
+def _batches(
+    problem: ScaledProblem, count: int, width: int, stride: int
+) -> tuple[np.ndarray, Neighbours]:
     """Ranks, padded to one width, and the neighbours that each starts from."""
-    stride, known, planned = _STRIDE if width > 1 else 1, np.zeros(0, int), []
+    known = np.zeros(0, int)
+    planned = []
     segments = np.array_split(np.arange(count), -(-count // (stride * width - (stride > 1))))
     for batch in starts.schedule(segments, width, stride):
         padded = np.pad(batch, (0, width - len(batch)), "edge")
@@ -56,13 +64,22 @@ def _continued(problem: ScaledProblem, lams: Array) -> Array:
     return jnp.append(lams, jnp.maximum(steps, lams.min()))
 
 
+def _width_and_stride(problem: ScaledProblem, m: int, count: int) -> tuple[int, int]:
+    """How many lams are solved at once, and how far apart the first of them lie."""
+    if not problem.penalty.traits.elastic:
+        return 1, 1
+    size = capacity(problem, m)
+    if size == problem.size:
+        return _CPU_WIDTH if on_cpu() else _CARD_WIDTH, _STRIDE
+    return min(side_by_side(problem, m, factored=size), math.ceil(count / _STAGES)), 1
+
+
 def solve_path(
     problem: ScaledProblem, setting: Setting, lams: Array, warm_start: Array | None
 ) -> Outcome:
     """Fits in the order of `lams`. Only a single lam has a `warm_start`."""
     traits, count = problem.penalty.traits, len(lams)
-    together = traits.elastic and capacity(problem, setting.rows) == problem.size
-    width = (_CPU_WIDTH if on_cpu() else _CARD_WIDTH) if together else 1
+    width, stride = _width_and_stride(problem, setting.rows, count)
     setting = setting._replace(fits=min(count, width))
     if count <= width and traits.convex:
         start = jnp.tile(better_start(problem.at(lams), warm_start), (count, 1))
@@ -84,5 +101,5 @@ def solve_path(
         return jax.tree.map(lambda whole, part: whole.at[ranks].set(part), found, new), None
 
     blank = Outcome.blank(jnp.zeros((len(lams), problem.size), lams.dtype))
-    found, _ = jax.lax.scan(solve_next, blank, _batches(problem, len(lams), width))
+    found, _ = jax.lax.scan(solve_next, blank, _batches(problem, len(lams), width, stride))
     return jax.tree.map(lambda a: a[jnp.argsort(falling)[:count]], found)

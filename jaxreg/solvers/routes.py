@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array
+from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.loops import choose, when
 from jaxreg.newton import optima, ridge
 from jaxreg.newton.methods import Setting
@@ -22,6 +23,7 @@ from jaxreg.objective.penalties.elastic import PenaltyTerm, least_norm
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Status, Tolerances
 from jaxreg.solvers.driver import is_narrow
+from jaxreg.solvers.memory import side_by_side
 from jaxreg.solvers.path import solve_path
 from jaxreg.solvers.scaling import for_solving, scaled
 from jaxreg.solvers.unpenalized import Unpenalized, with_least_norm
@@ -62,7 +64,10 @@ def each_target(
 
     if data.problems == 1:
         return jax.tree.map(lambda a: a[:, None], one(0))
-    return jax.tree.map(lambda a: a.swapaxes(0, 1), jax.lax.map(one, jnp.arange(data.problems)))
+    first = data.problem()
+    width = side_by_side(first, m, factored=first.size, lams=len(lam))
+    found = map_in_chunks(one, jnp.arange(data.problems), width)
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), found)
 
 
 def closed_or_iterated(
