@@ -29,6 +29,7 @@ from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
 from jaxreg.solvers.memory import fits_at_once
 from jaxreg.solvers.results import Descent
+from jaxreg.solvers.unpenalized import needs_fallback
 
 if TYPE_CHECKING:
     import optax
@@ -242,6 +243,7 @@ def gradient_descent(
     ([1.0, 1.0], 'CONVERGED')
     """
     problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
+    fallback = needs_fallback(problem, lam)
     problem, lam = problem.at(problem.as_lam(lam))
     if operator.index(steps) < 0:
         raise ValueError(f"steps must be 0 or more; got {steps}.")
@@ -259,7 +261,7 @@ def gradient_descent(
         raise ValueError("Minibatches need a batch_size of 1 or more and key=jax.random.key(seed).")
     if learning_rate is None and optimizer is None and batch_size is None and steps:
         theta = preconditioned.without_derivative(theta) if steps < _ENOUGH_STEPS else theta
-        return preconditioned.descend(problem, lam, theta, int(steps), bool(history))
+        return preconditioned.descend(problem, lam, theta, int(steps), bool(history), fallback)
     m, dtype = problem.rows.shape[0], problem.dtype
     rate = None if learning_rate is None else as_scalar("learning_rate", learning_rate, dtype)
     size = None if batch_size is None else min(operator.index(batch_size), m)

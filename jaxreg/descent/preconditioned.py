@@ -45,9 +45,13 @@ def _by_autodiff(block: Block, response: Response, theta: Array, _: Array) -> tu
     return losses, gradient
 
 
-def _descend(call: tuple[Problem, Array, Array], steps: int, history: bool) -> Outcome:
+def _descend(
+    call: tuple[Problem, Array, Array], steps: int, history: bool, fallback: bool
+) -> Outcome:
     """Fits along the axes (1, target), whose histories begin with J at the start."""
     problem, lam, theta = call
+    # Any minimum will do, so there is no search for the one of least norm.
+    unpenalized = Unpenalized(fallback=fallback)
 
     def one_target(
         own: ScaledProblem, setting: Setting, lam: Array, warm_start: Array | None
@@ -59,14 +63,13 @@ def _descend(call: tuple[Problem, Array, Array], steps: int, history: bool) -> O
         return found._replace(history=jax.lax.cummin(jnp.asarray(found.history), 1) - found.cost)
 
     def solver(data: ScaledData, m: int, lam: Array, warm_start: Array | None) -> Outcome:
-        return each_target(
-            one_target, replace(data, formula=Partial(_by_autodiff)), m, lam, warm_start
-        )
+        data = replace(data, formula=Partial(_by_autodiff))
+        return each_target(one_target, data, m, lam, warm_start, unpenalized)
 
     # The first iteration only evaluates the start. Bad values get no other.
     valid = problem.valid() & ((lam >= 0) & (lam < jnp.inf)).all()
     limits = Tolerances.of(problem.dtype, path=False).with_steps(1 + steps * valid)
-    found = optimum(problem.folded(), lam[None], limits, theta, Unpenalized(), solver)
+    found = optimum(problem.folded(), lam[None], limits, theta, unpenalized, solver)
     return found._replace(code=jnp.where(valid, found.code, int(Status.INVALID_INPUT)))
 
 
@@ -101,12 +104,14 @@ def _if_at_optimum_jvp(
     return _if_at_optimum(*primals), (1 + spoiled) * dvalue + spoiled * dstart.sum()
 
 
-@kernel("steps", "history")
-def descend(problem: Problem, lam: Array, theta: Array, steps: int, history: bool) -> Descent:
+@kernel("steps", "history", "fallback")
+def descend(
+    problem: Problem, lam: Array, theta: Array, steps: int, history: bool, fallback: bool
+) -> Descent:
     """Its derivatives are those of the optimum, as for `solve`, or NaN if it ran out of steps."""
     width = fits_at_once(problem)
     found = in_turns(
-        partial(_descend, steps=steps, history=history),
+        partial(_descend, steps=steps, history=history, fallback=fallback),
         jax.lax.stop_gradient((problem, lam, theta)),
         width=lambda mapped: width(mapped[0]),
     )

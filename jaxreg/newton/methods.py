@@ -35,6 +35,7 @@ class Setting(NamedTuple):
     streamed: bool = False
     unpenalized: bool = False  # lam is 0
     compiled: bool = False  # so lam and the penalty's factors are not known, and may be 0
+    fallback: bool = True  # conjugate gradients may give up, and leave the fit to a factorization
 
     def has_own_hessians(self, problem: ScaledProblem) -> bool:
         traits, size = problem.penalty.traits, problem.size
@@ -109,6 +110,8 @@ def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method
     repaid = dense_path and (shared.constant or size <= _FACTORED_ON_A_PATH)
     if must_factor or repaid or size <= _FACTORED:
         return [shared]
+    if not setting.fallback:
+        return [by_products(problem, setting, patient=True)]
     return [by_products(problem, setting, patient=False), shared]
 
 

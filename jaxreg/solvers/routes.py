@@ -46,20 +46,21 @@ def each_target(
     m: int,
     lam: Array,
     warm_start: Array | None,
-    free_columns: int = 0,
+    unpenalized: Unpenalized,
 ) -> Outcome:
-    """So many `free_columns` are searched for collinear ones."""
+    """The fits of all targets, which are ready for the cases that `unpenalized` names."""
     n, selects = data.penalty.size, data.penalty.traits.selects
     gram = data.family.quadratic and (is_narrow(m, n) if selects else n < SQUARE_LIMIT)
-    data, setting = for_solving(data, gram), Setting(rows=m, fits=1, gram=gram, compiled=True)
+    data = for_solving(data, gram)
+    setting = Setting(rows=m, fits=1, gram=gram, compiled=True, fallback=unpenalized.fallback)
     lams = jnp.broadcast_to(lam[..., 0], (len(lam), data.problems))
 
     def one(target: Array | int) -> Outcome:
         own = None if warm_start is None else warm_start.reshape(data.problems, -1)[target]
         problem = data.problem(target)
         found = solver(problem, setting, lams[:, target], own)
-        if free_columns and not data.penalty.traits.ridge:
-            return with_least_norm(data, problem, lams[:, target], found, free_columns)
+        if unpenalized.some_columns and not data.penalty.traits.ridge:
+            return with_least_norm(data, problem, lams[:, target], found, unpenalized.some_columns)
         return found
 
     if data.problems == 1:
@@ -71,11 +72,11 @@ def each_target(
 
 
 def closed_or_iterated(
-    data: ScaledData, m: int, lam: Array, warm_start: Array | None, free_columns: int
+    data: ScaledData, m: int, lam: Array, warm_start: Array | None, unpenalized: Unpenalized
 ) -> Outcome:
     if data.family.quadratic and data.penalty.traits.ridge and data.penalty.size < SQUARE_LIMIT:
         return ridge.solve(for_solving(data, with_gram=True), lam, ridge.worth_mending(data, lam))
-    return each_target(solve_path, data, m, lam, warm_start, free_columns)
+    return each_target(solve_path, data, m, lam, warm_start, unpenalized)
 
 
 def _as_it_is(
@@ -119,7 +120,7 @@ def optimum(
     solver: Solver | None = None,
 ) -> Outcome:
     """Of many optima it gives the one of least norm, in the cases that `unpenalized` names."""
-    solver = solver or partial(closed_or_iterated, free_columns=unpenalized.some_columns)
+    solver = solver or partial(closed_or_iterated, unpenalized=unpenalized)
     (data, finite), penalty, m = scaled(problem, limits), problem.penalty, problem.rows.shape[0]
     lam = jnp.where(penalty.penalized.any(), lam, 0)
     if penalty.traits.ridge:

@@ -25,6 +25,22 @@ from jaxreg.objective.status import Status
 # Where it is not known how many columns are free, so many are searched for collinear ones. A
 # program reserves the memory of their matrices whether it needs them or not.
 _MOST_UNKNOWN_COLUMNS = 1024
+# Past so many coefficients, the matrices of a factorization dwarf the data of many classes.
+_COSTLY_FACTOR = 1024
+
+
+def needs_fallback(problem: Problem, lams: ArrayLike) -> bool:
+    """Whether to compile a factorization behind conjugate gradients.
+
+    A large model of many classes does without, if a ridge surely holds every slope. Its optimum is
+    then unique, and conjugate gradients bound their error by that ridge.
+    """
+    penalty = problem.penalty
+    classes = problem.family.n_outputs
+    large = classes > 1 and classes * (penalty.size + 1) > _COSTLY_FACTOR
+    if not (large and penalty.traits.ridge) or is_traced((lams, penalty)):
+        return True
+    return not (np.all(np.asarray(lams)) and jax.device_get(penalty).penalized.all())
 
 
 class Unpenalized(NamedTuple):
@@ -32,12 +48,13 @@ class Unpenalized(NamedTuple):
 
     all_columns: bool = False  # at a lam of 0, which a ridge's solver then serves
     some_columns: int = 0  # room for so many that may be collinear, with the intercept
+    fallback: bool = True  # a factorization, behind conjugate gradients
 
     @classmethod
     def of(cls, problem: Problem, lams: ArrayLike) -> "Unpenalized":
         penalty = problem.penalty
         if penalty.traits.ridge:
-            return cls()
+            return cls(fallback=needs_fallback(problem, lams))
         may_be_zero = is_traced(lams) or not np.all(np.asarray(lams))
         if is_traced(penalty) or (may_be_zero and penalty.traits.bounded):
             room = min(penalty.size + 1, _MOST_UNKNOWN_COLUMNS)
