@@ -74,8 +74,10 @@ def in_turns(function: Callable[[A], T], argument: A, width: Callable[[A], int])
     return differentiable(argument)
 
 
-def closure_in_turns(compute: Callable[[], T], width: int) -> T:
-    """`in_turns` for a function that closes over its arrays, and a fixed width."""
+def closure_in_turns(compute: Callable[[], T], width: int | None) -> T:
+    """`in_turns` for a function that closes over its arrays. A width of None sets no limit."""
+    if width is None:
+        return compute()
     traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
     formula = traced.jaxpr
 

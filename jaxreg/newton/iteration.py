@@ -160,7 +160,10 @@ def iterate(
     else:
         kept = use.owns & ~moved & running
         use = use._replace(wants=use.wants & running, owns=kept)
-        use, shared = sharing.refreshed(problem, point, use, shared, method.build, method.at_once)
+        if method.refreshes or shared is None:
+            use, shared = sharing.refreshed(
+                problem, point, use, shared, method.build, method.at_once
+            )
         curvature = _shared_curvature(problem, method, point, use, shared)
         trial = trial._replace(length=xp.where(use.owns & ~kept, 1, trial.length))
     problem = problem.under_curvature(curvature.hessian.diagonal)

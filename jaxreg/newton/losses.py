@@ -172,10 +172,9 @@ class RowLoss(Loss):
         def from_rows() -> Array:
             return self._sum(derivatives.hessian_in_basis, *arguments, fits=size)[0][:size, :size]
 
-        if namespace(basis) is np or on_cpu():
-            return from_rows()
-        # Each fit holds the rows in its own basis, so those of a `vmap` must not all run at once.
-        return closure_in_turns(from_rows, width=1)
+        # Each fit holds the rows in its own basis, and a card's `vmap` has no room for them all.
+        on_card = namespace(basis) is not np and not on_cpu()
+        return closure_in_turns(from_rows, width=1 if on_card else None)
 
     def saturates(self, theta: Array) -> Array:
         return self._sum(derivatives.saturated_weight, self._scattered(theta), fits=1)[0] > 0

@@ -57,6 +57,7 @@ class Method(NamedTuple):
     price: float | None = None  # that of a shared Hessian, in iterations; None if there is none
     constant: bool = False  # it is right for every fit and every theta
     accelerated: bool = False
+    refreshes: bool = True  # if not, the driver has built the only shared Hessian
     at_once: int | None = None  # how many shared Hessians a `vmap` may build; None is all
 
     @property

@@ -90,8 +90,7 @@ def refreshed(
         return rebuilt() if shared is None else when(stale, rebuilt, shared)
 
     forgotten = use._replace(owns=middle, memory=Memory.empty(point.theta))
-    hessian = current() if at_once is None else closure_in_turns(current, at_once)
-    return choose(stale, forgotten, use), hessian
+    return choose(stale, forgotten, use), closure_in_turns(current, at_once)
 
 
 def too_slow(residual: Array, before: Array, goal: Array, price: float) -> Array:

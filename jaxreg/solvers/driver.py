@@ -1,13 +1,14 @@
 """The compiled loop around Newton's iteration, on all coefficients or on working sets."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg.linalg.arrays import Array, any_in_row
-from jaxreg.linalg.batching import map_in_chunks
+from jaxreg.linalg.batching import closure_in_turns, map_in_chunks
 from jaxreg.linalg.loops import choose, repeat, when, zeros_like_result
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton import working_set
@@ -47,6 +48,7 @@ def capacity(problem: ScaledProblem, m: int) -> int:
 
 def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
     """It goes on from the theta, the count of steps and any history of `start`."""
+    method = method._replace(refreshes=not method.constant)
     left = problem.tolerances.max_steps - start.steps
     problem = replace(problem, tolerances=problem.tolerances.with_steps(left))
 
@@ -62,7 +64,8 @@ def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
     state, shared = first_state(problem, method, start.theta, stale=True), None
     if state.use is not None:
         one, point = problem.select(jnp.zeros(1, int)), jax.tree.map(lambda a: a[:1], state.point)
-        shared = zeros_like_result(lambda: Shared.of(one, point, method.build))
+        build = partial(Shared.of, one, point, method.build)
+        shared = zeros_like_result(build) if method.refreshes else closure_in_turns(build, method.at_once)
     first = _Carry(state, shared, start.history)
     end = repeat(lambda last: last.state.outcome.code == RUNNING, step, first)
     return end.state.outcome._replace(
