@@ -65,7 +65,11 @@ def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
     if state.use is not None:
         one, point = problem.select(jnp.zeros(1, int)), jax.tree.map(lambda a: a[:1], state.point)
         build = partial(Shared.of, one, point, method.build)
-        shared = zeros_like_result(build) if method.refreshes else closure_in_turns(build, method.at_once)
+        shared = (
+            zeros_like_result(build)
+            if method.refreshes
+            else closure_in_turns(build, method.at_once)
+        )
     first = _Carry(state, shared, start.history)
     end = repeat(lambda last: last.state.outcome.code == RUNNING, step, first)
     return end.state.outcome._replace(

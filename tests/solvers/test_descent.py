@@ -147,3 +147,18 @@ def test_unfinished_descent_maps_and_differentiates(run, x64):
 
     below, above = jax.vmap(f)(0.1 + np.array([-1e-4, 1e-4]))
     assert_allclose(jax.grad(f)(0.1), (above - below) / 2e-4, rtol=1e-4)
+
+
+def test_theta_alone_compiles_no_status():
+    X, y = problem("binomial")
+    run = partial(jaxreg.gradient_descent, lam=1.0, learning_rate=0.1, family="binomial")
+    text = jax.jit(lambda X, y: run(X, y).theta).lower(X, y).compile().as_text()
+    assert text.count(" while(") == 1  # The conjugate gradients of the status would be a second.
+
+
+def test_junk_is_invalid_though_no_step_reads_it():
+    X, y = problem()
+    for junk in (np.nan, np.inf, 1e200):
+        for data in ((np.where(X[3, 2] == X, junk, X), y), (X, np.where(y == y[3], junk, y))):
+            run = jaxreg.gradient_descent(*data, 1.0, learning_rate=0.1, steps=0)
+            assert run.status == Status.INVALID_INPUT and np.isnan(run.theta).all()
