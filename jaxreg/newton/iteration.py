@@ -166,7 +166,7 @@ def iterate(
             )
         curvature = _shared_curvature(problem, method, point, use, shared)
         trial = trial._replace(length=xp.where(use.owns & ~kept, 1, trial.length))
-    problem = problem.under_curvature(curvature.hessian.diagonal)
+    problem = problem.under_curvature(curvature.hessian.diagonal).measured_at(point.theta)
 
     # 3. Find the next step.
     step = subproblem.newton_step(problem, curvature.hessian, point, running & ~lost, before.steps)

@@ -6,7 +6,7 @@ row of a column. A column with a single row serves them all.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jax.tree_util import Partial
@@ -26,6 +26,11 @@ from jaxreg.objective.status import Tolerances, error_scale
 # Heavy-tailed columns with larger effects than this cancel one another in their wild rows. Such
 # effects must not loosen the tolerance of the other coefficients.
 _MOST_EFFECT = 100
+
+
+class _Measured(NamedTuple):
+    theta: Array
+    error_scale: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +54,7 @@ class ScaledProblem:
     rows: Array | int  # those with weight
     eps: float  # the rounding error of the products with X
     spread: Array | None = None  # for each fit and entry; see `under_curvature`
+    measured: "_Measured | None" = None  # see `measured_at`
 
     @property
     def size(self) -> int:
@@ -105,7 +111,8 @@ class ScaledProblem:
             return self
         share = ratio(diagonal, diagonal.mean(-1, keepdims=True)) ** 0.5
         xp = namespace(share, self.bulk)
-        return replace(self, spread=xp.where(self.bulk < 1, xp.clip(share, self.bulk, 1), 1))
+        spread = xp.where(self.bulk < 1, xp.clip(share, self.bulk, 1), 1)
+        return replace(self, spread=spread, measured=None)
 
     def effects(self, theta: Array) -> Array:
         """How far each coefficient moves eta, in a typical row that has curvature."""
@@ -115,11 +122,17 @@ class ScaledProblem:
         """A gradient in theta, as one in its `effects`."""
         return gradient if self.spread is None else gradient / self.spread
 
+    def measured_at(self, theta: Array) -> Self:
+        """With the `error_scale` of this very array kept, since an iteration asks for it often."""
+        return replace(self, measured=_Measured(theta, self.error_scale(theta)))
+
     def error_scale(self, theta: Array) -> Array:
         """What each coefficient's error is measured against. For most it is the largest effect.
 
         The slope of a heavy-tailed column may be many powers of ten larger, and then is its own.
         """
+        if self.measured is not None and theta is self.measured.theta:
+            return self.measured.error_scale
         if self.bulk is None:
             return error_scale(theta, self.is_slope, self.unit, self.eps)
         xp = namespace(theta, self.bulk)

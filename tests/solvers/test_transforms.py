@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
+import jaxreg.newton.problem
 from tests.reference import optimum, problem
 
 THETA = np.full(7, 0.1, np.float32)
@@ -102,3 +103,17 @@ def test_float32_stays_so_where_float64_is_allowed(shape, penalty, x64):
 
     data = (jax.ShapeDtypeStruct(each, "float32") for each in (shape, shape[:1]))
     assert jax.eval_shape(jax.grad(cost), *data).dtype == np.float32
+
+
+def test_an_iteration_measures_its_error_scale_once(monkeypatch):
+    original = jaxreg.newton.problem.error_scale
+    calls = []
+
+    def counted(*arguments):
+        calls.append(arguments)
+        return original(*arguments)
+
+    monkeypatch.setattr(jaxreg.newton.problem, "error_scale", counted)
+    X, y = problem("binomial", m=37)  # No other test has traced this shape.
+    jax.eval_shape(lambda: jaxreg.solve(X, y, 1.0, family="binomial"))
+    assert len(calls) == 1
