@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.modes import in_standard_modes
@@ -73,3 +74,17 @@ def in_turns(function: Callable[[A], T], argument: A, width: Callable[[A], int])
     differentiable = jax.custom_jvp(guarded)
     differentiable.defjvp(in_standard_modes(lambda *pair: jax.jvp(function, *pair)))
     return differentiable(argument)
+
+
+def closure_in_turns(compute: Callable[[], T], width: int | None) -> T:
+    """`in_turns` for a function that closes over its arrays. A width of None sets no limit."""
+    if width is None:
+        return compute()
+    traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    formula = traced.jaxpr
+
+    def from_arrays(arrays: list[Array]) -> list[Array]:
+        return jaxpr_as_fun(ClosedJaxpr(formula, arrays))()
+
+    found = in_turns(from_arrays, list(traced.consts), lambda _: width)
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)

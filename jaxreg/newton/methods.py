@@ -35,6 +35,7 @@ class Setting(NamedTuple):
     streamed: bool = False
     unpenalized: bool = False  # lam is 0
     compiled: bool = False  # so lam and the penalty's factors are not known, and may be 0
+    fallback: bool = True  # conjugate gradients may give up, and leave the fit to a factorization
 
     def has_own_hessians(self, problem: ScaledProblem) -> bool:
         traits, size = problem.penalty.traits, problem.size
@@ -56,6 +57,8 @@ class Method(NamedTuple):
     price: float | None = None  # that of a shared Hessian, in iterations; None if there is none
     constant: bool = False  # it is right for every fit and every theta
     accelerated: bool = False
+    refreshes: bool = True  # if not, the driver has built the only shared Hessian
+    at_once: int | None = None  # how many shared Hessians a `vmap` may build; None is all
 
     @property
     def eager(self) -> bool:
@@ -108,6 +111,8 @@ def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method
     repaid = dense_path and (shared.constant or size <= _FACTORED_ON_A_PATH)
     if must_factor or repaid or size <= _FACTORED:
         return [shared]
+    if not setting.fallback:
+        return [by_products(problem, setting, patient=True)]
     return [by_products(problem, setting, patient=False), shared]
 
 

@@ -1,12 +1,14 @@
 """The compiled loop around Newton's iteration, on all coefficients or on working sets."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg.linalg.arrays import Array, any_in_row
+from jaxreg.linalg.batching import closure_in_turns, map_in_chunks
 from jaxreg.linalg.loops import choose, repeat, when, zeros_like_result
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton import working_set
@@ -16,6 +18,7 @@ from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Shared
 from jaxreg.newton.state import Outcome
 from jaxreg.objective.status import RUNNING, Status
+from jaxreg.solvers.memory import hessians_at_once
 
 # The capacity of a working set. Below the first, a matrix costs little beside a pass.
 _LEAST, _MOST = 128, 1024
@@ -45,6 +48,7 @@ def capacity(problem: ScaledProblem, m: int) -> int:
 
 def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
     """It goes on from the theta, the count of steps and any history of `start`."""
+    method = method._replace(refreshes=not method.constant)
     left = problem.tolerances.max_steps - start.steps
     problem = replace(problem, tolerances=problem.tolerances.with_steps(left))
 
@@ -60,7 +64,12 @@ def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
     state, shared = first_state(problem, method, start.theta, stale=True), None
     if state.use is not None:
         one, point = problem.select(jnp.zeros(1, int)), jax.tree.map(lambda a: a[:1], state.point)
-        shared = zeros_like_result(lambda: Shared.of(one, point, method.build))
+        build = partial(Shared.of, one, point, method.build)
+        shared = (
+            zeros_like_result(build)
+            if method.refreshes
+            else closure_in_turns(build, method.at_once)
+        )
     first = _Carry(state, shared, start.history)
     end = repeat(lambda last: last.state.outcome.code == RUNNING, step, first)
     return end.state.outcome._replace(
@@ -69,7 +78,9 @@ def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
 
 
 def _on_all(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome:
-    first, *others = methods(problem, setting, len(start.theta))
+    at_once = hessians_at_once(problem, setting.rows)
+    choices = methods(problem, setting, len(start.theta))
+    first, *others = (method._replace(at_once=at_once) for method in choices)
     found = _newton(problem, first, start)
     if not others:
         return found
@@ -87,8 +98,8 @@ class _Screening(NamedTuple):
 
 def _on_working_sets(
     problem: ScaledProblem, setting: Setting, start: Outcome, size: int
-) -> Outcome:
-    """For a single fit. A support that outgrows the set is finished on all the coefficients."""
+) -> tuple[Outcome, Array]:
+    """A single fit, and whether it has stopped because its support outgrew the set."""
 
     def one_round(last: _Screening) -> _Screening:
         found = last.found
@@ -114,11 +125,22 @@ def _on_working_sets(
         found=start, chosen=jnp.arange(size, dtype=jnp.int32), going=yes, crowded=~yes
     )
     found, _, _, crowded = repeat(lambda last: last.going, one_round, first)
-    return when(crowded, lambda: _on_all(problem, setting, found), found)
+    return found, crowded
 
 
 def solve_batch(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome:
+    """Each fit has its own working set. Those that outgrow it finish on all the coefficients."""
     size = capacity(problem, setting.rows)
-    if size < problem.size:
-        return _on_working_sets(problem, setting, start, size)
-    return _on_all(problem, setting, start)
+    if size == problem.size:
+        return _on_all(problem, setting, start)
+    # A batch must not pass for a path here, or it would factor where products are cheaper.
+    setting = setting._replace(fits=1)
+
+    def alone(fit: tuple[Array, Outcome]) -> tuple[Outcome, Array]:
+        lam, own = fit
+        own = jax.tree.map(lambda a: a[None], own)
+        found = _on_working_sets(problem.at(lam), setting, own, size)
+        return jax.tree.map(lambda a: a[0], found)
+
+    found, crowded = map_in_chunks(alone, (problem.lam, start), width=len(problem.lam))
+    return when(crowded, lambda: choose(crowded, _on_all(problem, setting, found), found), found)
