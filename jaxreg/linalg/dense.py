@@ -12,10 +12,12 @@ from scipy.linalg.lapack import dposv, dpotrf, dtrtri
 from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import Array, namespace
 
+_SMALL = 64  # reading the whole of a matrix of this size costs next to nothing
+
 
 def diagonal_of(matrices: Array) -> Array:
-    """JAX's own `diagonal` is a gather, which takes longer to compile."""
-    if isinstance(matrices, np.ndarray):
+    """JAX's own `diagonal` is a gather, which takes longer to compile and less time to run."""
+    if isinstance(matrices, np.ndarray) or matrices.shape[-1] > _SMALL:
         return matrices.diagonal(0, -2, -1)
     return jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), matrices, 0).sum(-1)
 
@@ -41,7 +43,7 @@ def _for_each(routine: Callable[..., Array], *stacks: Array) -> Array:
 def cholesky(stack: Array) -> Array:
     """Lower triangular factors, with NaN for one that fails. The host overwrites the stack."""
     if not isinstance(stack, np.ndarray):
-        return _for_each(lapack.cholesky, stack)
+        return _for_each(lapack.cholesky, stack.mT)  # LAPACK reads by column, so this is no copy
     failed = [dpotrf(matrix, True, False, True)[1] for matrix in stack.mT]
     stack[np.flatnonzero(failed)] = np.nan
     return stack.mT

@@ -81,7 +81,11 @@ def _refined(
             residual=largest(step / scale),
             steps=old.steps + 1,
         )
-        gains = (old.steps == 1) | (new.residual < _CONTRACTION * old.residual)
+        # From the second step on, the rate at which they shrink foretells the next.
+        shrinks = new.residual < _CONTRACTION * old.residual
+        next_is_small = new.residual**2 <= goal * old.residual
+        settled = next_is_small & (new.residual <= data.tolerances.inner_tol)
+        gains = (old.steps == 1) | (shrinks & ~settled)
         return choose(going, new, old), going & gains & _is_unfinished(data, new, goal)
 
     return repeat(lambda state: state[1], one_step, (fits, wanted))[0]

@@ -254,7 +254,9 @@ def _differentiable_jvp(
         free = _by_prox(data, problem.rows.shape[0], lam / scaling.weight, point, -dgradient)
     else:
         primals_at = (point, lam / scaling.weight, problem)
-        free = _by_conditions(data, primals_at, (push, dlam / scaling.weight, dproblem))
+        # Reverse mode then keeps no standardized copy of X, which would be one for each fold.
+        by_conditions = jax.checkpoint(partial(_by_conditions, data), prevent_cse=False)
+        free = by_conditions(primals_at, (push, dlam / scaling.weight, dproblem))
     dslopes = forced + (free * scaling.inv_scale)[..., 1:]
     dintercept = free[..., :1] * scaling.inv_scale[0] - matmul(dslopes, scaling.centre[:, None])
     if problem.family.n_outputs > 1:  # their intercepts sum to 0

@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import Status
+from jaxreg.linalg import dense
 from tests.reference import FAMILIES, error, extras, optimum, problem
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -148,3 +149,22 @@ def test_a_lam_for_each_target(family, penalty):
         assert_allclose(jaxreg.sweep(X, Y, np.array([lam + 1, lam])).theta[1], truth, atol=1e-9)
     with pytest.raises(ValueError, match="each of the 3 targets"):
         jaxreg.solve(X, Y, lam[:2])
+
+
+def test_a_lasso_factors_half_of_its_columns_while_its_support_fits(monkeypatch):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(400, 221)), rng.normal(size=400)
+    lams = np.array([40.0, 25.0, 2.0])
+    factored = []
+    cholesky = dense.cholesky
+
+    def counted(stack):
+        if isinstance(stack, jax.Array):
+            jax.debug.callback(lambda: factored.append(stack.shape[-1]))
+        return cholesky(stack)
+
+    monkeypatch.setattr(dense, "cholesky", counted)
+    found = jaxreg.sweep(X, y, lams, penalty="l1")
+    assert_allclose(found.theta, jaxreg.fit_path(X, y, lams, penalty="l1").theta, atol=1e-4)
+    assert np.count_nonzero(found.theta[1]) < 111 < np.count_nonzero(found.theta[2])
+    assert set(factored) == {111, 222}
