@@ -21,6 +21,15 @@ from jaxreg.linalg.products import matmul
 _UNRESOLVED = 100
 # Two turns find singular values down to a few hundred rounding errors, and three down to one.
 _TURNS, _STRICT_TURNS = 2, 3
+# A strict search calls v null if |Z v| is within so many rounding errors of each of its terms.
+_ROUNDINGS = 2
+# A loose one does so if the second turn leaves it an eigenvalue under this power of eps. That is
+# well clear of that turn's rounding, and keeps the last direction of NIST's Filip problem.
+_LOOSE_NULL = 0.7
+# An entry of a null direction is noise if it is within so many of its own rounding errors. But one
+# above this power of eps is always kept, as dropping it would move a float32 fit past its `tol`.
+_ENTRY_ROUNDINGS = 8
+_MOST_NOISE = 0.65
 
 
 class Directions(NamedTuple):
@@ -28,11 +37,12 @@ class Directions(NamedTuple):
 
     basis: Array
     null: Array  # marks those along which H is 0
+    noise: Array  # what rounding may have put in each entry of such a direction of length 1
 
 
 class _Turn(NamedTuple):
     basis: Array
-    values: Array  # the eigenvalues of H in the basis before this one
+    values: Array  # the curvature that each direction had before this turn scaled it
     number: Array
 
 
@@ -70,12 +80,16 @@ def principal_directions(
     first = _Turn(xp.diag(scale), values=0 * scale, number=xp.zeros((), xp.int32))
     basis, values, _ = repeat(going, turn, first)
     # No direction now has a curvature above 1, so a long one has next to none for its length.
-    squared_length = ((basis / scale[:, None]) ** 2).sum(0)
-    within_rounding = 4 * len(scale) * eps**2 * squared_length > 1
-    return Directions(basis, null=xp.where(strict, within_rounding, values < eps**0.7))
+    lengths = absolute(basis / scale[:, None])
+    within_rounding = _ROUNDINGS * eps * lengths.sum(0) > 1
+    null = xp.where(strict, within_rounding, values < eps**_LOOSE_NULL)
+    # A null direction's entry is as uncertain as that column's coefficient in a regression.
+    noise = _ENTRY_ROUNDINGS * eps * ((lengths * ~null) ** 2).sum(1) ** 0.5
+    most = eps**_MOST_NOISE
+    return Directions(basis, null, noise=xp.where(strict, noise.clip(eps, most), most))
 
 
-def projector(directions: Directions, eps: float) -> Array:
+def projector(directions: Directions) -> Array:
     """The orthogonal projector on the null directions.
 
     Entries that may be rounding become 0. They would tie a null direction to unrelated columns,
@@ -85,7 +99,8 @@ def projector(directions: Directions, eps: float) -> Array:
     span = dense.qr(directions.basis)[0] * directions.null  # the null directions come first
     whole = matmul(span, span.T)
     part = (span**2).sum(1) ** 0.5
-    return xp.where(absolute(whole) > eps**0.65 * (part + part[:, None]), whole, 0)
+    noise = part[:, None] * directions.noise
+    return xp.where(absolute(whole) > noise + noise.T, whole, 0)
 
 
 def excess(null: Array, norm: Array) -> Array:

@@ -27,7 +27,8 @@ NormalSolver = Callable[[Array, Array, Array, Array], Array]
 
 def gram_error(pencil: Pencil, lam: Array, eps: float) -> Array:
     """The relative error that rounding in Z'Z and in the pencil causes at each lam."""
-    growth = (pencil.basis**2).sum(0) + ratio(lam, pencil.lam)
+    # The spectrum's rounding counts both far above the pencil's own lam and far below it.
+    growth = (pencil.basis**2).sum(0) + ratio(lam, pencil.lam) + pencil.lam * pencil.spectrum
     return eps * largest(growth / pencil.divisors(lam))
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxreg.design.block import Block
 from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.design.standardization import Standardization
-from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, Operator
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array
 from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.modes import in_standard_modes
@@ -30,7 +30,6 @@ from jaxreg.objective.penalties.elastic import PenaltyTerm, least_norm
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Tolerances
 from jaxreg.solvers import dual, inverse_hessians, tangent
-from jaxreg.solvers.inverse_hessians import Inverse
 from jaxreg.solvers.routes import is_wide
 from jaxreg.solvers.scaling import fitted_rows, for_solving, scaled
 
@@ -130,6 +129,16 @@ def _above_zero(data: ScaledData, lam: Array) -> Array:
     return lam + ((lam == 0) & too_few_rows) * data.eps**1.25 * typical_lam(l2)
 
 
+def _for_hessians(data: ScaledData, problem: Problem, factored: bool) -> ScaledData:
+    """With its constant columns revived, and with Z'Z or else Z at hand."""
+    revived = data.scaling.revived()
+    if factored and data.family.quadratic:
+        # These are the fit's own sums, so XLA forms them once.
+        return replace(for_solving(data, with_gram=True), scaling=revived)
+    rows = ScaledRows(jax.lax.stop_gradient(fitted_rows(problem)), revived).held()
+    return replace(data, read=lambda: rows, scaling=revived)
+
+
 def _by_conditions(
     data: ScaledData, primals: tuple[Array, Array, Problem], tangents: tuple[Array, Array, Problem]
 ) -> Array:
@@ -137,19 +146,10 @@ def _by_conditions(
     thetas, lam, problem = primals
     forced, dlam, dproblem = tangents
     m = problem.rows.shape[0]
-    ridge = data.penalty.traits.ridge
     factored = _is_factored(data, m)
-    invert = inverse_hessians.by_whitening if ridge else inverse_hessians.by_cholesky
-    invert = invert if factored else inverse_hessians.by_products
     lam = _above_zero(data, lam)
-    revived = data.scaling.revived()
-    inputs, dinputs = jax.jvp(partial(_inputs, revived), (problem,), (dproblem,))
-    if factored and data.family.quadratic:
-        # These are the fit's own sums, so XLA forms them once.
-        data = replace(for_solving(data, with_gram=True), scaling=revived)
-    else:
-        rows = ScaledRows(jax.lax.stop_gradient(fitted_rows(problem)), revived).held()
-        data = replace(data, read=lambda: rows, scaling=revived)
+    data = _for_hessians(data, problem, factored)
+    inputs, dinputs = jax.jvp(partial(_inputs, data.scaling), (problem,), (dproblem,))
 
     # Reverse mode then keeps no factors, but builds each one when it is needed.
     @partial(jax.checkpoint, prevent_cse=False)
@@ -159,7 +159,7 @@ def _by_conditions(
         theta, forced = (a.reshape(-1, problem.penalty.size + 1) for a in (theta, forced))
         fixed = jax.lax.stop_gradient(theta).reshape(-1, own.size)[:1]
         active = own.penalty.active(fixed, own.lam) & own.live
-        inverse = _on_classes(invert(own, fixed, active), own.centring(), own.size)
+        inverse = inverse_hessians.at_optimum(own, fixed, active, factored)
         own_inputs, own_dinputs = (_of_target(a, data.family, target) for a in (inputs, dinputs))
         return tangent.tangent(
             (theta, lam.reshape(()), own_inputs),
@@ -171,7 +171,8 @@ def _by_conditions(
     size = data.classes * thetas.shape[-1]
     numbers = _SQUARES * size * (size + m * (data.gram is None)) * factored
     numbers += _VECTORS * (size + m * data.classes) * data.problems
-    if data.problems == 1 or (data.gram is not None and ridge and lam.shape[1] == 1):
+    one_hessian = data.gram is not None and data.penalty.traits.ridge and lam.shape[1] == 1
+    if data.problems == 1 or one_hessian:
         fits = (lam, dlam, thetas, forced)
         return map_in_chunks(lambda fit: one(None, *fit), fits, room_for(numbers, lam.dtype))
     dlam = jnp.broadcast_to(dlam, (len(lam), data.problems, 1))
@@ -180,15 +181,6 @@ def _by_conditions(
         return one(target, lam, dlam, theta, forced)
 
     return _for_each_fit(one_target, data, numbers, lam, thetas, forced, dlam)
-
-
-def _on_classes(inverse: Inverse, centring: Operator, size: int) -> Inverse:
-    """For a theta with a row for each class. A shift of all classes alike is left out."""
-
-    def reshaped(operator: Operator) -> Operator:
-        return lambda b: centring(operator(centring(b.reshape(-1, size)))).reshape(b.shape)
-
-    return Inverse._make(map(reshaped, inverse))
 
 
 def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Array) -> Array:

@@ -94,6 +94,7 @@ class _Solver(NamedTuple):
         )
 
     def solve(self, _: object, b: _Root) -> _Root:
+        # At an optimum the penalty has no slope along an unseen direction, so lam moves none.
         s, x = self.system.solve(b.s, b.theta - b.lam * self.by_lam)
         return _Root(s=s, theta=x + self.unseen(b.theta), lam=b.lam)
 

@@ -166,3 +166,42 @@ def test_the_gradient_of_many_banded_targets_is_bounded_in_memory():
     reserved = jax.jit(jax.grad(score)).lower(*shapes).compile().memory_analysis()
     one_hessian_each = 5 * 600 * 201**2 * 4
     assert reserved.temp_size_in_bytes < one_hessian_each / 2
+
+
+def test_a_total_of_a_price_and_a_small_count():
+    rng = np.random.default_rng(0)
+    price, count = rng.integers(200_000, size=60), rng.integers(4, size=60)
+    X, y = np.c_[price, count, price + count], count + rng.normal(size=60)
+    found = jaxreg.solve(X, y, 1.0)
+    assert found.status == Status.CONVERGED
+    assert_allclose(found.theta[1:], by_singular_values(X, y, 1.0), rtol=0.02)
+
+
+def test_a_sweep_far_below_its_typical_lam():
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(60, 8))
+    X, y = Z * 2.0 ** np.array([10, 10, 10, 0, 0, -8, -8, -8]), Z.sum(1) + rng.normal(size=60)
+    lams = np.array([1e-4, 1e4])
+    for theta, lam in zip(jaxreg.sweep(X, y, lams).theta, lams, strict=True):
+        assert_allclose(theta[1:], by_singular_values(X, y, lam), rtol=1e-3)
+
+
+def test_the_derivative_in_lam_where_rows_repeat():
+    rng = np.random.default_rng(0)
+    X, y = np.tile(rng.normal(size=(24, 40)), (2, 1)), rng.normal(size=48)
+    slope = jax.jit(jax.jacfwd(lambda lam: jaxreg.solve(X, y, lam).theta[1:]))
+    for lam in np.geomspace(1e-3, 10, 9):
+        above, below = (by_singular_values(X, y, lam * step) for step in (1.001, 0.999))
+        assert relative_error(slope(np.float32(lam)), (above - below) / (0.002 * lam)) < 1e-3
+
+
+def test_a_total_under_an_idle_bound_is_right_or_says_so():
+    rng = np.random.default_rng(0)
+    parts = rng.integers(256, size=(30, 2)) // [1, 4]
+    X, y = np.c_[parts, parts.sum(1)], parts @ [0.01, 0.05] + rng.normal(size=30)
+    lams = np.geomspace(1e-3, 1e3, 7)
+    fits = [jaxreg.solve(X, y, lam, penalty=jaxreg.L2(lower=-1e3)) for lam in lams]
+    assert fits[-1].converged
+    for fit, lam in zip(fits, lams, strict=True):
+        error = relative_error(fit.theta[1:], by_singular_values(X, y, lam))
+        assert error < 3e-3 or fit.status == Status.MAX_STEPS

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.linalg import dense
-from jaxreg.linalg.arrays import Array, any_in_row, epsilon, namespace
+from jaxreg.linalg.arrays import Array, any_in_row, epsilon, largest, namespace, ratio
 from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.loops import repeat, when, zeros_like_result
@@ -34,6 +34,7 @@ _TRIES, _MORE_JITTER = 4, 100  # for a factorization that rounding has spoiled
 # has a small part in it, as a rare level does, the pivot can pass for a true one. So a pivot
 # that is this many times below its diagonal is tested.
 _DOUBTFUL_GROWTH = 1e8
+_GATHERED = 10  # a flat direction's pivot seldom gathers the jitter of more columns than this
 
 
 class _Attempt(NamedTuple):
@@ -151,6 +152,13 @@ class Matrices(NamedTuple):
         return when(~few, partial(among, None), step)
 
 
+def _shortfall(factors: Factors | SharedFactors, jitter: Array, ridge: Array) -> Array:
+    """By how many times a step falls short where the jitter outweighs an L2 term, and else 0."""
+    xp = namespace(jitter, ridge)
+    curvature = xp.maximum(ridge, factors.pivots - _GATHERED * jitter)
+    return largest(ratio(jitter, curvature * ((ridge > 0) & (curvature < jitter))))
+
+
 def _by_cholesky(
     problem: ScaledProblem,
     factor: Callable[[Array, Array, Array, Array], Factors | SharedFactors],
@@ -160,7 +168,7 @@ def _by_cholesky(
     system: NewtonSystem,
 ) -> Step:
     """`diagonal` is the loss's, and `bend` the penalty's."""
-    xp, (_, _, free, rhs, noise) = namespace(*system), system
+    xp, (theta, _, free, rhs, noise) = namespace(*system), system
     traits = problem.penalty.traits
     least_jitter = 20 * problem.eps + 2 * free.shape[1] * epsilon(rhs)
 
@@ -168,7 +176,8 @@ def _by_cholesky(
         # Where the model curves down, the next try takes the penalty to be linear.
         total = diagonal + xp.where(last.failures > 0, bend.clip(0), bend)
         raises = (last.failures - (not traits.convex)).clip(0) + last.compared
-        factors = factor(stack, total, free, least_jitter * _MORE_JITTER**raises)
+        jitter = least_jitter * _MORE_JITTER**raises
+        factors = factor(stack, total, free, jitter)
         # A pivot that has grown with the jitter was little else.
         grown = last.compared & (factors.pivots > 2 * last.pivots)
         factors = factors._replace(flat=factors.flat | grown)
@@ -177,10 +186,14 @@ def _by_cholesky(
         doubtful = (growth > _DOUBTFUL_GROWTH) & ~last.compared
         # A ridge gives up there. Its whitened Hessian can tell a small eigenvalue from 0.
         floor = xp.where((flat | doubtful) & traits.ridge, np.nan, problem.eps * growth)
+        direction = factors.solve(rhs, 10 * noise)
+        if traits.elastic and not traits.ridge:
+            size = largest(direction) / (largest(theta) + problem.eps**0.25 * problem.unit)
+            floor = xp.maximum(floor, size * _shortfall(factors, jitter * total, bend * free))
         doubtful &= not traits.ridge
         failed = xp.isnan(growth)
         return _Attempt(
-            step=Step(direction=factors.solve(rhs, 10 * noise), floor=floor, singular=flat),
+            step=Step(direction=direction, floor=floor, singular=flat),
             again=(failed & (last.failures + 1 < _TRIES)) | doubtful,
             failures=last.failures + failed,
             compared=last.compared | doubtful,

@@ -1,5 +1,6 @@
 """H + lam D for a ridge, factored as accurately as the rows allow. One factor serves many lams."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,18 +15,22 @@ from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
 
-def whiten(problem: ScaledProblem, point: Point, margin: Array | float = 1.0) -> Whitening:
+def whiten(
+    problem: ScaledProblem, point: Point, magnifies: Callable[[Array, Array], Array] | None = None
+) -> Whitening:
     """A basis in which one fit's Hessian is I: by Cholesky, or if that is unsound, from rows.
 
-    Cholesky's error must be `margin` times below what a fit could bear.
+    From Cholesky's basis and growth, `magnifies` may give a greater growth for the caller's use.
     """
     assert point.hessians is not None
     xp = namespace(point.hessians)
     diagonal = problem.lam[0] * problem.penalty.l2 + ~problem.live.any(0)
     basis, growth = pencil.cholesky_whitening(problem.pinned(point.hessians[0]) + xp.diag(diagonal))
     plain = Whitening(basis, excess=xp.zeros_like(basis), singular=xp.asarray(False))
+    if magnifies is not None:
+        growth = xp.maximum(growth, magnifies(basis, growth))
     # Refinement would converge at `SOUND`, but only to the gradient's rounding times the growth.
-    unsound = ~(margin * growth * problem.eps < min(pencil.SOUND, problem.eps ** (1 / 3)))
+    unsound = ~(growth * problem.eps < min(pencil.SOUND, problem.eps ** (1 / 3)))
     return when(unsound, lambda: _from_rows(problem, point, diagonal), plain)
 
 
@@ -36,7 +41,7 @@ def _from_rows(problem: ScaledProblem, point: Point, diagonal: Array) -> Whiteni
     # A penalty that outweighs a column's own curvature is not lost to rounding beside it.
     strong = xp.where(diagonal > dense.diagonal_of(point.hessians[0]), diagonal, 0)
     directions = _directions(problem, point, strong)
-    null = null_space.projector(directions, problem.eps)
+    null = null_space.projector(directions)
     excess = null_space.excess(null, _norm(problem, null))
     basis = directions.basis * ~directions.null
     basis = basis - matmul(excess, basis)
@@ -66,16 +71,16 @@ def _directions(problem: ScaledProblem, point: Point, diagonal: Array) -> null_s
         return matrix
 
     whole = problem.pinned(hessian) + xp.diag(diagonal)
-    basis, null = null_space.principal_directions(
-        whole, in_basis, problem.eps, strict=problem.lam[0, 0] > 0
-    )
+    strict = problem.lam[0, 0] > 0
+    directions = null_space.principal_directions(whole, in_basis, problem.eps, strict)
     if problem.family.quadratic:
-        return null_space.Directions(basis, null)
+        return directions
+    basis, null, _ = directions
     # Rows that are predicted very badly have a slope and no curvature. A step must follow that.
     slope = absolute(matmul(point.gradient, basis))
     rounding = problem.eps**0.5 * (largest(point.gradient) + problem.unit * own.mean())
     sloping = null & (slope > rounding * absolute(basis).sum(0))
-    return null_space.Directions(basis, null & ~sloping.any())
+    return directions._replace(null=null & ~sloping.any())
 
 
 def _norm(problem: ScaledProblem, null: Array) -> Array:
