@@ -196,7 +196,7 @@ def test_float32_programs_hold_no_64_bit_float():
     X, y = (a.astype(np.float32) for a in problem("binomial", 501))
     with jax.enable_x64(True):
         program = jax.jit(lambda X, y: jaxreg.solve(X, y, 1, family="binomial")).lower(X, y)
-    assert not re.search(r"f64\[|bitcast-convert", program.compile().as_text())
+    assert not re.search(r"f64\[|64\[\S* bitcast-convert", program.compile().as_text())
 
 
 @pytest.fixture

@@ -41,6 +41,17 @@ class Inputs(NamedTuple):
     def weighted_slopes(self, theta: Array) -> Array:
         return self.block.weights[:, None] * self.slopes(self.eta(theta))
 
+    def penalty_gradient(self, theta: Array, lam: Array) -> Array:
+        """The weights sum to 1 here, but may move. Only a concave penalty feels their sum."""
+        if self.penalty.traits.convex:
+            return self.penalty.gradient(theta, lam)
+        total = self.block.weights.sum()
+        return total * self.penalty.gradient(theta, lam / total)
+
+    def slope_in_lam(self, theta: Array, lam: Array) -> Array:
+        """That of `penalty_gradient`."""
+        return jax.jvp(partial(self.penalty_gradient, theta), (lam,), (jnp.ones_like(lam),))[1]
+
 
 class _Root(NamedTuple):
     """The unknowns, or their tangents, or the three conditions that go with them.
@@ -69,7 +80,7 @@ def _conditions(correction: Array, active: Array, root: _Root, inputs: Inputs) -
     counted = jnp.where(weights > 0, weights, 0)
     uncounted = jnp.where(weights > 0, 0, weights)
     gradient = inputs.block.X.rmatvec(root.s + uncounted * slopes)
-    gradient += inputs.penalty.gradient(root.theta, root.lam)
+    gradient += inputs.penalty_gradient(root.theta, root.lam)
     return _Root(s=root.s - counted * slopes, theta=jnp.where(active, gradient, 0), lam=root.lam)
 
 
@@ -79,18 +90,18 @@ class _Solver(NamedTuple):
     system: AugmentedSystem
     transposed: AugmentedSystem
     unseen: Operator
-    by_lam: Array  # the penalty's gradient for lam = 1
+    by_lam: Array  # how the penalty's gradient grows with lam
 
     @classmethod
     def at(cls, inputs: Inputs, theta: Array, lam: Array, inverse: Inverse) -> "_Solver":
         X, _, weights, _ = inputs.block
         _, h = jax.linearize(lambda eta: weights[:, None] * inputs.slopes(eta), inputs.eta(theta))
-        _, penalty = jax.linearize(lambda theta: inputs.penalty.gradient(theta, lam), theta)
+        _, penalty = jax.linearize(lambda theta: inputs.penalty_gradient(theta, lam), theta)
         return cls(
             system=AugmentedSystem(lambda x: h(X.matvec(x)), X.rmatvec, penalty, inverse.seen),
             transposed=AugmentedSystem(X.matvec, lambda s: X.rmatvec(h(s)), penalty, inverse.seen),
             unseen=inverse.unseen,
-            by_lam=inputs.penalty.gradient(theta, 1.0),
+            by_lam=inputs.slope_in_lam(theta, lam),
         )
 
     def solve(self, _: object, b: _Root) -> _Root:
@@ -121,11 +132,11 @@ def tangent(
     # Further Newton steps give theta its last digits, and the slopes those that theta cannot hold.
     exact_s, move = solver.system.solve(
         fixed_inputs.weighted_slopes(fixed_theta),
-        -fixed_inputs.penalty.gradient(fixed_theta, fixed_lam),
+        -fixed_inputs.penalty_gradient(fixed_theta, fixed_lam),
         beside=fixed_theta,
     )
     theta = theta + move
-    solver = solver._replace(by_lam=fixed_inputs.penalty.gradient(fixed_theta + move, 1.0))
+    solver = solver._replace(by_lam=fixed_inputs.slope_in_lam(fixed_theta + move, fixed_lam))
     rough_s = inputs.weighted_slopes(theta)
     change = exact_s - jax.lax.stop_gradient(rough_s)
     conditions = partial(_conditions, ratio(change, fixed_inputs.block.weights[:, None]), active)

@@ -188,7 +188,7 @@ def _by_cholesky(
         floor = xp.where((flat | doubtful) & traits.ridge, np.nan, problem.eps * growth)
         direction = factors.solve(rhs, 10 * noise)
         if traits.elastic and not traits.ridge:
-            size = largest(direction) / (largest(theta) + problem.eps**0.25 * problem.unit)
+            size = ratio(largest(direction), largest(theta) + problem.eps**0.25 * problem.unit)
             floor = xp.maximum(floor, size * _shortfall(factors, jitter * total, bend * free))
         doubtful &= not traits.ridge
         failed = xp.isnan(growth)
