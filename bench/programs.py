@@ -110,11 +110,17 @@ _SMALL = _table(500, 20)
 _SMALL_PATH = _table(500, 20, lams=20)
 _TALL = _table(10**6, 200)
 _TALL_PATH = _table(10**6, 200, lams=100)
+_EMBEDDINGS = _floats(4096, 384), jax.ShapeDtypeStruct((4096,), "int32")
 _PROBE = Case(
     "`solve`, 10 classes",
-    partial(jaxreg.solve, family=jaxreg.Multinomial(10)),
-    (_floats(4096, 384), jax.ShapeDtypeStruct((4096,), "int32"), _floats()),
+    partial(jaxreg.solve, lam=10.0, family=jaxreg.Multinomial(10)),
+    _EMBEDDINGS,
     most_bytes=100 * MB,
+)
+_TRACED_PROBE = Case(
+    "The same with a traced lam, which may be 0",
+    partial(jaxreg.solve, family=jaxreg.Multinomial(10)),
+    (*_EMBEDDINGS, _floats()),
 )
 _BANDED = Case(
     "`grad` of `cross_validate`, 3 bands and 500 targets",
@@ -135,6 +141,7 @@ CASES = {
         Case("`sweep` of 20 lams, ridge", jaxreg.sweep, _SMALL_PATH, most_kernels=75),
         Case("`sweep` of 20 lams, logistic", _logistic_sweep, _SMALL_PATH, most_kernels=140),
         _PROBE,
+        _TRACED_PROBE,
         _BANDED,
     ],
     "h100": [

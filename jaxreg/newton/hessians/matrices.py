@@ -187,7 +187,7 @@ def _by_cholesky(
         # A ridge gives up there. Its whitened Hessian can tell a small eigenvalue from 0.
         floor = xp.where((flat | doubtful) & traits.ridge, np.nan, problem.eps * growth)
         direction = factors.solve(rhs, 10 * noise)
-        if traits.elastic and not traits.ridge:
+        if traits.elastic and not traits.ridge and (xp is not np or bend.any()):
             size = ratio(largest(direction), largest(theta) + problem.eps**0.25 * problem.unit)
             floor = xp.maximum(floor, size * _shortfall(factors, jitter * total, bend * free))
         doubtful &= not traits.ridge
