@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxreg.linalg import dense
-from jaxreg.linalg.arrays import Array, absolute, namespace
+from jaxreg.linalg.arrays import Array, absolute, namespace, ratio
 from jaxreg.linalg.loops import chosen_lazily, repeat
 from jaxreg.linalg.pencil import equilibrated
 from jaxreg.linalg.products import matmul
@@ -111,8 +111,10 @@ def excess(null: Array, norm: Array) -> Array:
     xp = namespace(null, norm)
     size = len(null)
     root = norm[:, None] ** 0.5
-    rest = xp.eye(size, dtype=null.dtype) - null
-    q, r = dense.qr(xp.concatenate([root * null, root * rest]))
+    # A row of that block must weigh as much as those that it is tied to, or it would fix nothing.
+    tied = ratio((null**2 * norm).sum(1), (null**2).sum(1))
+    rest = xp.maximum(norm, tied)[:, None] ** 0.5 * (xp.eye(size, dtype=null.dtype) - null)
+    q, r = dense.qr(xp.concatenate([root * null, rest]))
     return matmul(null, dense.solve_upper(r, (root * q[:size]).T))
 
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 from jaxreg import Status
+from jaxreg.linalg import null_space
 
 
 def relative_error(found, truth):
@@ -203,3 +204,13 @@ def test_a_total_under_an_idle_bound_is_right_or_says_so():
     for fit, lam in zip(fits, lams, strict=True):
         error = relative_error(fit.theta[1:], by_singular_values(X, y, lam))
         assert error < 3e-3 or fit.status == Status.MAX_STEPS
+
+
+def test_rounding_that_ties_the_intercept_to_a_null_direction_does_no_harm():
+    """The intercept has next to no weight in the norm."""
+    span = np.linalg.qr(np.random.default_rng(0).normal(size=(20, 8)))[0]
+    null = np.float32(np.pad(span @ span.T, (1, 0)))
+    tied = null.copy()
+    tied[0, 3] = tied[3, 0] = 2e-6
+    norm = np.float32(np.append(1e-18, np.ones(20)))
+    assert_allclose(null_space.excess(tied, norm), null, atol=1e-4)
