@@ -20,6 +20,7 @@ from jaxreg.newton.state import Point
 
 # However small the residuals are, theta has about so many rounding errors.
 _LEAST_ROUNDINGS = 10
+_MARGIN = 3  # an estimate of rounding may fall short by this factor
 
 
 class Inverse(NamedTuple):
@@ -44,7 +45,7 @@ def _growth_in_lam(problem: ScaledProblem, point: Point, basis: Array, growth: A
     size = largest(point.theta * problem.is_slope)
     residual = (2 * point.cost) ** 0.5 if problem.family.quadratic else problem.unit
     rounding = growth * residual / problem.rows**0.5 + _LEAST_ROUNDINGS * size
-    return ratio(penalty_share * rounding, derivative).max()
+    return ratio(_MARGIN * penalty_share * rounding, derivative).max()
 
 
 def _by_whitening(problem: ScaledProblem, theta: Array, active: Array) -> Inverse:

@@ -189,6 +189,8 @@ def _by_cholesky(
         direction = factors.solve(rhs, 10 * noise)
         if traits.elastic and not traits.ridge and (xp is not np or bend.any()):
             size = ratio(largest(direction), largest(theta) + problem.eps**0.25 * problem.unit)
+            # The gradient's rounding alone makes steps of this size, though one may miss it.
+            size = xp.maximum(size, problem.eps / (jitter * problem.rows**0.5))
             floor = xp.maximum(floor, size * _shortfall(factors, jitter * total, bend * free))
         doubtful &= not traits.ridge
         failed = xp.isnan(growth)
