@@ -27,6 +27,8 @@ class Assessment:
     scale: np.ndarray | None = None  # the variance of y, if it is taken for normal
     held_out: np.ndarray | None = None  # limits of the held-out residuals, from `conformal.limits`
     held_out_sd: np.ndarray | None = None  # and their root mean square
+    fold_theta: np.ndarray | None = None  # the mean of the folds' fits, whose residuals those are
+    eta_variance: np.ndarray | None = None  # as in `conformal.Noise`
     baseline: np.ndarray | None = None  # Cox's, as the rows of a `Baseline`
     errors: str | None = None  # the kind of covariance, in words
 

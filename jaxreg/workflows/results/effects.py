@@ -10,7 +10,7 @@ from jaxreg.parameters import documented
 from jaxreg.plots import predictions as plots
 from jaxreg.tables.schema import Column, Schema
 from jaxreg.tables.text import no_such_column, printable
-from jaxreg.workflows.results import intervals, summary
+from jaxreg.workflows.results import mean_limits, summary
 from jaxreg.workflows.results.assessment import Table, tail
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.new_rows import NewRows
@@ -117,8 +117,8 @@ def _ratios(
     """Against the last row, which is the typical one."""
     found = {"ratio": eta - eta[-1]}
     if level is not None:
-        band, typical = intervals.Band.of(model, level), rows.dense(slice(-1, None))
-        parts = [band.at(rows.dense(part) - typical) for part in intervals.blocks(model, rows)]
+        band, typical = mean_limits.Band.of(model, level), rows.dense(slice(-1, None))
+        parts = [band.at(rows.dense(part) - typical) for part in mean_limits.blocks(model, rows)]
         change, variance = np.concatenate(parts, 1)
         reach = band.reach * variance**0.5
         found |= {"ratio_lower": change - reach, "ratio_upper": change + reach}
@@ -137,10 +137,10 @@ def effect(model: Fitted, schema: Schema, name: str, level: float) -> Effect:
     eta = rows.predictors(context.centred(model.theta[None]))[0]
     figures, banded = (
         {"prediction": np.asarray(context.means(eta))},
-        not intervals.lack_of_covariance(model),
+        not mean_limits.lack_of_covariance(model),
     )
     if banded:
-        lower, middle, upper = intervals.of_mean(model, rows, level)
+        lower, middle, upper = mean_limits.of_mean(model, rows, level)
         figures |= {} if model._assessment.unpenalized is None else {"unpenalized": middle}
         figures |= {"lower": lower, "upper": upper}
     if context.family.ratio_name is not None:

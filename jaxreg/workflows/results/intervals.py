@@ -1,19 +1,16 @@
-"""Limits for the mean of y, from the covariance, and for a new y."""
+"""The limits that `Model.interval` gives: for a new y, or for its mean."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logsumexp, softmax, stdtrit
 
 from jaxreg.inference import conformal
 from jaxreg.objective.metrics import predicts_a_quantity
 from jaxreg.wording import either, option
 from jaxreg.workflows.results.assessment import tail
+from jaxreg.workflows.results.mean_limits import lack_of_covariance, of_mean
 from jaxreg.workflows.results.new_rows import NewRows
 from jaxreg.workflows.results.summary import Fitted
-
-_NUMBERS_AT_ONCE = 2**21
 
 
 class Interval(NamedTuple):
@@ -21,92 +18,6 @@ class Interval(NamedTuple):
 
     lower: np.ndarray
     upper: np.ndarray
-
-
-def lack_of_covariance(model: Fitted) -> str:
-    """Why the model has no limits for its mean, or nothing if it has."""
-    found = model._assessment
-    if found.covariance is None:
-        cure = either("covariance='model' or 'sandwich'", "--errors")
-        return f"Limits for the mean need a covariance. Fit the model again with {cure}."
-    if not np.isfinite(found.covariance).any():
-        return "This model has no standard errors: see its summary. Fit it with fewer columns."
-    if found.unpenalized is None and np.any(model.lam):
-        return (
-            "This model is from an older file, whose errors are those of a penalized estimate and "
-            "would miss the true mean. Fit it again."
-        )
-    return ""
-
-
-class Band(NamedTuple):
-    """The unpenalized estimate and its covariance, with a first axis of targets."""
-
-    theta: np.ndarray  # (targets, classes, n + 1)
-    covariance: np.ndarray  # with 0 where it is not known
-    unknown: np.ndarray  # (targets, n + 1)
-    reach: np.ndarray  # the half-width, in standard errors
-
-    @classmethod
-    def of(cls, model: Fitted, level: float) -> Self:
-        if lack := lack_of_covariance(model):
-            raise ValueError(lack)
-        found, shape = model._assessment, (-1, model._context.family.n_outputs, len(model.theta))
-        theta = (model.theta.T if found.unpenalized is None else found.unpenalized).reshape(shape)
-        covariance = np.reshape(np.asarray(found.covariance), (len(theta), theta[0].size, -1))
-        unknown = np.isnan(covariance.diagonal(0, 1, 2)).reshape(theta.shape).any(1)
-        dof = np.broadcast_to(np.inf if found.dof is None else found.dof, len(theta))
-        return cls(
-            theta=np.nan_to_num(theta),
-            covariance=np.nan_to_num(covariance),
-            unknown=np.asarray(unknown),
-            reach=-stdtrit(dof, tail(level)),
-        )
-
-    def at(self, z: np.ndarray, offset: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
-        """eta and its variance, (rows, targets or classes), for rows with the intercept's column.
-
-        With many classes they are of each one's log-odds against the rest, by the delta method.
-        Both are NaN for a row that needs a coefficient with no estimate.
-        """
-        targets, classes, size = self.theta.shape
-        eta = z @ self.theta.reshape(-1, size).T + offset
-        products = z @ self.covariance.reshape(targets, classes, size, -1)
-        products = products.reshape(targets, classes, len(z), classes, size)
-        among = np.einsum("taibj,ij->itab", products, z)
-        if classes > 1:
-            rest = np.where(np.eye(classes), -np.inf, eta[:, None])
-            eta, slopes = eta - logsumexp(rest, -1), np.eye(classes) - softmax(rest, -1)
-            variance = (slopes @ among[:, 0] * slopes).sum(-1)
-        else:
-            variance = among[..., 0, 0]
-        mark = np.where(abs(z) @ self.unknown.T > 0, np.nan, 1)
-        return eta * mark, variance.clip(0) * mark
-
-
-def blocks(model: Fitted, rows: NewRows) -> Iterator[slice]:
-    """So many rows as `Band.at` has room for. With none, there is one empty block."""
-    size = max(_NUMBERS_AT_ONCE // (model.theta.size * model._context.family.n_outputs), 1)
-    return (slice(start, start + size) for start in range(0, max(rows.matrix.shape[0], 1), size))
-
-
-def of_mean(
-    model: Fitted, rows: NewRows, level: float, noise: np.ndarray | float = 0
-) -> np.ndarray:
-    """The lower limit, the unpenalized estimate and the upper limit. `noise` adds a variance."""
-    band, family, found = Band.of(model, level), model._context.family, []
-    origin, means = np.zeros(len(model.theta)), model._context.mean
-    if family.couples_rows:  # it has no intercept, and its risks are relative to the means
-        origin[0], origin[1:] = 1, 0 if means is None else means
-    for part in blocks(model, rows):
-        eta, variance = band.at(
-            rows.dense(part) - origin, 0 if rows.offset is None else rows.offset[part]
-        )
-        reach = band.reach * np.sqrt(variance + noise)
-        found.append([eta - reach, eta, eta + reach])
-    eta = np.concatenate(found, 1)
-    # The mean of a family of your own may fall as eta rises.
-    return np.sort(expit(eta) if family.n_outputs > 1 else model._context.means(eta), 0)
 
 
 def _of_observation(model: Fitted, rows: NewRows, level: float) -> np.ndarray:
