@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.design.views import SparseMatrix
-from jaxreg.inference import sparse_jackknife
+from jaxreg.inference import sparse_jackknife, undecided
 from jaxreg.inference.at_fit import CurvatureAtFit
 from jaxreg.inference.jackknife import Influences, by_groups, by_rows
 from jaxreg.inference.sparse_jackknife import SparseInfluences
@@ -36,6 +36,14 @@ class Passes(NamedTuple):
     # Each with its rows' groups, for work that holds so many numbers for each row.
     blocks: Callable[[int], Iterable[tuple[Block, np.ndarray | None]]]
     total: Callable[[np.ndarray], np.ndarray]  # adds up over the processes that hold rows
+
+
+class Uncertainty(NamedTuple):
+    """The matrix holds only for contrasts that are orthogonal to the undecided directions."""
+
+    matrix: np.ndarray
+    flat: np.ndarray  # mixtures of the directions in which the loss does not curve
+    lost: np.ndarray  # and of those that one row or group decides
 
 
 class _Rows(NamedTuple):
@@ -68,21 +76,22 @@ class Covariance:
         self.directions = self._on_all_entries(self.curvature.basis.T)
         self._kept: list[_Rows] | None = None
 
-    def from_model(self) -> np.ndarray:
+    def from_model(self) -> Uncertainty:
         """The inverse of Fisher's information, at a scale of 1."""
         expected, n = not self.with_dispersion, len(self.directions)
         information = self._information(expected)
-        inverse, loose = self._inverse(information)
+        inverse, flat = self._inverse(information)
         reach = matmul(inverse[:, :n], self._unscaled(self.directions))
-        return _sandwich(reach, information / self.weight, loose)
+        matrix = _sandwich(reach, information / self.weight)
+        return Uncertainty(matrix=matrix, flat=flat, lost=np.zeros_like(flat))
 
-    def from_scores(self, groups: int, repeated: bool, jackknife: bool) -> np.ndarray:
+    def from_scores(self, groups: int, repeated: bool, jackknife: bool) -> Uncertainty:
         """The sum of the squared influences of rows or of groups (Huber, 1967).
 
         If `repeated`, a weight counts independent rows, and else it scales one.
         """
         n, hessian = len(self.directions), self._information(expected=False)
-        inverse, loose = self._inverse(hessian)
+        inverse, flat = self._inverse(hessian)
         # The jackknife works in a basis in which the rows' own informations add up to I.
         values, vectors = eigh(
             self._sum(self._own_information) if self._is_cox else hessian[:n, :n]
@@ -117,7 +126,7 @@ class Covariance:
         else:
             meat, lost = by_rows(influences(), reach, jackknife, eps)
         total = self.passes.total
-        return _sandwich(reach, total(meat), loose | (total(lost) > 0))
+        return Uncertainty(matrix=_sandwich(reach, total(meat)), flat=flat, lost=total(lost))
 
     def _sparse_influences(self, repeated: bool) -> list[SparseInfluences] | None:
         """None unless X is sparse, and there is one linear predictor."""
@@ -235,7 +244,7 @@ class Covariance:
         return crossproduct(rows.weights**0.5 * self._roots(rows)[:, 0])
 
     def _inverse(self, hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """In the directions that curve, and the coefficients that the others leave unknown."""
+        """In the directions that curve, and mixtures of the others."""
         basis, n, system = self.curvature.basis, len(self.directions), hessian.copy()
         system[:n, :n] += matmul(basis.T, matmul(self.curvature.added, basis))
         system[:n, :n] += np.diag(~basis.any(0))
@@ -243,7 +252,7 @@ class Covariance:
         rays = np.asarray(vectors[:, values < self.faint])
         system[:n, :n] += matmul(rays, rays.T)
         flat = np.vstack([self.curvature.flat_directions(), matmul(basis, rays).T])
-        return np.linalg.inv(system), self._involved(flat)
+        return np.linalg.inv(system), self._mixtures(flat)
 
     def _on_all_entries(self, rows: np.ndarray) -> np.ndarray:
         whole = np.zeros((len(rows), self.theta.size))
@@ -257,14 +266,14 @@ class Covariance:
         unscaled[..., 0] *= self.regression.intercept
         return unscaled.reshape(-1, self.theta.size)
 
-    def _involved(self, flat: np.ndarray) -> np.ndarray:
-        scaling, moves = self.regression.scaling, abs(self._unscaled(self._on_all_entries(flat)))
+    def _mixtures(self, flat: np.ndarray) -> np.ndarray:
+        scaling = self.regression.scaling
+        moves = self._unscaled(self._on_all_entries(flat))
         unit = np.append(1 + np.abs(scaling.centre) @ scaling.inv_scale[1:], scaling.inv_scale[1:])
         least = max(_INVOLVED, self.regression.eps**0.4)
-        return moves.max(0, initial=0) > least * np.tile(unit, len(self.theta))
+        return undecided.mixed(flat, moves, noise=least * np.tile(unit, len(self.theta)))
 
 
-def _sandwich(reach: np.ndarray, meat: np.ndarray, loose: np.ndarray) -> np.ndarray:
+def _sandwich(reach: np.ndarray, meat: np.ndarray) -> np.ndarray:
     covariance = matmul(reach.T, matmul(meat, reach))
-    covariance[loose] = covariance[:, loose] = np.nan
     return (covariance + covariance.T) / 2

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
+from jaxreg.inference import undecided
 from jaxreg.linalg.arrays import dot
 from jaxreg.linalg.cg import conjugate_gradients
 from jaxreg.linalg.products import crossproduct, matmul, row_grams
@@ -30,10 +31,10 @@ class Influences(NamedTuple):
     group: np.ndarray | None
 
 
-def involved(directions: np.ndarray, reach: np.ndarray, eps: float) -> np.ndarray:
-    """The coefficients that any of the directions moves. `reach` turns them into coefficients."""
-    moved = abs(matmul(directions, reach)).max(0, initial=0)
-    return moved > eps**0.25 * np.linalg.norm(reach, axis=0)
+def lost_along(directions: np.ndarray, reach: np.ndarray, eps: float) -> np.ndarray:
+    """The directions as `undecided` mixtures. `reach` turns them into coefficients."""
+    noise = eps**0.25 * np.linalg.norm(reach, axis=0)
+    return undecided.mixed(directions, np.asarray(matmul(directions, reach)), noise)
 
 
 def are_decisive(leverages: np.ndarray, eps: float) -> np.ndarray:
@@ -44,13 +45,14 @@ def are_decisive(leverages: np.ndarray, eps: float) -> np.ndarray:
 def by_rows(
     blocks: Iterable[Influences], reach: np.ndarray, jackknife: bool, eps: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sum of the squared moves, and the coefficients that one row decides."""
-    meat, lost = np.zeros((len(reach), len(reach))), np.zeros(reach.shape[1], bool)
+    """The sum of the squared moves, and mixtures of the directions that one row decides."""
+    meat = np.zeros((len(reach), len(reach)))
+    lost = np.zeros((undecided.MIXTURES, reach.shape[1]))
     for moves, roots, counts, _ in blocks:
         # A has the rank of the classes at most, so Woodbury's identity inverts I - A.
         leverages, vectors = np.linalg.eigh(row_grams(roots))
         along, decides = np.einsum("ikl,ikd->ild", vectors, roots), are_decisive(leverages, eps)
-        lost |= involved(along[decides], reach, eps)
+        lost += lost_along(along[decides], reach, eps)
         if jackknife:
             gains = np.where(decides, 0, 1 / (1 - leverages * ~decides))
             moves = moves + np.einsum("il,ild->id", gains * np.vecdot(along, moves[:, None]), along)
@@ -115,7 +117,7 @@ def of_group_moves(
 
     # What a solve cannot recover of a random vector lies along the directions that a group decides.
     probe = np.random.default_rng(0).normal(size=moves.shape)
-    lost = involved(probe - solved(0.0, without_group(probe), tol=eps**0.6), reach, eps)
+    lost = lost_along(probe - solved(0.0, without_group(probe), tol=eps**0.6), reach, eps)
     if not jackknife:
         return crossproduct(moves), lost
     # The shift keeps rounding along those directions from growing without bound.

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxreg.design.host_matrix import pieces
 from jaxreg.design.views import SparseMatrix
-from jaxreg.inference.jackknife import are_decisive, involved, of_group_moves
+from jaxreg.inference import undecided
+from jaxreg.inference.jackknife import are_decisive, lost_along, of_group_moves
 from jaxreg.linalg.products import matmul
 
 
@@ -32,17 +33,17 @@ def by_rows(
     jackknife: bool,
     eps: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sum of the squared moves, and the coefficients that one row decides."""
+    """The sum of the squared moves, and mixtures of the directions that one row decides."""
     inverse = matmul(basis.T, basis)
     gram = np.zeros(inverse.shape)
-    lost = np.zeros(reach.shape[1], bool)
+    lost = np.zeros((undecided.MIXTURES, reach.shape[1]))
     for block in blocks:
         leverages = block.curvatures * block.Z.quadratic_forms(inverse)
         decisive = are_decisive(leverages, eps)
         rows = np.flatnonzero(decisive)
         for piece in pieces(len(rows), len(basis)):
             roots = block.curvatures[rows[piece], None] ** 0.5
-            lost |= involved(roots * block.Z.rows(rows[piece]).matvec(basis), reach, eps)
+            lost += lost_along(roots * block.Z.rows(rows[piece]).matvec(basis), reach, eps)
         # A decisive row's score is 0 but for rounding, which must not be magnified.
         moves = block.scores / (1 - leverages * ~decisive) if jackknife else block.scores
         gram += block.Z.gram(block.counts * moves**2)

@@ -153,3 +153,21 @@ def test_a_monotone_curve_on_few_values_has_limits(count):
 def test_classes_are_labelled_as_in_the_models_table():
     model = jaxreg.fit(FRAME[["age"]], np.arange(600) % 3, family="multinomial")
     assert set(model.effect("age").table()["class"]) == set(model.table()["class"]) == {0, 1, 2}
+
+
+def test_an_effect_names_the_columns_that_it_interacts_with():
+    model = jaxreg.fit(FRAME, formula="claims ~ age * area + young", family="poisson")
+    effect = model.effect("age")
+    assert "the effect at area = B." in repr(effect)
+    assert effect.plot(Figure().subplots()).get_xlabel() == "age at area = B"
+    assert "the effect at" not in repr(model.effect("young"))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_an_arrays_indicator_is_shown_at_0_and_1(dtype):
+    model = jaxreg.fit(
+        FRAME[["young", "age"]].to_numpy(), FRAME.claims, family="poisson", dtype=dtype
+    )
+    table = model.effect(0).table()
+    assert_array_equal(table["value"], [0, 1])
+    assert_allclose(table["ratio"], [1, np.exp(model.coef[0])], rtol=1e-6)

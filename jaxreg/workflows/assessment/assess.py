@@ -39,6 +39,10 @@ def assess(
         unknowns, fit = df + dispersion.was_estimated(job), likelihood.maximum(job, misfit, df)
         price = np.log(likelihood.observations(job))
         found = found.replace(aic=2 * unknowns - 2 * fit, bic=price * unknowns - 2 * fit)
+    if job.family.quadratic:
+        found = found.replace(r_squared=likelihood.r_squared(job, misfit))
+    if job.family.quadratic and df is not None and job.weighting is not None:
+        found = found.replace(residual_sd=np.sqrt(likelihood.scale(job, misfit, df)))
     if job.family.couples_rows:
         found = found.replace(baseline=np.array([_baseline(job, model._context.centred(theta))]))
     return for_the_model(job, found)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.block import Block
-from jaxreg.inference.covariance import Covariance, Passes
+from jaxreg.inference import undecided
+from jaxreg.inference.covariance import Covariance, Passes, Uncertainty
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.paths.fits import Fits
@@ -101,21 +102,24 @@ class Errors(NamedTuple):
         scaled = np.asarray(regression.scaling.to_scaled(fits.theta[0])).reshape(job.targets, -1)
         passes = Passes(partial(self._blocks, job, regression), partial(cluster.total, job.mesh))
         free = dispersion.was_estimated(job) and not dispersion.is_at_limit(job)
-        groups, matrices, ranks = 0 if self.groups is None else self.groups.size, [], []
+        groups = 0 if self.groups is None else self.groups.size
+        by_target = []
+        ranks = []
         for target, (theta, code) in enumerate(zip(scaled, fits.code[0], strict=True)):
             covariance = Covariance(
                 regression, target, theta, passes, with_dispersion=free, separable=code == SEPARABLE
             )
             if kind == "model":
-                matrix = covariance.from_model()
+                own = covariance.from_model()
             else:
                 repeated = weighting.repeats_rows and not groups
-                matrix = covariance.from_scores(groups, repeated, jackknife=kind != "hc0")
-            matrices.append(matrix if code in _AT_A_MINIMUM else matrix * np.nan)
+                own = covariance.from_scores(groups, repeated, jackknife=kind != "hc0")
+            if code not in _AT_A_MINIMUM:
+                own = own._replace(matrix=own.matrix * np.nan)
+            by_target.append(own)
             ranks.append(covariance.curvature.rank)
-        df, matrix = np.array(ranks, float), np.array(matrices)
-        blind = np.flatnonzero(job.never_compared & (job.sd > 0)) + 1
-        matrix[:, blind] = matrix[:, :, blind] = np.nan
+        df = np.array(ranks, float)
+        matrix = np.array([own.matrix for own in by_target])
         if job.family.has_scale or kind != "model":
             _check_spare_rows(job, df)
         scale = None
@@ -124,12 +128,13 @@ class Errors(NamedTuple):
             matrix *= scale[:, None, None]
         dof = self._student(job, kind, df)
         alike = weighting.repeats_rows or weighting.sums.squares == weighting.sums.total
-        return Assessment(
+        found = Assessment(
             covariance=matrix,
             dof=dof,
             scale=scale if job.family.quadratic and alike else None,
             errors=self._describe(job, kind, dof),
         )
+        return _with_undecided(found, job, fits, by_target)
 
     def _student(self, job: PreparedFit, kind: str, df: np.ndarray) -> np.ndarray | None:
         """The degrees of freedom of Student's t, or None for the normal distribution."""
@@ -156,6 +161,33 @@ class Errors(NamedTuple):
         for batch in job.source.batches() if whole else placement.blocks(job.source, rows):
             block = placement.standardized_block(batch, job.family, regression.scaling)
             yield block, None if self.groups is None else self.groups.of(batch)
+
+
+def _with_undecided(
+    found: Assessment, job: PreparedFit, fits: Fits, by_target: list[Uncertainty]
+) -> Assessment:
+    """With NaN for the coefficients that have no estimate, and all that their contrasts need."""
+    assert found.covariance is not None
+
+    def of_columns(marked: np.ndarray) -> np.ndarray:
+        return undecided.of_coefficients(np.tile(np.append(False, marked), job.family.n_outputs))
+
+    never_compared = of_columns(job.never_compared & (job.sd > 0))
+    spoiling = np.array([np.r_[own.flat + never_compared, own.lost] for own in by_target])
+    # A column of zeros, such as an empty cell of an interaction, is held at 0 with no variance.
+    is_empty = (job.sd == 0) & (np.asarray(job.moments.mean[: len(job.sd)]) == 0)
+    mixtures = spoiling + np.tile(of_columns(is_empty), (2, 1))
+    if not mixtures.any():
+        return found
+    no_estimate = np.asarray(spoiling.any(1))
+    blank = no_estimate[:, :, None] | no_estimate[:, None, :]
+    return found.replace(
+        covariance=np.where(blank, np.nan, found.covariance),
+        solution=np.array(fits.theta[0], float).reshape(job.targets, -1),
+        solution_covariance=found.covariance,
+        undecided=mixtures,
+        undecided_tolerance=np.full(job.targets, undecided.tolerance(job.eps)),
+    )
 
 
 def has_spare_rows(job: PreparedFit) -> bool:

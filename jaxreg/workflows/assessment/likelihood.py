@@ -52,7 +52,20 @@ def scale(job: PreparedFit, found: Misfit, df: np.ndarray) -> np.ndarray:
     weighting = known(job.weighting)
     spare = weighting.observations - df
     mean_weight = weighting.sums.total / weighting.sums.rows if weighting.kind == "sampling" else 1
-    return np.where(spare > 0, found.pearson / mean_weight / spare, np.nan)
+    return np.asarray(found.pearson / mean_weight / np.where(spare > 0, spare, np.nan))
+
+
+def r_squared(job: PreparedFit, found: Misfit) -> np.ndarray:
+    """The share that is explained of the squares of y less any offset.
+
+    As in R's `lm`, the squares are about the mean, or about 0 if there is no intercept.
+    """
+    columns_of_y = slice(job.encoding.features, None)
+    mean_square = np.asarray(job.moments.variance[columns_of_y], float)
+    if not job.options.intercept:
+        mean_square = mean_square + np.asarray(job.moments.mean[columns_of_y], float) ** 2
+    total = mean_square * float(job.moments.weight)
+    return np.asarray(1 - found.deviance / np.where(total > 0, total, np.nan))
 
 
 def maximum(job: PreparedFit, found: Misfit, df: np.ndarray) -> np.ndarray:

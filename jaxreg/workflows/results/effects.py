@@ -1,5 +1,6 @@
 """The prediction across one column, with the others at typical values."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,11 @@ from jaxreg.parameters import documented
 from jaxreg.plots import predictions as plots
 from jaxreg.tables.schema import Column, Schema
 from jaxreg.tables.text import no_such_column, printable
-from jaxreg.workflows.results import mean_limits, summary
+from jaxreg.workflows.results import mean_limits
 from jaxreg.workflows.results.assessment import Table, tail
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.new_rows import NewRows
+from jaxreg.workflows.results.printed_tables import aligned
 from jaxreg.workflows.results.summary import Fitted
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 _POINTS = 101
 _ARRAY_REACH = 2  # sds from the mean. An array's range is not kept, since that would take a pass.
 _ROWS_SHOWN = 30
+_SAME_VARIANCE = 1e-5  # a relative difference that float32's rounding stays within
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -36,6 +39,8 @@ class Effect:
     _discrete: bool
     _ratio_name: str | None
     _level: float
+    _held_fixed: str = ""  # the columns that it interacts with, and their values
+    _reference: str = ""  # the value that its ratios are against
 
     def table(self) -> Table:
         """Columns for `pandas.DataFrame`, with a row for each value, by target or class."""
@@ -52,7 +57,7 @@ class Effect:
             "unpenalized" in figures
         )
         return plots.Curves(
-            name=self.name,
+            name=f"{self.name} at {self._held_fixed}" if self._held_fixed else self.name,
             values=self._values,
             discrete=self._discrete,
             outputs=list(map(str, self._outputs)),
@@ -70,27 +75,51 @@ class Effect:
 
     def __repr__(self) -> str:
         table = self.table()
-        step = -(-len(table["value"]) // _ROWS_SHOWN) if not self._discrete else 1
-        cells = (
-            [
-                f"{v:.4g}" if isinstance(v, float) else printable(v)
-                for v in column[::step][:_ROWS_SHOWN]
-            ]
-            for column in table.values()
-        )
+        step = 1 if self._discrete else math.ceil(len(table["value"]) / _ROWS_SHOWN)
+        cells = (map(_in_words, column[::step][:_ROWS_SHOWN]) for column in table.values())
         rows = [[printable(self.name), *list(table)[1:]], *map(list, zip(*cells, strict=True))]
-        rest = len(table["value"]) + 1 - len(rows)
-        return "\n".join(summary.aligned(rows) + [f"table() has {rest:,} more rows."] * bool(rest))
+        lines = aligned(rows)
+        if rest := len(table["value"]) + 1 - len(rows):
+            lines.append(f"table() has {rest:,} more rows.")
+        if self._held_fixed:
+            lines.append(f"This is the effect at {self._held_fixed}. It differs at other values.")
+        if self._reference:
+            lines.append(f"Ratios are against {self._reference}.")
+        if "unpenalized" in table:
+            lines.append("All limits are those of the fit with no penalty or bounds.")
+        return "\n".join(lines)
+
+
+def _in_words(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else printable(value)
+
+
+def _setting(column: Column, value: float | None) -> str:
+    """As in "sex = female"."""
+    return f"{printable(column.name)} = {_in_words(column.as_given(np.array([value], float))[0])}"
+
+
+def _held_fixed(schema: Schema, varied: Column) -> str:
+    """The typical values of the columns that share a term with this one."""
+    terms = set(schema.terms_of(varied))
+    others = (column for column in schema.columns if column is not varied)
+    partners = (column for column in others if terms.intersection(schema.terms_of(column)))
+    return ", ".join(_setting(column, column.typical) for column in partners)
+
+
+def _array_column(name: str, mean: float, sd: float) -> Column:
+    """A column of zeros and ones is known by its variance, which is mean (1 - mean)."""
+    if sd > 0 and math.isclose(sd**2, mean * (1 - mean), rel_tol=_SAME_VARIANCE):
+        return Column(name, "number", 0, values=[0.0, 1.0], typical=float(round(mean)))
+    reach = _ARRAY_REACH * sd
+    return Column(name, "number", 0, span=[mean - reach, mean + reach], typical=mean)
 
 
 def columns_of(context: Context) -> Schema:
     """Those of the table. An array's are known by their means and sds."""
     schema = context.schema
     if schema is None and context.mean is not None:
-        columns = zip(context.names, context.mean, _ARRAY_REACH * context.sd, strict=True)
-        return Schema(
-            [Column(n, "number", 0, span=[m - r, m + r], typical=m) for n, m, r in columns]
-        )
+        return Schema(list(map(_array_column, context.names, context.mean, context.sd)))
     if schema is None or any(column.typical is None for column in schema.columns):
         raise ValueError(
             "This model is from an older file, which lacks the columns' ranges and commonest "
@@ -112,13 +141,14 @@ def by_size(model: Fitted, schema: Schema) -> list[str]:
 
 
 def _ratios(
-    model: Fitted, rows: NewRows, eta: np.ndarray, level: float | None
+    model: Fitted, rows: NewRows, eta: np.ndarray, reference: int, level: float | None
 ) -> dict[str, np.ndarray]:
-    """Against the last row, which is the typical one."""
-    found = {"ratio": eta - eta[-1]}
+    """Against the row at that place."""
+    found = {"ratio": eta - eta[reference]}
     if level is not None:
-        band, typical = mean_limits.Band.of(model, level), rows.dense(slice(-1, None))
-        parts = [band.at(rows.dense(part) - typical) for part in mean_limits.blocks(model, rows)]
+        band = mean_limits.Band.of(model, level)
+        base = rows.dense(slice(reference, reference + 1))
+        parts = [band.at(rows.dense(part) - base) for part in mean_limits.blocks(model, rows)]
         change, variance = np.concatenate(parts, 1)
         reach = band.reach * variance**0.5
         found |= {"ratio_lower": change - reach, "ratio_upper": change + reach}
@@ -126,33 +156,51 @@ def _ratios(
         return {key: np.exp(logs) for key, logs in found.items()}
 
 
+def _limits(model: Fitted, rows: NewRows, level: float) -> dict[str, np.ndarray]:
+    if mean_limits.lack_of_covariance(model):
+        return {}
+    lower, middle, upper = mean_limits.of_mean(model, rows, level)
+    limits = {"lower": lower, "upper": upper}
+    return limits if model._assessment.unpenalized is None else {"unpenalized": middle} | limits
+
+
+def _reference(limits: dict[str, np.ndarray], typical: int) -> int:
+    """The typical row, unless it has no estimate and another has, as when it has no events."""
+    if not limits:
+        return typical
+    has_estimate = ~np.isnan(limits["lower"]).any(1)
+    if has_estimate[typical] or not has_estimate.any():
+        return typical
+    return int(has_estimate.argmax())
+
+
 def effect(model: Fitted, schema: Schema, name: str, level: float) -> Effect:
     """`schema` is from `columns_of`."""
-    context, _ = model._context, tail(level)
+    tail(level)
+    context = model._context
     if (column := next((each for each in schema.columns if each.name == name), None)) is None:
         raise no_such_column(name, [each.name for each in schema.columns])
-    values = column.grid(_POINTS)
-    matrix: np.ndarray | csr_array = schema.along(column, np.r_[values, column.typical])
+    grid = column.grid(_POINTS)
+    values = np.r_[grid, column.typical]
+    matrix: np.ndarray | csr_array = schema.along(column, values)
     rows = NewRows(matrix=matrix, corrections=[], axes=matrix.shape[:1], offset=None)
     eta = rows.predictors(context.centred(model.theta[None]))[0]
-    figures, banded = (
-        {"prediction": np.asarray(context.means(eta))},
-        not mean_limits.lack_of_covariance(model),
-    )
-    if banded:
-        lower, middle, upper = mean_limits.of_mean(model, rows, level)
-        figures |= {} if model._assessment.unpenalized is None else {"unpenalized": middle}
-        figures |= {"lower": lower, "upper": upper}
-    if context.family.ratio_name is not None:
-        figures |= _ratios(model, rows, eta, level if banded else None)
+    limits = _limits(model, rows, level)
+    figures = {"prediction": np.asarray(context.means(eta))} | limits
+    reference = _reference(limits, typical=len(grid))
+    has_ratios = context.family.ratio_name is not None
+    if has_ratios:
+        figures |= _ratios(model, rows, eta, reference, level if limits else None)
     many = "class" if context.family.n_outputs > 1 else "target"
     return Effect(
         name=name,
-        _values=column.as_given(values),
-        _figures={key: figure[:-1] for key, figure in figures.items()},
+        _values=column.as_given(grid),
+        _figures={key: figure[: len(grid)] for key, figure in figures.items()},
         _outputs=context.outputs(model.theta),
         _output_kind=many if model.theta.ndim > 1 else None,
         _discrete=column.discrete,
         _ratio_name=context.family.ratio_name,
         _level=level,
+        _held_fixed=_held_fixed(schema, column),
+        _reference=_setting(column, values[reference]) if has_ratios else "",
     )

@@ -8,6 +8,7 @@ from scipy.special import expit, logsumexp, softmax, stdtrit
 
 from jaxreg.wording import either
 from jaxreg.workflows.results.assessment import tail
+from jaxreg.workflows.results.estimate import Estimate
 from jaxreg.workflows.results.new_rows import NewRows
 from jaxreg.workflows.results.summary import Fitted
 
@@ -20,7 +21,7 @@ def lack_of_covariance(model: Fitted) -> str:
     if found.covariance is None:
         cure = either("covariance='model' or 'sandwich'", "--errors")
         return f"Limits for the mean need a covariance. Fit the model again with {cure}."
-    if not np.isfinite(found.covariance).any():
+    if not found.has_errors:
         return "This model has no standard errors: see its summary. Fit it with fewer columns."
     if found.unpenalized is None and np.any(model.lam):
         return (
@@ -31,38 +32,27 @@ def lack_of_covariance(model: Fitted) -> str:
 
 
 class Band(NamedTuple):
-    """The unpenalized estimate and its covariance, with a first axis of targets."""
+    """The unpenalized estimate, and how far its limits reach."""
 
-    theta: np.ndarray  # (targets, classes, n + 1)
-    covariance: np.ndarray  # with 0 where it is not known
-    unknown: np.ndarray  # (targets, n + 1)
-    reach: np.ndarray  # the half-width, in standard errors
+    estimate: Estimate
+    reach: np.ndarray  # each target's half-width, in standard errors
 
     @classmethod
     def of(cls, model: Fitted, level: float) -> Self:
         if lack := lack_of_covariance(model):
             raise ValueError(lack)
-        found, shape = model._assessment, (-1, model._context.family.n_outputs, len(model.theta))
-        theta = (model.theta.T if found.unpenalized is None else found.unpenalized).reshape(shape)
-        covariance = np.reshape(np.asarray(found.covariance), (len(theta), theta[0].size, -1))
-        unknown = np.isnan(covariance.diagonal(0, 1, 2)).reshape(theta.shape).any(1)
-        dof = np.broadcast_to(np.inf if found.dof is None else found.dof, len(theta))
-        return cls(
-            theta=np.nan_to_num(theta),
-            covariance=np.nan_to_num(covariance),
-            unknown=np.asarray(unknown),
-            reach=-stdtrit(dof, tail(level)),
-        )
+        estimate = Estimate.of(model.theta, model._assessment, model._context.family.n_outputs)
+        return cls(estimate=estimate, reach=-stdtrit(estimate.dof, tail(level)))
 
     def at(self, z: np.ndarray, offset: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
         """eta and its variance, (rows, targets or classes), for rows with the intercept's column.
 
         With many classes they are of each one's log-odds against the rest, by the delta method.
-        Both are NaN for a row that needs a coefficient with no estimate.
+        Both are NaN for a row whose eta is not estimable.
         """
-        targets, classes, size = self.theta.shape
-        eta = z @ self.theta.reshape(-1, size).T + offset
-        products = z @ self.covariance.reshape(targets, classes, size, -1)
+        targets, classes, size = self.estimate.theta.shape
+        eta = z @ self.estimate.theta.reshape(-1, size).T + offset
+        products = z @ self.estimate.covariance.reshape(targets, classes, size, -1)
         products = products.reshape(targets, classes, len(z), classes, size)
         among = np.einsum("taibj,ij->itab", products, z)
         if classes > 1:
@@ -71,7 +61,7 @@ class Band(NamedTuple):
             variance = (slopes @ among[:, 0] * slopes).sum(-1)
         else:
             variance = among[..., 0, 0]
-        mark = np.where(abs(z) @ self.unknown.T > 0, np.nan, 1)
+        mark = np.where(self.estimate.is_estimable(z).all(-1), 1, np.nan)
         return eta * mark, variance.clip(0) * mark
 
 

@@ -21,8 +21,9 @@ from jaxreg.tables.text import replacing
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
 from jaxreg.workflows.results import archive, curves, effects, intervals, scoring, summary
 from jaxreg.workflows.results.archive import Contents, Header
-from jaxreg.workflows.results.assessment import Assessment, Table, named_rows, tail, wald_columns
+from jaxreg.workflows.results.assessment import Assessment, Table
 from jaxreg.workflows.results.bands import Bands
+from jaxreg.workflows.results.coefficients import Coefficients
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.effects import Effect
 from jaxreg.workflows.results.intervals import Interval
@@ -112,11 +113,9 @@ class Model:
 
         With a covariance there are also se, z, p, and the interval from lower to upper. Under
         a penalty they are those of the column unpenalized, so that they hold for the true value.
+        A category's rows are then contrasts with the level in the column base, in coef too.
         """
-        table, _ = named_rows(self._context, self.theta), tail(level)
-        if self.covariance is None:
-            return table
-        return table | wald_columns(table["coef"], self._assessment, level)
+        return Coefficients(self._context, self.theta, self._assessment).table(level)
 
     def _predictor(self, X: Features, offset: PerRow, exposure: PerRow = None) -> Array:
         return self._context.predictors(self.theta[None], X, offset, exposure)[0, ...]
