@@ -96,7 +96,7 @@ class Metric(NamedTuple):
 
 
 def _deviance(family: BaseFamily, eta: Array, y: Array) -> Array:
-    return 2 * family.loss(family.capped(eta), y)
+    return family.held_out_deviance(eta, y)
 
 
 def _absolute_error(family: BaseFamily, eta: Array, y: Array) -> Array:

@@ -178,6 +178,10 @@ class BaseFamily:
         """A held-out row's eta, kept from where its score would overflow."""
         return eta
 
+    def held_out_deviance(self, eta: Array, y: Array) -> Array:
+        """A row's score, by which models of the same y are compared."""
+        return 2 * self.loss(self.capped(eta), y)
+
     def unit(self, sd: Array) -> Array:
         """A change in eta that counts as large, given the sd of y."""
         return namespace(sd).ones_like(sd)

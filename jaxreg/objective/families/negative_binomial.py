@@ -1,12 +1,13 @@
 """Counts that vary more than Poisson's."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
-from scipy.special import betaln, digamma, polygamma, xlogy
+from scipy.special import betaln, digamma, gammaln, polygamma, xlogy
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families.base import (
@@ -17,6 +18,22 @@ from jaxreg.objective.families.base import (
     capped_exponent,
 )
 from jaxreg.parameters import documented
+
+# From here on, four terms of Stirling's series are right to 1e-13.
+_SERIES_START = 15.0
+
+
+def _stirling_error(x: Array) -> Array:
+    """log gamma(x) less Stirling's approximation. For a large x the difference would cancel."""
+    xp = namespace(x)
+    is_large = x > _SERIES_START
+    inverse = 1 / xp.where(is_large, x, _SERIES_START)
+    series = inverse / 12 - inverse**3 / 360 + inverse**5 / 1260 - inverse**7 / 1680
+
+    small = xp.where(is_large, _SERIES_START, x)
+    log_gamma = gammaln(small) if xp is np else jax.lax.lgamma(small)
+    approximation = (small - 0.5) * xp.log(small) - small + math.log(2 * math.pi) / 2
+    return xp.where(is_large, series, log_gamma - approximation)
 
 
 @documented(
@@ -87,6 +104,19 @@ class NegativeBinomial(BaseFamily):
 
     def capped(self, eta: Array) -> Array:
         return capped_exponent(eta)
+
+    def held_out_deviance(self, eta: Array, y: Array) -> Array:
+        """-2 log-likelihood, measured from Poisson's saturated model.
+
+        The family's own saturated model gets worse as the dispersion grows, so a deviance that is
+        measured from it would favour the model that explains least.
+        """
+        alpha = namespace(eta, y).asarray(self._alpha, eta.dtype)
+        size = 1 / alpha
+        # The log-likelihood by which that saturated model falls short of Poisson's.
+        shortfall = namespace(alpha).log1p(alpha * y) / 2
+        shortfall += _stirling_error(size) - _stirling_error(size + y)
+        return super().held_out_deviance(eta, y) + 2 * shortfall
 
     def link(self, mean: Array) -> Array:
         return namespace(mean).log(mean)
