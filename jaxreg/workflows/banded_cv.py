@@ -8,9 +8,8 @@ from jaxreg.workflows.assessment.errors import Errors
 from jaxreg.workflows.fit import as_model, at_one_lam
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.model import CrossValidation, Model
-from jaxreg.workflows.selection import choice, residuals, scores
+from jaxreg.workflows.selection import choice, deciding_row, out_of_fold, residuals, scores
 from jaxreg.workflows.selection.band_search import search
-from jaxreg.workflows.selection.out_of_fold import out_of_fold
 from jaxreg.workflows.selection.scores import Score
 from jaxreg.workflows.selection.trials import Trial, Validation, targets_at_once
 
@@ -37,6 +36,13 @@ def _at(score: Score, places: np.ndarray) -> Score:
     return score._replace(mean=mean, se=se, theta=None)
 
 
+def _predictions(validation: Validation, trial: Trial, chosen: PreparedFit) -> np.ndarray:
+    """At the groups' lams, where the trial's fits at a single lam are of no use."""
+    by_fold = [score._replace(theta=None, ridge=None) for score in trial.by_fold]
+    at_bands = trial._replace(job=chosen, lams=chosen.band_scale, fits=None, by_fold=by_fold)
+    return out_of_fold.predictions(validation, at_bands, np.zeros(1, int))
+
+
 def banded_model(
     validation: Validation, trial: Trial, rule: str, errors: Errors | None, predict: bool
 ) -> Model:
@@ -45,13 +51,14 @@ def banded_model(
     places = np.array(choice.choices(trial.lams, trial.loss, trial.se.reshape(trial.loss.shape)))[
         ::-1
     ]
+    deciding_row.warn_of_any(validation, trial, places[1])
     found = _searched(validation, job, trial.lams[places[1]])
     lams = np.array([*np.broadcast_to(trial.lams[places][..., None], (2, *found.shape)), found])
     pairs = zip(trial.by_fold, validation.by_fold(job.at_bands(found), np.ones(1)), strict=True)
     by_fold = [scores.joined([_at(single, places), own], 0) for single, own in pairs]
-    mean, se = scores.pooled(by_fold, per_target)
+    mean, se = validation.pooled(by_fold)
     sign = -1 if validation.metric.larger_is_better else 1
-    loss = (sign * mean).reshape(len(lams), -1)
+    loss = validation.as_loss(mean)
     best, simple = (
         lams[at, np.arange(len(at))]
         for at in choice.choices(_SIMPLICITY, loss, se.reshape(loss.shape))
@@ -73,8 +80,8 @@ def banded_model(
     model.cv = CrossValidation(
         lams=as_given(lams), mean=mean, se=se, lam_min=as_given(best), lam_1se=as_given(simple),
         metric=validation.metric.name, method=validation.method(job), path=None,
-        by_penalty=np.array([sign * np.nanmin(loss, 0).mean()]),
+        by_penalty=np.array([sign * np.nanmin(loss, 0).mean(where=validation.scored)]),
         scores=validation.fold_scores(by_fold), _bands=model._bands,
-        predictions=out_of_fold(validation, chosen, chosen.band_scale) if predict else None,
+        predictions=_predictions(validation, trial, chosen) if predict else None,
     )  # fmt: skip
     return model

@@ -13,7 +13,7 @@ from jaxreg.objective.penalties import Banded, BasePenalty, as_penalty
 from jaxreg.parameters import documented
 from jaxreg.paths.fits import Fits
 from jaxreg.wording import option
-from jaxreg.workflows import dispersion
+from jaxreg.workflows import dispersion, robust_scale
 from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.assessment.errors import Errors
 from jaxreg.workflows.banded_cv import banded_model
@@ -24,10 +24,17 @@ from jaxreg.workflows.fit import as_path
 from jaxreg.workflows.preparation import prepared, with_penalty
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.results.model import CrossValidation, Model
-from jaxreg.workflows.selection import band_search, by_target, choice, residuals
+from jaxreg.workflows.selection import (
+    band_search,
+    by_target,
+    choice,
+    deciding_row,
+    out_of_fold,
+    quiet_targets,
+    residuals,
+)
 from jaxreg.workflows.selection.grid import POINTS
 from jaxreg.workflows.selection.metrics import MetricRule, as_metric
-from jaxreg.workflows.selection.out_of_fold import out_of_fold
 from jaxreg.workflows.selection.splits import SplitRule, make_splits
 from jaxreg.workflows.selection.trials import Trial, Validation
 
@@ -62,7 +69,7 @@ def _best_trial(validation: Validation, job: PreparedFit, lams: np.ndarray | Non
 def _contest(
     validation: Validation, jobs: list[PreparedFit], lams: np.ndarray | None
 ) -> list[Trial]:
-    """Each penalty's best. Deviances compare only at one dispersion, so the first sets it."""
+    """Each penalty's best. The first finds an unknown dispersion, and the others share it."""
     trials = [_best_trial(validation, jobs[0], lams)]
     for job in jobs[1:]:
         known = job.with_family(trials[0].job.family) if dispersion.is_unknown(job) else job
@@ -75,18 +82,21 @@ def _result(
 ) -> Model:
     """The model of the best penalty, or with `per_target` of each target's best."""
     sign, model_of = -1 if validation.metric.larger_is_better else 1, partial(_model, validation)
+    scored = validation.scored
     if validation.per_target and len(trials) > 1:
         least = np.array([trial.least_by_target for trial in trials])
         winners = least.argmin(0)
         models = {
-            at: model_of(trials[at], rule, errors, predict, targets=winners == at)
+            at: model_of(trials[at], rule, errors, predict, targets=(winners == at) & scored)
             for at in np.unique(winners).tolist()
         }
-        return by_target.merged(models, winners, sign * least, worst=sign * np.inf)
+        by_penalty = np.where(validation.quiet, np.nan, sign * least)
+        return by_target.merged(models, winners, by_penalty, worst=sign * np.inf)
     winner = int(np.argmin([trial.least for trial in trials]))
-    model = model_of(trials[winner], rule, errors, predict, targets=True)
+    model = model_of(trials[winner], rule, errors, predict, targets=scored)
     assert model.cv is not None
-    model.cv.penalty, model.cv.by_penalty = winner, sign * np.array([t.least for t in trials])
+    model.cv.penalty = winner
+    model.cv.by_penalty = sign * np.mean([t.least_by_target for t in trials], 1, where=scored)
     if len(trials) > 1:
         chosen = as_penalty(trials[winner].job.options.penalty)
         model._context.notes["chosen"] = repr(chosen)[:_LONGEST_NOTE]
@@ -122,12 +132,13 @@ def _model(
         lams=lams.copy(), mean=trial.mean, se=trial.se, lam_min=lam_min, lam_1se=lam_1se,
         metric=validation.metric.name, method=validation.method(job), path=path,
         blend=trial.blend, scores=validation.fold_scores(trial.by_fold),
-        predictions=out_of_fold(validation, job, lams[chosen], trial.blend) if predict else None,
+        predictions=out_of_fold.predictions(validation, trial, chosen) if predict else None,
     )  # fmt: skip
     held_out = residuals.summarized(validation, trial, chosen, insist=predict)
     model._assessment = assess(final, model, found, errors).replace(**held_out)
     theta = model.theta.reshape(len(model.theta), -1).T
     picks = [lams[best], lams[chosen]]
+    deciding_row.warn_of_any(validation, trial, best)
     choice.warn_at_edge(job, validation.metric, lams, picks, theta, loss, targets)
     return model
 
@@ -203,10 +214,18 @@ def fit_cv(
             cv if np.isscalar(cv) else None, groups is None, rule, callable(metric) or metric,
             per_target, seed, relax, scale_lam, len(penalties), predictions, covariance,
         ))  # fmt: skip
+        metric = robust_scale.comparable(metric, job.notes)
+        measure = as_metric(metric, job.family, job.encoding.classes)
+        splits = None if loo else make_splits(job, cv, seed)
+        if measure.name == "auc" and splits is not None:
+            quiet_targets.check_held_out_classes(job, splits)
+        quiet = quiet_targets.marked(job, splits)
+        job.has_quiet_targets = bool(quiet.any())
         jobs = [job, *(with_penalty(job, other, standardize) for other in penalties[1:])]
         validation = Validation(
-            metric=as_metric(metric, job.family, job.encoding.classes),
-            splits=None if loo else make_splits(job, cv, seed),
+            metric=measure,
+            splits=splits,
+            quiet=quiet,
             per_target=per_target,
             relax=relax,
             scale_lam=scale_lam,

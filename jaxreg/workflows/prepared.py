@@ -81,6 +81,7 @@ class PreparedFit:
     never_compared: np.ndarray | bool = False  # or whether Cox's risk sets say nothing of it
     bands: Grouping | None = None  # under `Banded`
     band_lams: np.ndarray | None = None  # see `at_bands`
+    has_quiet_targets: bool = False  # whether some fold has no finite fit for one of many targets
 
     @property
     def family(self) -> BaseFamily:
@@ -130,33 +131,52 @@ class PreparedFit:
             self._check_means(np.asarray(moments.mean[n:]))
         return moments
 
+    def target_name(self, target: int) -> str:
+        """As the subject of a message."""
+        if self.targets == 1:
+            return argument("y")
+        names = self.notes.get("target")
+        if isinstance(names, list):
+            return f"The target {names[target]!r}"
+        return f"Column {target} of y"
+
     def _check_means(self, mean: np.ndarray) -> None:
         """A mean of y at the edge of its range has no finite intercept."""
-        classes = self.encoding.classes
         if self.family.couples_rows and (mean <= 0).any():
             raise NoFiniteFit(
                 "There are no events to learn from: every time is censored. The event must be 1 in "
                 "some rows, and in some of each training fold."
             )
-        if classes is None and (mean <= 0).any() and self.options.intercept:
+        if self.encoding.classes is not None:
+            self._check_classes(self.encoding.classes, mean)
+        elif (mean <= 0).any() and self.options.intercept:
             raise NoFiniteFit(
-                f"{argument('y')} is all zero, so the {self.family.name} family has no finite fit. "
-                "It needs at least one count above 0."
+                f"{self.target_name(int(mean.argmin()))} is all zero, so the {self.family.name} "
+                "family has no finite fit. It needs at least one count above 0."
             )
-        if classes is not None and ((mean <= 0) | (mean >= 1)).any():
-            absent = classes[mean.argmin() if self.family.n_outputs > 1 else int(mean.min() <= 0)]
-            raise NoFiniteFit(
-                f"The class {absent.item()!r} has no rows to train on. Each target and each "
-                "training fold needs more than one class: "
-                "use other folds, or merge or drop the class."
-            )
+
+    def _check_classes(self, classes: np.ndarray, shares: np.ndarray) -> None:
+        at_edge = (shares <= 0) | (shares >= 1)
+        if not at_edge.any():
+            return
+        first = int(at_edge.argmax())
+        place = shares.argmin() if self.family.n_outputs > 1 else int(shares[first] <= 0)
+        absent = classes[place].item()
+        cause = f"The class {absent!r} has no rows to train on."
+        if self.targets > 1:
+            cause = f"{self.target_name(first)} has no rows of the class {absent!r}."
+        raise NoFiniteFit(
+            f"{cause} Each target and each training fold needs more than one class: "
+            "use other folds, or merge or drop the class."
+        )
 
     def reweighted(self, source: Source, moments: Moments | None = None) -> "PreparedFit":
         """The fit with other weights on the same rows. X is neither copied nor sent again."""
         old, new = self.source.resident, source.resident
         if new is not None and self.family.couples_rows:  # its risk sets hold only the rows in use
             source = Source.of(new := new.pick(np.flatnonzero(new.weights)))
-        shared = old is not None and new is not None and new.X is old.X and not self.plan.streamed
+        same_rows = old is not None and new is not None and new.X is old.X and new.y is old.y
+        shared = same_rows and not self.plan.streamed
         parent, whole = self if shared else None, self.whole or self
         fit = replace(self, source=source, scored_only=True, parent=parent, whole=whole)
         if moments is not None:

@@ -7,10 +7,11 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from scipy import stats
 from sklearn import metrics
 
 import jaxreg
-from tests.reference import problem
+from tests.reference import overdispersed, problem
 from tests.using.tables import policies
 
 TRAIN, TEST = policies(), policies(300, seed=1)
@@ -106,3 +107,49 @@ def test_a_bad_exposure_is_refused():
         jaxreg.fit(TRAIN, "claims", exposure="years")
     with pytest.raises(ValueError, match="Leave out exposure="):
         jaxreg.fit(TRAIN, formula="claims ~ age").predict(TEST, exposure="years")
+
+
+@pytest.mark.parametrize("dispersion", [1e-4, 0.08, 5.0])
+def test_a_negative_binomials_score_is_measured_from_poissons_saturated_model(dispersion):
+    X, y = overdispersed()
+    model = jaxreg.fit(X[:300], y[:300], family=jaxreg.NegativeBinomial(dispersion))
+    X, y = X[300:], y[300:]
+    own = stats.nbinom.logpmf(y, 1 / dispersion, 1 / (1 + dispersion * model.predict(X)))
+    assert_allclose(model.score(X, y), 2 * np.mean(stats.poisson.logpmf(y, y) - own), rtol=1e-9)
+
+
+def test_held_out_scores_rank_counts_models_of_any_dispersion():
+    X, y = overdispersed()
+    true, noise, poisson = (
+        jaxreg.fit_cv(columns, y, [1], family=family).cv.mean[0]
+        for columns, family in (
+            (X[:, :2], "negative_binomial"),
+            (X[:, 2:], "negative_binomial"),
+            (X[:, :2], "poisson"),
+        )
+    )
+    assert true < 0.9 * min(noise, poisson)
+
+
+@pytest.mark.slow
+def test_a_traced_dispersion_scores_as_in_fit_cv_and_keeps_its_digits_in_float32():
+    X, y = overdispersed(m=100)
+    single = X.astype(np.float32), y.astype(np.float32), np.ones(1, np.float32)
+    for dispersion, family in ((0.5, jaxreg.NegativeBinomial(0.5)), (1e-7, "poisson")):
+        scores = jaxreg.cross_validate(*single, family=jaxreg.NegativeBinomial(dispersion))
+        assert_allclose(scores.mean, jaxreg.fit_cv(X, y, [1], family=family).cv.mean, rtol=1e-3)
+
+
+def overfitted_huber():
+    """Columns of noise shrink the training errors, and so delta. Some of y is far off."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2060, 19))
+    return X, X[:, 0] + rng.normal(size=2060) + 100 * (np.arange(2060) % 30 == 0)
+
+
+def test_an_estimated_delta_does_not_enter_the_held_out_score():
+    X, y = (part[:60] for part in overfitted_huber())
+    cv = jaxreg.fit_cv(X, y, [1], family=jaxreg.Huber(), predictions=True).cv
+    assert cv.metric == "mae"
+    assert_allclose(cv.mean, metrics.mean_absolute_error(y, cv.predictions), rtol=1e-5)
+    assert jaxreg.fit_cv(X, y, [1], family=jaxreg.Huber(1.0)).cv.metric == "deviance"

@@ -15,8 +15,9 @@ def choices(lams: np.ndarray, loss: np.ndarray, se: np.ndarray) -> tuple[np.ndar
     """For each column, the index of the best lam, and of the largest within one se of it."""
     if not np.isfinite(loss).any(0).all():
         raise ValueError(
-            f"No lam has a finite held-out score. Check the metric; with {option('cv', 'loo')}, "
-            "use a number of folds instead."
+            "No lam has a finite held-out score. If the folds' fits did not converge, raise the "
+            f"lams or {option('max_steps')}. Otherwise check the metric; with "
+            f"{option('cv', 'loo')}, use a number of folds instead."
         )
     order, column = np.argsort(-lams, kind="stable"), np.arange(loss.shape[1])
     loss, se = np.where(np.isfinite(loss), loss, np.inf)[order], np.nan_to_num(se)[order]

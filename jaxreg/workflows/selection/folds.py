@@ -1,6 +1,5 @@
 """Fit and score each fold. Least squares shares one pass over the rows between all of them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,9 +22,10 @@ from jaxreg.paths.reweighted import Reweighted
 from jaxreg.workflows.data import cluster, placement
 from jaxreg.workflows.data.inputs import Batch, is_sparse
 from jaxreg.workflows.data.sources import Source
-from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection.scores import Score, Scorer, joined
-from jaxreg.workflows.selection.splits import Pairs, Partition
+from jaxreg.workflows.prepared import NoFiniteFit, PreparedFit
+from jaxreg.workflows.selection import quiet_targets, relearning
+from jaxreg.workflows.selection.scores import Score, Scorer, is_unsettled, joined
+from jaxreg.workflows.selection.splits import Pairs, Partition, has_rows, side
 
 # The most coefficients that are held at once while scoring.
 COEFFICIENTS_AT_ONCE = 2**23
@@ -34,6 +34,11 @@ _ROWS_AT_ONCE = 8192
 _RISKS_AT_ONCE = 2**18
 _FOLDS_TOGETHER = 11
 ALL_ROWS = -1
+
+
+def shares_x(job: PreparedFit) -> bool:
+    """Whether every fold has the X of the fit to all the rows."""
+    return not (job.has_gaps or relearning.learns_from_rows(job))
 
 
 def _moments_by_blocks(job: PreparedFit, splits: Partition) -> dict[int, Moments]:
@@ -63,7 +68,7 @@ def _moments_on_device(job: PreparedFit, splits: Partition) -> dict[int, Moments
 def fold_moments(job: PreparedFit, splits: Partition | Pairs) -> dict[int, Moments] | None:
     """Each fold's held-out moments where they can serve. Their sum becomes the job's."""
     room = splits.folds * job.encoding.features**2 <= 2**27
-    if not (isinstance(splits, Partition) and job.plan.gram and room) or job.has_gaps:
+    if not (isinstance(splits, Partition) and job.plan.gram and room) or not shares_x(job):
         return None
     in_blocks = job.plan.place == "host" or job.plan.streamed
     parts = (_moments_by_blocks if in_blocks else _moments_on_device)(job, splits)
@@ -99,17 +104,29 @@ def refilled(job: PreparedFit, train: Source, test: Source) -> tuple[Source, Sou
     return train.map(refill), test.map(refill)
 
 
+def _with_own_features(
+    job: PreparedFit, fold: int, train: Source, test: Source
+) -> tuple[Source, Source]:
+    """Both with all that is learned from rows, such as knots, learned from the training rows."""
+    if job.has_gaps:
+        return refilled(job, train, test)
+    if not relearning.learns_from_rows(job):
+        return train, test
+    try:
+        return relearning.relearned(job, train, test)
+    except ValueError as error:
+        raise ValueError(
+            f"Each fold learns the formula from its own training rows, and fold {fold} cannot. "
+            f"Use other folds, or a transform that suits those rows. {error}"
+        ) from error
+
+
 def sides(job: PreparedFit, splits: Partition | Pairs, fold: int) -> tuple[Source, Source]:
-    """The fold's training and held-out rows, both as weights on all the rows."""
-
-    def side(train: bool) -> Source:
-        def batches() -> Iterator[Batch]:
-            for batch, counts in splits.counts(job.source.batches(), fold, train):
-                yield batch._replace(weights=(batch.weights * counts).astype(batch.weights.dtype))
-
-        return Source(batches) if job.source.resident is None else Source.of(next(batches()))
-
-    return refilled(job, side(True), side(False)) if job.has_gaps else (side(True), side(False))
+    """The fold's training and held-out rows, as `fit` on the former would read them."""
+    train = side(job.source, splits, fold, train=True)
+    test = side(job.source, splits, fold, train=False)
+    train, test = _with_own_features(job, fold, train, test)
+    return quiet_targets.near_their_limits(job, train), test
 
 
 def _on_rows(job: PreparedFit, theta: np.ndarray, test: Source, metric: Metric) -> Score:
@@ -173,8 +190,8 @@ class Folds:
         """On a small table: the fits that succeed side by side, by fold or as ALL_ROWS."""
         job, (negated, back) = self.job, np.unique(-self.lams, return_inverse=True)
         batch = Reweighted(job.regression(path=True), job.standardized, -negated)
-        plain = not (self.relax or job.has_gaps or job.plan.gram or job.plan.compress)
-        plain &= not job.has_own_bands
+        plain = shares_x(job) and not (self.relax or job.plan.gram or job.plan.compress)
+        plain &= not (job.has_own_bands or job.has_quiet_targets)
         # Unpenalized columns need the checks of a single fit.
         if not (plain and job.penalty.penalized.all() and negated.all() and batch.can_serve):
             return {}
@@ -197,7 +214,12 @@ class Folds:
         return own / weights * (weights.sum() / own.sum() if self.scale_lam and own.any() else 1)
 
     def scores(self) -> list[Score]:
-        scores = [self._score(fold) for fold in range(self.splits.folds)]
+        scores = []
+        for fold in range(self.splits.folds):
+            try:
+                scores.append(self._score(fold))
+            except NoFiniteFit as error:
+                raise NoFiniteFit(f"In the training rows of fold {fold}: {error}") from None
         found = [own._replace(fold=at) for at, own in enumerate(scores) if own and own.weight]
         if not found:
             raise ValueError(
@@ -210,13 +232,8 @@ class Folds:
         if parts is not None and (fold not in parts or len(parts) < 2):
             return None
         train, test = sides(job, self.splits, fold)
-        if test.resident is not None and train.resident is not None:
-            if not cluster.total(job.mesh, train.resident.weights.sum()):
-                raise ValueError(
-                    f"Fold {fold} has no training rows of positive weight. Use other folds."
-                )
-            if not cluster.total(job.mesh, test.resident.weights.sum()):
-                return None
+        if parts is None and not has_rows(job, test):
+            return None
         if fold in self.together:
             theta = self.together[fold].theta
             return self._keeping(theta, _on_rows(job, theta, test, self.metric))
@@ -261,16 +278,23 @@ class Folds:
         size = max(COEFFICIENTS_AT_ONCE // (job.targets * job.plan.shape.coefficients), 1)
         for start in range(0, len(self.lams), size):
             lams = self._lams(trained)[start : start + size, None]
-            theta = trained.solve(lams, path=True, where=" in a cross-validation fold").theta
+            fits = trained.solve(lams, path=True, where=" in a cross-validation fold")
+            theta = fits.theta
+            unsettled = is_unsettled(job, fits)
             if self.relax:
                 theta = relaxed.blended(theta, relaxed.refits(trained.regression(), theta))
-            if held is not None:
-                found = held_out.of_fits(theta, held, trained.eps)
-                if self._is_accurate(found):
-                    scores.append(self._keeping(theta, Score.of(self.metric, found.moments)))
-                    continue
-            if job.family.couples_rows and self.metric is DEVIANCE:
-                scores.append(_partial_deviance(job, theta, trained.source, test))
-            else:
-                scores.append(self._keeping(theta, _on_rows(job, theta, test, self.metric)))
+                unsettled = unsettled.repeat(len(relaxed.BLENDS), 0)
+            scores.append(self._of_fits(theta, trained, test, held).without(unsettled))
         return joined(scores, 0)
+
+    def _of_fits(
+        self, theta: np.ndarray, trained: PreparedFit, test: Source, held: Moments | None
+    ) -> Score:
+        job = self.job
+        if held is not None:
+            found = held_out.of_fits(theta, held, trained.eps)
+            if self._is_accurate(found):
+                return self._keeping(theta, Score.of(self.metric, found.moments))
+        if job.family.couples_rows and self.metric is DEVIANCE:
+            return _partial_deviance(job, theta, trained.source, test)
+        return self._keeping(theta, _on_rows(job, theta, test, self.metric))

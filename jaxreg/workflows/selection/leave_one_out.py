@@ -16,15 +16,17 @@ from jaxreg.design.predictor import predictor
 from jaxreg.inference.leverage import OneStep, RidgeSmoother, check_size
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.objective.leverage import FEW_ROWS, trusted_leverage
+from jaxreg.paths.fits import Fits
 from jaxreg.paths.optimum import optimum
 from jaxreg.paths.progress import listener, uncounted
 from jaxreg.paths.regression import Regression
-from jaxreg.wording import option
+from jaxreg.wording import option, row
 from jaxreg.workflows.data import cluster, placement
 from jaxreg.workflows.data.inputs import Batch
 from jaxreg.workflows.data.sources import Source
-from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection.scores import Score, Scorer
+from jaxreg.workflows.prepared import NoFiniteFit, PreparedFit
+from jaxreg.workflows.selection import quiet_targets
+from jaxreg.workflows.selection.scores import Score, Scorer, is_unsettled
 
 _MOST_REFITS = FEW_ROWS  # rows, at one lam
 _LAMS_AT_ONCE = 8  # refits end with the stretch that passes the best score
@@ -49,16 +51,19 @@ def _ridge(regression: Regression, source: Source, lams: np.ndarray, scorer: Sco
 
 def _refitted(
     fit: PreparedFit, owner: int, position: int, lams: np.ndarray, warm_start: np.ndarray | None
-) -> np.ndarray:
-    """theta at each lam, without the row at that position in the process `owner`."""
+) -> Fits:
+    """The fit at each lam, without the row at that position in the process `owner`."""
     here = position if cluster.process(fit.mesh) == owner else -1
 
     def without_row(batch: Batch) -> Batch:
         return batch._replace(weights=batch.weights * (batch.position != here))
 
-    others = fit.reweighted(fit.source.map(without_row))
-    fits = others.optima(lams[:, None], path=True, warm_start=warm_start)
-    return others.reported(fits, lams[:, None], " with a row left out").theta
+    others = fit.reweighted(quiet_targets.near_their_limits(fit, fit.source.map(without_row)))
+    try:
+        fits = others.optima(lams[:, None], path=True, warm_start=warm_start)
+    except NoFiniteFit as error:
+        raise NoFiniteFit(f"With {row(position)} left out: {error}") from None
+    return others.reported(fits, lams[:, None], " with a row left out")
 
 
 class _Doubtful(NamedTuple):
@@ -93,8 +98,12 @@ def _score_by_refits(
     theta: np.ndarray | None,
     doubtful: list[_Doubtful],
     scorers: dict[tuple[int, int], Scorer],
-) -> None:
-    """Each row's lams are one path. Every process takes part in the refits of each."""
+) -> np.ndarray:
+    """Each row's lams are one path. Every process takes part in the refits of each.
+
+    The result marks the lams and targets at which some refit stopped far from its optimum.
+    """
+    unsettled = np.zeros((len(lams), fit.targets), bool)
     places: dict[int, set[int]] = defaultdict(set)
     for at, _, position in doubtful:
         places[position].add(at)
@@ -109,16 +118,17 @@ def _score_by_refits(
             chosen = sorted(own)
             warm_start = None if theta is None else theta[chosen]
             refits = _refitted(fit, owner, position, lams[chosen], warm_start)
+            unsettled[chosen] |= is_unsettled(fit, refits)
             if owner != cluster.process(fit.mesh):
                 continue
-            row = rows[position]
-            etas = np.asarray(predictor(row.X, refits))[0] + (
-                0 if row.offset is None else row.offset
-            )
+            held = rows[position]
+            etas = np.asarray(predictor(held.X, refits.theta))[0]
+            etas = etas if held.offset is None else etas + held.offset
             for (at, eta), target in product(zip(chosen, etas, strict=True), range(fit.targets)):
                 if _Doubtful(at, target, position) in wanted:
                     part = slice(target, target + classes)
-                    scorers[at, target].add_rows(eta[None, None, part], row.y[:, part], row)
+                    scorers[at, target].add_rows(eta[None, None, part], held.y[:, part], held)
+    return unsettled
 
 
 def _approximate(
@@ -144,10 +154,10 @@ def _approximate(
             scorers[at, target], doubtful = own, doubtful + found * (not unscored[at])
             listener.get()(1)
         with uncounted():
-            _score_by_refits(fit, lams, warm_start, doubtful, scorers)
+            unsettled = _score_by_refits(fit, lams, warm_start, doubtful, scorers)
         for (at, target), own in scorers.items():
             if not unscored[at]:
-                score = own.result()
+                score = own.result().without(unsettled[at, target])
                 mean[at, target], se[at, target] = score.mean.item(), score.se.item()
     return Score(weight=1.0, mean=mean, se=se), unscored
 

@@ -14,9 +14,22 @@ from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.metrics import Agreement, Metric, RowLoss, over_folds, spread
+from jaxreg.objective.metrics import Agreement, Metric, RowLoss, spread
+from jaxreg.objective.status import Status
+from jaxreg.paths.fits import Fits
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.data.inputs import Batch
+from jaxreg.workflows.prepared import PreparedFit
+
+# A fit that did not converge is still scored up to this relative error. In float64 a fold may stop
+# there in any case. In float32 rounding often ends a sound fit a little short of its `tol` of 1e-3.
+_SCORED_RESIDUAL = {np.dtype(np.float64): 1.5e-4, np.dtype(np.float32): 1e-2}
+
+
+def is_unsettled(job: PreparedFit, fits: Fits) -> np.ndarray:
+    """For each lam and target, whether the fit stopped too far from its optimum to be scored."""
+    is_near = fits.residual <= _SCORED_RESIDUAL[job.encoding.dtype]
+    return np.asarray((fits.code == Status.MAX_STEPS) & ~is_near)
 
 
 class Score(NamedTuple):
@@ -45,6 +58,11 @@ class Score(NamedTuple):
         """A metric that does not follow from moments is taken to be the squared error."""
         mean = moments.squared_error if metric.by_moments is None else metric.by_moments(moments)
         return cls(weight=float(moments.weight), mean=np.asarray(mean), se=np.zeros(mean.shape))
+
+    def without(self, unscored: np.ndarray) -> "Score":
+        """With NaN for the lams and targets that are marked."""
+        mean = np.where(unscored, np.nan, self.mean)
+        return self._replace(mean=mean, se=np.where(unscored, np.nan, self.se))
 
     def at(self, lams: slice) -> "Score":
         theta = None if self.theta is None else self.theta[lams]
@@ -179,12 +197,3 @@ def joined(scores: list[Score], axis: int) -> Score:
         theta=np.concatenate(thetas, axis) if len(thetas) == len(scores) else None,
         ridge=scores[0].ridge if len(scores) == 1 else None,
     )
-
-
-def pooled(folds: list[Score], per_target: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean over folds, and its standard error from the spread between them."""
-    weights, means, errors = map(np.array, zip(*(fold[:3] for fold in folds), strict=True))
-    if not per_target:
-        means, errors = means.mean(-1), errors.mean(-1)
-    mean, se = over_folds(weights, means, errors)
-    return np.asarray(mean), np.asarray(se)

@@ -13,9 +13,9 @@ from jaxreg.objective import folds as default_folds
 from jaxreg.tables.labels import refuse_lookalikes
 from jaxreg.wording import option
 from jaxreg.workflows.data import cluster
-from jaxreg.workflows.data.groups import labels_in_use
 from jaxreg.workflows.data.inputs import Batch, Features, Targets
-from jaxreg.workflows.data.sources import count_rows
+from jaxreg.workflows.data.sources import Source, Stream, count_rows
+from jaxreg.workflows.data.targets import as_target, check_present
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.outcomes import warn
 
@@ -70,6 +70,27 @@ class Pairs(NamedTuple):
         return chosen.searchsorted(batch.position, "right") - chosen.searchsorted(batch.position)
 
 
+def side(source: Source, splits: Partition | Pairs, fold: int, train: bool) -> Source:
+    """The fold's training or held-out rows, as weights on all the rows."""
+
+    def batches() -> Iterator[Batch]:
+        for batch, counts in splits.counts(source.batches(), fold, train):
+            yield batch._replace(weights=(batch.weights * counts).astype(batch.weights.dtype))
+
+    return Source(batches) if source.resident is None else Source.of(next(batches()))
+
+
+def has_rows(job: PreparedFit, source: Source) -> bool:
+    """Whether some row has weight. A stream is read no further than to the first such row."""
+    return bool(cluster.total(job.mesh, any(batch.weights.any() for batch in source.batches())))
+
+
+def rows_given(X: Features) -> int:
+    """With those of weight 0. A Stream is read to count them."""
+    parts = (batch[0] for batch in X.batches()) if isinstance(X, Stream) else [X]
+    return sum(count_rows(part) or 0 for part in parts)
+
+
 def _by_position(folds: np.ndarray, count: int) -> Partition:
     def labelled(batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
         for batch in batches:
@@ -84,6 +105,20 @@ def _strata(job: PreparedFit, batch: Batch) -> np.ndarray:
     return np.asarray(default_folds.strata(job.family, batch.y))
 
 
+def _rows_in_use(job: PreparedFit) -> tuple[np.ndarray, np.ndarray]:
+    """The position and the stratum of each row that has weight, from one pass."""
+    found = [(batch.position, _strata(job, batch)) for batch in job.source.batches()]
+    position, strata = map(np.concatenate, zip(*found, strict=True))
+    return position, strata
+
+
+def _check_enough_rows(rows: int, count: int) -> None:
+    if rows < count:
+        raise ValueError(
+            f"{count} folds need {count} rows; there are {rows} sample(s). Lower {option('cv')}."
+        )
+
+
 def _dealt(job: PreparedFit, count: int, seed: int) -> Partition:
     keys = default_folds.stratum_keys(job.family, seed)
 
@@ -96,21 +131,29 @@ def _dealt(job: PreparedFit, count: int, seed: int) -> Partition:
                 folds[rows] = default_folds.dealt(seen[stratum], len(rows), count, keys[stratum])
                 seen[stratum] += len(rows)
             yield batch, folds
+        if job.source.resident is None:  # A stream's length is known only now.
+            _check_enough_rows(seen.total(), count)
 
     return Partition(count, labelled)
 
 
-def _grouped(
-    job: PreparedFit, groups: ArrayLike | None, rows: int | None, count: int, seed: int
-) -> Partition:
+def _labels_at(groups: ArrayLike, position: np.ndarray, X: Features) -> np.ndarray:
+    labels = np.asarray(groups)
+    # A Stream whose last row in use has the last label need not be read again to be counted.
+    agrees = isinstance(X, Stream) and labels.shape == (position[-1] + 1,)
+    if not agrees and labels.shape != (rows_given(X),):
+        raise ValueError(
+            f"groups must have one label for each row of X; got shape {labels.shape}. "
+            "A column's name needs X to be a data frame."
+        )
+    check_present(as_target(groups, len(labels))[position], position, "groups")
+    return labels[position]
+
+
+def _grouped(job: PreparedFit, groups: ArrayLike, count: int, seed: int) -> Partition:
     """Whole groups go, largest first, to the fold that has the least of their classes."""
-    batch = job.source.resident
-
-    def tally() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        position, labels = labels_in_use(groups, rows, batch)
-        return position, labels, 0 * position if batch is None else _strata(job, batch)
-
-    position, labels, strata = cluster.together(job.mesh, tally)
+    position, strata = _rows_in_use(job)
+    labels = cluster.together(job.mesh, lambda: _labels_at(groups, position, job.given[0]))
     everyone = [
         np.concatenate(part)
         for part in zip(*cluster.gather(job.mesh, (labels, strata)), strict=True)
@@ -136,22 +179,20 @@ def _grouped(
     return _by_position(folds, count)
 
 
-def _indices(given: ArrayLike, rows: int | None) -> np.ndarray:
+def _indices(given: ArrayLike, rows: int) -> np.ndarray:
     given = np.asarray(given)
-    if given.dtype == bool and given.ndim == 1 and rows in (None, len(given)):
+    if given.dtype == bool and given.ndim == 1 and len(given) == rows:
         given = np.flatnonzero(given)
     if given.ndim != 1 or not given.size or given.dtype.kind not in "iu":
         raise ValueError("Each train and test set in cv must be a non-empty array of row numbers.")
-    if given.min() < 0 or given.max() >= (rows or np.inf):
+    if given.min() < 0 or given.max() >= rows:
         raise ValueError(f"cv holds row numbers from {given.min()} to {given.max()}, outside X.")
     return np.sort(given)
 
 
-def _listed(
-    cv: SplitRule, X: Features, y: Targets, groups: ArrayLike | None, rows: int | None
-) -> Partition | Pairs:
+def _listed(cv: SplitRule, X: Features, y: Targets, groups: ArrayLike | None) -> Partition | Pairs:
     if hasattr(cv, "split") and not isinstance(cv, str):
-        if rows is None:
+        if isinstance(X, Stream):
             raise ValueError("A splitter needs all the rows. For a Stream, pass a number of folds.")
         cv = cv.split(X, np.asarray(y), groups)
     elif isinstance(cv, str) or not isinstance(cv, Iterable):
@@ -164,10 +205,11 @@ def _listed(
         given = [(train, test) for train, test in cv]
     except TypeError as error:
         raise ValueError("cv must yield (train, test) pairs of row numbers.") from error
+    rows = rows_given(X)
     pairs = [(_indices(train, rows), _indices(test, rows)) for train, test in given]
     if not pairs:
         raise ValueError("cv yields no (train, test) pairs. A generator can be used only once.")
-    every = np.arange(rows or 0)
+    every = np.arange(rows)
     covers = [[test for _, test in pairs], *pairs]
     if len(pairs) < 2 or not all(np.array_equal(np.sort(np.concatenate(c)), every) for c in covers):
         return Pairs(pairs)
@@ -177,36 +219,50 @@ def _listed(
     return _by_position(folds, len(pairs))
 
 
-def _check_sizes(job: PreparedFit, count: int) -> None:
-    batch, classes = job.source.resident, job.encoding.classes
-    if batch is None:
+def _check_classes(job: PreparedFit, classes: np.ndarray, count: int) -> None:
+    """Each class of a single target should have a row for each fold."""
+    sizes = np.zeros(job.family.n_outputs + 1, int)
+    proportions = 0
+    for batch in job.source.batches():
+        sizes += np.bincount(_strata(job, batch), minlength=len(sizes))
+        proportions += int(np.count_nonzero(batch.y % 1))
+    sizes = cluster.total(job.mesh, sizes)
+    _check_enough_rows(sizes.sum(), count)
+    if cluster.total(job.mesh, proportions):
         return
-    sizes = cluster.total(
-        job.mesh, np.bincount(_strata(job, batch), minlength=job.family.n_outputs + 1)
-    )
-    if sizes.sum() < count:
-        raise ValueError(
-            f"{count} folds need {count} rows; there are {sizes.sum()} sample(s). "
-            f"Lower {option('cv')}."
-        )
-    if classes is not None and job.targets == 1 and (batch.y % 1 == 0).all():
-        rarest = sizes[: len(classes)].argmin()
-        text = f"The class {classes[rarest].item()!r} has only {sizes[rarest]} row(s)"
-        if sizes[rarest] < 2:
-            raise ValueError(f"{text}, too rare to cross-validate. Merge or drop the class.")
-        if sizes[rarest] < count:
-            warn(f"{text}, so some of the {count} folds hold out none of it.", UserWarning)
+    rarest = sizes[: len(classes)].argmin()
+    text = f"The class {classes[rarest].item()!r} has only {sizes[rarest]} row(s)"
+    if sizes[rarest] < 2:
+        raise ValueError(f"{text}, too rare to cross-validate. Merge or drop the class.")
+    if sizes[rarest] < count:
+        warn(f"{text}, so some of the {count} folds hold out none of it.", UserWarning)
+
+
+def _check_sizes(job: PreparedFit, count: int) -> None:
+    if job.encoding.classes is not None and job.targets == 1:
+        _check_classes(job, job.encoding.classes, count)
+    elif job.source.resident is not None:
+        _check_enough_rows(cluster.total(job.mesh, len(job.source.resident.y)), count)
+
+
+def _check_training_rows(job: PreparedFit, splits: Partition | Pairs) -> None:
+    for fold in range(splits.folds):
+        if not has_rows(job, side(job.source, splits, fold, train=True)):
+            raise ValueError(
+                f"Fold {fold} has no training rows of positive weight. Use other folds."
+            )
 
 
 def make_splits(job: PreparedFit, cv: SplitRule, seed: int) -> Partition | Pairs:
-    (X, y), groups = job.given, job.options.groups
-    rows = count_rows(X)
+    X, y = job.given
+    groups = job.options.groups
     if not isinstance(cv, Integral):
-        splits = cluster.together(job.mesh, lambda: _listed(cv, X, y, groups, rows))
+        splits = cluster.together(job.mesh, lambda: _listed(cv, X, y, groups))
         cluster.agree(job.mesh, "their folds", lambda: (type(splits), splits.folds))
+        _check_training_rows(job, splits)
         return splits
     count = int(cv)
     if count < 2:
         raise ValueError(f"{option('cv')} must be 2 folds or more; got {cv}.")
     _check_sizes(job, count)
-    return _dealt(job, count, seed) if groups is None else _grouped(job, groups, rows, count, seed)
+    return _dealt(job, count, seed) if groups is None else _grouped(job, groups, count, seed)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg.design.moments import Moments
 from jaxreg.objective import leverage
-from jaxreg.objective.metrics import Metric
+from jaxreg.objective.metrics import Metric, over_folds
 from jaxreg.paths import relaxed
 from jaxreg.paths.fits import Fits
 from jaxreg.wording import option
@@ -17,7 +17,7 @@ from jaxreg.workflows.results.summary import penalty_in_words
 from jaxreg.workflows.selection import choice, folds, leave_one_out, scores
 from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
 from jaxreg.workflows.selection.grid import automatic_lams, further_lams
-from jaxreg.workflows.selection.scores import Score, Scorer
+from jaxreg.workflows.selection.scores import Score, Scorer, is_unsettled
 from jaxreg.workflows.selection.splits import Pairs, Partition
 
 # With many targets, `cv.path` is kept only up to this many coefficients (128 MB).
@@ -117,15 +117,39 @@ class Validation:
     per_target: bool
     relax: bool
     scale_lam: bool
+    quiet: np.ndarray  # for each target, whether some fold has no finite fit for it
+
+    @property
+    def scored(self) -> np.ndarray | bool:
+        """For each column of a trial's loss, whether it holds scores."""
+        return ~self.quiet if self.per_target else True
 
     def method(self, job: PreparedFit) -> str:
         if self.splits is not None:
             return f"{self.splits.folds}-fold"
         return "approximate " * (not leverage.is_exact(job.family, job.penalty)) + "leave-one-out"
 
+    def _over_targets(self, values: list[np.ndarray]) -> np.ndarray:
+        """Each target's values or their mean, without the quiet targets. Folds come first."""
+        if self.per_target:
+            return np.where(self.quiet, np.nan, values)
+        return np.mean(values, -1, where=~self.quiet)
+
     def fold_scores(self, by_fold: list[Score]) -> np.ndarray | None:
-        means = np.array([fold.mean for fold in by_fold])
-        return None if self.splits is None else means if self.per_target else means.mean(-1)
+        return None if self.splits is None else self._over_targets([fold.mean for fold in by_fold])
+
+    def pooled(self, by_fold: list[Score]) -> tuple[np.ndarray, np.ndarray]:
+        """The weighted mean over folds, and its standard error from the spread between them."""
+        weights = np.array([fold.weight for fold in by_fold])
+        means = self._over_targets([fold.mean for fold in by_fold])
+        errors = self._over_targets([fold.se for fold in by_fold])
+        mean, se = over_folds(weights, means, errors)
+        return np.asarray(mean), np.asarray(se)
+
+    def as_loss(self, mean: np.ndarray) -> np.ndarray:
+        """Of shape (lams, 1 or targets), where smaller is better. A quiet target's lams all tie."""
+        loss = -mean if self.metric.larger_is_better else mean
+        return np.where(self.quiet, 0, loss) if self.per_target else loss[:, None]
 
     def check(self, job: PreparedFit) -> None:
         """Refuse what has no meaning, or is not served."""
@@ -198,6 +222,8 @@ class Validation:
         if splits is None:
             fits = job.solve(lams[:, None]) if keep else None
             by_fold, unscored = _left_out(job, lams, None if fits is None else fits.theta, metric)
+            if fits is not None:
+                by_fold = [by_fold[0].without(is_unsettled(job, fits))]
         else:
             each = self._folds(job, lams, parts)
             fits = (each.together.get(ALL_ROWS) or job.solve(lams[:, None])) if keep else None
@@ -208,12 +234,12 @@ class Validation:
         for at, blend in enumerate(blends.tolist()):
             own = slice(at, None, len(blends))
             found = [fold.at(own) for fold in by_fold]
-            mean, se = scores.pooled(found, self.per_target)
+            mean, se = self.pooled(found)
             trials.append(
                 Trial(
                     job=job, lams=lams, blend=blend, by_fold=found, mean=mean, se=se,
                     fits=fits._replace(theta=thetas[own]) if self.relax and fits else fits,
-                    loss=(-mean if metric.larger_is_better else mean).reshape(len(lams), -1),
+                    loss=self.as_loss(mean),
                     unscored=unscored,
                     parts=parts if any(fold.theta is None for fold in found) else None,
                 )
