@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from jaxreg.extras import require
+from jaxreg.tables.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,6 +20,7 @@ def given_or_new(ax: "Axes | None", rows: int | None = None) -> "Axes":
 
 
 def as_text(name: str, longest: int = 45) -> str:
-    """Cut to size, and kept from being read as one of matplotlib's formulas."""
+    """Cut to size, with control characters spelled out, and never read as a formula."""
+    name = printable(name)
     short = name if len(name) <= longest else name[: longest - 1] + "…"
     return short.replace("$", r"\$")

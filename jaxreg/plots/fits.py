@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 MOST_GROUPS = 40
 _NAMED = 8
 _MOST_LINES = 500
+_LONGEST_AXIS_LABEL = 80
 _COUNTS = 9  # along the top edge
 
 
@@ -21,7 +22,7 @@ def _axes(ax: "Axes | None", lams: np.ndarray, label: str) -> "Axes":
         ax.set_xscale("log")
     else:
         ax.set_xscale("symlog", linthresh=lams[lams > 0].min(initial=1))
-    ax.set(xlabel="lam", ylabel=label)
+    ax.set(xlabel="lam", ylabel=as_text(label, _LONGEST_AXIS_LABEL))
     return ax
 
 

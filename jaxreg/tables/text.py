@@ -8,8 +8,8 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-# With those that break a line or reorder it, and halves of surrogate pairs.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# With those that break a line or reorder it, halves of surrogate pairs, and what XML forbids.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: object) -> str:
