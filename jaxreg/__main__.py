@@ -4,9 +4,19 @@ import io
 import sys
 import warnings
 
+from jaxreg.cli.interrupts import INTERRUPTED, ended_by_ctrl_c
 from jaxreg.extras import require
 from jaxreg.tables.text import printable
 from jaxreg.wording import for_the_command_line
+
+
+def _run() -> int | None:
+    """The exit status of the command."""
+    with ended_by_ctrl_c():
+        require("typer", "cli")
+        from jaxreg.cli.app import app
+
+        return app(prog_name="jaxreg", standalone_mode=False)
 
 
 def main() -> None:
@@ -20,18 +30,12 @@ def main() -> None:
             said.add(line)
             print(line, file=sys.stderr)
 
-    try:
-        typer = require("typer", "cli")
-    except ImportError as error:
-        sys.exit(f"error: {error}")
-    from jaxreg.cli.app import app
-
     with warnings.catch_warnings(), for_the_command_line():
         warnings.showwarning = say
         try:
-            sys.exit(app(prog_name="jaxreg", standalone_mode=False))
-        except (KeyboardInterrupt, typer.Abort):
-            sys.exit(130)
+            sys.exit(_run())
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
         except (ValueError, OSError, ImportError, MemoryError) as error:
             say(str(error) or "Out of memory. Try --stream.", kind="error")
             sys.exit(1)
