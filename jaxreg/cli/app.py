@@ -105,7 +105,10 @@ def fit(
     ] = False,
     covariance: Annotated[
         str | None,
-        _takes("NAME", "That of the errors: model, sandwich (the default with --groups) or hc0."),
+        _takes(
+            "NAME",
+            "That of the errors: model, sandwich (the default for poisson or --groups) or hc0.",
+        ),
     ] = None,
     max_steps: Annotated[
         int | None, Option(min=1, metavar="N", help="The most Newton steps.")

@@ -13,6 +13,7 @@ from jaxreg.workflows.cv import fit_cv
 from jaxreg.workflows.data.inputs import check_room
 from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.fit import fit
+from jaxreg.workflows.progress import progress
 from jaxreg.workflows.results.model import Model
 
 
@@ -49,13 +50,19 @@ def _family(name: str, options: SimpleNamespace) -> str | BaseFamily:
     return type(family)(**given) if given else name
 
 
-def _covariance(options: SimpleNamespace) -> str | None:
+def _wants_errors(options: SimpleNamespace) -> bool:
+    return options.errors or options.covariance is not None
+
+
+def _covariance(table: TrainingTable, options: SimpleNamespace) -> str | None:
+    """The model's own errors are far too small for rows in groups, or for overdispersed counts."""
     if options.covariance is not None or not options.errors:
         return options.covariance
-    return "sandwich" if options.groups else "model"
+    return "sandwich" if options.groups or table.may_be_overdispersed() else "model"
 
 
-def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
+def _arguments(table: TrainingTable, options: SimpleNamespace) -> dict:
+    """Those that `fit` and `fit_cv` share."""
     penalties = _penalties(options)
     settings = {
         "family": _family(table.family, options),
@@ -64,7 +71,7 @@ def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
         "weight_kind": options.weight_kind,
         "max_steps": options.max_steps,
         "formula": options.formula,
-        "covariance": _covariance(options),
+        "covariance": _covariance(table, options),
         "groups": table.group_labels(),
         **table.periods(),
     }
@@ -73,21 +80,25 @@ def _fitted(table: TrainingTable, options: SimpleNamespace) -> Model:
     else:
         check_room((table.rows, len(table.features)), 8, 4, way_out="Pass --stream.")
         X, y, settings["weights"], settings["offset"] = table.whole()
+    return {"X": X, "y": y, **settings}
+
+
+def _fitted(settings: dict, options: SimpleNamespace) -> Model:
     if options.lam is not None:
-        return fit(X, y, options.lam, **settings)
+        return fit(lam=options.lam, **settings)
     folds = options.folds or "5"
     if folds != "loo" and not folds.isdecimal():
         raise ValueError(f"--folds must be a number or loo; got {folds!r}.")
     settings |= {"rule": options.rule, "metric": options.metric, "seed": options.seed}
     settings |= {"relax": options.relax, "scale_lam": options.scale_lam}
-    return fit_cv(X, y, cv=folds if folds == "loo" else int(folds), **settings)
+    return fit_cv(cv=folds if folds == "loo" else int(folds), **settings)
 
 
 def run(options: SimpleNamespace) -> None:
     for_folds = (
         options.plot,
         options.folds,
-        options.groups and not _covariance(options),
+        options.groups and not _wants_errors(options),
         options.rule != "min",
         options.metric != "deviance",
         options.relax or options.scale_lam or "," in (options.penalty or ""),
@@ -97,7 +108,7 @@ def run(options: SimpleNamespace) -> None:
             "--plot, --folds, --rule, --metric, --relax, --scale-lam, a choice of penalties, and "
             "--groups without --errors need cross-validation. Leave out --lam."
         )
-    if options.lam is None and _covariance(options) and not any(for_folds):
+    if options.lam is None and _wants_errors(options) and not any(for_folds):
         options.lam = None if options.penalty or options.l1_ratio is not None else 0.0
     if options.stream and options.formula is not None:
         raise ValueError("--formula learns from all the rows at once, so leave out --stream.")
@@ -105,8 +116,10 @@ def run(options: SimpleNamespace) -> None:
     with ExitStack() as stack:  # outputs take their places only if all goes well
         output = options.output and stack.enter_context(replacing(options.output))
         figure = options.plot and stack.enter_context(drawn(options.plot))
-        table = TrainingTable(options, complete_rows=_covariance(options) is not None)
-        model = _fitted(table, options)
+        with progress("Reading"):
+            table = TrainingTable(options, complete_rows=_wants_errors(options))
+            arguments = _arguments(table, options)
+        model = _fitted(arguments, options)
         model._context.notes.update(table.notes())
         if figure and model.cv:
             model.cv.plot(figure.subplots())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from jaxreg.tables.formulas.expressions import coded_columns
 from jaxreg.tables.formulas.formula import bare_names, label, parsed, sides, values_named
 
 _DOT = "every other column"
@@ -23,6 +24,7 @@ class NamedColumns:
     transformed: bool  # whether the left side is more than its columns
     timed: bool  # whether the left side has two terms, a time and an event
     features: list[str]
+    coded: list[str]  # the features whose values C() takes for levels
     has_dot: bool
 
     @classmethod
@@ -35,11 +37,13 @@ class NamedColumns:
             side.check_listed()
         if len(left) > 2:
             raise ValueError("--formula takes one target on its left, or 'time + event' for cox.")
+        called = [factor.text for term in right for factor in term if factor.kind == "python"]
         return cls(
             targets=targets,
             transformed=transformed_target(text) is not None,
             timed=len(left) == 2,
             features=[name for name in features if name != _DOT],
+            coded=[name for call in called for name in coded_columns(call)],
             has_dot=_DOT in features,
         )
 

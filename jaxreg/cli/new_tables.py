@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from jaxreg.cli.reading import opened
+from jaxreg.tables import workbooks
 from jaxreg.tables.cells import Spelling
 from jaxreg.tables.files import TableFile
 from jaxreg.workflows.results.model import Model
@@ -22,16 +23,16 @@ def needed_columns(model: Model) -> dict[str, str]:
 
 
 def opened_for(
-    model: Model, options: SimpleNamespace, kinds: dict[str, str]
+    model: Model, options: SimpleNamespace, kinds: dict[str, str], target: str | None = None
 ) -> tuple[TableFile, dict[str, str]]:
     """The file, and SQL for the columns. Those of the kind "any" are as the file has them."""
     before = Spelling(**model._context.notes.get("spelling", {}))
     spelling = Spelling(
         [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
     )
-    file = opened(options, spelling, next(iter(kinds), ""))
+    file = opened(options, spelling, next(iter(kinds), ""), target)
     found = {name: file.find(name) for name in kinds}
-    file.check_unrepeated(found.values(), known=found.values())
+    file.check_unrepeated(found.values(), known=[*found.values(), *before.renamed])
     spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
     labels = [found[name] for name, kind in kinds.items() if kind == "category"]
     numbers = [found[name] for name, kind in kinds.items() if kind not in ("category", "any")]
@@ -40,8 +41,11 @@ def opened_for(
         old, new = before.units.get(name, ""), spelling.units.get(found[name], "")
         # A bare number may well be in the currency, but could be a share or a percentage.
         if old != new and ((old and new) or "%" in (old, new)):
+            cure = "Write it as it was then."
+            if old == "%" and options.file.suffix.lower() in workbooks.SUFFIXES:
+                cure = "A stored number does not say whether it is a share. Save the sheet as CSV."
             raise ValueError(
                 f"The column {name!r} has {new or 'no unit'} here, but had {old or 'no unit'} in "
-                "training. Write it as it was then."
+                f"training. {cure}"
             )
     return file, {name: sql[found[name]] for name in kinds}

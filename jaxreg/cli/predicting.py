@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxreg.cli.formulas import transformed_target
 from jaxreg.cli.new_tables import needed_columns, opened_for
-from jaxreg.cli.reading import BATCH_ROWS, check_exposure, named_columns
+from jaxreg.cli.reading import BATCH_ROWS, named_columns
 from jaxreg.cli.report import check_outputs, note
 from jaxreg.extras import require
 from jaxreg.objective.metrics import predicts_a_quantity
@@ -22,6 +22,7 @@ from jaxreg.tables.cells import quoted
 from jaxreg.tables.files import PARQUET
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable, replacing
+from jaxreg.workflows.progress import Bar, progress
 from jaxreg.workflows.results.model import Model, load
 
 if TYPE_CHECKING:
@@ -59,27 +60,34 @@ def _columns(model: Model, X: "Table") -> dict[str, np.ndarray]:
     return {"prediction": model.classes[1 * (mean > 0.5)], f"probability_{model.classes[1]}": mean}
 
 
-def _predictions(model: Model, options: SimpleNamespace) -> Iterator["Table"]:
+def _predictions(model: Model, options: SimpleNamespace, bar: Bar) -> Iterator["Table"]:
     arrow, context = require("pyarrow", "files"), model._context
     file, sql = opened_for(model, options, needed_columns(model))
     # Columns that are not the model's get names that are longer than any of its own.
     marker, rows, blanks = max(sql, key=len, default="") + "?", 0, 0
     kept = named_columns(file, options.keep)
-    others = {marker: file.blank} | {marker + name: quoted(name) for name in kept}
+    lacks_data = file.blank
+    if exposure := context.notes.get("exposure"):
+        lacks_data = f"({lacks_data} OR {sql[exposure]} IS NULL)"
+    [bar.total] = file.aggregate("count(*)")
+    others = {marker: lacks_data} | {marker + name: quoted(name) for name in kept}
     for table in file.tables(sql | others, "true", BATCH_ROWS):
         blank, copied = table[marker].to_numpy(), {name: table[marker + name] for name in kept}
         table, rows, blanks = table.filter(~blank), rows + len(blank), blanks + blank.sum()
-        if exposure := context.notes.get("exposure"):
-            check_exposure(exposure, table[exposure].to_numpy())
         place = arrow.array((~blank).cumsum() - 1, mask=blank)
-        made = arrow.table(_columns(model, table) | _limits(model, table, options)).take(place)
+        results = _columns(model, table) | _limits(model, table, options)
+        # from_pandas makes NaN a null, which is written as an empty cell.
+        arrays = [arrow.array(values, from_pandas=True) for values in results.values()]
+        made = arrow.table(arrays, names=list(results)).take(place)
         if clash := copied.keys() & made.column_names:
             raise ValueError(f"--keep {clash.pop()!r} has the name of an output column. Rename it.")
         yield arrow.table(copied | dict(zip(made.column_names, made.columns, strict=True)))
+        bar.advance(len(blank))
     if not rows:
         raise ValueError(f"{str(options.file)!r} has a header but no rows.")
     if blanks:
-        note(f"{blanks:,} empty row(s) have empty predictions.")
+        lack = "no data or no exposure" if exposure else "no data"
+        note(f"{blanks:,} row(s) hold {lack}, and have empty predictions.")
     schema = context.schema
     if isinstance(schema, FormulaSchema) and (target := transformed_target(schema.formula.text)):
         note(f"The predictions are of {target}, as in the formula.")
@@ -110,18 +118,24 @@ def _write(tables: Iterator["Table"], path: pathlib.Path) -> None:
             writer.writerows(zip(*(map(_cell, c.to_pylist()) for c in table.columns), strict=True))
 
 
+def _predict_to(path: pathlib.Path, model: Model, options: SimpleNamespace) -> None:
+    with progress("Predicting") as bar:
+        _write(_predictions(model, options, bar), path)
+
+
 def run(options: SimpleNamespace) -> None:
     check_outputs([options.model, options.file], [options.output])
     if options.output and options.output.suffix.lower() not in _SUFFIXES:
         raise ValueError("Predictions are written as .csv, .tsv or .parquet. Name such a file.")
     if options.of and options.interval is None:
         raise ValueError("--of says what --interval covers. Add one, as in --interval 0.9.")
-    tables = _predictions(load(options.model), options)
+    model = load(options.model)
     if options.output is not None:
         with replacing(options.output) as path:
-            _write(tables, path)
+            _predict_to(path, model, options)
         return
     with tempfile.TemporaryDirectory() as folder:  # so that a failure prints no partial table
-        _write(tables, path := pathlib.Path(folder, "predictions.csv"))
+        path = pathlib.Path(folder, "predictions.csv")
+        _predict_to(path, model, options)
         with open(path, encoding="utf-8", newline="\n") as file:
             sys.stdout.writelines(printable(line[:-1]) + "\n" for line in file)

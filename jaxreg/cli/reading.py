@@ -1,7 +1,7 @@
 """A file's columns in their roles, and all that was assumed to find them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxreg.cli.formulas import NamedColumns
+from jaxreg.cli.labels import count_labels, refuse_gap_words, respelled, usual_spellings
 from jaxreg.objective.families import family_name
 from jaxreg.tables.cells import Spelling, as_code, literal
-from jaxreg.tables.files import Layout, TableFile, as_category
-from jaxreg.tables.frames import column_values
+from jaxreg.tables.files import Layout, TableFile
+from jaxreg.tables.frames import as_category, column_values
 from jaxreg.tables.labels import code_of, refuse_lookalikes
 from jaxreg.tables.text import listing
 from jaxreg.workflows.data.survival import check_event_name
@@ -25,21 +26,22 @@ _WITH_EXPOSURE = ("poisson", "gamma", "negative_binomial")
 _FAMILIES = ("gaussian", "binomial", "multinomial", *_WITH_EXPOSURE, "cox")
 # What pandas and R save beside a table: a first column with no name, or its Parquet form.
 _ROW_LABELS = r"column0+|__index_level_\d+__"
-_MOST_CLASSES = 2000  # a target with more is refused later, and need not be read here
 
 
-def check_exposure(name: str, values: np.ndarray) -> np.ndarray:
+def _log_exposure(name: str, values: np.ndarray) -> np.ndarray:
     for value in values[~((values > 0) & (values < np.inf))][:1]:
         found = "a gap" if np.isnan(value) else value
         raise ValueError(f"The exposure {name!r} must be above 0 in every row, but holds {found}.")
-    return values
+    return np.log(values)
 
 
-def opened(options: SimpleNamespace, spelling: Spelling, expected: str) -> TableFile:
+def opened(
+    options: SimpleNamespace, spelling: Spelling, expected: str, target: str | None
+) -> TableFile:
     layout = Layout(
         skip=options.skip, header=options.header, sheet=options.sheet, encoding=options.encoding
     )
-    return TableFile(options.file, spelling, layout, expected)
+    return TableFile(options.file, spelling, layout, expected, target)
 
 
 def named_columns(file: TableFile, given: list[str] | None) -> list[str]:
@@ -67,13 +69,17 @@ class TrainingTable:
             target, event = self.formula.roles(target, event)
         elif target is None:
             raise ValueError("Name the column to predict, by --target or in a --formula.")
-        self.file = opened(options, spelling, target)
-        self._remarks: dict[str, list[str]] = {}
+        self.file = opened(options, spelling, target, target)
+        spelling.renamed = list(self.file.renamed)
+        self._remarks: dict[str, Sequence[object]] = {}
         event, self.event_value = event_and_value(event, self.file.types)
         self._assign_roles(options, target, event, self.event_value)
-        lacking = self._choose_rows() + (self._keep_complete_rows() if complete_rows else [])
+        lacking = self._choose_rows()
+        if complete_rows:
+            lacking += self._keep_complete_rows()
+        merged = self._settle_labels(self.sql, for_errors=complete_rows)
+        merged += self._settle_labels(self._group_sql, for_errors=complete_rows)
         self.family, reason = self._family(options.family)
-        self._check_classes()
         self._remarks |= {
             "Read as categories": self.file.texts({n: self.sql[n] for n in self.features}),
             "Read as shares, so that 5% is 0.05": [
@@ -82,6 +88,8 @@ class TrainingTable:
             "Read in the encoding": [self.file.encoding]
             * (self.file.encoding not in ("", "utf_8")),
             "Read as dates or times": [f"{n} as {form}" for n, form in spelling.dates.items()],
+            "Read in their commonest spelling": merged,
+            "Ignored as notes, the lines": self.file.footnotes,
             "Renamed, since the header repeats their names": list(self.file.renamed),
             "A baseline hazard for each": [self.strata] if self.strata else [],
             "At risk only after": [self.entry] if self.entry else [],
@@ -114,7 +122,11 @@ class TrainingTable:
         others = self._in_formula([name for name in others if name not in index], dropped)
         numeric = [name for name in (self.weights, self.exposure, self.entry) if name]
         labels = [self.strata] if self.strata else []
-        self.sql = file.typed([self.target, *numeric, *labels, *others], codes, numeric)
+        in_c = [file.find(name) for name in self.formula.coded] if self.formula else []
+        self.sql = file.typed([self.target, *numeric, *labels, *others], codes, numeric, in_c)
+        # The groups are labels, even if their column is also a number in the formula.
+        groups = [self.groups] if self.groups else []
+        self._group_sql = {name: as_code(file.spelling.text(name)) for name in groups}
         if self.event:
             self.sql[self.event] = self._events(self.event, value)
         empty = [name for name in others if name in file.empty and name not in self._spelled]
@@ -187,6 +199,20 @@ class TrainingTable:
         dropped = f"Dropped {before - self.rows:,} of {before:,} row(s) with gaps in"
         return [f"{dropped} {listing(gappy, 8)}, since errors need complete rows."] * bool(gappy)
 
+    def _settle_labels(self, sql: dict[str, str], for_errors: bool) -> list[str]:
+        """Give each label one spelling, in place, and list the changes.
+
+        Before errors are given, a label that may be a gap is asked about.
+        """
+        merged = []
+        for name, counts in count_labels(self.file, sql, self.where).items():
+            if for_errors and name != self.target:
+                refuse_gap_words(name, counts, declared=name in self.categories)
+            if spellings := usual_spellings(counts):
+                sql[name] = respelled(sql[name], spellings)
+                merged += [f"{name}: {old} as {new}" for old, new in spellings.items()]
+        return merged
+
     def _family(self, given: str | None) -> tuple[str, str]:
         sql = self.sql[self.target]
         timed = self.formula is not None and self.formula.timed
@@ -203,7 +229,8 @@ class TrainingTable:
                 raise ValueError(f"--family must be one of {listing(allowed)}{case}.")
             return str(family_name(given)), "as given"
         if self.exposure:
-            return "poisson", "since there is an exposure"
+            self._check_counts()
+            return "poisson", "since it is a count with an exposure"
         if self.formula and self.formula.transformed:
             return "gaussian", "since the formula transforms it"
         few = self.file.aggregate(f"approx_count_distinct({sql})")[0] < 10
@@ -213,15 +240,30 @@ class TrainingTable:
             return "multinomial", "since it is text"
         return "gaussian", "since it is a number"
 
-    def _check_classes(self) -> None:
-        file, sql = self.file, self.sql[self.target]
-        if (
-            not file.is_text(sql)
-            or file.aggregate(f"approx_count_distinct({sql})")[0] > _MOST_CLASSES
-        ):
+    def _is_true_of_target(self, condition: str) -> bool:
+        """Whether it holds in every row. `condition` is SQL, with {y} for the target's number."""
+        holds = condition.format(y=f"try_cast({self.sql[self.target]} AS DOUBLE)")
+        return self.file.aggregate(f"bool_and(coalesce({holds}, false)) FILTER ({self.where})")[0]
+
+    def _check_counts(self) -> None:
+        """Amounts such as money have exposures too, so Poisson is a safe guess for counts alone."""
+        if self.formula and self.formula.transformed:
+            doubt = "the formula transforms the target"
+        elif not self._is_true_of_target("{y} % 1 = 0"):
+            doubt = f"{self.target!r} holds more than whole numbers"
+        else:
             return
-        classes = sorted(filter(None, file.aggregate(f"list(DISTINCT {sql})")[0]))
-        refuse_lookalikes(f"The column {self.target!r}", classes)
+        raise ValueError(
+            f"--exposure suggests counts, but {doubt}. Pass --family gamma for amounts above 0, "
+            "or --family poisson to fit the mean of any that are 0 or more."
+        )
+
+    def may_be_overdispersed(self) -> bool:
+        """Whether the family fixes the variance by the mean, and the data are free to differ."""
+        if self.family != "binomial":
+            return self.family == "poisson"
+        is_share = self._is_true_of_target("{y} BETWEEN 0 AND 1")
+        return is_share and not self._is_true_of_target("{y} IN (0, 1)")
 
     def batches(self) -> Iterator[tuple]:
         return map(self._arguments, self.file.tables(self.sql, self.where, BATCH_ROWS))
@@ -237,7 +279,7 @@ class TrainingTable:
         if labelled and y.dtype.kind == "f" and (y % 1 == 0).all():
             y = y.astype(int)
         weights, name = table[self.weights].to_numpy() if self.weights else None, self.exposure
-        offset = np.log(check_exposure(name, table[name].to_numpy())) if name else None
+        offset = _log_exposure(name, table[name].to_numpy()) if name else None
         X = table.select(self.features)
         for at, name in enumerate(self.features):
             if name in self.categories and X[name].type in ("string", "large_string"):
@@ -275,8 +317,9 @@ class TrainingTable:
     def group_labels(self) -> np.ndarray | None:
         if self.groups is None:
             return None
-        sql = {"g": as_code(self.file.spelling.text(self.groups))}
-        column = self.file.whole(sql, self.where)["g"].combine_chunks()
+        column = self.file.whole({"g": self._group_sql[self.groups]}, self.where)[
+            "g"
+        ].combine_chunks()
         if column.null_count:
             raise ValueError(f"The groups column {self.groups!r} has gaps. Give each row a group.")
         refuse_lookalikes(f"The column {self.groups!r}", column.unique().to_pylist())

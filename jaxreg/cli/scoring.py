@@ -10,6 +10,7 @@ from jaxreg.cli.reading import event_and_value
 from jaxreg.cli.report import check_outputs, drawn, note, print_json
 from jaxreg.tables.cells import literal
 from jaxreg.tables.formulas.schema import FormulaSchema
+from jaxreg.workflows.progress import progress
 from jaxreg.workflows.results import calibration, scoring, summary
 from jaxreg.workflows.results.model import Model, load
 
@@ -55,7 +56,7 @@ def _outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
     weights = weights if isinstance(weights, str) else None
     others = {strata: "any", notes.get("entry"): "number", weights: "number"}
     kinds = {name: kind for name, kind in others.items() if name} | outcome | needed_columns(model)
-    file, sql = opened_for(model, options, kinds)
+    file, sql = opened_for(model, options, kinds, target=next(iter(outcome)))
     # As in the fit, NA is a gap in a target of text, unless it is one of the classes.
     labels = [] if model.classes is None else [literal(str(own)) for own in model.classes]
     for name in (name for name in outcome if file.is_text(sql[name])):
@@ -87,9 +88,10 @@ def _score(model: Model, found: scoring.Outcomes, metric: str) -> float:
 def run(options: SimpleNamespace) -> None:
     check_outputs([options.model, options.file], [options.plot])
     model = load(options.model)
-    found = _outcomes(model, options)
     metrics = _METRICS.get(model.family.name, _FOR_QUANTITIES)
-    scores = {metric: _score(model, found, metric) for metric in metrics}
+    with progress("Scoring"):
+        found = _outcomes(model, options)
+        scores = {metric: _score(model, found, metric) for metric in metrics}
     if options.plot:
         with drawn(options.plot) as figure:
             figure.set_size_inches(5.5, 5.5)

@@ -3,10 +3,10 @@
 import datetime
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxreg.tables import amounts
-from jaxreg.tables.labels import WHOLE_NUMBER
+from jaxreg.tables.labels import GAP_WORDS, WHOLE_NUMBER
 from jaxreg.tables.survey import ERROR_CELL, FEW_WORDS, NUMBER, holds_numbers
 from jaxreg.tables.suspects import TOTAL_LABEL
 from jaxreg.tables.text import listing
@@ -14,8 +14,6 @@ from jaxreg.tables.text import listing
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
 
-# In a text column these may be real values, such as Namibia's code, so there they stay.
-_GAP_WORDS = ("na", "n/a", "#n/a", "nan", "null")
 _IN_DIGITS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y")
 _IN_WORDS = ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y")
 _DAYS = [
@@ -58,6 +56,20 @@ def _check_century(name: str, table: "DuckDBPyRelation", value: str, stamp: str)
         )
 
 
+class Profile(NamedTuple):
+    """Counts of a text column's cells."""
+
+    values: int = 0
+    numbers: int = 0
+    truths: int = 0
+    lookalikes: int = 0  # these are numbers but for a unit or a separator
+    example: str = ""  # the first value that is no number
+
+    @property
+    def is_mixed(self) -> bool:
+        return 0 < self.numbers < self.values
+
+
 @dataclass
 class Spelling:
     """How a file writes its values. `dates` and `units` gain columns as they are found."""
@@ -67,6 +79,7 @@ class Spelling:
     date_format: str | None = None
     dates: dict[str, str] = field(default_factory=dict)  # each one's format
     units: dict[str, str] = field(default_factory=dict)  # a percent sign or a currency
+    renamed: list[str] = field(default_factory=list)  # the columns that repeat an earlier name
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -83,13 +96,15 @@ class Spelling:
         marks = [literal(mark.strip()) for mark in self.na]
         gap = f"{cell} IN ({', '.join([literal(''), *marks])})"
         if any(mark.strip()[-1:].isdigit() for mark in self.na):  # -200 also stands for -200.0
-            gap += f" OR {self._parsed(cell)} IN ({', '.join(map(self._parsed, marks))})"
+            is_text = f"typeof({quoted(name)}) = 'VARCHAR'"  # a stored number has no spelling
+            number = f"if({is_text}, {self._parsed(cell)}, {as_double(cell)})"
+            gap += f" OR {number} IN ({', '.join(map(self._parsed, marks))})"
         return f"(CASE WHEN {gap} THEN NULL ELSE {cell} END)"
 
     def value(self, name: str) -> str:
         """As `text`, with the usual words for a gap taken as one."""
         text = self.text(name)
-        return f"(CASE WHEN lower({text}) IN {_GAP_WORDS} THEN NULL ELSE {text} END)"
+        return f"(CASE WHEN lower({text}) IN {GAP_WORDS} THEN NULL ELSE {text} END)"
 
     def number(self, name: str) -> str:
         return self._parsed(self.value(name))
@@ -103,7 +118,7 @@ class Spelling:
         return f"(CASE WHEN {value} IN ({', '.join(marks)}) THEN NULL ELSE {value} END)"
 
     def profile(self, name: str) -> str:
-        """Counts of values, numbers, truth values and near-numbers; the first non-number."""
+        """SQL for the fields of a `Profile`."""
         value, number = self.value(name), self.number(name)
         odd = f"{number} IS NULL AND {value} IS NOT NULL"
         return (
@@ -123,6 +138,8 @@ class Spelling:
     def _dated(self, name: str, table: "DuckDBPyRelation", example: str) -> str | None:
         """The column as dates or times of day, if that is what it holds."""
         forms = [self.date_format, "iso", *_TIMES] if self.date_format else _FORMATS
+        if self.dates.get(name) not in (None, "days", *forms):
+            forms = [self.dates[name], *forms]  # the training file's, which was given by hand
         if not any(map(str.isdigit, example)):
             return None
         tried = table.limit(1).select(", ".join(self._moment(literal(example), f) for f in forms))
@@ -180,7 +197,7 @@ class Spelling:
         return found.sql
 
     def typed(
-        self, name: str, table: "DuckDBPyRelation", profile: tuple, required: bool
+        self, name: str, table: "DuckDBPyRelation", profile: Profile, required: bool
     ) -> str | None:
         """SQL for the column as numbers or dates, or None for text, unless one is `required`."""
         values, numbers, truths, lookalikes, example = profile

@@ -7,14 +7,16 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from jaxreg.extras import require
 from jaxreg.tables import amounts, sheets, workbooks
-from jaxreg.tables.cells import Spelling, as_code, as_double, literal, quoted
-from jaxreg.tables.header import body, find_header
+from jaxreg.tables.cells import Profile, Spelling, as_code, as_double, literal, quoted
+from jaxreg.tables.footnotes import Footnotes
+from jaxreg.tables.header import Header, body, find_header
 from jaxreg.tables.labels import appearance
+from jaxreg.tables.sheets import Row
 from jaxreg.tables.text import no_such_column
 
 if TYPE_CHECKING:
@@ -46,13 +48,18 @@ class Layout:
 
 
 class TableFile:
-    """`expected` is one name that the header should hold.
+    """`expected` is one name that the header should hold, and `target` that of any outcome.
 
     Text and workbooks are split into cells once, and kept as a temporary Parquet file.
     """
 
     def __init__(
-        self, path: pathlib.Path, spelling: Spelling, layout: Layout, expected: str
+        self,
+        path: pathlib.Path,
+        spelling: Spelling,
+        layout: Layout,
+        expected: str,
+        target: str | None,
     ) -> None:
         self.path, self.spelling, self._duckdb = path, spelling, require("duckdb", "files")
         self._arrow, self._parquet = (
@@ -71,7 +78,11 @@ class TableFile:
         self.encoding = ""  # that of a text file
         self.renamed: dict[str, str] = {}  # columns that repeat a name, and that name
         self.empty: list[str] = []  # columns with no values, found by `typed`
-        self._stored = path if path.suffix.lower() in PARQUET else self._split(layout, expected)
+        self.footnotes: list[int] = []  # the lines that hold notes, and are read as empty rows
+        self._with_fractions: set[str] = set()  # a workbook's columns that store fractions
+        self._with_dates: set[str] = set()  # and those that store dates
+        is_parquet = path.suffix.lower() in PARQUET
+        self._stored = path if is_parquet else self._split(layout, expected, target)
         self._connection = self._duckdb.connect(config={**_OFFLINE, "temp_directory": ""})
         where = literal(glob.escape(str(self._stored.resolve())))
         with self._reading():
@@ -83,19 +94,32 @@ class TableFile:
             name: kind.id for name, kind in zip(self._raw.columns, self._raw.types, strict=True)
         }
 
-    def _split(self, layout: Layout, expected: str) -> pathlib.Path:
-        name, skip = None if layout.header is False else expected, layout.skip or 0
+    def _header_and_rows(self, layout: Layout, expected: str) -> tuple[Header, Iterator[Row]]:
+        name = None if layout.header is False else expected
+        sheet = workbooks.Sheet(rows=[], with_fractions=set(), with_dates=set())
         if self.path.suffix.lower() in workbooks.SUFFIXES:
-            rows = workbooks.rows(self.path, layout.sheet, skip)
+            decimal = self.spelling.decimal or "."
+            sheet = workbooks.read(self.path, layout.sheet, layout.skip or 0, decimal)
+            rows: Iterator[Row] = iter(sheet.rows)
         else:
             self.encoding = layout.encoding or sheets.encoding_of(self.path)
-            rows = sheets.text_rows(self.path, self.encoding, name, skip)
-        sample = list(itertools.islice(rows, skip + sheets.SAMPLE))
+            rows = sheets.text_rows(self.path, self.encoding, name, layout.skip)
+        sample = list(itertools.islice(rows, sheets.SAMPLE))
         header = find_header(sample, name, layout.header, fixed=layout.skip is not None)
+        self._with_fractions = {header.names[at] for at in sheet.with_fractions}
+        self._with_dates = {header.names[at] for at in sheet.with_dates}
+        return header, itertools.chain(sample, rows)
+
+    def _split(self, layout: Layout, expected: str, target: str | None) -> pathlib.Path:
+        header, rows = self._header_and_rows(layout, expected)
+        sample = list(itertools.islice(rows, sheets.SAMPLE))
+        footnotes = Footnotes(header, sample, target, self.spelling.na)
+        self.footnotes = footnotes.lines
         self.renamed, self._folder = header.renamed, tempfile.TemporaryDirectory()
         arrow, stored = self._arrow, pathlib.Path(self._folder.name, "cells.parquet")
         schema = arrow.schema([(name, arrow.string()) for name in header.names])
-        cells, size = body(header, itertools.chain(sample, rows)), _CELLS_AT_ONCE // len(schema) + 1
+        cells = body(header, itertools.chain(sample, rows), footnotes.blanked)
+        size = _CELLS_AT_ONCE // len(schema) + 1
         with self._parquet.ParquetWriter(stored, schema, write_statistics=False) as writer:
             while flat := list(itertools.chain.from_iterable(itertools.islice(cells, size))):
                 columns = [flat[at :: len(schema)] for at in range(len(schema))]
@@ -154,24 +178,34 @@ class TableFile:
         return f"({' AND '.join(cells)})"
 
     def typed(
-        self, names: Collection[str], labels: Collection[str] = (), numbers: Collection[str] = ()
+        self,
+        names: Collection[str],
+        labels: Collection[str] = (),
+        numbers: Collection[str] = (),
+        codes: Collection[str] = (),
     ) -> dict[str, str]:
-        """SQL for each column. Those in `labels` are text; those in `numbers` may not be."""
+        """SQL for each column. Those in `labels` are text; those in `numbers` may not be.
+
+        Those in `codes` are text if they mix numbers with anything else, as stages 3 and 4a do.
+        """
         spelling, columns = self.spelling, {}
         unknown = [name for name in names if name not in labels and self.types[name] in _TEXTS]
-        self._check_points(unknown)
+        self._check_points([name for name in unknown if name not in self._with_fractions])
         plain = self._plain_numbers(unknown)
         unknown = [name for name in unknown if name not in plain]
         with self._reading():
             found = self._by_column(unknown, spelling.profile("cell"))
-            profiles = {name: found.get(name, (0, 0, 0, 0, None)) for name in unknown}
-            self.empty = [name for name, profile in profiles.items() if not profile[0]]
+            profiles = {name: Profile(*found.get(name, ())) for name in unknown}
+            self.empty = [name for name, profile in profiles.items() if not profile.values]
             for name in names:
                 kind, sql, text = self.types[name], None, spelling.text(name)
                 if name in plain:
                     sql = f"{quoted(name)}::DOUBLE"
+                elif name in codes and name in profiles and profiles[name].is_mixed:
+                    sql = as_code(text)
                 elif name in profiles:
-                    sql = spelling.typed(name, self._raw, profiles[name], name in numbers)
+                    own = self._spelling_of(name)
+                    sql = own.typed(name, self._raw, profiles[name], name in numbers)
                 elif kind in _DATES and name not in labels:
                     sql = f"{quoted(name)}::TIMESTAMP"
                 elif kind in ("time", "interval") and name not in labels:
@@ -186,6 +220,12 @@ class TableFile:
                     sql = as_code(spelling.value(name))
                 columns[name] = sql or (as_code(text) if name in labels else text)
         return columns
+
+    def _spelling_of(self, name: str) -> Spelling:
+        """No format that was given for text applies to the dates that a workbook stores."""
+        if name in self._with_dates:
+            return replace(self.spelling, date_format=None, dates={})
+        return self.spelling
 
     def _by_column(
         self, names: list[str], aggregate: str, rows: int | None = None
@@ -243,13 +283,3 @@ class TableFile:
 
     def whole(self, columns: dict[str, str], where: str) -> "pyarrow.Table":
         return self._arrow.concat_tables(self.tables(columns, where, _CELLS_AT_ONCE))
-
-
-def as_category(column: "pyarrow.ChunkedArray", declared: list[str]) -> "pyarrow.DictionaryArray":
-    """Text with the declared levels first, and any others in alphabetical order."""
-    arrow, compute = require("pyarrow", "files"), require("pyarrow.compute", "files")
-    others = sorted(set(column.unique().drop_null().to_pylist()) - set(declared))
-    levels = arrow.array([*declared, *others], column.type)
-    return arrow.DictionaryArray.from_arrays(
-        compute.index_in(column, levels).combine_chunks(), levels
-    )

@@ -1,7 +1,7 @@
 """Columns of pandas, polars and Arrow frames as plain numbers or labels."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral, Number
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeGuard
@@ -93,6 +93,31 @@ def column_values(frame: Frame, name: str) -> np.ndarray:
 def without_columns(frame: Frame, names: Sequence[str]) -> Frame:
     wrapped = _wrapped(frame)
     return wrapped.drop([name for name in wrapped.columns if spelled(name) in names]).to_native()
+
+
+def as_category(column: "pyarrow.ChunkedArray", declared: list[str]) -> "pyarrow.DictionaryArray":
+    """Text with the declared levels first, and any others in alphabetical order."""
+    arrow, compute = require("pyarrow", "files"), require("pyarrow.compute", "files")
+    others = sorted(set(column.unique().drop_null().to_pylist()) - set(declared))
+    levels = arrow.array([*declared, *others], column.type)
+    return arrow.DictionaryArray.from_arrays(
+        compute.index_in(column, levels).combine_chunks(), levels
+    )
+
+
+def with_categories(frame: Frame, names: Collection[str]) -> Frame:
+    """With any text in those columns declared categorical, in alphabetical order."""
+    for name, series in series_of(frame).items():
+        if name not in names or kind_of(series) != "text":
+            continue
+        wrapped = _wrapped(frame)
+        if series.implementation.is_pyarrow():  # Arrow's own cast orders levels as they occur
+            table = wrapped.to_native()
+            levels = as_category(table[name], [])
+            frame = table.set_column(table.column_names.index(name), name, levels)
+        else:
+            frame = wrapped.with_columns(series.cast(_narwhals().Categorical)).to_native()
+    return frame
 
 
 def kind_of(series: "Series") -> Kind:

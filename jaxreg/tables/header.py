@@ -3,19 +3,18 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.tables.labels import appearance
-from jaxreg.tables.sheets import Row
+from jaxreg.tables.sheets import COMMENT, TITLE_ROWS, Row
 from jaxreg.tables.text import listing
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 _GAP = re.compile(r"\s*(\W*|#?n/?a|nan|null)\s*", re.IGNORECASE)
 _YEAR = re.compile(r"\s*(19|20)\d\d\s*")
-_TITLE_ROWS = 30
 _FEW_VALUES = 0.2  # text with this share of distinct cells would have shown its first one again
 
 
@@ -35,10 +34,11 @@ def _first_of_table(rows: list[Row], expected: str | None) -> int:
     """A title is narrower than the table, or is padded with empty cells."""
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     widest = max(_filled(row.cells) for row in rows)
-    wide = [at for at, row in enumerate(rows[:_TITLE_ROWS]) if len(row.cells) >= width - 1]
+    wide = [at for at, row in enumerate(rows[:TITLE_ROWS]) if len(row.cells) >= width - 1]
     full = [at for at in wide if _filled(rows[at].cells) > max(widest / 2, 1)]
     if expected is not None and not _NUMBER.fullmatch(expected):
         named = [at for at in wide if appearance(expected) in map(appearance, rows[at].cells)]
+        named.sort(key=lambda at: bool(COMMENT.match(rows[at].cells[0])))  # comments come last
         full = [at for at in named if at in full] or named or full
     return full[0] if full else 0
 
@@ -116,12 +116,15 @@ def find_header(
     return Header(line=line, cells=cells, names=names, renamed=renamed, needed=needed)
 
 
-def body(header: Header, rows: Iterable[Row]) -> Iterator[list[str]]:
+def body(
+    header: Header, rows: Iterable[Row], without_notes: Callable[[Row], Row]
+) -> Iterator[list[str]]:
     """The rows below the header, all of its width. Joined files repeat it, and that is skipped."""
     width, repeat = len(header.names), None if _NUMBER.fullmatch(header.names[-1]) else header.cells
-    for line, cells in rows:
-        if line <= header.line or cells == repeat:
+    for row in rows:
+        if row.line <= header.line or row.cells == repeat:
             continue
+        line, cells = without_notes(row)
         if len(cells) == width:
             yield cells
         elif _filled(cells) and (len(cells) < header.needed or _filled(cells[width:])):

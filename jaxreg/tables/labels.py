@@ -7,6 +7,8 @@ from numbers import Number
 
 # A whole number with a decimal point, as a column of codes is written once it has had a gap.
 WHOLE_NUMBER = r"^(-?\d+)\.0+$"
+# In a text column these may be real values, such as Namibia's code, so there they stay.
+GAP_WORDS = ("na", "n/a", "#n/a", "nan", "null")
 # Cyrillic and Greek letters, and marks of punctuation, that print as ASCII does.
 _TWINS = str.maketrans(
     "\u0430\u0435\u043e\u0440\u0441\u0445\u03bf\u2018\u2019\u2010\u2013\u2212", "aeopcxo''---"

@@ -30,12 +30,12 @@ MOST_LEVELS = 20_000
 _FEW_LEVELS = 20  # so few are never taken for ids, however few the rows
 NUMBER = r"\s*[-+(]?[$€£¥]?\s?-?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?\s?[%$€£¥)]?\s*"
 ERROR_CELL = r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!)"  # of a spreadsheet
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DAY = rf"\d\d?(\d\d)?[-/]\d\d?[-/]\d\d?(\d\d)?|\d\d?[- ]{_MONTH}[- ,]+\d+|{_MONTH} \d+,? \d{{4}}"
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY = rf"\d\d?(\d\d)?[-/]\d\d?[-/]\d\d?(\d\d)?|\d\d?[- ]{MONTH}[- ,]+\d+|{MONTH} \d+,? \d{{4}}"
 # What other text may stand for, and how many distinct values it takes to be sure.
 _QUANTITIES = {
     "dates": (rf"({_DAY})([ T]\d.*)?|\d\d\.\d\d\.\d{{4}}( \d.*)?", 1),
-    "months": (rf"(19|20)\d\d[-/](0\d|1[012])|{_MONTH}[- ]\d+", 2),
+    "months": (rf"(19|20)\d\d[-/](0\d|1[012])|{MONTH}[- ]\d+", 2),
     "times or durations": (
         r"(-?\d+ days?,? \+?)?\d+:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?|\d+h ?\d+m(in)?",
         1,

@@ -5,7 +5,7 @@ import pathlib
 import re
 import zipfile
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 from xml.etree import ElementTree
 
 from jaxreg.extras import require
@@ -20,12 +20,20 @@ _ERROR = re.compile(
 )
 
 
-def _cell_text(value: object) -> str:
-    """A workbook stores every number as a float."""
+class Sheet(NamedTuple):
+    rows: list[Row]
+    with_fractions: set[int]  # the columns in which a stored number has been given a decimal mark
+    with_dates: set[int]  # those in which a stored date has been written in ISO's form
+
+
+def _cell_text(value: object, decimal: str) -> str:
+    """A stored number gets the decimal mark that it will be read by, and so keeps its value."""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0").replace(".", decimal)
     if isinstance(value, datetime.timedelta) and value.days >= 0:
         minutes, seconds = divmod(value.total_seconds(), 60)
         return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".removesuffix(".000")
-    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return str(value)
 
 
 def _error_cells(path: pathlib.Path, sheet: str) -> Iterator[tuple[_Place, str]]:
@@ -56,7 +64,7 @@ def _unmerge(cells: list[list[object]], first: _Place, last: _Place) -> None:
         )
 
 
-def rows(path: pathlib.Path, sheet: str | None, skip: int) -> Iterator[Row]:
+def read(path: pathlib.Path, sheet: str | None, skip: int, decimal: str) -> Sheet:
     calamine = require("python_calamine", "files")
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
@@ -86,5 +94,14 @@ def rows(path: pathlib.Path, sheet: str | None, skip: int) -> Iterator[Row]:
     for first, last in merged:
         if first[0] >= skip:
             _unmerge(cells, first, last)
-    for line, row_cells in enumerate(cells[skip:], skip + 1):
-        yield Row(line, list(map(_cell_text, row_cells)))
+    rows = []
+    with_fractions: set[int] = set()
+    with_dates: set[int] = set()
+    for line, values in enumerate(cells[skip:], skip + 1):
+        rows.append(Row(line, [_cell_text(value, decimal) for value in values]))
+        for column, value in enumerate(values):
+            if isinstance(value, datetime.date):
+                with_dates.add(column)
+            elif isinstance(value, float) and not value.is_integer():
+                with_fractions.add(column)
+    return Sheet(rows, with_fractions, with_dates)

@@ -16,15 +16,16 @@ _PATIENCE = 2.0  # seconds
 
 
 class Bar:
-    """Counts finished fits. `total` is set once it is known."""
+    """Counts finished fits or rows. `total` is set once it is known."""
 
-    def __init__(self) -> None:
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
         self.total: int | None = None
         self._done = 0
         self._shown: Progress | None = None
 
-    def advance(self, fits: int) -> None:
-        self._done += fits
+    def advance(self, count: int) -> None:
+        self._done += count
         if self._shown is not None:
             total = self.total if self.total and self._done < self.total > 1 else None
             self._shown.update(self._shown.task_ids[0], completed=self._done, total=total)
@@ -34,7 +35,7 @@ class Bar:
         from rich.progress import Progress
 
         display = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-        display.add_task("Fitting", total=None)
+        display.add_task(self._activity, total=None)
         display.start()
         self._shown = display
         self.advance(0)
@@ -45,9 +46,9 @@ class Bar:
 
 
 @contextmanager
-def progress() -> Iterator[Bar]:
+def progress(activity: str = "Fitting") -> Iterator[Bar]:
     """A timer shows the bar, so that it also appears during one long step."""
-    bar = Bar()
+    bar = Bar(activity)
     if not (sys.stderr is not None and sys.stderr.isatty() and find_spec("rich")):
         yield bar
         return

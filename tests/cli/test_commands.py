@@ -86,7 +86,7 @@ def test_from_file_to_predictions(run, tmp_path):
         ("fit t.csv --target price", CLEAN.replace(",", ";").replace(".", ","), "--decimal"),
         ("fit t.csv --target price", CLEAN + " ?,1,wood,1\n", "--na '?'"),
         ("fit t.csv --target price", CLEAN + "1,1,wood,1,1,1\n", "rows differ"),
-        ("fit t.csv --target price", CLEAN + "Source: survey\n", "Line 502"),
+        ("fit t.csv --target price", CLEAN + "1,1\n", "Line 502"),
         ("fit t.csv --target y", "x,y\n" + "1,0\n2,1\n3,?\n" * 9, "--na '?'"),
         ("fit t.csv --target y", 'x,y\n1,"85,610"\n2,"9,100"\n', "thousands"),
         ("fit t.csv --target price --exposure age --family gaussian", CLEAN, "with --exposure"),

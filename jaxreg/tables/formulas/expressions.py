@@ -180,6 +180,16 @@ def coded_columns(expression: str) -> list[str]:
     return list(map(_name, _coded(_tree(expression))))
 
 
+def transformed_columns(expression: str) -> dict[str, str]:
+    """The columns that are given straight to a transform of numbers, each with its name."""
+    found: dict[str, str] = {}
+    for node in ast.walk(_tree(expression)):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in FUNCTIONS - {"C", "I"}:
+            columns = (each for each in node.args if isinstance(each, ast.Name))
+            found |= dict.fromkeys(map(_name, columns), ast.unparse(node.func))
+    return found
+
+
 def is_listed(expression: str, columns: Collection[str]) -> bool:
     """Whether it is made of columns, numbers, operators and the listed transforms alone."""
     try:

@@ -1,18 +1,40 @@
 """Terms that run without an error, yet are unlikely to mean what their writer meant."""
 
+import re
+
 import numpy as np
 from scipy.sparse import csr_array
 
-from jaxreg.tables.formulas.expressions import has_contrasts
+from jaxreg.tables.formulas.expressions import has_contrasts, transformed_columns
 from jaxreg.tables.formulas.formula import Formula, calls, is_monotone, label, values_named
 from jaxreg.tables.formulas.monotone import SIGNS
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import Frame
 from jaxreg.tables.schema import Schema
+from jaxreg.tables.survey import NUMBER
 from jaxreg.tables.text import listing
 
 _COMPARISONS = ("==", "!=", "<", ">")
 _ROUNDING = 1e-9  # as a share of a feature's largest value
+
+
+def check_transformed(formula: Formula, plain: Schema) -> None:
+    """A spline or a logarithm needs numbers, and the order of a category does not space them."""
+    transforms: dict[str, str] = {}
+    for term in formula.terms:
+        for factor in (factor for factor in term if factor.kind == "python"):
+            transforms |= transformed_columns(factor.text)
+    for column in plain.columns:
+        transform = transforms.get(column.name)
+        if transform is None or transform in formula.scope:
+            continue
+        labels = ["(missing)" if level is None else level for level in column.levels or []]
+        if words := [text for text in labels if not re.fullmatch(NUMBER, text)]:
+            raise ValueError(
+                f"{transform}() takes numbers, but the column {column.name!r} holds the levels "
+                f"{listing(words)}. Number its levels in their order, as 1, 2, 3, or write the "
+                "column alone to give each level its own effect."
+            )
 
 
 def check_monotone(formula: Formula, plain: Schema) -> None:

@@ -8,9 +8,16 @@ import numpy as np
 from jaxreg.extras import require
 from jaxreg.tables.formulas import operators
 from jaxreg.tables.formulas.formula import Formula, label, parsed, values_named
-from jaxreg.tables.formulas.pitfalls import check_monotone, refuse_pitfalls
+from jaxreg.tables.formulas.pitfalls import check_monotone, check_transformed, refuse_pitfalls
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.tables.frames import Frame, is_frame, kind_of, series_of, without_columns
+from jaxreg.tables.frames import (
+    Frame,
+    is_frame,
+    kind_of,
+    series_of,
+    with_categories,
+    without_columns,
+)
 from jaxreg.tables.schema import Schema
 from jaxreg.tables.survey import Survey
 from jaxreg.workflows.data import by_name, inputs, targets
@@ -25,6 +32,7 @@ class Resolved(NamedTuple):
     target_names: list[str]
 
     def schema(self, plain: Schema, all_levels: bool) -> FormulaSchema:
+        check_transformed(self.formula, plain)
         check_monotone(self.formula, plain)
         schema = FormulaSchema.learned(self.formula, plain, self.X, self.weights, all_levels)
         refuse_pitfalls(schema, self.X, self.weights > 0)
@@ -59,7 +67,7 @@ def resolved(
     right = right if intercept else right.without_intercept()
     if not right.terms:
         raise ValueError(f"The formula {text!r} has no terms and no intercept. Add some.")
-    X = _only(X, right.columns)
+    X = with_categories(_only(X, right.columns), right.coded_columns)
     return Resolved(X=X, y=y, formula=right, weights=weights, target_names=names)
 
 
