@@ -1,4 +1,4 @@
-"""The text columns of a training file: labels with several spellings, and words for a gap."""
+"""The text columns of a file: labels with several spellings, and words for a gap."""
 
 from collections import defaultdict
 from collections.abc import Collection

@@ -30,6 +30,8 @@ def opened_for(
     spelling = Spelling(
         [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
     )
+    if target is None and isinstance(fitted_to := model._context.notes.get("target"), str):
+        target = fitted_to
     file = opened(options, spelling, next(iter(kinds), ""), target)
     found = {name: file.find(name) for name in kinds}
     file.check_unrepeated(found.values(), known=[*found.values(), *before.renamed])

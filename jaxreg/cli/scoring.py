@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from jaxreg.cli.formulas import NamedColumns
+from jaxreg.cli.labels import count_labels, respelled, usual_spellings
 from jaxreg.cli.new_tables import needed_columns, opened_for
 from jaxreg.cli.reading import event_and_value
 from jaxreg.cli.report import check_outputs, drawn, note, print_json
@@ -64,6 +65,9 @@ def _outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
         value = file.spelling.value(file.find(name))
         sql[name] = f"CASE WHEN {sql[name]} IN ({classes}) THEN {sql[name]} ELSE {value} END"
     known = " AND ".join(f"{sql[name]} IS NOT NULL" for name in filter(None, [*outcome, strata]))
+    for name, counts in count_labels(file, {name: sql[name] for name in outcome}, known).items():
+        if spellings := usual_spellings(counts):
+            sql[name] = respelled(sql[name], spellings)
     rows, lacking = file.aggregate(
         f"count_if({known})", f"count_if(NOT (({known}) OR {file.blank}))"
     )

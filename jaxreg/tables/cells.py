@@ -33,7 +33,8 @@ def literal(text: str) -> str:
 
 
 def _trimmed(name: str) -> str:
-    return f"trim({quoted(name)}::VARCHAR, ' \t\r\u00a0')"
+    """Exports of fixed width pad their cells with spaces or with NUL."""
+    return f"trim({quoted(name)}::VARCHAR, ' \t\r\u00a0' || chr(0))"
 
 
 def as_double(text: str) -> str:

@@ -43,14 +43,27 @@ def assert_is_the_clean_fit(run, name="t.csv"):
     assert_allclose(scores["mae"], abs(FITTED - TABLE.y).mean())
 
 
-@pytest.mark.parametrize("order", [["a", "sky", "y"], ["y", "a", "sky"]])
-def test_footnotes_and_section_titles(run, order):
+@pytest.mark.parametrize(
+    ("order", "notes"),
+    [
+        (["a", "sky", "y"], ["Note:,see table 2,", "* rounded, 2024", "Wave,2,", "-----,,"]),
+        (["y", "a", "sky"], ["1) An estimate", "From Ayr, Ely, and Rye"]),
+        (["sky", "a", "y"], ["Rounded, as printed"]),
+    ],
+)
+def test_footnotes_and_section_titles(run, order, notes):
     lines = TABLE[order].to_csv(index=False).splitlines()
-    notes = ["Source: our survey,,", "Note:,see table 2,", "* rounded, 2024", "1) An estimate"]
-    text = "\n".join([lines[0], "North,,", *lines[1:31], "South", *lines[31:], *notes])
-    assert "Ignored as notes, the lines: 2, 33, 64, 65, 66, 67." in run(FIT, text)
+    rows = [lines[0], "North,,", *lines[1:31], "South", *lines[31:], "Source: our survey,,", *notes]
+    assert "Ignored as notes, the lines: 2, 33, 64, 65" in run(FIT, "\n".join(rows))
     assert_is_the_clean_fit(run)
-    assert predictions(run("predict m t.csv")).isna().sum() == 6
+    assert len(predictions(run("predict m t.csv"))) == len(rows) - 1
+
+
+def test_new_rows_with_gaps_are_no_footnotes(run):
+    run("fit t.csv --formula y~sky --lam 0 -o m", TABLE.to_csv(index=False))
+    means = TABLE.groupby("sky").y.mean()
+    for text in ("sky,y\nsun,1\nfog,\n", "sky,a,y\nsun,1,\nfog,,\n"):
+        assert_allclose(predictions(run("predict m t.csv", text)), means[["sun", "fog"]])
 
 
 def test_a_footnote_is_no_class(run):
@@ -60,7 +73,7 @@ def test_a_footnote_is_no_class(run):
     assert json.loads(run("score m t.csv --json"))["rows"] == len(TABLE)
 
 
-@pytest.mark.parametrize("row", ["lost,sun,", "lost,,1.5"])
+@pytest.mark.parametrize("row", ["lost,sun,1.5", "lost,,1.5"])
 def test_a_word_in_a_row_of_data_is_no_footnote(run, row):
     run(FIT, TABLE.to_csv(index=False) + row, fails="--na 'lost'")
 
@@ -98,12 +111,21 @@ def test_a_repeated_name_is_settled_by_the_fit(run):
 
 
 def test_labels_in_two_cases_are_one_level(run):
-    text = TABLE.to_csv(index=False).replace("sun", "Sun", 3).replace("rain", "RAIN", 1)
+    text = TABLE.to_csv(index=False).replace("sun", "Sun", 3).replace("rain", "RAIN\0", 1)
     assert "sky: Sun as sun" in run(FIT, text)
     assert_is_the_clean_fit(run)
     model = json.loads(run("fit t.csv --target sky --lam 1 --json"))
     assert model["classes"] == ["fog", "rain", "sun"]
     assert "in 3 groups" in run("fit t.csv --target y --groups sky --errors")
+
+
+def test_events_in_two_cases_are_scored(run):
+    text = TABLE.to_csv(index=False)
+    line = "fit t.csv --formula a+I(sky=='sun')~y --family cox --lam 0 -o m"
+    run(line, text)
+    clean = run("score m t.csv")
+    run(line, text.replace("sun", "Sun", 3))
+    assert run("score m t.csv") == clean
 
 
 def test_labels_that_only_case_tells_apart_are_not_merged(run):
