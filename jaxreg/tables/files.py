@@ -99,7 +99,7 @@ class TableFile:
         sheet = workbooks.Sheet(rows=[], with_fractions=set(), with_dates=set())
         if self.path.suffix.lower() in workbooks.SUFFIXES:
             decimal = self.spelling.decimal or "."
-            sheet = workbooks.read(self.path, layout.sheet, layout.skip or 0, decimal)
+            sheet = workbooks.read(self.path, layout.sheet, name, layout.skip or 0, decimal)
             rows: Iterator[Row] = iter(sheet.rows)
         else:
             self.encoding = layout.encoding or sheets.encoding_of(self.path)

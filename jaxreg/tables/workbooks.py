@@ -5,13 +5,16 @@ import pathlib
 import re
 import zipfile
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from xml.etree import ElementTree
 
 from jaxreg.extras import require
 from jaxreg.tables.labels import appearance
-from jaxreg.tables.sheets import Row
+from jaxreg.tables.sheets import TITLE_ROWS, Row
 from jaxreg.tables.text import listing
+
+if TYPE_CHECKING:
+    from python_calamine import CalamineWorkbook
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 _Place: TypeAlias = tuple[int, int]  # a row and a column, from 0
@@ -64,16 +67,30 @@ def _unmerge(cells: list[list[object]], first: _Place, last: _Place) -> None:
         )
 
 
-def read(path: pathlib.Path, sheet: str | None, skip: int, decimal: str) -> Sheet:
+def _likely_sheets(book: "CalamineWorkbook", given: str | None, expected: str | None) -> list[str]:
+    """Those that are not empty. If some have the expected column, the others are set aside."""
+    filled = []
+    with_column = []
+    for name in book.sheet_names:
+        if given is not None and appearance(name) != appearance(given):
+            continue
+        sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+        if not sheet.height:
+            continue
+        filled.append(name)
+        top = {appearance(str(cell)) for row in sheet.to_python(nrows=TITLE_ROWS) for cell in row}
+        if expected and appearance(expected) in top:
+            with_column.append(name)
+    return with_column or filled
+
+
+def read(
+    path: pathlib.Path, sheet: str | None, expected: str | None, skip: int, decimal: str
+) -> Sheet:
     calamine = require("python_calamine", "files")
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
-            names = [
-                name
-                for name in book.sheet_names
-                if appearance(name) == appearance(sheet or name)
-                and book.get_sheet_by_name(name, load_merged_cells=False).height
-            ]
+            names = _likely_sheets(book, sheet, expected)
             if len(names) != 1:
                 raise ValueError(
                     f"{str(path)!r} has the sheets {listing(book.sheet_names, 12)}. "

@@ -170,6 +170,14 @@ def test_stored_numbers_beside_text_in_a_workbook(run):
     assert_is_the_clean_fit(run, "t.xlsx")
 
 
+def test_a_sheet_without_the_columns_is_set_aside(run):
+    with pd.ExcelWriter("t.xlsx") as book:
+        pd.DataFrame({"About": ["Our survey"]}).to_excel(book, sheet_name="Read me")
+        TABLE.to_excel(book, sheet_name="Data", index=False)
+    run("fit t.xlsx --target y --lam 0 -o m")
+    assert_is_the_clean_fit(run, "t.xlsx")
+
+
 def test_a_stored_point_never_marks_thousands(run):
     x = np.array([1.125, 999, 2.375])
     pd.DataFrame({"x": x, "y": 3 * x}).to_excel("t.xlsx", index=False)

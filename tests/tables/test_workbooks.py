@@ -44,5 +44,5 @@ def _write_ods(path):
 @pytest.mark.parametrize(("name", "write"), [("t.xlsx", _write_xlsx), ("t.ods", _write_ods)])
 def test_the_cells_are_read(name, write, tmp_path):
     write(tmp_path / name)
-    rows = workbooks.read(tmp_path / name, sheet=None, skip=0, decimal=".").rows
+    rows = workbooks.read(tmp_path / name, sheet=None, expected=None, skip=0, decimal=".").rows
     assert [row.cells for row in rows] == CELLS
