@@ -5,13 +5,16 @@ import pathlib
 import re
 import zipfile
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from xml.etree import ElementTree
 
 from jaxreg.extras import require
 from jaxreg.tables.labels import appearance
-from jaxreg.tables.sheets import Row
+from jaxreg.tables.sheets import TITLE_ROWS, Row
 from jaxreg.tables.text import listing
+
+if TYPE_CHECKING:
+    from python_calamine import CalamineWorkbook
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 _Place: TypeAlias = tuple[int, int]  # a row and a column, from 0
@@ -20,12 +23,20 @@ _ERROR = re.compile(
 )
 
 
-def _cell_text(value: object) -> str:
-    """A workbook stores every number as a float."""
+class Sheet(NamedTuple):
+    rows: list[Row]
+    with_fractions: set[int]  # the columns in which a stored number has been given a decimal mark
+    with_dates: set[int]  # those in which a stored date has been written in ISO's form
+
+
+def _cell_text(value: object, decimal: str) -> str:
+    """A stored number gets the decimal mark that it will be read by, and so keeps its value."""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0").replace(".", decimal)
     if isinstance(value, datetime.timedelta) and value.days >= 0:
         minutes, seconds = divmod(value.total_seconds(), 60)
         return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".removesuffix(".000")
-    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return str(value)
 
 
 def _error_cells(path: pathlib.Path, sheet: str) -> Iterator[tuple[_Place, str]]:
@@ -56,16 +67,30 @@ def _unmerge(cells: list[list[object]], first: _Place, last: _Place) -> None:
         )
 
 
-def rows(path: pathlib.Path, sheet: str | None, skip: int) -> Iterator[Row]:
+def _likely_sheets(book: "CalamineWorkbook", given: str | None, expected: str | None) -> list[str]:
+    """Those that are not empty. If some have the expected column, the others are set aside."""
+    filled = []
+    with_column = []
+    for name in book.sheet_names:
+        if given is not None and appearance(name) != appearance(given):
+            continue
+        sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+        if not sheet.height:
+            continue
+        filled.append(name)
+        top = {appearance(str(cell)) for row in sheet.to_python(nrows=TITLE_ROWS) for cell in row}
+        if expected and appearance(expected) in top:
+            with_column.append(name)
+    return with_column or filled
+
+
+def read(
+    path: pathlib.Path, sheet: str | None, expected: str | None, skip: int, decimal: str
+) -> Sheet:
     calamine = require("python_calamine", "files")
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
-            names = [
-                name
-                for name in book.sheet_names
-                if appearance(name) == appearance(sheet or name)
-                and book.get_sheet_by_name(name, load_merged_cells=False).height
-            ]
+            names = _likely_sheets(book, sheet, expected)
             if len(names) != 1:
                 raise ValueError(
                     f"{str(path)!r} has the sheets {listing(book.sheet_names, 12)}. "
@@ -86,5 +111,14 @@ def rows(path: pathlib.Path, sheet: str | None, skip: int) -> Iterator[Row]:
     for first, last in merged:
         if first[0] >= skip:
             _unmerge(cells, first, last)
-    for line, row_cells in enumerate(cells[skip:], skip + 1):
-        yield Row(line, list(map(_cell_text, row_cells)))
+    rows = []
+    with_fractions: set[int] = set()
+    with_dates: set[int] = set()
+    for line, values in enumerate(cells[skip:], skip + 1):
+        rows.append(Row(line, [_cell_text(value, decimal) for value in values]))
+        for column, value in enumerate(values):
+            if isinstance(value, datetime.date):
+                with_dates.add(column)
+            elif isinstance(value, float) and not value.is_integer():
+                with_fractions.add(column)
+    return Sheet(rows, with_fractions, with_dates)
