@@ -28,7 +28,8 @@ SHARED = {
     "offset": "A known term of each row's linear predictor, such as the log of an exposure. With "
     "a frame, the fit calls also take a column's name.",
     "exposure": "For a family with a log link, what multiplies each row's mean, such as years at "
-    "risk: values above 0, or a column's name. Its log is added to the offset.",
+    "risk: values, or a column's name. Its log is added to the offset. Only a row that is "
+    "predicted may have 0.",
     "strata": "For Cox, a label for each row, or a column's name. Each stratum has its own "
     "baseline hazard.",
     "entry": "For Cox, the time after which each row is at risk, or a column's name. For "
@@ -37,7 +38,7 @@ SHARED = {
     "standardize": "Penalize the coefficients of columns scaled to unit sd. They are still "
     "reported in the units of X. None scales a frame's numbers and leaves its indicators alone; "
     "for arrays, and under `Quadratic` or `Penalty`, it is False.",
-    "weight_kind": "What the weights stand for, in errors, criteria and resampling: 'frequency', "
+    "weight_kind": "What the weights stand for, in errors, intervals and resampling: 'frequency', "
     "'sampling' or 'precision'. None counts each row once if they are fractional.",
     "dtype": "'float32' for quicker and rougher products with X. None is float64.",
     "device": "Where the products with X run: 'host' for NumPy, or a `jax.Device`. None lets the "

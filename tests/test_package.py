@@ -20,7 +20,7 @@ SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
 LAYERS = [
     "extras", "wording",
     "parameters", "linalg", "design", "objective", "newton", "solvers", "descent", "paths",
-    "inference", "plots", "tables", "workflows", "sklearn", "cli",
+    "inference", "tables", "plots", "workflows", "sklearn", "cli",
 ]  # fmt: skip
 
 

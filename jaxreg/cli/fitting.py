@@ -120,7 +120,7 @@ def run(options: SimpleNamespace) -> None:
             table = TrainingTable(options, complete_rows=_wants_errors(options))
             arguments = _arguments(table, options)
         model = _fitted(arguments, options)
-        model._context.notes.update(table.notes())
+        model._context = table.remembered(model._context)
         if figure and model.cv:
             model.cv.plot(figure.subplots())
         if output:

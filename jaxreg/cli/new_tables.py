@@ -12,25 +12,25 @@ from jaxreg.workflows.results.model import Model
 def needed_columns(model: Model) -> dict[str, str]:
     """The kind of each column that a prediction needs."""
     context = model._context
-    shifts = [context.notes.get(role) for role in ("exposure", "offset")]
-    if context.schema is None or True in shifts or (context.offset and not any(shifts)):
+    shifts = context.roles.exposure, context.roles.offset
+    if context.schema is None or True in shifts:
         raise ValueError(
             "This model was fitted in Python to arrays, or to an offset or exposure that was no "
             "column. Use it there."
         )
     kinds = {column.name: column.kind for column in context.schema.columns}
-    return kinds | dict.fromkeys(filter(None, shifts), "number")
+    return kinds | {name: "number" for name in shifts if isinstance(name, str)}
 
 
 def opened_for(
     model: Model, options: SimpleNamespace, kinds: dict[str, str], target: str | None = None
 ) -> tuple[TableFile, dict[str, str]]:
     """The file, and SQL for the columns. Those of the kind "any" are as the file has them."""
-    before = Spelling(**model._context.notes.get("spelling", {}))
+    before = model._context.notes.spelling or Spelling()
     spelling = Spelling(
         [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
     )
-    if target is None and isinstance(fitted_to := model._context.notes.get("target"), str):
+    if target is None and isinstance(fitted_to := model._context.roles.target, str):
         target = fitted_to
     file = opened(options, spelling, next(iter(kinds), ""), target)
     found = {name: file.find(name) for name in kinds}

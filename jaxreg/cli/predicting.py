@@ -46,6 +46,17 @@ def _limits(model: Model, X: "Table", options: SimpleNamespace) -> dict[str, np.
     }
 
 
+def _precision_column(model: Model, options: SimpleNamespace) -> dict[str, str]:
+    """The column of weights and its kind, if the limits of a new y depend on it."""
+    roles = model._context.roles
+    of_new_y = options.of != "mean" and predicts_a_quantity(model.family)
+    if options.interval is None or not (of_new_y and roles.has_precisions):
+        return {}
+    if (name := roles.column("weights")) is None:
+        raise ValueError("This model's weights were no column. Find its intervals in Python.")
+    return {name: "number"}
+
+
 def _columns(model: Model, X: "Table") -> dict[str, np.ndarray]:
     mean = np.asarray(model.predict(X))
     if model._context.family.n_outputs > 1 and model.classes is not None:
@@ -62,12 +73,14 @@ def _columns(model: Model, X: "Table") -> dict[str, np.ndarray]:
 
 def _predictions(model: Model, options: SimpleNamespace, bar: Bar) -> Iterator["Table"]:
     arrow, context = require("pyarrow", "files"), model._context
-    file, sql = opened_for(model, options, needed_columns(model))
+    file, sql = opened_for(
+        model, options, needed_columns(model) | _precision_column(model, options)
+    )
     # Columns that are not the model's get names that are longer than any of its own.
     marker, rows, blanks = max(sql, key=len, default="") + "?", 0, 0
     kept = named_columns(file, options.keep)
     lacks_data = file.blank
-    if exposure := context.notes.get("exposure"):
+    if exposure := context.roles.column("exposure"):
         lacks_data = f"({lacks_data} OR {sql[exposure]} IS NULL)"
     [bar.total] = file.aggregate("count(*)")
     others = {marker: lacks_data} | {marker + name: quoted(name) for name in kept}

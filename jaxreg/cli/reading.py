@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from jaxreg.tables.frames import as_category, column_values
 from jaxreg.tables.labels import code_of, refuse_lookalikes
 from jaxreg.tables.text import listing
 from jaxreg.workflows.data.survival import check_event_name
+from jaxreg.workflows.results.context import Context
 
 if TYPE_CHECKING:
     from pyarrow import Table
@@ -304,15 +305,21 @@ class TrainingTable:
             for role, own in sql.items()
         }
 
-    def notes(self) -> dict[str, object]:
-        """For the model, so that new files are read alike."""
-        roles = ("target", "event", "event_value", "exposure", "strata", "entry", "assumed")
-        notes = {role: getattr(self, role) for role in roles}
-        return notes | {
-            "offset": None,
-            "weighted_by": self.weights,
-            "spelling": asdict(self.file.spelling),
-        }
+    def remembered(self, context: Context) -> Context:
+        """A model's context, with what it needs to read new files as this one was read."""
+        roles = replace(
+            context.roles,
+            target=self.target,
+            event=self.event,
+            event_value=self.event_value,
+            weights=self.weights or False,
+            offset=False,  # the fit was given the log of the exposure as one
+            exposure=self.exposure or False,
+            strata=self.strata or False,
+            entry=self.entry or False,
+        )
+        notes = replace(context.notes, assumed=self.assumed, spelling=self.file.spelling)
+        return replace(context, roles=roles, notes=notes)
 
     def group_labels(self) -> np.ndarray | None:
         if self.groups is None:

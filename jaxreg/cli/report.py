@@ -13,7 +13,7 @@ from jaxreg.extras import require
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.results.model import Model
-from jaxreg.workflows.results.summary import held_out
+from jaxreg.workflows.results.summary import held_out, is_tuned
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -53,17 +53,17 @@ def print_json(document: Mapping[str, object]) -> None:
 def print_model(model: Model, as_json: bool, top: int) -> None:
     context, schema, cv = model._context, model._context.schema, model.cv
     if not as_json:
-        lines = [printable(line) for line in context.notes.get("assumed", [])]
+        lines = [printable(line) for line in context.notes.assumed]
         print("\n".join([*lines, *[""] * bool(lines), model.summary(top)]))
         return
     document = {
-        "target": context.notes.get("target"),
+        "target": context.roles.target,
         "family": context.family.name,
         "penalty": context.penalty,
         "standardize": context.standardize,
         "rows": context.rows,
         "lam": model.lam,
-        "groups": context.notes.get("groups"),
+        "groups": context.notes.band_names,
         "group_df": model._assessment.group_df,
         "dispersion": model.dispersion,
         "status": model.status.name,
@@ -80,9 +80,10 @@ def print_model(model: Model, as_json: bool, top: int) -> None:
             "method": cv.method,
             "metric": cv.metric,
             **dict(zip(("mean", "se"), held_out(model), strict=True)),
+            "optimistic": is_tuned(model),
             "lam_min": cv.lam_min,
             "lam_1se": cv.lam_1se,
         },
-        "assumed": context.notes.get("assumed", []),
+        "assumed": context.notes.assumed,
     }
     print_json(document)

@@ -1,5 +1,6 @@
 """`jaxreg score`."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +12,11 @@ from jaxreg.cli.reading import event_and_value
 from jaxreg.cli.report import check_outputs, drawn, note, print_json
 from jaxreg.tables.cells import literal
 from jaxreg.tables.formulas.schema import FormulaSchema
+from jaxreg.workflows.data.roles import Roles
 from jaxreg.workflows.progress import progress
 from jaxreg.workflows.results import calibration, scoring, summary
 from jaxreg.workflows.results.model import Model, load
+from jaxreg.workflows.selection.metrics import comparable
 
 _METRICS = {
     "binomial": ("deviance", "auc", "error_rate"),
@@ -23,9 +26,19 @@ _METRICS = {
 _FOR_QUANTITIES = ("deviance", "mae", "r2", "correlation")
 
 
+def _with_named_outcome(roles: Roles, options: SimpleNamespace, cox: bool) -> Roles:
+    """The options take the place of the columns that the fit named."""
+    if cox and isinstance(roles.target, list):
+        roles = replace(roles, target=roles.target[0], event=roles.target[-1])
+    if options.event:
+        event, value = event_and_value(options.event, [])
+        roles = replace(roles, event=event, event_value=value)
+    return replace(roles, target=options.target or roles.target)
+
+
 def _outcome_columns(model: Model, options: SimpleNamespace) -> dict[str, str]:
-    """Their kinds. The options take the place of what the model has noted."""
-    notes, schema, cox = model._context.notes, model._context.schema, model.family.couples_rows
+    """Their kinds."""
+    roles, schema, cox = model._context.roles, model._context.schema, model.family.couples_rows
     worded = model.classes is not None and model.classes.dtype.kind not in "iuf"
     kind = "category" if worded else "number"
     if options.event and not cox:
@@ -36,26 +49,19 @@ def _outcome_columns(model: Model, options: SimpleNamespace) -> dict[str, str]:
                 "This model's formula names its target. Leave out --target and --event."
             )
         return dict.fromkeys(left.targets, "any" if left.transformed or cox else kind)
-    if cox and isinstance(notes.get("target"), list):
-        notes["target"], notes["event"] = notes["target"]
-    notes["target"] = options.target or notes.get("target")
-    if options.event:
-        notes["event"], notes["event_value"] = event_and_value(options.event, [])
-    if not notes["target"] or (cox and not notes.get("event")):
+    if not roles.target or (cox and not roles.event):
         raise ValueError(
             f"The model does not name its outcome. Pass --target{' and --event' * cox}."
         )
-    names = notes["target"] if isinstance(notes["target"], list) else [notes["target"]]
-    return dict.fromkeys(names, kind) | ({notes["event"]: "any"} if cox else {})
+    return {name: "any" if name == roles.event else kind for name in roles.outcome}
 
 
 def _outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
-    notes, outcome = model._context.notes, _outcome_columns(model, options)
-    if True in (notes.get("strata"), notes.get("entry")):
+    roles, outcome = model._context.roles, _outcome_columns(model, options)
+    if True in (roles.strata, roles.entry):
         raise ValueError("This model's strata or entries were no columns. Score it in Python.")
-    strata, weights = notes.get("strata"), options.weights or notes.get("weighted_by")
-    weights = weights if isinstance(weights, str) else None
-    others = {strata: "any", notes.get("entry"): "number", weights: "number"}
+    strata, weights = roles.column("strata"), options.weights or roles.column("weights")
+    others = {strata: "any", roles.column("entry"): "number", weights: "number"}
     kinds = {name: kind for name, kind in others.items() if name} | outcome | needed_columns(model)
     file, sql = opened_for(model, options, kinds, target=next(iter(outcome)))
     # As in the fit, NA is a gap in a target of text, unless it is one of the classes.
@@ -92,7 +98,14 @@ def _score(model: Model, found: scoring.Outcomes, metric: str) -> float:
 def run(options: SimpleNamespace) -> None:
     check_outputs([options.model, options.file], [options.plot])
     model = load(options.model)
-    metrics = _METRICS.get(model.family.name, _FOR_QUANTITIES)
+    context = model._context
+    roles = _with_named_outcome(context.roles, options, model.family.couples_rows)
+    model._context = replace(context, roles=roles)
+    metrics = [
+        metric
+        for metric in _METRICS.get(model.family.name, _FOR_QUANTITIES)
+        if comparable(metric, context.notes.delta_was_estimated) == metric
+    ]
     with progress("Scoring"):
         found = _outcomes(model, options)
         scores = {metric: _score(model, found, metric) for metric in metrics}

@@ -18,7 +18,7 @@ _MOST_PANELS = 35  # more could not be read on one page
 
 
 def _title(model: Model) -> str:
-    context, target = model._context, model._context.notes.get("target")
+    context, target = model._context, model._context.roles.target
     if isinstance(context.schema, FormulaSchema) and not model.family.couples_rows:
         left = left_side(
             context.schema.formula.text, [column.name for column in context.schema.columns]

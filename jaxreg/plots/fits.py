@@ -64,6 +64,7 @@ def _mean_curve(lams: np.ndarray, curves: np.ndarray) -> np.ndarray:
     """Over the targets, each of which may have been scored on a grid of its own."""
     if curves.shape[1] == 1 or np.isfinite(curves).all():
         return curves.mean(1)
+    curves = curves[:, np.isfinite(curves).any(0)]  # A quiet target has no score at any lam.
     known = np.isfinite(curves.T)
     filled = [np.interp(lams, lams[k], curve[k]) for curve, k in zip(curves.T, known, strict=True)]
     return np.mean(filled, 0)

@@ -31,10 +31,26 @@ class _Cells(NamedTuple):
 
 
 class Correction(NamedTuple):
-    """`pick @ change` is added to a matrix. As a product it would fill whole rows."""
+    """What gives the rows with an unseen label the linear predictor of an average level.
+
+    Rows that need the same change in their features are one case. The levels with no events are
+    averaged apart, since their coefficients may be as good as minus infinity.
+    """
 
     pick: csr_array  # (rows, cases)
-    change: csr_array  # (cases, features)
+    change: csr_array  # (cases, features), to the average of the levels that have events
+    to_empty: csr_array  # (cases, features), from there to the average of those that have none
+    empty_share: float  # the part of the training rows that lay in the latter
+
+    def shift(self, coef: np.ndarray) -> np.ndarray:
+        """What to add to each row's predictor, for coef of shape (features, outputs).
+
+        The two averages are pooled as rates and not as logs. So levels with no events lower the
+        rate by their share of the rows at most.
+        """
+        contrast = self.to_empty @ coef
+        pooled = np.log1p(self.empty_share * np.expm1(-abs(contrast)))
+        return np.asarray(self.pick @ (self.change @ coef - np.sign(contrast) * pooled))
 
 
 @dataclass
@@ -53,6 +69,10 @@ class Column:
     values: list[float] | None = None  # all its numbers, if only those make sense
     whole: bool = False  # whether a formula saw only whole numbers
     typical: float | None = None  # the commonest value, or a quantity's mean or median
+    # Formats 1 to 3 lack these: the places of the levels that had no events or lacked a class, and
+    # their share of the training rows.
+    empty_levels: list[int] | None = None
+    empty_share: float = 0.0
 
     @property
     def names(self) -> list[str]:
@@ -106,6 +126,10 @@ class Column:
             shown = ("(missing)" if label is None else label for label in dict.fromkeys(new))
             unseen(self.unseen_message(listing(shown), levels[0] if self.reference else None))
         return np.array(places, int)[codes]
+
+    def has_events(self, levels: int) -> np.ndarray:
+        """For each of its levels, whether it is none of the empty ones."""
+        return ~np.isin(np.arange(levels), self.empty_levels or [])
 
     def _key(self, label: str | None) -> str | None:
         return label and code_of(appearance(label) if self.lenient else label)
@@ -194,11 +218,55 @@ class Schema:
         series, corrections = series_of(frame), []
         for column in self.columns:
             if column.levels and column.lenient:
-                change = np.zeros((1, X.shape[1]))
-                change[0, self.features[column.name]] = 1 / len(column.levels)
                 new = column.places(series[column.name], None) < 0
-                corrections.append(Correction(csr_array(1.0 * new[:, None]), csr_array(change)))
+                corrections.append(self._correction(column, new))
         return X, corrections
+
+    def _correction(self, column: Column, unseen: np.ndarray) -> Correction:
+        has_events = column.has_events(len(column.levels or []))
+        change = self._average(column, has_events)
+        return Correction(
+            pick=csr_array(1.0 * unseen[:, None]),
+            change=change,
+            to_empty=self._average(column, ~has_events) - change,
+            empty_share=column.empty_share,
+        )
+
+    def _average(self, column: Column, levels: np.ndarray) -> csr_array:
+        """One row of features: the mean of the indicators of the levels that are marked."""
+        row = np.zeros((1, len(self.names)))
+        row[0, self.features[column.name]] = levels[column.reference :] / max(levels.sum(), 1)
+        return csr_array(row)
+
+    def guessed_cells(self, frame: Frame) -> dict[str, np.ndarray]:
+        """For each column, the rows with a filled number or an unseen label."""
+        series = series_of(frame)
+        return {
+            column.name: np.isnan(column.numbers(series[column.name], False))
+            if column.levels is None
+            else column.places(series[column.name], None) < 0
+            for column in self.columns
+        }
+
+    @property
+    def categories(self) -> list[Column]:
+        """The columns that have levels."""
+        return [column for column in self.columns if column.levels]
+
+    def level_totals(
+        self, values: np.ndarray, X: np.ndarray | csr_array, table: object, position: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """For each category, the sum of the values in each level, of shape (levels, values).
+
+        The values and X have a row for each of the table's rows at those positions.
+        """
+        by_feature = np.asarray(X.T @ values)
+        totals = {}
+        for column in self.categories:
+            levels = by_feature[self.features[column.name]]
+            base = values.sum(0) - levels.sum(0)
+            totals[column.name] = np.vstack([base, levels]) if column.reference else levels
+        return totals
 
     def encode(
         self, frame: Frame, used: np.ndarray | bool = True, unseen: Notify | None = None

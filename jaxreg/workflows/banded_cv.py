@@ -71,8 +71,9 @@ def banded_model(
         final, _, fits = at_one_lam(chosen, chosen.band_scale)
     model = as_model(final, fits, final.band_scale, per_target)
     # The tuned lams' own residuals are too small, so intervals take those of a single lam.
-    held_out = residuals.summarized(validation, trial, places[int(rule == "min")], insist=predict)
-    model._assessment = assess(final, model, fits, errors).replace(**held_out)
+    model._assessment = residuals.added_to(
+        assess(final, model, fits, errors), validation, trial, places[int(rule == "min")]
+    )
 
     def as_given(lams: np.ndarray) -> np.ndarray:
         return lams.mT if per_target else lams[..., 0, :]

@@ -34,7 +34,8 @@ from jaxreg.workflows.selection import (
     residuals,
 )
 from jaxreg.workflows.selection.grid import POINTS
-from jaxreg.workflows.selection.metrics import MetricRule, as_metric
+from jaxreg.workflows.selection.metrics import MetricRule, as_metric, comparable
+from jaxreg.workflows.selection.row_sample import KeptRows
 from jaxreg.workflows.selection.splits import SplitRule, make_splits
 from jaxreg.workflows.selection.trials import Trial, Validation
 
@@ -99,7 +100,8 @@ def _result(
     model.cv.by_penalty = sign * np.mean([t.least_by_target for t in trials], 1, where=scored)
     if len(trials) > 1:
         chosen = as_penalty(trials[winner].job.options.penalty)
-        model._context.notes["chosen"] = repr(chosen)[:_LONGEST_NOTE]
+        notes = replace(model._context.notes, chosen_penalty=repr(chosen)[:_LONGEST_NOTE])
+        model._context = replace(model._context, notes=notes)
     return model
 
 
@@ -134,8 +136,9 @@ def _model(
         blend=trial.blend, scores=validation.fold_scores(trial.by_fold),
         predictions=out_of_fold.predictions(validation, trial, chosen) if predict else None,
     )  # fmt: skip
-    held_out = residuals.summarized(validation, trial, chosen, insist=predict)
-    model._assessment = assess(final, model, found, errors).replace(**held_out)
+    model._assessment = residuals.added_to(
+        assess(final, model, found, errors), validation, trial, chosen
+    )
     theta = model.theta.reshape(len(model.theta), -1).T
     picks = [lams[best], lams[chosen]]
     deciding_row.warn_of_any(validation, trial, best)
@@ -214,17 +217,19 @@ def fit_cv(
             cv if np.isscalar(cv) else None, groups is None, rule, callable(metric) or metric,
             per_target, seed, relax, scale_lam, len(penalties), predictions, covariance,
         ))  # fmt: skip
-        metric = robust_scale.comparable(metric, job.notes)
+        metric = comparable(metric, robust_scale.was_estimated(job))
         measure = as_metric(metric, job.family, job.encoding.classes)
         splits = None if loo else make_splits(job, cv, seed)
         if measure.name == "auc" and splits is not None:
             quiet_targets.check_held_out_classes(job, splits)
         quiet = quiet_targets.marked(job, splits)
         job.has_quiet_targets = bool(quiet.any())
+        kept_rows = KeptRows.for_single_pass(job, splits)
         jobs = [job, *(with_penalty(job, other, standardize) for other in penalties[1:])]
         validation = Validation(
             metric=measure,
-            splits=splits,
+            splits=splits if kept_rows is None else kept_rows.recording(),
+            kept_rows=kept_rows,
             quiet=quiet,
             per_target=per_target,
             relax=relax,

@@ -10,7 +10,7 @@ from jaxreg.objective.status import status_of
 from jaxreg.parameters import documented
 from jaxreg.paths.fits import Fits
 from jaxreg.paths.regression import Regression
-from jaxreg.workflows import dispersion
+from jaxreg.workflows import dispersion, robust_scale
 from jaxreg.workflows.assessment.assess import assess
 from jaxreg.workflows.assessment.errors import Errors
 from jaxreg.workflows.data.devices import DeviceChoice
@@ -19,26 +19,32 @@ from jaxreg.workflows.preparation import prepared
 from jaxreg.workflows.prepared import Options, PreparedFit
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.model import Model, Path
+from jaxreg.workflows.results.notes import Notes
 from jaxreg.workflows.results.summary import penalty_in_words
 from jaxreg.workflows.selection.grid import automatic_lams
 
 
 def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
     encoding = fit.encoding
+    bands = None if fit.band_lams is None else fit.bands
+    notes = Notes(
+        plan=str(fit.plan),
+        band_names=None if bands is None else list(map(str, bands.names)),
+        weights_are_ambiguous=fit.family.has_likelihood and fit.weighting is None,
+        delta_was_estimated=robust_scale.was_estimated(fit),
+    )
     context = Context(
         family=fit.family,
         penalty="banded " * (fit.band_lams is not None) + penalty_in_words(fit.penalty),
         standardize=fit.options.standardize,
-        offset=encoding.offset,
         rows=int(fit.moments.n_rows),
         sd=fit.sd,
         mean=np.asarray(fit.moments.mean[: encoding.features]),
         classes=encoding.classes,
         schema=encoding.schema,
-        notes={"plan": str(fit.plan), **fit.notes},
+        roles=fit.roles,
+        notes=notes,
     )
-    if fit.family.has_likelihood and fit.weighting is None:
-        context.notes["weights"] = "whole numbers of unknown kind"
     known = getattr(fit.family, "dispersion", None)
     theta = fits.theta.swapaxes(1, 2) if encoding.columns else fits.theta[:, 0]
     return Path(
@@ -54,8 +60,7 @@ def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
 def as_model(fit: PreparedFit, fits: Fits, lam: np.ndarray, by_target: bool = False) -> Model:
     """For a lam of shape (1,) or (1, targets). `by_target` gives each target the groups' lams."""
     model = as_path(fit, fits, lam.ravel()[:1])[0]
-    if fit.bands is not None and fit.band_lams is not None:
-        model._context.notes["groups"], lams = list(map(str, fit.bands.names)), fit.band_lams
+    if (lams := fit.band_lams) is not None:
         model.lam = np.resize(lams, (fit.targets, lams.shape[1])).T if by_target else lams[0]
     elif lam.ndim > 1:
         model.lam = lam[0].copy()
@@ -152,6 +157,7 @@ def fit_path(
     family: str | BaseFamily = "gaussian",
     penalty: str | BasePenalty = "l2",
     weights: PerRow = None,
+    weight_kind: str | None = None,
     offset: PerRow = None,
     exposure: PerRow = None,
     strata: PerRow = None,
@@ -171,7 +177,8 @@ def fit_path(
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        device=device, formula=formula, exposure=exposure, strata=strata, entry=entry,
+        device=device, formula=formula, weight_kind=weight_kind,
+        exposure=exposure, strata=strata, entry=entry,
     )  # fmt: skip
     with prepared(X, y, lams, options, many=True) as (problem, grid, bar):
         if grid is None:

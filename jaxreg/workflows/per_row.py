@@ -41,21 +41,21 @@ def whole_offset(X: Features, options: Options, family: BaseFamily) -> PerRow:
     exposure.check_family(family)
     if (m := sources.count_rows(X)) is None:
         raise ValueError("A Stream yields its own offset. Yield the log of the exposure there.")
-    values = exposure.checked(options.exposure, (m,), inputs.as_weights(options.weights, m) > 0)
+    values = exposure.of_outcomes(options.exposure, inputs.as_weights(options.weights, m) > 0)
     offset = None if options.offset is None else inputs.numbers("offset", options.offset)
     return exposure.added(values, offset)
 
 
-def with_periods(source: Source, m: int, options: Options) -> tuple[Source, dict[str, object]]:
-    """Cox's rows with their strata and entries, and a note of the strata's names."""
-    batch, stratum, notes = source.resident, None, dict[str, object]()
+def with_periods(source: Source, m: int, options: Options) -> tuple[Source, list[str] | None]:
+    """Cox's rows with their strata and entries, and the strata's names."""
+    batch, stratum, names = source.resident, None, None
     assert batch is not None
     if options.strata is not None:
         labels = strata.labels_of(options.strata, m, batch.position)
-        notes["stratum_names"] = names = strata.names_of(labels)
+        names = strata.names_of(labels)
         stratum = strata.numbered(labels, names, batch.position)
     y = strata.joined(batch.y, stratum, options.entry, m, batch.position)
-    return Source.of(batch._replace(y=y)), notes
+    return Source.of(batch._replace(y=y)), names
 
 
 def without_columns_never_compared(fit: PreparedFit) -> PreparedFit:

@@ -6,10 +6,12 @@ This module, that function and the keys of `_CLASSES` must stay.
 import copyreg
 
 from jaxreg.objective import families, penalties
+from jaxreg.tables.cells import Spelling
 from jaxreg.tables.formulas.evaluation import Evaluator
 from jaxreg.tables.formulas.formula import Factor, Formula
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.schema import Column, Schema
+from jaxreg.workflows.data.roles import Roles
 from jaxreg.workflows.resampling.limits import Limits
 from jaxreg.workflows.resampling.result import Resamples
 from jaxreg.workflows.resampling.scheme import Scheme
@@ -18,12 +20,14 @@ from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.effects import Effect
 from jaxreg.workflows.results.intervals import Interval
 from jaxreg.workflows.results.model import CrossValidation, Model, Path, _unpickled
+from jaxreg.workflows.results.notes import Notes
 
 _CLASSES: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         Model, Path, CrossValidation, Context, Assessment, Resamples, Scheme, Limits,
         Effect, Interval, Column, Schema, FormulaSchema, Formula, Factor, Evaluator,
+        Roles, Notes, Spelling,
         families.Binomial, families.Cox, families.Family, families.Gaussian, families.Huber,
         families.Multinomial, families.NegativeBinomial, families.Tweedie,
         penalties.L1, penalties.L2, penalties.ElasticNet, penalties.GroupLasso, penalties.MCP,

@@ -26,6 +26,7 @@ from jaxreg.workflows.data import (
     by_name,
     cluster,
     devices,
+    empty_levels,
     inputs,
     placement,
     sources,
@@ -35,6 +36,7 @@ from jaxreg.workflows.data import (
 from jaxreg.workflows.data.by_name import TableColumns
 from jaxreg.workflows.data.encoding import Adapt, Encoding
 from jaxreg.workflows.data.inputs import Features, Targets, is_sparse
+from jaxreg.workflows.data.roles import Roles
 from jaxreg.workflows.data.sources import Source, Stream
 from jaxreg.workflows.data.weighting import check_kind
 from jaxreg.workflows.prepared import Options, PreparedFit
@@ -222,9 +224,9 @@ def prepared(
     check_aligned(X=X, y=y, **per_row.arguments(options))
     given, options = _read_formula(X, y, per_row.with_own_columns_named(X, options))
     y_names = by_name.names_of(X, y) if given is None else given.target_names
-    notes = by_name.notes_of(
-        X, y, offset=options.offset, exposure=options.exposure, strata=options.strata,
-        entry=options.entry, weighted_by=options.weights,
+    roles = Roles.of(
+        X, y, options.weight_kind, weights=options.weights, offset=options.offset,
+        exposure=options.exposure, strata=options.strata, entry=options.entry,
     )  # fmt: skip
     X, y, options = per_row.by_value(X, y, options)
     family, dtype = as_family(options.family, classes=2), np.dtype(options.dtype)
@@ -254,9 +256,12 @@ def prepared(
         source, encoding = sources.read(
             X, y, options.weights, offset, options.family, dtype, mesh, adapt
         )
+        encoding = empty_levels.marked(encoding, source, X, mesh)
         if family.couples_rows:
-            source, of_strata = per_row.with_periods(source, sources.count_rows(X) or 0, options)
-            notes |= of_strata
+            source, names = per_row.with_periods(source, sources.count_rows(X) or 0, options)
+            roles = replace(roles, stratum_names=names)
+        if isinstance(X, Stream):  # it yields its own
+            roles = replace(roles, weights=True, offset=encoding.offset)
         penalty, excluded = cluster.together(mesh, lambda: _bound(options.penalty, encoding))
         standardize = _standardize(options.standardize, encoding, options.penalty)
         options = replace(options, standardize=standardize)
@@ -270,7 +275,7 @@ def prepared(
         source, plan = _planned(source, encoding, in_force, count, options)
         fit = PreparedFit(
             source=source, encoding=encoding, penalty=penalty, options=options, mesh=mesh,
-            plan=plan, given=(X, y), notes=notes, excluded=excluded,
+            plan=plan, given=(X, y), roles=roles, excluded=excluded,
             bands=_bands(options.penalty, encoding),
         )  # fmt: skip
         if encoding.targets == 1:  # many targets may yet be fitted a few at a time

@@ -27,8 +27,9 @@ from jaxreg.workflows.data.devices import DeviceChoice
 from jaxreg.workflows.data.encoding import Encoding
 from jaxreg.workflows.data.groups import Groups
 from jaxreg.workflows.data.inputs import Batch, Features, PerRow, Targets
-from jaxreg.workflows.data.sources import Source, count_rows
-from jaxreg.workflows.data.weighting import Weighting, WeightSums
+from jaxreg.workflows.data.roles import Roles
+from jaxreg.workflows.data.sources import Source
+from jaxreg.workflows.data.weighting import Weighting, WeightSums, counts_rows
 from jaxreg.workflows.results import outcomes
 
 # A fit that is only scored stops so many times sooner. Its last step then mends most of the rest.
@@ -73,7 +74,7 @@ class PreparedFit:
     mesh: Mesh | None
     plan: Plan
     given: tuple[Features, Targets]  # X and y before they became numbers
-    notes: dict[str, object]  # for the model: which columns had which roles, and Cox's strata
+    roles: Roles
     scored_only: bool = False  # as a fold is, which needs fewer digits
     parent: "PreparedFit | None" = None  # the fit whose X this one shares
     whole: "PreparedFit | None" = None  # the fit to all the rows, for a fold or a draw
@@ -135,7 +136,7 @@ class PreparedFit:
         """As the subject of a message."""
         if self.targets == 1:
             return argument("y")
-        names = self.notes.get("target")
+        names = self.roles.target
         if isinstance(names, list):
             return f"The target {names[target]!r}"
         return f"Column {target} of y"
@@ -189,7 +190,8 @@ class PreparedFit:
             return None
         if cluster.spans_processes(self.mesh):
             raise ValueError("Only folds can group rows across machines. Leave out groups or mesh.")
-        return Groups.labelled(self.options.groups, count_rows(self.given[0]), self.source.resident)
+        position = np.concatenate([batch.position for batch in self.source.batches()])
+        return Groups.labelled(self.options.groups, position, self.given[0])
 
     def with_family(self, family: BaseFamily) -> "PreparedFit":
         """One that differs only in a parameter, and so shares all that is known of the rows."""
@@ -249,7 +251,17 @@ class PreparedFit:
     @cached_property
     def family_on_rows(self) -> BaseFamily:
         batch = self.source.resident
-        return self.family if batch is None else self.family.for_rows(batch.y, batch.weights)
+        return self.family if batch is None else self.family_on(batch)
+
+    def family_on(self, batch: Batch) -> BaseFamily:
+        """For some of the rows, each with its own weight times how often it is drawn."""
+        given = (self.whole or self).source.resident
+        if not self.family.couples_rows or given is None:
+            return self.family.for_rows(batch.y, batch.weights)
+        copies = batch.weights
+        if not counts_rows(self.options.weight_kind, given.weights):
+            copies = copies / given.weights[given.position.searchsorted(batch.position)]
+        return self.family.for_rows(batch.y, batch.weights, copies.round())
 
     @cached_property
     def sd(self) -> np.ndarray:
@@ -277,7 +289,9 @@ class PreparedFit:
         held, schema = self.excluded | self.never_compared, self.encoding.schema
         if schema is not None:
             free = unbounded(self.penalty) & (unpenalized | ~self.penalty.penalized)
-            present = (self.sd > 0) & ~held
+            # An excluded level is the base already, so its category has none to spare.
+            free = free & ~self.excluded
+            present = (self.sd > 0) & np.logical_not(self.never_compared)
             held[schema.spare_features(np.asarray(free), present, self.options.intercept)] = True
         return np.flatnonzero(held)
 

@@ -1,14 +1,11 @@
 """Huber's delta from the scale of the data, where none is given."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from jaxreg.design.predictor import predictor
-from jaxreg.objective.families import Huber
+from jaxreg.objective.families import Huber, as_family
 from jaxreg.workflows.data import cluster
 from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection.metrics import MetricRule
 
 _TUNING = 1.345  # sds, which keep 95% of least squares' efficiency under normal errors
 _NORMAL_MAD = 0.6745  # the median absolute error, in sds
@@ -56,13 +53,8 @@ def settled(fit: PreparedFit) -> PreparedFit:
             before, delta = delta, max(_delta(fit, warm_start[0]), least)
             if abs(delta - before) <= _SETTLED * before:
                 break
-    fit.notes["delta"] = "estimated"
     return fit.with_family(Huber(delta))
 
 
-def comparable(metric: MetricRule, notes: Mapping[str, object]) -> MetricRule:
-    """The metric for a fit with these notes. An estimated delta turns the deviance into 'mae'.
-
-    Huber's loss shrinks with delta, so it would favour a model that overfits its training rows.
-    """
-    return "mae" if metric == "deviance" and notes.get("delta") == "estimated" else metric
+def was_estimated(fit: PreparedFit) -> bool:
+    return isinstance(fit.family, Huber) and as_family(fit.options.family) != fit.family

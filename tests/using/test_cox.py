@@ -184,8 +184,11 @@ def test_what_has_no_curve():
     model = jaxreg.fit(frame, Y, **ROLES)
     with pytest.raises(ValueError, match="'Hull' at row 1 was not seen"):
         model.survival(frame[:2].assign(site=["ayr", "Hull"]), [1])
-    with pytest.raises(ValueError, match="Follow-up ended"):
-        model.survival(frame, 1e4)
+    ends = frame.groupby("site").time.max()
+    curves = model.survival(frame, [1, ends.max(), 1e4])
+    assert_allclose(curves[:, 0], model.survival(frame, 1))
+    assert np.isnan(curves[:, 2]).all()
+    assert (np.isnan(curves[:, 1]) == (frame.site != ends.idxmax())).all()
     assert model.survival(frame, frame.groupby("site").time.max().min()).shape == (200,)
     with pytest.raises(ValueError, match="no baseline hazard"):
         jaxreg.fit_path(frame, Y, [1], **ROLES)[0].survival(frame, [1])

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,10 +6,11 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import expit, logit
+from sklearn.model_selection import KFold
 
 import jaxreg
 from jaxreg.inference import conformal
-from jaxreg.workflows.selection import folds, residuals
+from jaxreg.workflows.selection import folds, row_sample
 from tests.reference import problem
 from tests.using.tables import policies
 
@@ -124,14 +123,26 @@ def test_the_limits_are_ranks_of_the_held_out_errors(targets, options, kept, mon
     model = jaxreg.fit_cv(X, y, np.geomspace(300, 1, 6), predictions=True, **options)
     given = {"offset": options.get("offset")}
     errors = np.sort(y - model.cv.predictions, 0)[[4, 94], None]
+    model._assessment = model._assessment.replace(fold_theta=None)  # which would widen them
     assert_allclose(
         model.interval(X, level=0.9, **given), model.predict(X, **given) + errors, atol=1e-4
     )
 
 
+def test_the_limits_also_lie_around_the_mean_of_the_folds_fits():
+    rng = np.random.default_rng(0)
+    X, y, new = rng.normal(size=(20, 15)), rng.normal(size=20), rng.normal(size=(9, 15))
+    pairs = list(KFold(4).split(X))
+    model = jaxreg.fit_cv(X, y, [0.1], cv=pairs, predictions=True)
+    folds_mean = np.mean([jaxreg.fit(X[a], y[a], 0.1).predict(new) for a, _ in pairs], 0)
+    centres = np.sort([model.predict(new), folds_mean], 0)
+    errors = np.sort(y - model.cv.predictions)[[1, 18], None]
+    assert_allclose(model.interval(new, level=0.8), centres + errors, atol=1e-5)
+
+
 def test_a_whole_weight_counts_as_repeated_rows():
     errors, counts = np.arange(1000.0), 1 + 3 * (np.arange(1000) > 800)
-    found, repeated = conformal.limits(errors, counts), errors.repeat(counts)
+    found, repeated = conformal.limits(errors, counts, 1000), errors.repeat(counts)
     assert_allclose(found[:, conformal.place_of(0.1)], np.quantile(repeated, [0.1, 0.9]), atol=2)
 
 
@@ -143,15 +154,24 @@ def test_rare_counts_may_always_be_zero():
     assert not lower.any() and 0.96 < np.mean(frame.claims <= upper) < 0.99
 
 
-def test_a_stream_is_thinned_and_read_again_only_if_asked(monkeypatch, tmp_path):
-    monkeypatch.setattr(residuals, "_MOST_ROWS", 3000)
+@pytest.mark.parametrize("most", [3000, 50_000])
+def test_a_stream_that_is_read_once_has_the_limits_of_its_array(most, monkeypatch, tmp_path):
+    monkeypatch.setattr(row_sample, "_MOST_ROWS", most)
     X, y = draw("skewed", np.random.default_rng(0), 20_000)
-    stream = jaxreg.Stream(lambda: zip(np.split(X, 4), np.split(y, 4), strict=True))
-    with pytest.raises(ValueError, match="predictions=True for a Stream"):
-        jaxreg.fit_cv(stream).interval(X)
-    lower, upper = jaxreg.fit_cv(stream, predictions=True).interval(X, level=0.8)
+    passes = []
+
+    def batches():
+        passes.append(1)
+        return zip(np.split(X, 8), np.split(y, 8), strict=True)
+
+    lower, upper = jaxreg.fit_cv(jaxreg.Stream(batches), lams=[1.0]).interval(X, level=0.8)
+    assert len(passes) == 1
     assert_allclose([np.mean(y < lower), np.mean(y > upper)], 0.1, atol=0.015)
-    jaxreg.fit_cv(X, y, [1.0]).save(tmp_path / "m")
+    model = jaxreg.fit_cv(X, y, [1.0])
+    assert_allclose(
+        model.interval(X, level=0.8), [lower, upper], atol=0.2 if most < 20_000 else 1e-8
+    )
+    model.save(tmp_path / "m")
     assert (tmp_path / "m").stat().st_size < 10_000
 
 
@@ -173,13 +193,24 @@ def test_the_error_says_how_to_fit(call, options, asked, message):
         call(X, y, **options).interval(X, **asked)
 
 
-def test_an_unseen_level_gets_the_limits_of_the_average_level():
-    frame = policies()
-    model = jaxreg.fit(frame[["area", "cost"]], "cost", covariance="model")
-    with warnings.catch_warnings(action="ignore"):
-        lower, upper = model.interval(pd.DataFrame({"area": ["new"]}), of="mean")
-    theirs = smf.ols("cost ~ C(area, Sum)", frame).fit()
-    assert_allclose(np.r_[lower, upper], theirs.conf_int().loc["Intercept"])
+@pytest.mark.filterwarnings("ignore:.*unseen in training")
+@pytest.mark.parametrize("formula", [None, "y ~ bs(x, df=4) + idle + g", "y ~ x + idle + C(code)"])
+def test_a_row_whose_guessed_cell_matters_has_no_limits(formula):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(2000, 2)), columns=["x", "idle"])
+    code = rng.integers(3, size=2000)
+    frame["g" if formula is None or "g" in formula else "code"] = (
+        code if formula and "code" in formula else np.array(list("abc"))[code]
+    )
+    frame["y"] = 5 * frame.x + 3 * code + rng.normal(size=2000)
+    model = jaxreg.fit_cv(frame, None if formula else "y", formula=formula, covariance="model")
+    new = frame[:4].copy()
+    new.iloc[1, 0] = new.iloc[2, 1] = np.nan
+    new.iloc[3, 2] = 7 if "code" in new else "unseen"
+    for of, lacking in (("observation", [1, 3]), ("mean", [1, 2, 3])):
+        limits = np.array(model.interval(new, of=of))
+        assert np.flatnonzero(np.isnan(limits).all(0)).tolist() == lacking
+        assert_allclose(limits[:, :1], model.interval(frame[:1], of=of))
 
 
 @pytest.mark.parametrize("noisy", [1, 100])
@@ -188,6 +219,7 @@ def test_weights_of_unknown_kind_are_covered_under_either_reading(noisy):
     X, w = rng.normal(size=(2000, 1)), rng.choice([1, 100], 2000)
     y = X[:, 0] + rng.normal(size=2000) * np.where(w == noisy, 1, 0.1)
     for kind, readings in ((None, [w, None]), ("frequency", [w]), ("precision", [None])):
-        lower, upper = jaxreg.fit_cv(X, y, weights=w, weight_kind=kind).interval(X, level=0.9)
+        model = jaxreg.fit_cv(X, y, weights=w, weight_kind=kind)
+        lower, upper = model.interval(X, level=0.9, weights=w if kind == "precision" else None)
         least = min(np.average((lower < y) & (y < upper), weights=each) for each in readings)
         assert_allclose(least, 0.9, atol=0.01)

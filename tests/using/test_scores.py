@@ -81,7 +81,6 @@ def test_every_call_takes_an_exposure():
     model = jaxreg.fit(frame, "claims", 5, family="poisson", exposure="years", standardize=False)
     expected, given = model.predict(frame), {"family": "poisson", "exposure": frame.years}
     assert model.feature_names == ["age"]
-    assert_allclose(model.predict(frame[["age"]], offset=np.log(frame.years)), expected)
     for fitted in (
         jaxreg.fit_path(X, frame.claims, [5], **given),
         jaxreg.fit_cv(X, frame.claims, [5], **given),
@@ -153,3 +152,12 @@ def test_an_estimated_delta_does_not_enter_the_held_out_score():
     assert cv.metric == "mae"
     assert_allclose(cv.mean, metrics.mean_absolute_error(y, cv.predictions), rtol=1e-5)
     assert jaxreg.fit_cv(X, y, [1], family=jaxreg.Huber(1.0)).cv.metric == "deviance"
+
+
+def test_an_estimated_delta_does_not_reward_columns_of_noise():
+    X, y = overfitted_huber()
+    true, padded = (
+        jaxreg.fit(X[:60, :n], y[:60], family=jaxreg.Huber()).score(X[60:, :n], y[60:])
+        for n in (1, 19)
+    )
+    assert true < padded

@@ -91,6 +91,77 @@ def test_a_damaged_or_endless_formula_is_refused_at_load(damage, tmp_path):
         jaxreg.load(tmp_path / "m")
 
 
+def rewritten(source, target, change):
+    """A copy of a model file, after `change(header, arrays)`."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        header = json.loads(old.read("model.json"))
+        arrays = {name: np.load(old.open(f"{name}.npy")) for name in header["arrays"]}
+        change(header, arrays)
+        new.writestr("model.json", json.dumps(header | {"arrays": list(arrays)}))
+        for name, array in arrays.items():
+            with new.open(f"{name}.npy", "w") as member:
+                np.save(member, array)
+    return target
+
+
+@pytest.mark.parametrize(
+    ("change", "place"),
+    [
+        (lambda header, _: header.update(rows=None), "model.json.rows holds None"),
+        (lambda header, _: header.pop("status"), "lacks 'status'"),
+        (lambda header, _: header["roles"].update(exposure=3), "roles.exposure holds 3"),
+        (lambda header, _: header["schema"][0].update(span=[1]), "has no span"),
+        (lambda header, _: header["cv"].update(metric=[]), "cv.metric holds"),
+        (lambda _, arrays: arrays["theta"].fill(np.nan), "theta is not finite"),
+        (lambda _, arrays: arrays.update(sd=arrays["sd"][1:]), "sd has the shape"),
+        (lambda _, arrays: arrays.update(lam=np.array("1")), "lam holds <U1"),
+        (lambda _, arrays: arrays.pop("fit.held_out_sd"), "lacks the array fit.held_out_sd"),
+        (lambda _, arrays: arrays["path.status"].fill(99), "a status is unknown"),
+    ],
+)
+def test_an_edited_file_is_refused_at_load(change, place, tmp_path):
+    with pytest.raises(ValueError, match=f"damaged.*{re.escape(place)}"):
+        jaxreg.load(rewritten(DATA / "v4-tariff.jaxreg", tmp_path / "m", change))
+
+
+def test_the_text_of_a_file_stays_text(tmp_path):
+    def change(header, _):
+        header["penalty"] = header["cv"]["metric"] = header["notes"]["plan"] = "a\x1b[2J"
+
+    model = jaxreg.load(rewritten(DATA / "v4-tariff.jaxreg", tmp_path / "m", change))
+    for text in (model.summary(), repr(model), repr(model.cv), repr(model.cv.path)):
+        assert "a\\x1b[2J" in text and "\x1b" not in text
+
+
+def test_a_model_from_before_exposures_takes_the_log_as_its_offset(tmp_path):
+    def change(header, _):
+        header.update(offset=True, notes={"exposure": "years"})
+
+    saved = json.loads((DATA / "v2-formula.json").read_text())
+    rows = pd.DataFrame(saved["rows"])
+    model = jaxreg.load(rewritten(DATA / "v2-formula.jaxreg", tmp_path / "m", change))
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        offset = np.full(len(rows), np.log(3))
+        assert_allclose(each.predict(rows, offset=offset), each.predict(rows.assign(years=3)))
+        assert_allclose(each.predict(rows, offset=0 * offset), saved["predictions"])
+
+
+@pytest.mark.filterwarnings("ignore:.*unseen in training")
+def test_a_version_4_file_keeps_its_roles_and_intervals():
+    saved = json.loads((DATA / "v4-tariff.json").read_text())
+    model, rows = jaxreg.load(DATA / "v4-tariff.jaxreg"), pd.DataFrame(saved["rows"])
+    assert_allclose(model.predict(rows), saved["predictions"])
+    assert_allclose(model.score(rows), saved["score"])
+    for of in ("observation", "mean"):
+        assert_allclose(model.interval(rows, of=of), np.array(saved[of], float))
+
+
+def test_a_path_pickled_in_format_3_keeps_its_exposure():
+    saved = json.loads((DATA / "v3-path.json").read_text())
+    path = pickle.loads((DATA / "v3-path.pickle").read_bytes())
+    assert_allclose(path.predict(pd.DataFrame(saved["rows"])), saved["predictions"])
+
+
 def test_damage_is_reported(tmp_path):
     whole, path = (DATA / "v1.jaxreg").read_bytes(), tmp_path / "model"
     for damaged in (b"", b"a,b\n1,2", whole[:-30], whole[:200] + b"x" + whole[201:]):

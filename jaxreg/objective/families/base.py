@@ -68,11 +68,12 @@ class BaseFamily:
         """Ready to be passed to a program that computes in `dtype`."""
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
 
-    def for_rows(self, y: Array, weights: Array) -> "BaseFamily":
+    def for_rows(self, y: Array, weights: Array, copies: Array | None = None) -> "BaseFamily":
         """The family that solvers use on these rows.
 
         If it `couples_rows`, that has learned what it needs of y but its last column. It must get
         all the rows at once, and its values times the weights add up to the loss and derivatives.
+        `copies` says how many observations each row is, if that is known.
         """
         return self
 

@@ -46,6 +46,17 @@ def periods(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return shift + before, shift + time
 
 
+def _copies(weights: Array) -> Array:
+    """How many observations each row is, for Efron's rule, when nobody has said.
+
+    Whole weights count repeated rows. With any others each row is one observation, as in R, and
+    so the scale of the weights does not matter.
+    """
+    xp = namespace(weights)
+    whole = xp.round(weights)
+    return xp.where((whole == weights).all(), whole, weights > 0)
+
+
 @documented(ties="'efron' or 'breslow': how events at the same time share their risk set.")
 @dataclass(frozen=True)
 class Cox(BaseFamily):
@@ -82,8 +93,9 @@ class Cox(BaseFamily):
     def mean(self, eta: Array) -> Array:
         return namespace(eta).exp(eta)
 
-    def for_rows(self, y: Array, weights: Array) -> "RiskSets":
+    def for_rows(self, y: Array, weights: Array, copies: Array | None = None) -> "RiskSets":
         xp = namespace(y, weights)
+        copies = _copies(weights) if copies is None else copies
         y = xp.where((weights > 0)[:, None] | xp.isfinite(y), y, 0)
         entry, time = periods(np.asarray(y)) if y.shape[1] > 2 else (None, y[:, 0])
         order = xp.argsort(time)
@@ -91,9 +103,7 @@ class Cox(BaseFamily):
         time = _ranks_of_sorted(time) if entry is None else time
         first, last = (xp.searchsorted(time, time, side) for side in ("left", "right"))
         deaths = totals(weights * event, first)
-        # Whole weights count as repeated rows. Smaller ones count as one row each, as in R.
-        rows = totals(((weights > 0) * event).astype(weights.dtype), first)
-        count = xp.where(deaths >= rows, deaths, rows)
+        count = totals((copies[order] * event).astype(weights.dtype), first)
         tied = np.arange(len(time)) if xp is not np else np.flatnonzero(event * count > 1)
         return RiskSets(
             order=order,

@@ -24,7 +24,7 @@ from jaxreg.tables.formulas.formula import (
 )
 from jaxreg.tables.formulas.state import packed
 from jaxreg.tables.formulas.unseen import Unseen, corrections
-from jaxreg.tables.frames import Frame, as_numbers, series_of
+from jaxreg.tables.frames import Frame, as_numbers, is_frame, series_of
 from jaxreg.tables.schema import Column, Correction, Notify, Schema
 from jaxreg.tables.survey import is_id_like
 from jaxreg.tables.text import listing, no_such_column
@@ -166,6 +166,36 @@ class FormulaSchema(Schema):
         X = self._matrix(data, rows)
         return X, list(corrections(self.evaluator, self.features, data, X, new))
 
+    @property
+    def categories(self) -> list[Column]:
+        coded = self.formula.coded_columns
+        return [c for c in self.columns if c.levels or (c.name in coded and self._codes(c))]
+
+    def _places(self, column: Column, frame: Frame) -> np.ndarray:
+        """Each row's place among the levels of one of the `categories`, or -1 for none."""
+        series = series_of(frame)[column.name]
+        if column.levels:
+            return column.places(series, None)
+        codes = require("pandas", "formulas").Index(self._codes(column))
+        return np.asarray(codes.get_indexer(column.numbers(series, False)))
+
+    def guessed_cells(self, frame: Frame) -> dict[str, np.ndarray]:
+        coded = (column for column in self.categories if not column.levels)
+        unseen = {column.name: self._places(column, frame) < 0 for column in coded}
+        return super().guessed_cells(frame) | unseen
+
+    def level_totals(
+        self, values: np.ndarray, X: np.ndarray | csr_array, table: object, position: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """The levels are read from the table, since the features may code them in any way."""
+        assert is_frame(table)
+        totals = {}
+        for column in self.categories:
+            places = self._places(column, table)[position].clip(0)
+            count = len(column.levels or self._codes(column))
+            totals[column.name] = np.transpose([np.bincount(places, v, count) for v in values.T])
+        return totals
+
     def encode(
         self, frame: Frame, used: np.ndarray | bool = True, unseen: Notify | None = None
     ) -> tuple[np.ndarray | csr_array, None]:
@@ -219,14 +249,18 @@ class FormulaSchema(Schema):
                 name = alias(column.name, coded=True)
                 clean[name], levels, unknown = self._as_codes(column, values, gaps, unseen)
             if column.lenient and unknown.any():
-                new[name] = Unseen(rows=unknown, levels=pandas.Series(levels))
+                new[name] = Unseen(rows=unknown, levels=pandas.Series(levels), column=column)
         return pandas.DataFrame(clean, index=range(rows.sum()), copy=False), new
+
+    def _codes(self, column: Column) -> list[float | str]:
+        """The levels of a column of numbers that C() takes for codes."""
+        return self.evaluator.known_levels().get(self.formula.coded_columns[column.name], [])
 
     def _as_codes(
         self, column: Column, values: np.ndarray, gaps: np.ndarray, unseen: Notify | None
     ) -> tuple[np.ndarray, list[float | str], np.ndarray]:
         """Numbers for C(), its levels, and the rows that hold none. The first stands in there."""
-        levels = self.evaluator.known_levels().get(self.formula.coded_columns[column.name], [])
+        levels = self._codes(column)
         new = (~np.isin(values, levels) | (gaps & column.lenient)) & bool(levels)
         if new.any():
             if unseen is not None:

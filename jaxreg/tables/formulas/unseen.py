@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from jaxreg.tables.formulas.evaluation import Evaluator
 from jaxreg.tables.formulas.formula import INTERCEPT, label
-from jaxreg.tables.schema import Correction
+from jaxreg.tables.schema import Column, Correction
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -20,6 +20,11 @@ _ROWS_AT_ONCE = 2**17
 class Unseen(NamedTuple):
     rows: np.ndarray  # a mask. Those rows hold the first level for now.
     levels: "Series"
+    column: Column
+
+    @property
+    def levels_with_events(self) -> "Series":
+        return self.levels[self.column.has_events(len(self.levels))]
 
 
 def _averaged(evaluator: Evaluator, cases: "DataFrame", varied: dict[str, "Series"]) -> csr_array:
@@ -36,6 +41,19 @@ def _averaged(evaluator: Evaluator, cases: "DataFrame", varied: dict[str, "Serie
         part = shares @ csr_array(evaluator.of(rows).X)
         total = part if total is None else total + part
     return csr_array(total)
+
+
+def _averages(
+    evaluator: Evaluator, cases: "DataFrame", varied: dict[str, Unseen]
+) -> tuple[csr_array, csr_array]:
+    """Each case's average over the levels that have events, and the way to that of the others."""
+    kept = {name: unseen.levels_with_events for name, unseen in varied.items()}
+    with_events = _averaged(evaluator, cases, kept)
+    empty_part = 1 - math.prod(len(kept[name]) / len(varied[name].levels) for name in varied)
+    if not empty_part:
+        return with_events, csr_array(with_events.shape)
+    whole = _averaged(evaluator, cases, {name: unseen.levels for name, unseen in varied.items()})
+    return with_events, (whole - with_events) / empty_part
 
 
 def corrections(
@@ -57,7 +75,11 @@ def corrections(
             # Rows that agree in the term's columns are one case.
             case = data.iloc[rows].groupby(names, observed=True, sort=False).ngroup().to_numpy()
             first = rows[np.unique(case, return_index=True)[1]]
-            varied = {n: unseen[n].levels for n in np.array(open_)[patterns[:, number]].tolist()}
-            change = _averaged(evaluator, data.iloc[first], varied) - csr_array(X[first])
-            pick = csr_array((np.ones(len(rows)), (rows, case)), (len(data), len(first)))
-            yield Correction(pick, csr_array(change * own))
+            varied = {n: unseen[n] for n in np.array(open_)[patterns[:, number]].tolist()}
+            average, to_empty = _averages(evaluator, data.iloc[first], varied)
+            yield Correction(
+                pick=csr_array((np.ones(len(rows)), (rows, case)), (len(data), len(first))),
+                change=csr_array((average - csr_array(X[first])) * own),
+                to_empty=csr_array(to_empty * own),
+                empty_share=1 - math.prod(1 - each.column.empty_share for each in varied.values()),
+            )

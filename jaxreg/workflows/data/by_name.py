@@ -26,9 +26,11 @@ T = TypeVar("T")
 _GLANCE = 8  # rows that are compared first
 
 
-def _listed_names(X: Frame, y: object) -> list[str]:
+def listed_names(X: Features, y: object) -> list[str]:
     """As in ["time", "event"]. A list with an entry for each row is labels."""
-    if not isinstance(y, list | tuple) or len(y) == X.shape[0] or names_a_column(X, y):
+    if not is_frame(X) or not isinstance(y, list | tuple):
+        return []
+    if len(y) == X.shape[0] or names_a_column(X, y):
         return []
     return list(map(spelled, y)) if all(spelled(name) in series_of(X) for name in y[:1]) else []
 
@@ -37,7 +39,7 @@ def names_of(X: Features, y: object) -> list[str]:
     """Those of a target with several columns, if they have any."""
     if is_frame(y):
         return list(series_of(y))
-    return _listed_names(X, y) if is_frame(X) else []
+    return listed_names(X, y)
 
 
 def values_of(X: Frame, names: str | list[str]) -> np.ndarray:
@@ -48,7 +50,7 @@ def values_of(X: Frame, names: str | list[str]) -> np.ndarray:
 
 def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
     """X without the columns that the arguments name, then each argument's values."""
-    if is_frame(X) and (names := _listed_names(X, arguments[0])):
+    if is_frame(X) and (names := listed_names(X, arguments[0])):
         X, y = without_columns(X, names), values_of(X, names)
         X, others = split_off(X, None, *arguments[1:])
         return X, [y, *others[1:]]
@@ -65,20 +67,6 @@ def name_or_values(X: Features, values: PerRow) -> PerRow:
     if not is_frame(X) or np.shape(values) != X.shape[:1] or name not in series_of(X):  # type: ignore[arg-type]
         return values
     return name if _same(series_of(X)[name].to_list(), np.asarray(values)) else values
-
-
-def notes_of(X: Features, y: PerRow, **given: PerRow) -> dict[str, object]:
-    """What a model needs to find them in new rows: a column's name, or True for given values."""
-    notes: dict[str, object] = {
-        role: spelled(value) if names_a_column(X, value) else True
-        for role, value in given.items()
-        if value is not None
-    }
-    if names_a_column(X, y):
-        notes["target"] = spelled(y)
-    elif is_frame(X) and (names := _listed_names(X, y)):
-        notes["target"] = names
-    return notes
 
 
 def check_target_is_no_feature(X: Frame, y: object) -> None:

@@ -17,14 +17,28 @@ def check_family(family: BaseFamily) -> None:
         )
 
 
-def checked(exposure: PerRow, rows: tuple[int, ...], used: np.ndarray | bool = True) -> np.ndarray:
-    """One number serves all the rows. Those that are not `used` may hold anything."""
+def _for_each_row(exposure: PerRow, rows: tuple[int, ...]) -> np.ndarray:
+    """One number serves all the rows."""
     values = inputs.numbers("exposure", exposure)
     if values.shape not in ((), rows):
         raise ValueError(f"exposure must have shape {rows}, one for each row; got {values.shape}.")
-    values = np.where(used, np.broadcast_to(values, rows), 1)
+    return np.broadcast_to(values, rows)
+
+
+def to_predict(exposure: PerRow, rows: tuple[int, ...]) -> np.ndarray:
+    """A row with an exposure of 0 has a mean of 0."""
+    values = _for_each_row(exposure, rows)
+    bad = ~((values >= 0) & (values < np.inf))
+    inputs.complain("exposure", values, bad, "It must be finite and 0 or more: correct the row.")
+    return values
+
+
+def of_outcomes(exposure: PerRow, used: np.ndarray) -> np.ndarray:
+    """For rows that are fitted or scored. Those that are not `used` may hold anything."""
+    values = np.where(used, _for_each_row(exposure, used.shape), 1)
     bad = ~((values > 0) & (values < np.inf))
-    inputs.complain("exposure", values, bad, "It must be finite and above 0: mend or drop the row.")
+    rule = "A row with an outcome needs one that is finite and above 0: correct or drop the row."
+    inputs.complain("exposure", values, bad, rule)
     return values
 
 

@@ -5,21 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.tables.labels import refuse_lookalikes
-from jaxreg.workflows.data.inputs import Batch, PerRow
+from jaxreg.workflows.data.inputs import Batch, Features, PerRow
+from jaxreg.workflows.data.sources import Stream, rows_given
 from jaxreg.workflows.data.targets import as_target, check_present
 
 
-def labels_in_use(groups: PerRow, rows: int | None, batch: Batch | None) -> tuple[np.ndarray, ...]:
-    """The numbers of the rows that have weight, and their labels. A stream has no `batch`."""
+def labels_at(groups: PerRow, position: np.ndarray, X: Features) -> np.ndarray:
+    """Those of the rows that have weight, which lie at these positions in X."""
     labels = np.asarray(groups)
-    if labels.ndim != 1 or (rows is not None and len(labels) != rows):
+    # A Stream whose last row in use has the last label need not be read again to be counted.
+    agrees = isinstance(X, Stream) and labels.shape == (position[-1] + 1,)
+    if not agrees and labels.shape != (rows_given(X),):
         raise ValueError(
             f"groups must have one label for each row of X; got shape {labels.shape}. "
             "A column's name needs X to be a data frame."
         )
-    position = np.arange(len(labels)) if batch is None else batch.position
     check_present(as_target(groups, len(labels))[position], position, "groups")
-    return position, labels[position]
+    return labels[position]
 
 
 class Groups(NamedTuple):
@@ -27,8 +29,9 @@ class Groups(NamedTuple):
     size: int
 
     @classmethod
-    def labelled(cls, groups: PerRow, rows: int | None, batch: Batch | None) -> "Groups":
-        position, labels = labels_in_use(groups, rows, batch)
+    def labelled(cls, groups: PerRow, position: np.ndarray, X: Features) -> "Groups":
+        """The groups of the rows at those positions. One with no such row does not count."""
+        labels = labels_at(groups, position, X)
         try:
             names, index = np.unique(labels, return_inverse=True)
         except TypeError as error:
@@ -43,6 +46,4 @@ class Groups(NamedTuple):
         return cls(number=number, size=len(names))
 
     def of(self, batch: Batch) -> np.ndarray:
-        if batch.position[-1] >= len(self.number):
-            raise ValueError(f"groups covers {len(self.number):,} rows, but X has more.")
         return self.number[batch.position]

@@ -46,6 +46,12 @@ def count_rows(X: Features) -> int | None:
     return None if isinstance(X, Stream) else X.shape[0] if hasattr(X, "shape") else len(X)  # type: ignore[arg-type]
 
 
+def rows_given(X: Features) -> int:
+    """With those of weight 0. A Stream is read to count them."""
+    parts = (batch[0] for batch in X.batches()) if isinstance(X, Stream) else [X]
+    return sum(count_rows(part) or 0 for part in parts)
+
+
 class Source(NamedTuple):
     batches: Callable[[], Iterable[Batch]]
     resident: Batch | None = None  # all the rows, if they are in memory

@@ -1,5 +1,7 @@
 """Cox's strata and late entries, which travel with y as two more columns before its own."""
 
+import re
+
 import numpy as np
 
 from jaxreg import wording
@@ -9,6 +11,8 @@ from jaxreg.tables.labels import appearance, code_of, label_of, refuse_lookalike
 from jaxreg.tables.text import listing
 from jaxreg.workflows.data import inputs, survival, targets
 from jaxreg.workflows.data.inputs import Batch, PerRow
+
+_DATE = re.compile(r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d(\.\d+)?)?")  # as Python prints one
 
 
 def check_family(family: BaseFamily, strata: PerRow, entry: PerRow) -> None:
@@ -33,9 +37,25 @@ def _in_use(name: str, given: PerRow, rows: int, position: np.ndarray) -> np.nda
 
 def labels_of(strata: PerRow, rows: int, position: np.ndarray) -> np.ndarray:
     """As text, for the rows at those positions."""
-    values = _in_use("strata", strata, rows, position).tolist()
+    array = _in_use("strata", strata, rows, position)
+    if array.dtype == "datetime64[ns]":  # these would be listed as whole numbers
+        array = array.astype("datetime64[us]")
+    values = array.tolist()
     spelled = {value: code_of(label_of(value)) for value in set(values)}
     return np.array([spelled[value] for value in values], object)
+
+
+def _key(label: str) -> str:
+    """The same for labels that look alike, and for one date in any unit.
+
+    A date's key is its count of nanoseconds, which is how format 3 named some such strata.
+    """
+    if not _DATE.fullmatch(label):
+        return appearance(label)
+    try:
+        return str(1000 * int(np.datetime64(label, "us").astype(np.int64)))
+    except ValueError:  # it is a code, such as 2020-45-01
+        return label
 
 
 def names_of(labels: np.ndarray) -> list[str]:
@@ -46,8 +66,8 @@ def names_of(labels: np.ndarray) -> list[str]:
 
 def numbered(labels: np.ndarray, names: list[str], position: np.ndarray) -> np.ndarray:
     """Each row's place among the names, which it matches by its looks."""
-    known = {appearance(name): at for at, name in enumerate(names)}
-    places = {label: known.get(appearance(label), -1) for label in set(labels)}
+    known = {_key(name): at for at, name in enumerate(names)}
+    places = {label: known.get(_key(label), -1) for label in set(labels)}
     found = np.array([places[label] for label in labels], int)
     for row in np.flatnonzero(found < 0)[:1]:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""What row weights stand for. A fit is the same for each kind, but its errors are not."""
+"""What row weights stand for. Errors depend on that, where a fit seldom does."""
 
 from typing import NamedTuple
 
@@ -75,6 +75,14 @@ class Weighting(NamedTuple):
 
     def describe(self) -> str:
         return "" if self.sums.squares == self.sums.total else f", with {self.kind} weights"
+
+
+def counts_rows(kind: str | None, weights: np.ndarray) -> bool:
+    """Whether a fit takes a weight of 2 for two observations, and not for one that counts double.
+
+    Only Efron's rule for tied events tells the two apart.
+    """
+    return kind in (None, "frequency") and bool((weights == np.rint(weights)).all())
 
 
 def check_kind(given: str | None) -> None:

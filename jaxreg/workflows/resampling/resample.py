@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
 from jaxreg.objective.families import BaseFamily
+from jaxreg.objective.families.cox import strata_and_entries
 from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.penalties.general import with_their_groups
 from jaxreg.objective.status import SEPARABLE, Status
@@ -84,8 +85,11 @@ def _scheme(job: PreparedFit, method: str, seed: int) -> Scheme:
     if len(batch.y) < 2:
         raise ValueError("resample needs 2 rows or more; there is 1 sample.")
     group = None if job.groups is None else job.groups.of(batch)
-    if method == "permute" and job.groups is not None and job.groups.size == len(batch.y):
-        raise ValueError("y is shuffled within groups, and each has one row. Leave out groups.")
+    if method == "permute" and group is None and job.options.strata is not None:
+        group = strata_and_entries(batch.y)[0].astype(int)
+    if method == "permute" and group is not None and group.max() + 1 == len(batch.y):
+        within = "strata" if job.groups is None else "groups"
+        raise ValueError(f"y is shuffled within {within}, and each has one row. Leave them out.")
     repeats = _repeats(job) if group is None else None
     return Scheme(
         method=method, seed=int(seed), position=batch.position, group=group, repeats=repeats
@@ -167,7 +171,6 @@ def resample(
     [1.0, 0.0]
     """
     _check(X, method, draws, seed, mesh)
-    groups = strata if method == "permute" and groups is None else groups
     options = Options(
         family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
         standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,

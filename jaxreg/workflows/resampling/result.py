@@ -12,6 +12,7 @@ from jaxreg.plots import fits as plots
 from jaxreg.workflows.resampling.limits import PERCENTILES, Limits
 from jaxreg.workflows.resampling.scheme import Scheme
 from jaxreg.workflows.results.assessment import Table, named_rows, tail, wald_columns
+from jaxreg.workflows.results.coefficients import Coefficients
 from jaxreg.workflows.results.model import Model
 
 if TYPE_CHECKING:
@@ -127,6 +128,9 @@ class Resamples:
         everywhere = np.full(self.model.theta.shape, np.nan)
         selected = everywhere if self.failed == len(self) else (self._sound != 0).mean(0)
         table["selected"] = selected.T.flatten()
+        if self._limits.errors is not None:
+            found = Coefficients(self.model._context, self.model.theta, self._limits.errors)
+            return table | {k: v for k, v in found.table(level).items() if k not in ("z", "p")}
         if p is None:
             return table | self._errors(level)
         return table | {"p": np.insert(p, 0, np.nan, axis=0).T.flatten()}

@@ -9,7 +9,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
-VERSION = 3
+from jaxreg.tables.text import printable
+
+VERSION = 4
 Header: TypeAlias = dict[str, Any]  # JSON
 
 
@@ -58,9 +60,9 @@ def reading(stream: BinaryIO, name: str) -> Iterator[Contents]:
         raise ValueError(str(error)) from None
     except (
         zipfile.BadZipFile, zlib.error, KeyError, TypeError, ValueError, EOFError, OSError,
-        RuntimeError, AttributeError, IndexError, AssertionError, SyntaxError,
+        RuntimeError, AttributeError, IndexError, AssertionError, SyntaxError, OverflowError,
     ) as error:  # fmt: skip
         raise ValueError(
-            f"{name} is damaged, or is not a jaxreg model file ({error}). "
+            f"{name} is damaged, or is not a jaxreg model file ({printable(error)}). "
             "Restore it from a copy, or save the model again."
         ) from error

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
-from numbers import Real
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,18 +27,19 @@ from jaxreg.objective.families import (
 )
 from jaxreg.objective.problem import as_array, as_offset, leading_axes
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.tables.frames import Frame, is_frame, series_of, spelled
+from jaxreg.tables.frames import column_values, is_frame, without_columns
 from jaxreg.tables.schema import Column, Correction, Schema, feature_names, positional
 from jaxreg.tables.text import listing
-from jaxreg.workflows.data import by_name, inputs, strata
 from jaxreg.workflows.data import exposure as exposures
+from jaxreg.workflows.data import inputs, strata
 from jaxreg.workflows.data.inputs import Features, PerRow
+from jaxreg.workflows.data.roles import Role, Roles
+from jaxreg.workflows.results import older_formats
 from jaxreg.workflows.results.archive import Contents, Header, Refusal
 from jaxreg.workflows.results.new_rows import NewRows, in_float64_beside
+from jaxreg.workflows.results.notes import Notes
 from jaxreg.workflows.results.outcomes import warn
 
-# The notes hold the name of each one's column, or True if the fit was given its values.
-_ROLES = ("offset", "exposure", "strata", "entry")
 _WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
     "huber": Huber,
     "tweedie": Tweedie,
@@ -49,26 +49,26 @@ _WITH_PARAMETERS: dict[str, Callable[..., BaseFamily]] = {
 }
 
 
-def _serves_all_rows(X: Frame, role: str, value: PerRow) -> bool:
-    """Whether it is one exposure or one stratum, and no column's name."""
-    single = (
-        np.isscalar(value) if role == "strata" else role == "exposure" and isinstance(value, Real)
-    )
-    return single and spelled(value) not in series_of(X)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Context:
     family: BaseFamily
     penalty: str
     standardize: bool | None
-    offset: bool
     rows: int
     sd: np.ndarray  # of each feature
     classes: np.ndarray | None
     schema: Schema | None
-    notes: Header = field(default_factory=dict)  # the plan; how the command line read its table
+    roles: Roles
+    notes: Notes
     mean: np.ndarray | None = None  # of each feature. Formats 1 and 2 lack it.
+
+    def __setstate__(self, state: Header) -> None:
+        """A pickle of a `Path`, or of a model in format 1, holds the fields that it had then."""
+        if "roles" not in state:
+            old = state.pop("notes", {}), state.pop("offset"), state.get("mean") is not None
+            records = older_formats.roles_and_notes(*old)
+            state |= {"roles": Roles(**records["roles"]), "notes": Notes.of(records["notes"])}
+        vars(self).update(state)
 
     @property
     def names(self) -> list[str]:
@@ -102,37 +102,37 @@ class Context:
         return matrix, corrections, rows
 
     def columns(self, X: Features, **given: PerRow) -> tuple[Features, list[PerRow]]:
-        """Each argument's values. One that is None comes from the column that the fit named."""
+        """X, and the values of each role. One that is None comes from the fit's own column."""
         check_aligned(X=X, **given)
         if not is_frame(X):
             return X, list(given.values())
-        named = {role: name for role in _ROLES if isinstance(name := self.notes.get(role), str)}
-        wanted = {
-            role: named.get(role) if value is None else value for role, value in given.items()
-        }
-        common = {role: value for role, value in given.items() if _serves_all_rows(X, role, value)}
-        rest, values = by_name.split_off(X, *(wanted | dict.fromkeys(common)).values())
-        found = dict(zip(given, values, strict=True)) | common
-        # A formula may use such a column too.
-        return rest if self.schema is None else X, list(found.values())
+        names, values = [], list[PerRow]()
+        for role, value in given.items():
+            name = self.roles.name_in(X, cast(Role, role), value, self.schema)
+            values.append(value if name is None else column_values(X, name))
+            names += [] if name is None else [name]
+        # A model of an array takes all the other columns for its features, in their order.
+        return without_columns(X, names) if self.schema is None else X, values
 
     def shifts(
         self, X: Features, offset: PerRow, exposure: PerRow
     ) -> tuple[Features, PerRow, PerRow]:
-        """X, the offset and the exposure. A fit's only exposure may be given as an offset."""
-        had_exposure = bool(self.notes.get("exposure"))
-        had_offset = bool(self.notes.get("offset")) or (self.offset and not had_exposure)
-        if exposure is not None and not had_exposure:
+        """X, the offset and the exposure. New rows need those that the fit had."""
+        roles = self.roles
+        if exposure is not None and not roles.exposure:
             raise ValueError("This model was fitted with no exposure. Leave out exposure=.")
-        if offset is not None and had_exposure and not had_offset:
-            if exposure is not None:
-                raise ValueError("This model was fitted with an exposure alone. Leave out offset=.")
+        if offset is not None and exposure is None and roles.offset_replaces_exposure:
             X, [offset] = self.columns(X, offset=offset)
             return X, offset, None
+        if offset is not None and roles.exposure and not roles.offset:
+            raise ValueError(
+                "This model was fitted with an exposure and no offset. Leave out offset=. To "
+                "change the exposure, pass exposure=, which is no log."
+            )
         X, [offset, exposure] = self.columns(X, offset=offset, exposure=exposure)
         for name, needed, found in (
-            ("offset", had_offset, offset),
-            ("exposure", had_exposure, exposure),
+            ("offset", roles.offset, offset),
+            ("exposure", roles.exposure, exposure),
         ):
             if needed and found is None:
                 raise ValueError(
@@ -142,7 +142,7 @@ class Context:
 
     def strata_of(self, given: PerRow, rows: int, position: np.ndarray) -> np.ndarray | None:
         """The number of the stratum of each row at those positions, if the model has strata."""
-        names = self.notes.get("stratum_names")
+        names = self.roles.stratum_names
         if (names is None) != (given is None):
             cure = "no strata. Leave out strata=" if names is None else "strata. Pass strata= too"
             raise ValueError(f"This model was fitted with {cure}.")
@@ -156,15 +156,17 @@ class Context:
     ) -> NewRows:
         with in_float64_beside(X):
             matrix, corrections, axes = self._matrix(X)
-        shift: Array | None = None if offset is None else inputs.numbers("offset", offset)
-        exposed = None if exposure is None else exposures.checked(exposure, axes)
+        shift: Array | None = None
+        if offset is not None:
+            shift = given = inputs.numbers("offset", offset)
+            inputs.complain("offset", given, ~np.isfinite(given), "Offsets must be finite.")
+        exposed = None if exposure is None else exposures.to_predict(exposure, axes)
         if exposed is not None:
-            shift = exposures.added(exposed, shift)
-        if shift is not None:
-            shift = np.asarray(as_offset(shift, axes, columns))
-            inputs.complain("offset", shift, ~np.isfinite(shift), "Offsets must be finite.")
+            with np.errstate(divide="ignore"):  # an exposure of 0 makes eta minus infinity
+                shift = exposures.added(exposed, shift)
+        whole = None if shift is None else np.asarray(as_offset(shift, axes, columns))
         return NewRows(
-            matrix=matrix, corrections=corrections, axes=axes, offset=shift, exposure=exposed
+            matrix=matrix, corrections=corrections, axes=axes, offset=whole, exposure=exposed
         )
 
     def new_rows(self, X: Features, offset: PerRow, exposure: PerRow, theta: np.ndarray) -> NewRows:
@@ -217,10 +219,10 @@ class Context:
             "parameters": vars(self.family) if self.family.name in _WITH_PARAMETERS else {},
             "penalty": self.penalty,
             "standardize": self.standardize,
-            "offset": self.offset,
             "rows": self.rows,
             "schema": self.schema and [asdict(column) for column in self.schema.columns],
-            "notes": self.notes,
+            "roles": asdict(self.roles),
+            "notes": asdict(self.notes),
         }
         if isinstance(self.schema, FormulaSchema):
             header["formula"] = self.schema.record()
@@ -235,12 +237,12 @@ class Context:
             family=_family(header, own),
             penalty=header["penalty"],
             standardize=header["standardize"],
-            offset=header["offset"],
             rows=header["rows"],
             sd=arrays["sd"],
             classes=arrays.get("classes"),
             schema=_schema(header, formula),
-            notes=header["notes"],
+            roles=Roles(**header["roles"]),
+            notes=Notes.of(header["notes"]),
             mean=arrays.get("mean"),
         )
 

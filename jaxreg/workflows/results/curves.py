@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxreg import wording
 from jaxreg.inference.baseline import Baseline
 from jaxreg.workflows.data import inputs, survival
 from jaxreg.workflows.data.inputs import Features, PerRow
@@ -33,13 +32,10 @@ def survival_curves(
     eta = rows.predictors(context.centred(model.theta[None]))[0]
     stratum = context.strata_of(strata, len(eta), np.arange(len(eta)))
     stratum = np.zeros(len(eta), int) if stratum is None else stratum
-    for row in np.flatnonzero(~baseline.is_followed(stratum, times.max(initial=0)))[:1]:
-        raise ValueError(
-            f"Follow-up ended at {baseline.follow_up(stratum[row]):g} for rows such as "
-            f"{wording.row(row)}, so nothing is known of the time {times.max():g}. Ask for earlier "
-            "times, or for each stratum's own."
-        )
     used, which = np.unique(stratum, return_inverse=True)
+    # Nothing is known of the hazard past the end of a stratum's follow-up.
+    followed = baseline.is_followed(used[:, None], times.ravel())
+    log_hazard = np.where(followed, baseline.at(used[:, None], times.ravel()), np.nan)
     with np.errstate(over="ignore"):
-        hazard = np.exp(baseline.at(used[:, None], times.ravel())[which] + eta)
+        hazard = np.exp(log_hazard[which] + eta)
     return np.exp(-hazard).reshape(rows.axes + times.shape)[()]

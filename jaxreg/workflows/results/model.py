@@ -17,9 +17,18 @@ from jaxreg.parameters import documented
 from jaxreg.plots import fits as plots
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import spelled
-from jaxreg.tables.text import replacing
+from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
-from jaxreg.workflows.results import archive, curves, effects, intervals, scoring, summary
+from jaxreg.workflows.results import (
+    archive,
+    curves,
+    effects,
+    file_schema,
+    intervals,
+    older_formats,
+    scoring,
+    summary,
+)
 from jaxreg.workflows.results.archive import Contents, Header
 from jaxreg.workflows.results.assessment import Assessment, Table
 from jaxreg.workflows.results.bands import Bands
@@ -102,10 +111,10 @@ class Model:
 
     @property
     def _bands(self) -> Bands | None:
-        if "groups" not in self._context.notes:
+        if (names := self._context.notes.band_names) is None:
             return None
         df, lams = self._assessment.group_df, np.atleast_2d(np.transpose(self.lam))
-        return Bands(self._context.notes["groups"], lams, None if df is None else np.atleast_2d(df))
+        return Bands(names, lams, None if df is None else np.atleast_2d(df))
 
     @documented()
     def table(self, level: float = 0.95) -> Table:
@@ -143,7 +152,11 @@ class Model:
         place = eta.argmax(-1) if self.family.n_outputs > 1 else 1 * (eta > 0)
         return namespace(eta).asarray(self.classes)[place]
 
-    @documented(y="The outcomes, or their names. None takes them from X, as the fit did.")
+    @documented(
+        y="The outcomes, or their names. None takes them from X, as the fit did.",
+        weights="A weight for each row, or a column's name. None takes the column that the fit "
+        "named, if X has it.",
+    )
     def score(
         self,
         X: Features,
@@ -162,7 +175,11 @@ class Model:
         )
         return scoring.score(self, scoring.outcomes(self, X, given), metric)
 
-    @documented(of="'observation' to cover a new y, or 'mean' for what `predict` estimates.")
+    @documented(
+        of="'observation' to cover a new y, or 'mean' for what `predict` estimates.",
+        weights="The new rows' precisions, if the fit had `weight_kind='precision'`. None takes "
+        "them from the column that the fit named.",
+    )
     def interval(
         self,
         X: Features,
@@ -171,13 +188,16 @@ class Model:
         of: str = "observation",
         offset: PerRow = None,
         exposure: PerRow = None,
+        weights: PerRow = None,
     ) -> Interval:
         """The `lower` and `upper` limits for each row.
 
-        A new y's are conformal after `fit_cv`. The mean's need a covariance.
+        A new y's are conformal after `fit_cv`. The mean's need a covariance. They are NaN for a
+        row whose gap or unseen label would make them miss.
         """
-        rows = self._context.new_rows(X, offset, exposure, self.theta)
-        return intervals.interval(self, rows, level, of)
+        return intervals.interval(
+            self, X, level, of, offset=offset, exposure=exposure, weights=weights
+        )
 
     @documented(name="A column of the frame, or of an array its number.")
     def effect(self, name: str | int, *, level: float = 0.95) -> Effect:
@@ -190,7 +210,10 @@ class Model:
     def survival(
         self, X: Features, times: ArrayLike, *, strata: PerRow = None, offset: PerRow = None
     ) -> np.ndarray:
-        """Under Cox's model, each row's chance to outlast each time, of shape (rows, times)."""
+        """Under Cox's model, each row's chance to outlast each time, of shape (rows, times).
+
+        It is NaN at a time past the end of follow-up in the row's stratum.
+        """
         return curves.survival_curves(self, X, times, strata, offset)
 
     @documented(top="How many of the largest effects to list. None lists them all.")
@@ -227,9 +250,10 @@ class Model:
     def _from_contents(
         cls, contents: Contents, family: Family | None, formula: Header | None = None
     ) -> Self:
-        (header, arrays), context = contents, Context.from_contents(contents, family, formula)
-        if len(arrays["theta"]) != len(context.names) + 1:
-            raise ValueError("its coefficients do not match its columns")
+        header, arrays = contents = older_formats.upgraded(contents)
+        file_schema.check_document(header)
+        context = Context.from_contents(contents, family, formula)
+        file_schema.check_model(contents, context)
         cv = path = None
         if "path.theta" in arrays:
             fits = _members(arrays, "path")
@@ -326,7 +350,7 @@ class Path:
         return plots.coefficient_paths(self.lams, effects, self.feature_names, self._chosen, ax)
 
     def __repr__(self) -> str:
-        return (
+        return printable(
             f"<Path: {self._context.family.name}, {self._context.penalty}, {len(self)} lams from "
             f"{self.lams[0]:.4g} to {self.lams[-1]:.4g}, {self.coef.shape[1]} features>"
         )
@@ -372,7 +396,7 @@ class CrossValidation:
 
     def __repr__(self) -> str:
         choices = f"lam_min {summary.span(self.lam_min)}, lam_1se {summary.span(self.lam_1se)}"
-        return f"<CrossValidation: {self.method}, {self.metric}, {choices}>"
+        return printable(f"<CrossValidation: {self.method}, {self.metric}, {choices}>")
 
 
 @documented(path="The model file.", family="The model's `Family`, if it has one of your own.")

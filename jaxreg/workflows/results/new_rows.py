@@ -36,15 +36,13 @@ class NewRows(NamedTuple):
         theta = theta.reshape(*theta.shape[:2], -1)
         with in_float64_beside(self.matrix):
             eta = predictor(self.matrix, theta.swapaxes(1, 2))
-        for pick, change in self.corrections:
-            coef = theta.swapaxes(0, 1)[1:].reshape(change.shape[1], -1)
-            eta = eta + (pick @ (change @ coef)).reshape(eta.shape)
+        for correction in self.corrections:
+            coef = theta.swapaxes(0, 1)[1:].reshape(self.matrix.shape[1], -1)
+            eta = eta + correction.shift(coef).reshape(eta.shape)
         eta = np.asarray(fetched(eta) if isinstance(eta, jax.Array) else eta).swapaxes(0, 1)
         return eta if self.offset is None else eta + self.offset
 
     def dense(self, rows: slice) -> np.ndarray:
-        """Some of them, after a column of ones."""
+        """Some of them, after a column of ones. A row with an unseen label is not corrected."""
         block = np.asarray(densified(self.matrix[rows]), float)
-        for pick, change in self.corrections:
-            block = block + (pick[rows] @ change).toarray()
         return np.c_[np.ones(len(block)), block]

@@ -5,17 +5,20 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg import wording
+from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.problem import check_y_columns
-from jaxreg.tables.formulas.formula import left_side
+from jaxreg.tables.formulas.formula import Formula, left_side
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import Frame, column_values, is_frame, names_a_column, series_of, spelled
 from jaxreg.tables.labels import looks_of
 from jaxreg.tables.text import listing
 from jaxreg.workflows.data import by_formula, by_name, inputs, strata, survival, targets
+from jaxreg.workflows.data import exposure as exposures
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
+from jaxreg.workflows.data.weighting import counts_rows
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.summary import Fitted
-from jaxreg.workflows.selection.metrics import MetricRule, as_metric
+from jaxreg.workflows.selection.metrics import MetricRule, as_metric, comparable
 from jaxreg.workflows.selection.scores import Scorer
 
 
@@ -49,29 +52,44 @@ def _is_untransformed(X: Frame, y: Targets, columns: list[str]) -> bool:
     return present and np.array_equal(np.asarray(y), column_values(X, columns[0]))
 
 
+def _is_transformed(X: Frame, y: Targets, left: Formula, used: np.ndarray) -> bool:
+    """Whether y is what the formula's left makes of the frame's own columns."""
+    if not set(left.columns) <= set(series_of(X)):
+        return False
+    given = inputs.numbers("y", by_name.split_off(X, y)[1][0])
+    made = by_formula.target_values(left, X, used)
+    return given.shape == made.shape and np.allclose(given[used], made[used])
+
+
+def _through_formula(left: Formula, X: Frame, y: Targets, used: np.ndarray) -> np.ndarray:
+    """The values of a formula's left. Numbers given apart might be on either of two scales."""
+    if not left.is_repeatable():
+        raise ValueError(
+            "The left of the formula learns from its rows, or calls code of your own, so new rows "
+            "cannot be scored by it. Fit a column that holds the transformed target."
+        )
+    if not (
+        y is None or _is_untransformed(X, y, left.columns) or _is_transformed(X, y, left, used)
+    ):
+        raise ValueError(
+            f"The formula {left.text!r} transforms its target, and y could be the values before or "
+            f"after that. Leave out y, and put the raw values in X as {listing(left.columns)}."
+        )
+    return by_formula.target_values(left, X, used)
+
+
 def _target(context: Context, X: Features, y: Targets, used: np.ndarray) -> Targets:
     """y's values. By default they come from where the fit took them."""
     if not is_frame(X):
         return y
-    notes, schema = context.notes, context.schema
-    left = (
-        left_side(schema.formula.text, series_of(X)) if isinstance(schema, FormulaSchema) else None
-    )
-    if left is not None and (y is None or _is_untransformed(X, y, left.columns)):
-        if not left.is_repeatable():
-            raise ValueError(
-                "The left of the formula learns from its rows, or calls code of your own. Pass y "
-                "as values on that scale, from a frame without the raw column."
-            )
-        return by_formula.target_values(left, X, used)
-    own = [notes["target"], notes["event"]] if notes.get("event") else notes.get("target")
-    if y is None and own:
-        values = by_name.values_of(X, own)
-        return (
-            survival.with_event(values, notes["event_value"])
-            if notes.get("event_value")
-            else values
-        )
+    roles, schema = context.roles, context.schema
+    if isinstance(schema, FormulaSchema):
+        left = left_side(schema.formula.text, series_of(X))
+        if left is not None and (y is None or not left.plain):
+            return _through_formula(left, X, y, used)
+    if y is None and (names := roles.outcome):
+        values = by_name.values_of(X, names if len(names) > 1 else names[0])
+        return survival.with_event(values, roles.event_value) if roles.event_value else values
     if context.family.couples_rows:
         survival.check_event_name(by_name.names_of(X, y))
     return by_name.split_off(X, y)[1][0]
@@ -109,17 +127,24 @@ def _encoded(model: Fitted, y: np.ndarray, position: np.ndarray) -> np.ndarray:
 def outcomes(model: Fitted, X: Features, given: Given) -> Outcomes:
     context, table = model._context, X
     strata.check_family(context.family, given.strata, given.entry)
-    # For a model of arrays, this takes the named columns out of a frame.
-    X, [_, weights, labels, entry] = context.columns(
-        X, y=given.y, weights=given.weights, strata=given.strata, entry=given.entry
+    check_aligned(X=X, y=given.y)
+    if context.schema is None:  # a model of an array would take y's column for a feature
+        X = by_name.split_off(X, given.y)[0]
+    X, [weights, labels, entry] = context.columns(
+        X, weights=given.weights, strata=given.strata, entry=given.entry
     )
-    if context.notes.get("entry") and entry is None:
+    if context.roles.entry and entry is None:
         raise ValueError("This model was fitted with late entry. Pass entry= for these rows too.")
-    rows = context.new_rows(X, given.offset, given.exposure, model.theta)
+    X, offset, exposure = context.shifts(X, given.offset, given.exposure)
+    if weights is not None and exposure is not None:  # rows of weight 0 may hold any exposure
+        exposure = exposures.of_outcomes(exposure, inputs.numbers("weights", weights) != 0)
+    rows = context.new_rows(X, offset, exposure, model.theta)
     if len(rows.axes) != 1:
         raise ValueError("To be scored, X must have the shape (rows, columns).")
     [m] = rows.axes
     weights = inputs.as_weights(weights, m)
+    if rows.exposure is not None:
+        exposures.of_outcomes(rows.exposure, weights > 0)
     if not len(position := np.flatnonzero(weights)):
         raise ValueError("There are no rows with weight to score. Pass some.")
     if (values := _target(context, table, given.y, weights > 0)) is None:
@@ -136,13 +161,16 @@ def outcomes(model: Fitted, X: Features, given: Given) -> Outcomes:
 def score(model: Fitted, found: Outcomes, metric: MetricRule) -> float:
     """Cox's deviance is that of these rows' own risk sets."""
     context, (eta, y, weights, _) = model._context, found
+    metric = comparable(metric, context.notes.delta_was_estimated)
     rule = as_metric(metric, context.family, context.classes)
     with np.errstate(all="ignore"):
         if context.family.couples_rows and rule.name == "deviance":
             if not y[:, -1].any():
                 raise ValueError("These rows have no event, and so nothing to score. Pass more.")
-            losses = context.family.for_rows(y, weights).loss(eta, y)
+            copies = weights if counts_rows(context.roles.weight_kind, weights) else weights > 0
+            losses = context.family.for_rows(y, weights, copies).loss(eta, y)
             return float(np.average(2 * losses[:, 0], weights=weights))
-        scorer = Scorer(rule, context.family, mesh=None)
+        # No lam is chosen here, so a function of the user's may be a score as well as a loss.
+        scorer = Scorer(rule._replace(check=None), context.family, mesh=None)
         scorer.add(eta[:, None], y, weights)
         return float(scorer.result().mean.mean())

@@ -78,12 +78,12 @@ def held_out(model: Fitted) -> tuple[float, float]:
     used = cv.lams[:, None] == model.lam if model._bands is None else (cv.lams == model.lam).all(1)
     chosen = np.atleast_1d(used.argmax(0))
     mean, se = (
-        a.reshape(len(a), -1)[chosen, np.arange(len(chosen))].mean() for a in (cv.mean, cv.se)
+        np.nanmean(a.reshape(len(a), -1)[chosen, np.arange(len(chosen))]) for a in (cv.mean, cv.se)
     )
     return float(mean), float(se)
 
 
-def _is_tuned(model: Fitted) -> bool:
+def is_tuned(model: Fitted) -> bool:
     """Whether a lam for each group was searched for on the folds that gave the score."""
     bands = model._bands
     return model.cv is not None and bands is not None and bool(np.ptp(bands.lams, axis=1).any())
@@ -100,7 +100,7 @@ def headline(model: Fitted) -> str:
     parts = [context.family.name, penalty if np.any(model.lam) else _no_penalty(context)]
     parts.append(f"{used:,} of {len(model.theta) - 1:,} features used")
     if model.cv is not None:
-        kind = "optimistic" if _is_tuned(model) else "held-out"
+        kind = "optimistic" if is_tuned(model) else "held-out"
         parts.append(f"{kind} {model.cv.metric} {held_out(model)[0]:.4g}")
     return printable(", ".join([*parts, model.status.name]))
 
@@ -112,8 +112,8 @@ def _how_it_was_fitted(model: Fitted) -> Iterator[str]:
     yield f"{context.rows:,} rows, status {model.status.name}, residual {model.residual:.1g}"
     if isinstance(context.schema, FormulaSchema):
         yield f"formula {context.schema.formula.text}"
-    if "plan" in context.notes:
-        yield f"fitted {context.notes['plan']}"
+    if context.notes.plan is not None:
+        yield f"fitted {context.notes.plan}"
 
 
 def _validation(model: Fitted) -> Iterator[str]:
@@ -121,13 +121,13 @@ def _validation(model: Fitted) -> Iterator[str]:
     if cv is None:
         return
     mean, se = held_out(model)
-    if _is_tuned(model):
+    if is_tuned(model):
         yield f"optimistic {cv.metric} {mean:.5g} ({cv.method})"
         yield "The lams were tuned on these same folds. For an honest figure, score new rows."
     else:
         yield f"held-out {cv.metric} {mean:.5g} +/- {se:.2g} ({cv.method})"
-    if "chosen" in model._context.notes:
-        yield f"cross-validation chose {model._context.notes['chosen']}"
+    if model._context.notes.chosen_penalty is not None:
+        yield f"cross-validation chose {model._context.notes.chosen_penalty}"
     if cv.blend < 1:
         yield f"relaxed: {cv.blend:.0%} of the penalized fit, and the rest from its refit"
 
@@ -136,7 +136,7 @@ def _family(context: Context) -> Iterator[str]:
     if dispersion := getattr(context.family, "dispersion", None):
         yield f"dispersion {dispersion:.4g}"
     if context.family.couples_rows:
-        strata = len(context.notes.get("stratum_names", []))
+        strata = len(context.roles.stratum_names or [])
         within = f", within {strata:,} strata" if strata > 1 else ""
         yield f"coefficients add to the log of the hazard{within}"
     if context.family.name == "binomial" and context.classes is not None:
@@ -179,7 +179,7 @@ def _trust(model: Fitted) -> Iterator[str]:
     yield from _figures({"R^2": found.r_squared, "residual sd": found.residual_sd}, digits=4)
     if found.errors is not None:
         yield f"standard errors: {found.errors}"
-    if "weights" in model._context.notes:
+    if model._context.notes.weights_are_ambiguous:
         yield f"AIC and BIC depend on what whole weights mean: pass {option('weight_kind')}"
     if found.has_errors and found.unpenalized is None and np.any(model.lam):
         yield from _FROM_FORMAT_2
@@ -189,7 +189,7 @@ def _groups(model: Fitted, top: int | None) -> Iterator[str]:
     bands = model._bands
     if bands is None:
         return
-    if model.cv is not None and not _is_tuned(model):
+    if model.cv is not None and not is_tuned(model):
         if np.ptp(model.cv.lam_min, axis=0).any():
             yield "One lam is within a standard error of a lam for each group."
         elif len(bands.names) > 1:

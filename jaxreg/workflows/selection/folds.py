@@ -160,7 +160,7 @@ def _partial_deviance(job: PreparedFit, theta: np.ndarray, train: Source, test: 
     weights[held.position.searchsorted(trained.position)] += trained.weights
 
     def deviances(batch: Batch) -> np.ndarray:
-        sets, found = job.family.for_rows(batch.y, batch.weights), []
+        sets, found = job.family_on(batch), []
         size = max(_RISKS_AT_ONCE // len(batch.y), 1)
         for part in np.split(theta, range(size, len(theta), size)):
             eta = np.asarray(predictor(batch.X, part)).swapaxes(0, 1)

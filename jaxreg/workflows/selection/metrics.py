@@ -102,6 +102,14 @@ def _from_scikit_learn(
     return Metric(name, by_set=by_set, larger_is_better=True)
 
 
+def comparable(metric: MetricRule, delta_was_estimated: bool) -> MetricRule:
+    """The absolute error stands in for the deviance of a Huber fit that chose its own delta.
+
+    Huber's loss shrinks with delta, so it would favour a model that overfits its training rows.
+    """
+    return "mae" if metric == "deviance" and delta_was_estimated else metric
+
+
 def as_metric(metric: MetricRule, family: BaseFamily, classes: np.ndarray | None) -> Metric:
     if family.couples_rows:
         return _for_survival(metric, family)

@@ -12,11 +12,12 @@ from jaxreg.objective.metrics import DEVIANCE
 from jaxreg.paths import relaxed
 from jaxreg.workflows.data import placement
 from jaxreg.workflows.data.inputs import Batch
-from jaxreg.workflows.data.sources import Source
+from jaxreg.workflows.data.sources import Source, rows_given
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.selection import folds, leave_one_out, relearning
+from jaxreg.workflows.selection.row_sample import KeptRows
 from jaxreg.workflows.selection.scores import Score, Scorer
-from jaxreg.workflows.selection.splits import Pairs, Partition, rows_given
+from jaxreg.workflows.selection.splits import Pairs, Partition
 from jaxreg.workflows.selection.trials import Trial, Validation
 
 # It marks the rows of a batch that are to be kept.
@@ -75,11 +76,12 @@ def _fold_fit(validation: Validation, trial: Trial, chosen: np.ndarray, score: S
 
 
 def _held_rows(
-    job: PreparedFit, splits: Partition | Pairs, scored: list[int]
+    job: PreparedFit, splits: Partition | Pairs, scored: list[int], kept: KeptRows | None
 ) -> Iterator[tuple[int, Batch]]:
     """Batches in which a fold's held-out rows have weight. Folds that share X share one pass."""
     if folds.shares_x(job):
-        for batch, counts in splits.held_out(job.source.batches()):
+        rows = splits.held_out(job.source.batches()) if kept is None else kept.held_out()
+        for batch, counts in rows:
             for fold in scored:
                 yield fold, batch._replace(weights=batch.weights * counts(fold))
         return
@@ -90,13 +92,17 @@ def _held_rows(
 
 
 def _by_folds(
-    validation: Validation, trial: Trial, chosen: np.ndarray, wanted: RowFilter
+    validation: Validation,
+    trial: Trial,
+    chosen: np.ndarray,
+    wanted: RowFilter,
+    kept: KeptRows | None,
 ) -> Iterator[Piece]:
     assert validation.splits is not None
     job = trial.job
     thetas = {score.fold: _fold_fit(validation, trial, chosen, score) for score in trial.by_fold}
     has_own_basis = relearning.learns_from_rows(job)
-    for fold, whole in _held_rows(job, validation.splits, list(thetas)):
+    for fold, whole in _held_rows(job, validation.splits, list(thetas), kept):
         rows = Source.of(whole._replace(weights=whole.weights * wanted(whole)))
         for batch in placement.blocks(rows, placement.block_rows(job.encoding.features + 1, rows)):
             eta = np.asarray(predictor(batch.X, thetas[fold]))
@@ -149,7 +155,7 @@ def in_order(pieces: Iterable[Piece]) -> Piece:
     return Piece(position=position[order], eta=eta[order], y=y[order], weights=weights[order])
 
 
-def left_out(job: PreparedFit, lams: np.ndarray, wanted: RowFilter) -> list[Piece]:
+def _left_out(job: PreparedFit, lams: np.ndarray, wanted: RowFilter) -> list[Piece]:
     """The wanted rows at each target's lam. A ridge gets all its lams from one factorization."""
     distinct, places = np.unique(lams, return_inverse=True)
     together, found = leave_one_out.is_in_closed_form(job), list[Piece]()
@@ -165,16 +171,21 @@ def left_out(job: PreparedFit, lams: np.ndarray, wanted: RowFilter) -> list[Piec
 
 
 def held_out(
-    validation: Validation, trial: Trial, chosen: np.ndarray, wanted: RowFilter = _every_row
+    validation: Validation,
+    trial: Trial,
+    chosen: np.ndarray,
+    wanted: RowFilter = _every_row,
+    kept: KeptRows | None = None,
 ) -> Iterator[Piece]:
     """The wanted rows of this process, once for each fold that holds them out.
 
     `chosen` holds the place in `trial.lams` of one lam for all the targets, or of one for each.
+    Any `kept` rows stand in for those of a stream, which is then not read again.
     """
     if validation.splits is None:
-        yield from left_out(trial.job, trial.lams[chosen], wanted)
+        yield from _left_out(trial.job, trial.lams[chosen], wanted)
     else:
-        yield from _by_folds(validation, trial, chosen, wanted)
+        yield from _by_folds(validation, trial, chosen, wanted, kept)
 
 
 def predictions(validation: Validation, trial: Trial, chosen: np.ndarray) -> np.ndarray:

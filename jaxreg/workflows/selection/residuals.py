@@ -1,102 +1,138 @@
 """The held-out residuals at the chosen lam, as the bounded summary that intervals need."""
 
-from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from jaxreg.design.predictor import predictor
 from jaxreg.inference import conformal
 from jaxreg.objective.metrics import predicts_a_quantity
+from jaxreg.paths.progress import uncounted
 from jaxreg.workflows.assessment.assess import for_the_model
-from jaxreg.workflows.data import cluster, placement
-from jaxreg.workflows.data.inputs import Batch
-from jaxreg.workflows.data.sources import Source
+from jaxreg.workflows.data import cluster
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.assessment import Assessment
-from jaxreg.workflows.selection import folds, out_of_fold
+from jaxreg.workflows.selection import out_of_fold, row_sample
+from jaxreg.workflows.selection.out_of_fold import Piece
+from jaxreg.workflows.selection.splits import make_splits, side
 from jaxreg.workflows.selection.trials import Trial, Validation
 
-# More rows than these are thinned, as are more residuals in all. 50,000 fix a 95% interval's
-# coverage to 0.1%.
-_MOST_ROWS, _FEWEST_ROWS, _MOST_RESIDUALS = 50_000, 1000, 2**23
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples are spread evenly, whatever period the rows have
+# A weakly penalized fit is unstable if its rows and features are within this factor in number.
+_NEARLY_SQUARE = 2
+_FOLDS = 5
 
 
-def _is_sampled(job: PreparedFit, position: np.ndarray) -> np.ndarray:
-    most = np.clip(_MOST_RESIDUALS // job.targets, _FEWEST_ROWS, _MOST_ROWS)
-    return np.asarray(position * _GOLDEN % 1 < most / job.moments.n_rows)
+def _units(job: PreparedFit, pieces: list[Piece]) -> np.ndarray:
+    """A label for each residual's independent unit: its group, or else its row."""
+    position = np.concatenate([np.zeros(0, int), *(piece.position for piece in pieces)])
+    if job.options.groups is not None:
+        return np.asarray(job.options.groups)[position]
+    return position * cluster.total(job.mesh, 1) + cluster.process(job.mesh)
 
 
-def _fold_fits(validation: Validation, trial: Trial, chosen: np.ndarray) -> dict[int, np.ndarray]:
-    """Each fold's theta, of shape (targets, n + 1): as it was scored, if that was kept."""
+def _readings(job: PreparedFit, weights: np.ndarray, unit: np.ndarray) -> list[np.ndarray]:
+    """How much each residual may count. The limits are to cover under each such reading."""
+    kind = job.options.weight_kind
+    once = np.ones_like(weights)
+    readings = [weights] if kind in ("frequency", "sampling") else [once]
+    if kind is None and np.ptp(weights):
+        readings.append(weights)
+    # A new row may be like one of the rows, or come from a group like one of the groups.
+    if np.ptp(np.bincount(unit)):
+        readings.append(readings[0] / np.bincount(unit, readings[0])[unit])
+    return readings
+
+
+def _noise(
+    job: PreparedFit, mean: np.ndarray, y: np.ndarray, precision: np.ndarray, df: np.ndarray | None
+) -> conformal.Noise | None:
+    """None where the error of eta is the same share of every row's residual."""
+    family = job.family
+    is_a_count = family.has_log_mean and bool(family.allows(np.zeros(1)))
+    if not (is_a_count or np.ptp(precision)):
+        return None
+    coefficients = np.broadcast_to(1.0 if df is None else np.fmax(df, 1), job.targets)
+    return conformal.Noise.fitted(family, mean, y, precision, coefficients / job.moments.n_rows)
+
+
+def _is_nearly_square(job: PreparedFit) -> bool:
+    rows, features = job.moments.n_rows, job.encoding.features
+    return bool(rows <= _NEARLY_SQUARE * features and features <= _NEARLY_SQUARE * rows)
+
+
+def _has_rows_for_folds(job: PreparedFit) -> bool:
+    """Each fold needs a row to hold out, and under a log link a count above 0 to train on."""
+    rows = job.moments.n_rows
+    if rows < _FOLDS or not job.family.has_log_mean:
+        return bool(rows >= _FOLDS)
+    positive = cluster.total(job.mesh, sum((batch.y > 0).sum(0) for batch in job.source.batches()))
+    return bool(np.min(positive) > np.ceil(rows / _FOLDS))
+
+
+def _with_folds(validation: Validation, trial: Trial) -> tuple[Validation, Trial]:
+    """Folds in place of leave-one-out. They have yet to be fitted."""
+    splits = make_splits(trial.job, _FOLDS, seed=0)
+    unfitted = [trial.by_fold[0]._replace(fold=fold) for fold in range(_FOLDS)]
+    return replace(validation, splits=splits), trial._replace(by_fold=unfitted)
+
+
+def _mean_refit(validation: Validation, trial: Trial, chosen: np.ndarray) -> np.ndarray:
+    """The mean of the folds' fits on the model's own features, where each fold made others."""
     assert validation.splits is not None
-    job, found = trial.job, {}
+    job, thetas = trial.job, []
     for score in trial.by_fold:
-        if score.has_fits:
-            found[score.fold] = score.fit_at(chosen)
-            continue
-        moments = None if trial.parts is None else folds.moments_without(trial.parts, score.fold)
-        trained = job.reweighted(folds.sides(job, validation.splits, score.fold)[0], moments)
-        start = None
-        if trial.fits is not None and job.penalty.traits.convex:
-            start = trial.fits.theta[chosen, np.arange(job.targets)][None]
-        found[score.fold] = out_of_fold.refit(
-            validation, job, trained, trial.lams[chosen], trial.blend, start
-        )
-    return found
+        trained = job.reweighted(side(job.source, validation.splits, score.fold, train=True))
+        with uncounted():
+            theta = out_of_fold.refit(validation, job, trained, trial.lams[chosen], trial.blend)
+        thetas.append(theta)
+    return np.asarray(np.mean(thetas, 0))
 
 
-def _by_folds(
-    validation: Validation, trial: Trial, chosen: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """eta, y and the weights of some held-out rows, from one pass."""
-    assert validation.splits is not None
-    job, thetas = trial.job, _fold_fits(validation, trial, chosen)
-    for whole, counts in validation.splits.held_out(job.source.batches()):
-        weights = whole.weights * _is_sampled(job, whole.position)
-        for fold, theta in thetas.items():
-            rows = Source.of(whole._replace(weights=weights * counts(fold)))
-            for batch in placement.blocks(rows, placement.block_rows(theta.shape[1], rows)):
-                eta = np.asarray(predictor(batch.X, theta))
-                yield eta if batch.offset is None else eta + batch.offset, batch.y, batch.weights
-
-
-def _left_out(
-    job: PreparedFit, lams: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    def sampled(batch: Batch) -> np.ndarray:
-        return _is_sampled(job, batch.position)
-
-    return ((p.eta, p.y, p.weights) for p in out_of_fold.left_out(job, lams, sampled))
-
-
-def _readings(job: PreparedFit, weights: np.ndarray) -> list[np.ndarray]:
-    """How many observations each row may stand for. The limits are to cover under each reading."""
-    kind, once = job.options.weight_kind, np.ones_like(weights)
-    if kind == "precision" or not np.ptp(weights):
-        return [once]
-    return [weights] if kind is not None else [weights, once]
-
-
-def summarized(
-    validation: Validation, trial: Trial, chosen: np.ndarray, insist: bool
-) -> dict[str, np.ndarray]:
-    """Figures for the `Assessment`. A stream that was read just once is read again only if told."""
+def _mean_fit(
+    validation: Validation, trial: Trial, chosen: np.ndarray, pieces: list[Piece]
+) -> np.ndarray | None:
+    """The mean of the folds' thetas. Where it takes further fits, a stable model goes without."""
     job = trial.job
-    read_once = job.source.resident is None and job.plan.gram and job.encoding.schema is None
-    if not predicts_a_quantity(job.family) or (read_once and not insist):
-        return {}
-    loo = validation.splits is None
-    pieces = _left_out(job, trial.lams[chosen]) if loo else _by_folds(validation, trial, chosen)
-    own = [(conformal.residuals(job.family, eta, y), weights) for eta, y, weights in pieces]
-    if not (parts := [piece for process in cluster.gather(job.mesh, own) for piece in process]):
-        return {}
-    residuals, weights = (np.concatenate(each, dtype=float) for each in zip(*parts, strict=True))
-    readings = _readings(job, weights)
+    own = {piece.fold: piece.theta for piece in pieces if piece.theta is not None}
+    thetas = {fold: theta for part in cluster.gather(job.mesh, own) for fold, theta in part.items()}
+    if thetas:
+        return np.asarray(sum(thetas.values())) / len(thetas)
+    if validation.splits is None or not _is_nearly_square(job):
+        return None
+    return _mean_refit(validation, trial, chosen)
+
+
+def added_to(
+    assessment: Assessment, validation: Validation, trial: Trial, chosen: np.ndarray
+) -> Assessment:
+    """A model's assessment, with what its intervals need from the folds at the chosen lams."""
+    job, family = trial.job, trial.job.family
+    if not predicts_a_quantity(family):
+        return assessment
+    # To leave out one row does not steady such a fit, and its limits would cover too little.
+    if validation.splits is None and _is_nearly_square(job) and _has_rows_for_folds(job):
+        validation, trial = _with_folds(validation, trial)
+    share = row_sample.share_of(float(job.moments.n_rows), job.targets)
+    wanted = partial(row_sample.is_sampled, share=share)
+    pieces = list(out_of_fold.held_out(validation, trial, chosen, wanted, validation.kept_rows))
+    own = [(piece.eta, piece.y, piece.weights) for piece in pieces]
+    if not (parts := [part for process in cluster.gather(job.mesh, own) for part in process]):
+        return assessment
+    eta, y, weights = (np.concatenate(each, dtype=float) for each in zip(*parts, strict=True))
+    labels = np.concatenate(cluster.gather(job.mesh, _units(job, pieces)))
+    units, unit = np.unique(labels, return_inverse=True)
+
+    mean = np.asarray(family.mean(family.capped(eta)))
+    precision = weights[:, None] if job.roles.has_precisions else np.ones((1, 1))
+    noise = _noise(job, mean, y, precision, assessment.df)
+    residuals = (y - mean) / (noise or conformal.Noise(family, 0.0)).sd(mean, precision)
+    readings = _readings(job, weights, unit)
     by_target = np.ascontiguousarray(residuals.T)
-    limits = np.array([[conformal.limits(own, w) for own in by_target] for w in readings])
+    limits = np.array([[conformal.limits(r, w, len(units)) for r in by_target] for w in readings])
     found = Assessment(
         held_out=np.stack([limits[:, :, 0].min(0), limits[:, :, 1].max(0)], 1),
         held_out_sd=np.sqrt(np.max([np.average(residuals**2, 0, w) for w in readings], 0)),
+        fold_theta=_mean_fit(validation, trial, chosen, pieces),
+        eta_variance=None if noise is None else np.asarray(noise.eta_variance),
     )
-    return for_the_model(job, found).arrays()
+    return assessment.replace(**for_the_model(job, found).arrays())

@@ -13,9 +13,9 @@ from jaxreg.objective import folds as default_folds
 from jaxreg.tables.labels import refuse_lookalikes
 from jaxreg.wording import option
 from jaxreg.workflows.data import cluster
+from jaxreg.workflows.data.groups import labels_at
 from jaxreg.workflows.data.inputs import Batch, Features, Targets
-from jaxreg.workflows.data.sources import Source, Stream, count_rows
-from jaxreg.workflows.data.targets import as_target, check_present
+from jaxreg.workflows.data.sources import Source, Stream, rows_given
 from jaxreg.workflows.prepared import PreparedFit
 from jaxreg.workflows.results.outcomes import warn
 
@@ -85,12 +85,6 @@ def has_rows(job: PreparedFit, source: Source) -> bool:
     return bool(cluster.total(job.mesh, any(batch.weights.any() for batch in source.batches())))
 
 
-def rows_given(X: Features) -> int:
-    """With those of weight 0. A Stream is read to count them."""
-    parts = (batch[0] for batch in X.batches()) if isinstance(X, Stream) else [X]
-    return sum(count_rows(part) or 0 for part in parts)
-
-
 def _by_position(folds: np.ndarray, count: int) -> Partition:
     def labelled(batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
         for batch in batches:
@@ -137,23 +131,10 @@ def _dealt(job: PreparedFit, count: int, seed: int) -> Partition:
     return Partition(count, labelled)
 
 
-def _labels_at(groups: ArrayLike, position: np.ndarray, X: Features) -> np.ndarray:
-    labels = np.asarray(groups)
-    # A Stream whose last row in use has the last label need not be read again to be counted.
-    agrees = isinstance(X, Stream) and labels.shape == (position[-1] + 1,)
-    if not agrees and labels.shape != (rows_given(X),):
-        raise ValueError(
-            f"groups must have one label for each row of X; got shape {labels.shape}. "
-            "A column's name needs X to be a data frame."
-        )
-    check_present(as_target(groups, len(labels))[position], position, "groups")
-    return labels[position]
-
-
 def _grouped(job: PreparedFit, groups: ArrayLike, count: int, seed: int) -> Partition:
     """Whole groups go, largest first, to the fold that has the least of their classes."""
     position, strata = _rows_in_use(job)
-    labels = cluster.together(job.mesh, lambda: _labels_at(groups, position, job.given[0]))
+    labels = cluster.together(job.mesh, lambda: labels_at(groups, position, job.given[0]))
     everyone = [
         np.concatenate(part)
         for part in zip(*cluster.gather(job.mesh, (labels, strata)), strict=True)

@@ -17,6 +17,7 @@ from jaxreg.workflows.results.summary import penalty_in_words
 from jaxreg.workflows.selection import choice, folds, leave_one_out, scores
 from jaxreg.workflows.selection.folds import ALL_ROWS, Folds
 from jaxreg.workflows.selection.grid import automatic_lams, further_lams
+from jaxreg.workflows.selection.row_sample import KeptRows
 from jaxreg.workflows.selection.scores import Score, Scorer, is_unsettled
 from jaxreg.workflows.selection.splits import Pairs, Partition
 
@@ -113,6 +114,7 @@ class Trial(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Validation:
     splits: Partition | Pairs | None  # None leaves out one row at a time
+    kept_rows: KeptRows | None  # what the folds keep of a stream that is read only once
     metric: Metric
     per_target: bool
     relax: bool
