@@ -22,6 +22,9 @@ _SECONDS_A_DAY = 86_400
 _FEATURES_AN_ENTRY = 8
 _FEW_FEATURES = 64
 _FEW_CELLS = 2**17
+# Gaps in this share of a category's rows are taken to mean something, such as "no garage". The
+# held-out residuals then include enough of those rows to speak for them.
+_COMMON_GAPS = 0.1
 
 
 class _Cells(NamedTuple):
@@ -126,6 +129,15 @@ class Column:
             shown = ("(missing)" if label is None else label for label in dict.fromkeys(new))
             unseen(self.unseen_message(listing(shown), levels[0] if self.reference else None))
         return np.array(places, int)[codes]
+
+    def is_guessed(self, series: "Series", training_rows: int) -> np.ndarray:
+        """For each row, whether it has an unseen label or a gap, unless such gaps are a level."""
+        if self.levels is None:
+            return np.isnan(self.numbers(series, False))
+        places = self.places(series, None)
+        if None in self.levels and self.missing < _COMMON_GAPS * training_rows:
+            return (places < 0) | (places == self.levels.index(None))
+        return places < 0
 
     def has_events(self, levels: int) -> np.ndarray:
         """For each of its levels, whether it is none of the empty ones."""
@@ -238,15 +250,10 @@ class Schema:
         row[0, self.features[column.name]] = levels[column.reference :] / max(levels.sum(), 1)
         return csr_array(row)
 
-    def guessed_cells(self, frame: Frame) -> dict[str, np.ndarray]:
-        """For each column, the rows with a filled number or an unseen label."""
+    def guessed_cells(self, frame: Frame, training_rows: int) -> dict[str, np.ndarray]:
+        """For each column, the rows whose value the model does not know."""
         series = series_of(frame)
-        return {
-            column.name: np.isnan(column.numbers(series[column.name], False))
-            if column.levels is None
-            else column.places(series[column.name], None) < 0
-            for column in self.columns
-        }
+        return {c.name: c.is_guessed(series[c.name], training_rows) for c in self.columns}
 
     @property
     def categories(self) -> list[Column]:

@@ -29,7 +29,7 @@ from jaxreg.workflows.data.groups import Groups
 from jaxreg.workflows.data.inputs import Batch, Features, PerRow, Targets
 from jaxreg.workflows.data.roles import Roles
 from jaxreg.workflows.data.sources import Source
-from jaxreg.workflows.data.weighting import Weighting, WeightSums, counts_rows
+from jaxreg.workflows.data.weighting import Weighting, WeightSums, are_repeats
 from jaxreg.workflows.results import outcomes
 
 # A fit that is only scored stops so many times sooner. Its last step then mends most of the rest.
@@ -259,7 +259,7 @@ class PreparedFit:
         if not self.family.couples_rows or given is None:
             return self.family.for_rows(batch.y, batch.weights)
         copies = batch.weights
-        if not counts_rows(self.options.weight_kind, given.weights):
+        if not are_repeats(self.options.weight_kind, given.weights):
             copies = copies / given.weights[given.position.searchsorted(batch.position)]
         return self.family.for_rows(batch.y, batch.weights, copies.round())
 

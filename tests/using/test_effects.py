@@ -171,3 +171,23 @@ def test_an_arrays_indicator_is_shown_at_0_and_1(dtype):
     table = model.effect(0).table()
     assert_array_equal(table["value"], [0, 1])
     assert_allclose(table["ratio"], [1, np.exp(model.coef[0])], rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*separable")
+def test_hazard_ratios_are_against_a_level_that_has_events():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"g": rng.choice(list("abc"), 300, p=[0.3, 0.3, 0.4])})
+    frame["time"] = rng.exponential(size=300)
+    frame["event"] = frame.g != "c"
+    options = {"formula": "time + event ~ g", "family": "cox", "covariance": "model"}
+    table = jaxreg.fit(frame, **options).effect("g").table()
+    without = jaxreg.fit(frame[frame.event], **options).table()
+    assert table["ratio"][0] == 1
+    assert_allclose(table["ratio_upper"][1], np.exp(without["upper"][-1]), rtol=1e-4)
+
+
+def test_a_level_that_interacts_with_a_spline_has_no_ratio():
+    formula = "any ~ area * bs(age, df=4) + young"
+    model = jaxreg.fit(policies(), formula=formula, family="binomial", lam=1)
+    ratios = model.summary().partition("odds ratio")[2]
+    assert "young" in ratios and "area" not in ratios

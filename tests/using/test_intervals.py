@@ -213,6 +213,16 @@ def test_a_row_whose_guessed_cell_matters_has_no_limits(formula):
         assert_allclose(limits[:, :1], model.interval(frame[:1], of=of))
 
 
+@pytest.mark.parametrize(("gaps", "has_limits"), [(5, False), (200, True)])
+def test_a_gap_in_a_category_is_a_level_only_if_it_was_common(gaps, has_limits):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"g": rng.choice(list("ab"), 500)})
+    frame["y"] = 9 * (frame.g == "a") + rng.normal(size=500)
+    frame.loc[: gaps - 1, "g"] = None
+    lower, _ = jaxreg.fit_cv(frame, "y", [1]).interval(frame)
+    assert_array_equal(np.isfinite(lower), frame.g.notna() | has_limits)
+
+
 @pytest.mark.parametrize("noisy", [1, 100])
 def test_weights_of_unknown_kind_are_covered_under_either_reading(noisy):
     rng = np.random.default_rng(0)

@@ -55,6 +55,7 @@ def test_a_score_has_the_weights_of_the_fit(weights):
     squares = (FRAME.cost - model.predict(FRAME)) ** 2
     assert_allclose(model.score(FRAME), np.average(squares, weights=FRAME.years))
     assert_allclose(model.score(FRAME[["age", "cost"]]), squares.mean())
+    assert_allclose(model.score(FRAME, weights=1), squares.mean())
 
 
 def test_a_y_that_could_be_on_either_scale_is_refused():
@@ -75,6 +76,7 @@ def test_only_precisions_change_an_interval():
     model = jaxreg.fit_cv(FRAME, weight_kind="precision", **options)
     assert_allclose(model.interval(FRAME), model.interval(FRAME[["age"]], weights=FRAME.years))
     assert np.isnan(model.interval(FRAME[:2], weights=[0, 1]).lower).tolist() == [True, False]
+    assert np.isnan(model.interval(FRAME[:2], weights=[1, np.nan]).lower).tolist() == [False, True]
     with pytest.raises(ValueError, match="Pass weights= for these rows"):
         model.interval(FRAME[["age"]])
     with pytest.raises(ValueError, match="Only precision weights"):

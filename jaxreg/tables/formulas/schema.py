@@ -179,10 +179,10 @@ class FormulaSchema(Schema):
         codes = require("pandas", "formulas").Index(self._codes(column))
         return np.asarray(codes.get_indexer(column.numbers(series, False)))
 
-    def guessed_cells(self, frame: Frame) -> dict[str, np.ndarray]:
+    def guessed_cells(self, frame: Frame, training_rows: int) -> dict[str, np.ndarray]:
         coded = (column for column in self.categories if not column.levels)
         unseen = {column.name: self._places(column, frame) < 0 for column in coded}
-        return super().guessed_cells(frame) | unseen
+        return super().guessed_cells(frame, training_rows) | unseen
 
     def level_totals(
         self, values: np.ndarray, X: np.ndarray | csr_array, table: object, position: np.ndarray

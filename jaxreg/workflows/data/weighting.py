@@ -77,7 +77,7 @@ class Weighting(NamedTuple):
         return "" if self.sums.squares == self.sums.total else f", with {self.kind} weights"
 
 
-def counts_rows(kind: str | None, weights: np.ndarray) -> bool:
+def are_repeats(kind: str | None, weights: np.ndarray) -> bool:
     """Whether a fit takes a weight of 2 for two observations, and not for one that counts double.
 
     Only Efron's rule for tied events tells the two apart.

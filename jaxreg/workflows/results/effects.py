@@ -164,13 +164,20 @@ def _limits(model: Fitted, rows: NewRows, level: float) -> dict[str, np.ndarray]
     return limits if model._assessment.unpenalized is None else {"unpenalized": middle} | limits
 
 
-def _reference(limits: dict[str, np.ndarray], typical: int) -> int:
-    """The typical row, unless it has no estimate and another has, as when it has no events."""
-    if not limits:
-        return typical
-    has_estimate = ~np.isnan(limits["lower"]).any(1)
-    if has_estimate[typical] or not has_estimate.any():
-        return typical
+def _reference(column: Column, values: np.ndarray, limits: dict[str, np.ndarray]) -> int:
+    """The last of the values, which is the typical one, unless it lacks an estimate.
+
+    Then it is the first that has one. A level lacks one if it has no events, or if it has no
+    limits where others do.
+    """
+    has_estimate = np.ones(len(values), bool)
+    if column.empty_levels:
+        grid = values[:-1]
+        has_estimate = ~np.isin(values, grid[~column.has_events(len(grid))])
+    if limits and np.isfinite(limits["lower"]).all(1).any():
+        has_estimate &= ~np.isnan(limits["lower"]).any(1)
+    if has_estimate[-1] or not has_estimate.any():
+        return len(values) - 1
     return int(has_estimate.argmax())
 
 
@@ -187,7 +194,7 @@ def effect(model: Fitted, schema: Schema, name: str, level: float) -> Effect:
     eta = rows.predictors(context.centred(model.theta[None]))[0]
     limits = _limits(model, rows, level)
     figures = {"prediction": np.asarray(context.means(eta))} | limits
-    reference = _reference(limits, typical=len(grid))
+    reference = _reference(column, values, limits)
     has_ratios = context.family.ratio_name is not None
     if has_ratios:
         figures |= _ratios(model, rows, eta, reference, level if limits else None)

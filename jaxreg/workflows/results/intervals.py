@@ -38,7 +38,8 @@ def _precisions(model: Fitted, weights: PerRow, count: int) -> np.ndarray:
         )
     given = inputs.numbers("weights", weights)
     given = np.full(count, given) if given.ndim == 0 else given.ravel()
-    return inputs.as_weights(given, count)[:, None]
+    # A row of unknown weight has no limits, like one of weight 0.
+    return inputs.as_weights(np.where(np.isnan(given), 0, given), count)[:, None]
 
 
 def _place_of(kept: np.ndarray, level: float) -> int:
@@ -114,11 +115,12 @@ def _of_observation(
 
 
 def _guessed_cells(model: Fitted, X: Features) -> dict[str, np.ndarray]:
-    """For each column that has any, the rows with a filled number or an unseen label."""
+    """For each column that has any, the rows with a gap or an unseen label."""
     schema = model._context.schema
     if schema is None or not is_frame(X):
         return {}
-    return {name: rows for name, rows in schema.guessed_cells(X).items() if rows.any()}
+    guessed = schema.guessed_cells(X, model._context.rows)
+    return {name: rows for name, rows in guessed.items() if rows.any()}
 
 
 def _guess_in_mean(model: Fitted, X: Features, rows: NewRows) -> np.ndarray | float:

@@ -67,9 +67,22 @@ def _ratio_name(family: BaseFamily) -> str | None:
     return "mean ratio" if family.has_scale else "rate ratio"
 
 
-def _has_ratio(row: Row) -> bool:
-    """An intercept has none. Nor has a level that stands in for it, or a column of a curve."""
-    return bool(row.base or row.feature.numbers) and not row.feature.in_basis
+def _have_ratios(rows: list[Row]) -> np.ndarray:
+    """For each row, whether its exponential is a ratio that means something.
+
+    An intercept has none, nor has a level that stands in for it. Nor has a column of a curve, or
+    one that interacts with a curve: its ratio would hold where the curve's basis is 0.
+    """
+    in_curves: set[str] = set()
+    for row in rows:
+        if row.feature.in_basis:
+            in_curves |= {*row.feature.levels, *row.feature.numbers}
+    marks = []
+    for feature, base in rows:
+        parts = {*feature.levels, *feature.numbers}
+        is_contrast = bool(base or feature.numbers)
+        marks.append(is_contrast and not feature.in_basis and parts.isdisjoint(in_curves))
+    return np.array(marks)
 
 
 def _heads(coefficients: Coefficients, only: str) -> list[str]:
@@ -124,7 +137,8 @@ def _ratios(coefficients: Coefficients, top: int | None) -> Iterator[str]:
     rows = coefficients.coding.rows
     logs = coefficients.contrasts
     ordered = _by_effect(logs, coefficients.context.sd)
-    used = [at for at in ordered if _has_ratio(rows[at]) and logs[at].any()]
+    has_ratio = _have_ratios(rows)
+    used = [at for at in ordered if has_ratio[at] and logs[at].any()]
     shown = used[:top]
     if not shown:
         return
@@ -150,7 +164,7 @@ def _errors(coefficients: Coefficients, top: int | None) -> Iterator[str]:
     outputs = min(values.shape[1], _MOST_COLUMNS)
     places = (size * np.arange(outputs)[:, None] + shown).ravel()
     part = {name: column[places] for name, column in table.items()}
-    yield from _lines(_error_columns(coefficients, part, [coding.rows[at % size] for at in places]))
+    yield from _lines(_error_columns(coefficients, part, places % size))
     rest = (len(intercept) + len(features)) * values.shape[1] - len(places)
     yield from _not_shown({"more rows": rest})
     if np.isnan(part["se"]).any():
@@ -158,8 +172,10 @@ def _errors(coefficients: Coefficients, top: int | None) -> Iterator[str]:
 
 
 def _error_columns(
-    coefficients: Coefficients, table: Table, rows: list[Row]
+    coefficients: Coefficients, table: Table, places: np.ndarray
 ) -> dict[str, list[str]]:
+    """For some rows of the table, whose contrasts lie at these places."""
+    rows = coefficients.coding.rows
     columns = {"feature": list(map(printable, table["name"]))}
     columns |= {
         key: list(map(printable, table[key])) for key in ("class", "target") if key in table
@@ -169,19 +185,21 @@ def _error_columns(
     columns["z" if coefficients.found.dof is None else "t"] = _numbers(table["z"], 3)
     columns["p"] = _numbers(table["p"], 2)
     ratio_name = _ratio_name(coefficients.context.family)
-    has_ratio = np.array([_has_ratio(row) for row in rows], bool) & ~np.isnan(table["se"])
+    has_ratio = _have_ratios(rows)[places] & ~np.isnan(table["se"])
     if ratio_name is None or not has_ratio.any():
-        columns |= {head: _numbers(table[key], 4) for head, key in _LIMITS.items()}
+        # Under such a link, limits with no label would be taken for those of a ratio.
+        label = "" if ratio_name is None else "coef "
+        columns |= {label + head: _numbers(table[key], 4) for head, key in _LIMITS.items()}
     else:
         for head, key in ({ratio_name: "coef"} | _LIMITS).items():
             columns[head] = _exponentials(np.where(has_ratio, table[key], np.nan))
-    return columns | _against(rows)
+    return columns | _against([rows[at] for at in places])
 
 
 def _on_interactions(coefficients: Coefficients) -> Iterator[str]:
     if coefficients.context.family.ratio_name is None:
         return
     rows = coefficients.coding.rows
-    if any(len(row.base) + len(row.feature.numbers) > 1 for row in rows):
-        yield "If columns interact, the ratio of one holds with the others at their base or at 0."
-        yield "The row of their interaction says by what factor that ratio changes."
+    if any(len(row.feature.levels) + len(row.feature.numbers) > 1 for row in rows):
+        yield "Where columns interact, the row of one holds with the others at their base or at 0."
+        yield "For its ratios at typical values of the others, see its effect."

@@ -1,5 +1,6 @@
 """New rows with their outcomes, and a model's score on them."""
 
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from jaxreg.tables.text import listing
 from jaxreg.workflows.data import by_formula, by_name, inputs, strata, survival, targets
 from jaxreg.workflows.data import exposure as exposures
 from jaxreg.workflows.data.inputs import Features, PerRow, Targets
-from jaxreg.workflows.data.weighting import counts_rows
+from jaxreg.workflows.data.sources import count_rows
+from jaxreg.workflows.data.weighting import are_repeats
 from jaxreg.workflows.results.context import Context
 from jaxreg.workflows.results.summary import Fitted
 from jaxreg.workflows.selection.metrics import MetricRule, as_metric, comparable
@@ -136,8 +138,11 @@ def outcomes(model: Fitted, X: Features, given: Given) -> Outcomes:
     if context.roles.entry and entry is None:
         raise ValueError("This model was fitted with late entry. Pass entry= for these rows too.")
     X, offset, exposure = context.shifts(X, given.offset, given.exposure)
+    if isinstance(weights, Real):
+        weights = np.full(count_rows(X) or 0, weights)
     if weights is not None and exposure is not None:  # rows of weight 0 may hold any exposure
-        exposure = exposures.of_outcomes(exposure, inputs.numbers("weights", weights) != 0)
+        used = inputs.as_weights(weights, count_rows(X) or 0) > 0
+        exposure = exposures.of_outcomes(exposure, used)
     rows = context.new_rows(X, offset, exposure, model.theta)
     if len(rows.axes) != 1:
         raise ValueError("To be scored, X must have the shape (rows, columns).")
@@ -167,7 +172,7 @@ def score(model: Fitted, found: Outcomes, metric: MetricRule) -> float:
         if context.family.couples_rows and rule.name == "deviance":
             if not y[:, -1].any():
                 raise ValueError("These rows have no event, and so nothing to score. Pass more.")
-            copies = weights if counts_rows(context.roles.weight_kind, weights) else weights > 0
+            copies = weights if are_repeats(context.roles.weight_kind, weights) else weights > 0
             losses = context.family.for_rows(y, weights, copies).loss(eta, y)
             return float(np.average(2 * losses[:, 0], weights=weights))
         # No lam is chosen here, so a function of the user's may be a score as well as a loss.
