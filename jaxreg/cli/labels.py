@@ -5,11 +5,13 @@ from collections.abc import Collection
 
 from jaxreg.tables.cells import literal
 from jaxreg.tables.files import TableFile
-from jaxreg.tables.labels import GAP_WORDS, appearance
+from jaxreg.tables.labels import GAP_WORDS, appearance, code_of, plain_form
 from jaxreg.tables.survey import MOST_LEVELS
 
 # The count is approximate, and a level may have a few spellings. More than this is no category.
 _MOST_SPELLINGS = 4 * MOST_LEVELS
+_SHORTEST_WORD = 3  # letters; in shorter codes, such as the genotypes AA and Aa, case has a meaning
+_INITIALS = ({"y", "n"}, {"m", "f"})  # in a column of just these, it has none
 
 
 def count_labels(file: TableFile, sql: dict[str, str], where: str) -> dict[str, dict[str, int]]:
@@ -25,14 +27,29 @@ def count_labels(file: TableFile, sql: dict[str, str], where: str) -> dict[str, 
     return {name: found or {} for name, found in zip(names, counts, strict=True)}
 
 
+def _is_word(look: str) -> bool:
+    """Ids hold digits, and ratings such as AAA repeat one letter."""
+    letters = [character for character in look if character.isalpha()]
+    is_code = any(map(str.isdigit, look)) or len(set(letters)) == 1
+    return look == "no" or (len(letters) >= _SHORTEST_WORD and not is_code)
+
+
+def _are_one_label(spellings: list[str], are_initials: bool) -> bool:
+    """Whether they differ only in spacing, or are a word in lower, Title and UPPER case."""
+    forms = {code_of(plain_form(spelling)) for spelling in spellings}
+    word = min(forms).lower()
+    cases = {word, word.capitalize(), word.title(), word.upper()}
+    return len(forms) == 1 or (forms <= cases and (are_initials or _is_word(word)))
+
+
 def usual_spellings(counts: dict[str, int]) -> dict[str, str]:
-    """For each label that looks like a commoner one, as "Sun" does beside "sun", that one."""
+    """For each label that is beyond doubt a commoner one, as "Sun" is beside "sun", that one."""
     alike = defaultdict(list)
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         alike[appearance(label)].append(label)
-    if len(alike) == 1:
-        return {}  # Nothing else tells these labels apart, as with the genotypes AA, Aa and aa.
-    return {rarer: usual for usual, *others in alike.values() for rarer in others}
+    are_initials = set(alike) in _INITIALS
+    same = (labels for labels in alike.values() if _are_one_label(labels, are_initials))
+    return {rarer: usual for usual, *others in same for rarer in others}
 
 
 def respelled(sql: str, spellings: dict[str, str]) -> str:

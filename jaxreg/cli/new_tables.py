@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from jaxreg.cli.reading import opened
+from jaxreg.cli.rows import has_data
 from jaxreg.tables import workbooks
 from jaxreg.tables.cells import Spelling
 from jaxreg.tables.files import TableFile
@@ -22,17 +23,26 @@ def needed_columns(model: Model) -> dict[str, str]:
     return kinds | {name: "number" for name in shifts if isinstance(name, str)}
 
 
-def opened_for(
-    model: Model, options: SimpleNamespace, kinds: dict[str, str], target: str | None = None
-) -> tuple[TableFile, dict[str, str]]:
-    """The file, and SQL for the columns. Those of the kind "any" are as the file has them."""
+def rows_to_predict(model: Model, file: TableFile) -> str:
+    """SQL for whether a row holds data, and so is no footnote, section title or empty row."""
+    schema = model._context.schema
+    columns = schema.columns if schema else []
+    return has_data(file, {file.find(column.name): column.levels for column in columns})
+
+
+def opened_for(model: Model, options: SimpleNamespace, expected: str) -> TableFile:
+    """`expected` is one name that the header should hold."""
     before = model._context.notes.spelling or Spelling()
     spelling = Spelling(
         [*before.na, *(options.na or [])], options.decimal or before.decimal, options.date_format
     )
-    if target is None and isinstance(fitted_to := model._context.roles.target, str):
-        target = fitted_to
-    file = opened(options, spelling, next(iter(kinds), ""), target)
+    return opened(options, spelling, expected)
+
+
+def typed_for(model: Model, file: TableFile, kinds: dict[str, str]) -> dict[str, str]:
+    """SQL for the columns. Those of the kind "any" are as the file has them."""
+    before = model._context.notes.spelling or Spelling()
+    spelling = file.spelling
     found = {name: file.find(name) for name in kinds}
     file.check_unrepeated(found.values(), known=[*found.values(), *before.renamed])
     spelling.dates = {found[name]: form for name, form in before.dates.items() if name in found}
@@ -44,10 +54,10 @@ def opened_for(
         # A bare number may well be in the currency, but could be a share or a percentage.
         if old != new and ((old and new) or "%" in (old, new)):
             cure = "Write it as it was then."
-            if old == "%" and options.file.suffix.lower() in workbooks.SUFFIXES:
+            if old == "%" and file.path.suffix.lower() in workbooks.SUFFIXES:
                 cure = "A stored number does not say whether it is a share. Save the sheet as CSV."
             raise ValueError(
                 f"The column {name!r} has {new or 'no unit'} here, but had {old or 'no unit'} in "
                 f"training. {cure}"
             )
-    return file, {name: sql[found[name]] for name in kinds}
+    return {name: sql[found[name]] for name in kinds}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxreg.cli.formulas import transformed_target
-from jaxreg.cli.new_tables import needed_columns, opened_for
+from jaxreg.cli.new_tables import needed_columns, opened_for, rows_to_predict, typed_for
 from jaxreg.cli.reading import BATCH_ROWS, named_columns
 from jaxreg.cli.report import check_outputs, note
 from jaxreg.extras import require
@@ -73,13 +73,16 @@ def _columns(model: Model, X: "Table") -> dict[str, np.ndarray]:
 
 def _predictions(model: Model, options: SimpleNamespace, bar: Bar) -> Iterator["Table"]:
     arrow, context = require("pyarrow", "files"), model._context
-    file, sql = opened_for(
-        model, options, needed_columns(model) | _precision_column(model, options)
-    )
+    kinds = needed_columns(model) | _precision_column(model, options)
+    file = opened_for(model, options, next(iter(kinds), ""))
+    has_data = rows_to_predict(model, file)
+    file.keep_rows(has_data)
+    sql = typed_for(model, file, kinds)
+    file.restore_rows()
     # Columns that are not the model's get names that are longer than any of its own.
     marker, rows, blanks = max(sql, key=len, default="") + "?", 0, 0
     kept = named_columns(file, options.keep)
-    lacks_data = file.blank
+    lacks_data = f"(NOT {has_data})"
     if exposure := context.roles.column("exposure"):
         lacks_data = f"({lacks_data} OR {sql[exposure]} IS NULL)"
     [bar.total] = file.aggregate("count(*)")

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.cli.formulas import NamedColumns
 from jaxreg.cli.labels import count_labels, refuse_gap_words, respelled, usual_spellings
+from jaxreg.cli.rows import has_target
 from jaxreg.objective.families import family_name
 from jaxreg.tables.cells import Spelling, as_code, literal
 from jaxreg.tables.files import Layout, TableFile
@@ -36,13 +37,11 @@ def _log_exposure(name: str, values: np.ndarray) -> np.ndarray:
     return np.log(values)
 
 
-def opened(
-    options: SimpleNamespace, spelling: Spelling, expected: str, target: str | None
-) -> TableFile:
+def opened(options: SimpleNamespace, spelling: Spelling, expected: str) -> TableFile:
     layout = Layout(
         skip=options.skip, header=options.header, sheet=options.sheet, encoding=options.encoding
     )
-    return TableFile(options.file, spelling, layout, expected, target)
+    return TableFile(options.file, spelling, layout, expected)
 
 
 def named_columns(file: TableFile, given: list[str] | None) -> list[str]:
@@ -70,7 +69,7 @@ class TrainingTable:
             target, event = self.formula.roles(target, event)
         elif target is None:
             raise ValueError("Name the column to predict, by --target or in a --formula.")
-        self.file = opened(options, spelling, target, target)
+        self.file = opened(options, spelling, target)
         spelling.renamed = list(self.file.renamed)
         self._remarks: dict[str, Sequence[object]] = {}
         event, self.event_value = event_and_value(event, self.file.types)
@@ -78,8 +77,7 @@ class TrainingTable:
         lacking = self._choose_rows()
         if complete_rows:
             lacking += self._keep_complete_rows()
-        merged = self._settle_labels(self.sql, for_errors=complete_rows)
-        merged += self._settle_labels(self._group_sql, for_errors=complete_rows)
+        merged = self._settle_labels(for_errors=complete_rows)
         self.family, reason = self._family(options.family)
         self._remarks |= {
             "Read as categories": self.file.texts({n: self.sql[n] for n in self.features}),
@@ -90,7 +88,6 @@ class TrainingTable:
             * (self.file.encoding not in ("", "utf_8")),
             "Read as dates or times": [f"{n} as {form}" for n, form in spelling.dates.items()],
             "Read in their commonest spelling": merged,
-            "Ignored as notes, the lines": self.file.footnotes,
             "Renamed, since the header repeats their names": list(self.file.renamed),
             "A baseline hazard for each": [self.strata] if self.strata else [],
             "At risk only after": [self.entry] if self.entry else [],
@@ -117,6 +114,8 @@ class TrainingTable:
             )
         dropped, codes = named_columns(file, options.drop), named_columns(file, options.categorical)
         file.check_unrepeated(roles, known=dropped)
+        self._codes = codes
+        file.keep_rows(has_target(file, self.target, is_label=self.target in codes))
         self.categories = {name: list[str]() for name in codes} | file.declared_levels()
         others = [name for name in file.types if name not in (*roles, *dropped)]
         index = [name for name in others if re.fullmatch(_ROW_LABELS, name) and name not in codes]
@@ -177,6 +176,7 @@ class TrainingTable:
         )
         if lacking:
             [lacking] = file.aggregate(f"count_if(NOT (({self.where}) OR {file.blank}))")
+        lacking = (lacking or 0) + file.dropped
         if not self.rows or not (self.features or self.formula):
             lack = "no columns besides the target" if self.rows else f"no rows with a {target!r}"
             raise ValueError(f"{str(file.path)!r} has {lack}, so there is nothing to fit.")
@@ -200,19 +200,31 @@ class TrainingTable:
         dropped = f"Dropped {before - self.rows:,} of {before:,} row(s) with gaps in"
         return [f"{dropped} {listing(gappy, 8)}, since errors need complete rows."] * bool(gappy)
 
-    def _settle_labels(self, sql: dict[str, str], for_errors: bool) -> list[str]:
+    def _settle_labels(self, for_errors: bool) -> list[str]:
         """Give each label one spelling, in place, and list the changes.
 
         Before errors are given, a label that may be a gap is asked about.
         """
         merged = []
-        for name, counts in count_labels(self.file, sql, self.where).items():
+        for name, counts in count_labels(self.file, self.sql, self.where).items():
+            is_feature = name in self.features
             if for_errors and name != self.target:
                 refuse_gap_words(name, counts, declared=name in self.categories)
+            if name == self.strata or (is_feature and name in self._codes):
+                continue
             if spellings := usual_spellings(counts):
-                sql[name] = respelled(sql[name], spellings)
+                self.sql[name] = respelled(self.sql[name], spellings)
                 merged += [f"{name}: {old} as {new}" for old, new in spellings.items()]
+            if is_feature:
+                self._refuse_lookalikes(name, sorted(counts.keys() - spellings))
+        if for_errors:
+            for name, counts in count_labels(self.file, self._group_sql, self.where).items():
+                refuse_gap_words(name, counts, declared=name in self.categories)
         return merged
+
+    def _refuse_lookalikes(self, name: str, labels: list[str]) -> None:
+        if name not in self._codes:
+            refuse_lookalikes(f"The column {name!r}", labels, f"pass --categorical {name!r}")
 
     def _family(self, given: str | None) -> tuple[str, str]:
         sql = self.sql[self.target]
@@ -329,5 +341,5 @@ class TrainingTable:
         ].combine_chunks()
         if column.null_count:
             raise ValueError(f"The groups column {self.groups!r} has gaps. Give each row a group.")
-        refuse_lookalikes(f"The column {self.groups!r}", column.unique().to_pylist())
+        self._refuse_lookalikes(self.groups, column.unique().to_pylist())
         return column.dictionary_encode().indices.to_numpy()

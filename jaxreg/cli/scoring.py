@@ -7,10 +7,12 @@ import numpy as np
 
 from jaxreg.cli.formulas import NamedColumns
 from jaxreg.cli.labels import count_labels, respelled, usual_spellings
-from jaxreg.cli.new_tables import needed_columns, opened_for
+from jaxreg.cli.new_tables import needed_columns, opened_for, typed_for
 from jaxreg.cli.reading import event_and_value
 from jaxreg.cli.report import check_outputs, drawn, note, print_json
+from jaxreg.cli.rows import has_target
 from jaxreg.tables.cells import literal
+from jaxreg.tables.files import TableFile
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.workflows.data.roles import Roles
 from jaxreg.workflows.progress import progress
@@ -56,14 +58,31 @@ def _outcome_columns(model: Model, options: SimpleNamespace) -> dict[str, str]:
     return {name: "any" if name == roles.event else kind for name in roles.outcome}
 
 
+def _weights(roles: Roles, options: SimpleNamespace, file: TableFile) -> str | None:
+    """The column that was asked for, or else the fit's, if the file has it."""
+    fitted = roles.column("weights")
+    if options.weights or fitted is None:
+        return options.weights
+    try:
+        file.find(fitted)
+    except ValueError:
+        note(f"The file lacks the fit's weights {fitted!r}, so its rows count equally.")
+        return None
+    return fitted
+
+
 def _outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
     roles, outcome = model._context.roles, _outcome_columns(model, options)
     if True in (roles.strata, roles.entry):
         raise ValueError("This model's strata or entries were no columns. Score it in Python.")
-    strata, weights = roles.column("strata"), options.weights or roles.column("weights")
+    target = next(iter(outcome))
+    file = opened_for(model, options, target)
+    file.keep_rows(has_target(file, file.find(target), is_label=outcome[target] == "category"))
+    strata = roles.column("strata")
+    weights = _weights(roles, options, file)
     others = {strata: "any", roles.column("entry"): "number", weights: "number"}
     kinds = {name: kind for name, kind in others.items() if name} | outcome | needed_columns(model)
-    file, sql = opened_for(model, options, kinds, target=next(iter(outcome)))
+    sql = typed_for(model, file, kinds)
     # As in the fit, NA is a gap in a target of text, unless it is one of the classes.
     labels = [] if model.classes is None else [literal(str(own)) for own in model.classes]
     for name in (name for name in outcome if file.is_text(sql[name])):
@@ -79,6 +98,7 @@ def _outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
     )
     if not rows:
         raise ValueError(f"{str(options.file)!r} has no rows with an outcome to score.")
+    lacking += file.dropped
     if lacking:
         note(f"Dropped {lacking:,} row(s) with no target{' or stratum' * bool(strata)}.")
     if weights:

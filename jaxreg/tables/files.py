@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from jaxreg.extras import require
-from jaxreg.tables import amounts, sheets, workbooks
+from jaxreg.tables import amounts, footnotes, sheets, workbooks
 from jaxreg.tables.cells import Profile, Spelling, as_code, as_double, literal, quoted
-from jaxreg.tables.footnotes import Footnotes
 from jaxreg.tables.header import Header, body, find_header
 from jaxreg.tables.labels import appearance
 from jaxreg.tables.sheets import Row
@@ -48,18 +47,13 @@ class Layout:
 
 
 class TableFile:
-    """`expected` is one name that the header should hold, and `target` that of any outcome.
+    """`expected` is one name that the header should hold.
 
     Text and workbooks are split into cells once, and kept as a temporary Parquet file.
     """
 
     def __init__(
-        self,
-        path: pathlib.Path,
-        spelling: Spelling,
-        layout: Layout,
-        expected: str,
-        target: str | None,
+        self, path: pathlib.Path, spelling: Spelling, layout: Layout, expected: str
     ) -> None:
         self.path, self.spelling, self._duckdb = path, spelling, require("duckdb", "files")
         self._arrow, self._parquet = (
@@ -78,11 +72,11 @@ class TableFile:
         self.encoding = ""  # that of a text file
         self.renamed: dict[str, str] = {}  # columns that repeat a name, and that name
         self.empty: list[str] = []  # columns with no values, found by `typed`
-        self.footnotes: list[int] = []  # the lines that hold notes, and are read as empty rows
+        self.dropped = 0  # how many rows `keep_rows` has set aside, apart from empty ones
         self._with_fractions: set[str] = set()  # a workbook's columns that store fractions
         self._with_dates: set[str] = set()  # and those that store dates
         is_parquet = path.suffix.lower() in PARQUET
-        self._stored = path if is_parquet else self._split(layout, expected, target)
+        self._stored = path if is_parquet else self._split(layout, expected)
         self._connection = self._duckdb.connect(config={**_OFFLINE, "temp_directory": ""})
         where = literal(glob.escape(str(self._stored.resolve())))
         with self._reading():
@@ -90,6 +84,7 @@ class TableFile:
             self._raw = self._connection.sql(
                 f"FROM read_parquet({where}, hive_partitioning = false)"
             )
+        self._every_row = self._raw
         self.types = {
             name: kind.id for name, kind in zip(self._raw.columns, self._raw.types, strict=True)
         }
@@ -110,15 +105,12 @@ class TableFile:
         self._with_dates = {header.names[at] for at in sheet.with_dates}
         return header, itertools.chain(sample, rows)
 
-    def _split(self, layout: Layout, expected: str, target: str | None) -> pathlib.Path:
+    def _split(self, layout: Layout, expected: str) -> pathlib.Path:
         header, rows = self._header_and_rows(layout, expected)
-        sample = list(itertools.islice(rows, sheets.SAMPLE))
-        footnotes = Footnotes(header, sample, target, self.spelling.na)
-        self.footnotes = footnotes.lines
         self.renamed, self._folder = header.renamed, tempfile.TemporaryDirectory()
         arrow, stored = self._arrow, pathlib.Path(self._folder.name, "cells.parquet")
         schema = arrow.schema([(name, arrow.string()) for name in header.names])
-        cells = body(header, itertools.chain(sample, rows), footnotes.blanked)
+        cells = body(header, footnotes.rejoined(header, rows))
         size = _CELLS_AT_ONCE // len(schema) + 1
         with self._parquet.ParquetWriter(stored, schema, write_statistics=False) as writer:
             while flat := list(itertools.chain.from_iterable(itertools.islice(cells, size))):
@@ -174,8 +166,23 @@ class TableFile:
     @property
     def blank(self) -> str:
         """SQL for whether a row has nothing in it."""
-        cells = (f"coalesce(trim({quoted(name)}::VARCHAR), '') = ''" for name in self.types)
+        return self.lacks(self.types)
+
+    def lacks(self, names: Collection[str]) -> str:
+        """SQL for whether a row has nothing in those columns."""
+        cells = (f"coalesce(trim({quoted(name)}::VARCHAR), '') = ''" for name in names)
         return f"({' AND '.join(cells)})"
+
+    def keep_rows(self, where: str) -> None:
+        """From now on, only those are typed, counted and read."""
+        [others] = self.aggregate(f"count(*) FILTER (NOT ({where}))")
+        if others:
+            [self.dropped] = self.aggregate(f"count(*) FILTER (NOT (({where}) OR {self.blank}))")
+            self._raw = self._raw.filter(where)
+
+    def restore_rows(self) -> None:
+        """Bring back those that `keep_rows` set aside. Their cells that fit no type are gaps."""
+        self._raw = self._every_row
 
     def typed(
         self,
@@ -200,7 +207,7 @@ class TableFile:
             for name in names:
                 kind, sql, text = self.types[name], None, spelling.text(name)
                 if name in plain:
-                    sql = f"{quoted(name)}::DOUBLE"
+                    sql = f"try_cast({quoted(name)} AS DOUBLE)"
                 elif name in codes and name in profiles and profiles[name].is_mixed:
                     sql = as_code(text)
                 elif name in profiles:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,18 @@ class Header(NamedTuple):
     names: list[str]  # one for each column, distinct in any letter case
     renamed: dict[str, str]  # each repeat's new name, and its name as written
     needed: int  # a row may leave out the unnamed columns after so many
+
+    def stands_above(self, row: Row) -> bool:
+        """Whether the row belongs to the table, as a repeat of the header does not."""
+        is_repeat = row.cells == self.cells and not _NUMBER.fullmatch(self.names[-1])
+        return row.line > self.line and not (is_repeat and self.cells)
+
+    def is_ragged(self, cells: list[str]) -> bool:
+        """Whether they are too few or too many. An empty row is neither."""
+        width = len(self.names)
+        if len(cells) == width:
+            return False
+        return bool(_filled(cells) and (len(cells) < self.needed or _filled(cells[width:])))
 
 
 def _filled(cells: list[str]) -> int:
@@ -116,18 +128,13 @@ def find_header(
     return Header(line=line, cells=cells, names=names, renamed=renamed, needed=needed)
 
 
-def body(
-    header: Header, rows: Iterable[Row], without_notes: Callable[[Row], Row]
-) -> Iterator[list[str]]:
-    """The rows below the header, all of its width. Joined files repeat it, and that is skipped."""
-    width, repeat = len(header.names), None if _NUMBER.fullmatch(header.names[-1]) else header.cells
-    for row in rows:
-        if row.line <= header.line or row.cells == repeat:
-            continue
-        line, cells = without_notes(row)
+def body(header: Header, rows: Iterable[Row]) -> Iterator[list[str]]:
+    """The rows that stand below the header, all of its width."""
+    width = len(header.names)
+    for line, cells in rows:
         if len(cells) == width:
             yield cells
-        elif _filled(cells) and (len(cells) < header.needed or _filled(cells[width:])):
+        elif header.is_ragged(cells):
             raise ValueError(
                 f"Line {line} has {len(cells)} cell(s), but the table has {width} columns. If rows "
                 "differ in length, mend them; if a title stands above the header, pass --skip."

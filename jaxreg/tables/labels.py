@@ -52,10 +52,11 @@ def lookalikes(labels: Iterable[object]) -> tuple[str, str] | None:
     return None
 
 
-def refuse_lookalikes(owner: str, labels: Iterable[object]) -> None:
+def refuse_lookalikes(owner: str, labels: Iterable[object], cure: str = "rename one") -> None:
+    """`cure` says how to keep the labels apart."""
     if pair := lookalikes(labels):
         raise ValueError(
             f"{owner} has labels that differ only in letter case, spaces or Unicode form: "
             f"{pair[0]!a} and {pair[1]!a}. Spell them one way if they are the same, and else "
-            "rename one."
+            f"{cure}."
         )

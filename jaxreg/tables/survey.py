@@ -164,7 +164,8 @@ class _Tally:
             if label in self.counts:
                 key = code_of(plain_form(label))  # of its spellings, the commonest names it
                 by_code[key] = max(by_code.get(key, label), label, key=self.counts.__getitem__)
-        refuse_lookalikes(f"The column {name!r}", by_code.values())
+        if self.kind == "text":
+            refuse_lookalikes(f"The column {name!r}", by_code.values(), _as_codes())
         levels: list[str | None] = [*by_code.values(), *[None] * bool(self.missing)]
         shares = dict.fromkeys([*by_code, None], 0.0)
         for spelling, weight in (+self.shares).items():

@@ -46,15 +46,15 @@ def assert_is_the_clean_fit(run, name="t.csv"):
 @pytest.mark.parametrize(
     ("order", "notes"),
     [
-        (["a", "sky", "y"], ["Note:,see table 2,", "* rounded, 2024", "Wave,2,", "-----,,"]),
-        (["y", "a", "sky"], ["1) An estimate", "From Ayr, Ely, and Rye"]),
+        (["a", "sky", "y"], ["Note:,see table 2,", "* rounded, 2024", "-----,,"]),
+        (["y", "a", "sky"], ["1) An estimate", "From Ayr, Ely, Rye, and Wye"]),
         (["sky", "a", "y"], ["Rounded, as printed"]),
     ],
 )
 def test_footnotes_and_section_titles(run, order, notes):
     lines = TABLE[order].to_csv(index=False).splitlines()
     rows = [lines[0], "North,,", *lines[1:31], "South", *lines[31:], "Source: our survey,,", *notes]
-    assert "Ignored as notes, the lines: 2, 33, 64, 65" in run(FIT, "\n".join(rows))
+    assert f"Dropped {3 + len(notes)} row(s) with no target" in run(FIT, "\n".join(rows))
     assert_is_the_clean_fit(run)
     assert len(predictions(run("predict m t.csv"))) == len(rows) - 1
 
@@ -116,7 +116,6 @@ def test_labels_in_two_cases_are_one_level(run):
     assert_is_the_clean_fit(run)
     model = json.loads(run("fit t.csv --target sky --lam 1 --json"))
     assert model["classes"] == ["fog", "rain", "sun"]
-    assert "in 3 groups" in run("fit t.csv --target y --groups sky --errors")
 
 
 def test_events_in_two_cases_are_scored(run):
@@ -128,9 +127,59 @@ def test_events_in_two_cases_are_scored(run):
     assert run("score m t.csv") == clean
 
 
-def test_labels_that_only_case_tells_apart_are_not_merged(run):
-    genotypes = TABLE.assign(sky=["AA", "Aa", "aa"] * 20)
-    run(FIT, genotypes.to_csv(index=False), fails="letter case")
+@pytest.mark.parametrize("model", ["--target y", "--formula y~a+sky"])
+@pytest.mark.parametrize("labels", [["AA", "Aa", "aa"], ["AAA", "Aaa", "unknown"]])
+def test_labels_that_case_tells_apart_are_not_merged(run, labels, model):
+    line = f"fit t.csv {model} --lam 0 -o m"
+    run(line, TABLE.assign(sky=labels * 20).to_csv(index=False), fails="--categorical 'sky'")
+    run(f"{line} --categorical sky")
+    assert_is_the_clean_fit(run)
+
+
+@pytest.mark.parametrize("labels", [["no", "yes", "No"], ["m", "F", "M"]])
+def test_short_words_in_two_cases(run, labels):
+    run(FIT, TABLE.assign(sky=labels * 20).to_csv(index=False))
+    expected = least_squares(TABLE.a, TABLE.sky == "rain")
+    assert_allclose(predictions(run("predict m t.csv")), expected, atol=1e-8)
+
+
+def test_groups_and_strata_are_never_merged(run):
+    text = TABLE.assign(sky=["sun", "Sun", "fog"] * 20, died=1).to_csv(index=False)
+    line = "fit t.csv --target y --drop died --groups sky --errors"
+    run(line, text, fails="--categorical 'sky'")
+    assert "in 3 groups" in run(f"{line} --categorical sky")
+    run("fit t.csv --target a --event died --strata sky --lam 1", fails="letter case")
+
+
+@pytest.mark.parametrize("order", [["sky", "a", "y"], ["a", "sky", "y"], ["y", "sky", "a"]])
+def test_footnotes_below_a_blank_line(run, order):
+    notes = ["Source: ONS, 2021", "Note:,rounded,", "* p < 0.05,,", "n = 400,,", "May,,"]
+    run(FIT, TABLE[order].to_csv(index=False) + "\n" + "\n".join(notes))
+    assert_is_the_clean_fit(run)
+    assert run(f"predict m t.csv --keep {order[0]}").endswith("n = 400,\nMay,\n")
+
+
+def test_a_footnote_that_fills_a_row_is_no_data(run):
+    text = TABLE[["sky", "y"]].to_csv(index=False)
+    for last, rows in [("Source: ONS, 2021", 60), ("sun,2021", 61)]:
+        assert json.loads(run(f"{FIT} --json", f"{text}\n{last}"))["rows"] == rows
+    run(FIT, f"{text}\nCensus, 2021", fails="Line 63 ")
+
+
+def test_rows_with_no_target_are_predicted(run):
+    run(FIT, TABLE.to_csv(index=False))
+    first = f"{TABLE.a[0]},sun"
+    text = f"id,a,sky,y\n1,{first},1\n2,{first},1\nNEW-1,{first},\n\nAB4,{first},\n"
+    found = pd.read_csv(io.StringIO(run("predict m t.csv --keep id", text)))
+    assert list(found.id) == ["1", "2", "NEW-1", "AB4"]
+    assert_allclose(found.prediction, FITTED[0])
+    run("predict m t.csv", "a,sky,y\n1,sun,1\n2,sun,1\nmissing,fog,\n", fails="'missing'")
+
+
+def test_rows_count_equally_without_the_weights_of_the_fit(run):
+    run(f"{FIT} --weights w", TABLE.assign(w=0.5).to_csv(index=False))
+    run("score m t.csv --weights w", TABLE.to_csv(index=False), fails="'w'")
+    assert_is_the_clean_fit(run)
 
 
 def test_stages_in_a_formula(run):
