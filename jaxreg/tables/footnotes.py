@@ -9,7 +9,7 @@ from jaxreg.tables.labels import appearance
 from jaxreg.tables.sheets import Row
 from jaxreg.tables.survey import NUMBER
 
-NOTE_MARK = r"^[*†]|:( |$)"  # as in "* rounded" and "Source: our survey"
+NOTE_MARK = r"^[*†]|:([ ,]|$)"  # as in "* rounded" and "Source: our survey"
 _MOST_FOOTNOTES = 20  # more rows than this below a blank line are a part of the table
 _MOST_LABELS = 20_000  # that are remembered of the first column, which may hold ids
 
