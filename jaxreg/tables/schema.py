@@ -1,5 +1,6 @@
 """What a model remembers of a table's columns, and how they become a matrix."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -121,7 +122,10 @@ class Column:
     def places(self, series: "Series", unseen: Notify | None) -> np.ndarray:
         """Each row's place among the levels, or -1 for none."""
         (labels, codes), levels = as_labels(series), self.levels or []
-        known = {self._key(level): i for i, level in enumerate(levels)}
+        keys = [self._key(level) for level in levels]
+        # Levels that look alike, such as AA and Aa, match only their exact spelling.
+        counts = Counter(keys)
+        known = {key: i for i, key in enumerate(keys) if counts[key] == 1 or not self.lenient}
         exact = {level: i for i, level in enumerate(levels)}
         places = [exact.get(label, known.get(self._key(label), -1)) for label in labels]
         new = [label for label, place in zip(labels, places, strict=True) if place < 0]

@@ -89,3 +89,10 @@ def test_the_target_may_not_be_a_feature():
     frame = FRAME.assign(y=Y)
     with pytest.raises(ValueError, match="also a column"):
         fit(frame, frame.y)
+
+
+def test_a_label_that_looks_like_several_levels_is_unseen():
+    frame = pd.DataFrame({"gene": pd.Categorical(["AA", "Aa", "aa"] * 9), "y": [0, 1, 5] * 9})
+    model = jaxreg.fit(frame, "y", 0)
+    with pytest.warns(UserWarning, match="unseen in training: 'aA'"):
+        assert_allclose(model.predict(pd.DataFrame({"gene": ["Aa", "aA"]})), [1, 2])
