@@ -28,7 +28,7 @@ def calls():
     for name, value in (public | results).items():
         if HEADING in (value.__doc__ or ""):
             yield name, value
-        for method, member in inspect.getmembers(value, inspect.isfunction):
+        for method, member in inspect.getmembers(value, inspect.isroutine):
             if HEADING in (member.__doc__ or "") and member.__module__.startswith("jaxreg"):
                 yield f"{name}.{method}", member
 

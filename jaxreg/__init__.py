@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 __all__ = [  # noqa: F405, RUF022
     "cost", "gradient", "hand_gradient", "predict", "gradient_step", "gradient_descent",
     "normal_equation", "solve", "sweep", "cross_validate", "Descent", "Solution", "Status",
+    "Moments",
     "Family", "Huber", "Multinomial", "Tweedie", "NegativeBinomial", "Cox",
     "L1", "L2", "ElasticNet", "GroupLasso", "Banded", "Quadratic", "MCP", "SCAD", "Penalty",
     "check_gradient", "fit", "fit_path", "fit_cv", "resample", "load", "Model", "Path", "Stream",

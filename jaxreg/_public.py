@@ -16,6 +16,7 @@ from jaxreg.objective.penalties import (
     Penalty,
     Quadratic,
 )
+from jaxreg.running.moments import Moments
 from jaxreg.solvers.cross_validate import cross_validate
 from jaxreg.solvers.normal import normal_equation
 from jaxreg.solvers.results import Descent, Solution, Status

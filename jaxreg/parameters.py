@@ -36,8 +36,8 @@ SHARED = {
     "start-stop rows it is the start.",
     "intercept": "If False, theta_0 is held at 0.",
     "standardize": "Penalize the coefficients of columns scaled to unit sd. They are still "
-    "reported in the units of X. None scales a frame's numbers and leaves its indicators alone; "
-    "for arrays, and under `Quadratic` or `Penalty`, it is False.",
+    "reported in the units of X. In the fit calls, None scales a frame's numbers and leaves its "
+    "indicators alone; for arrays, and under `Quadratic` or `Penalty`, it is False.",
     "weight_kind": "What the weights stand for, in errors, intervals and resampling: 'frequency', "
     "'sampling' or 'precision'. None counts each row once if they are fractional.",
     "dtype": "'float32' for quicker and rougher products with X. None is float64.",
@@ -86,7 +86,7 @@ def documented(**own: str) -> Callable[[F], F]:
     """Add every parameter's meaning to a docstring. `own` has those that are not shared."""
 
     def extend(call: F) -> F:
-        names = [name for name in inspect.signature(call).parameters if name != "self"]
+        names = [name for name in inspect.signature(call).parameters if name not in ("self", "cls")]
         entries = (
             f"{name}\n{textwrap.indent(_filled(own.get(name) or SHARED[name]), '    ')}"
             for name in names

@@ -19,7 +19,8 @@ ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
 LAYERS = [
     "extras", "wording",
-    "parameters", "linalg", "design", "objective", "newton", "solvers", "descent", "paths",
+    "parameters", "linalg", "design", "objective", "newton", "solvers", "descent", "running",
+    "paths",
     "inference", "tables", "plots", "workflows", "sklearn", "cli",
 ]  # fmt: skip
 

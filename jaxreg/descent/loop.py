@@ -22,10 +22,11 @@ from jaxreg.linalg.batching import in_turns
 from jaxreg.linalg.loops import choose, scan
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import has_room, kernel, on_cpu, room_for
+from jaxreg.objective.column_scales import with_scaled_columns
 from jaxreg.objective.cost import for_evaluation
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
-from jaxreg.objective.problem import Problem, as_scalar, make_problem
+from jaxreg.objective.problem import Problem, as_scalar, given_family, make_problem
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
 from jaxreg.solvers.memory import fits_at_once
@@ -153,7 +154,18 @@ def _descend_in_turns(call: _DescentCall, method: _Method) -> Descent:
     return in_turns(partial(_descend, method=method), call, width)
 
 
+def _on_scaled_columns(call: _DescentCall, method: _Method) -> Descent:
+    """The textbook's feature scaling. Only the start and the answer are in the units of X."""
+    problem, scales = with_scaled_columns(call.problem)
+    start = scales.to_scaled(call.problem.hold_intercept(call.theta))
+    run = _descend(call._replace(problem=problem, theta=start), method)
+    theta = scales.to_raw(run.theta.reshape(len(run.theta), -1).T, call.problem.penalty)
+    return run._replace(theta=problem.to_user_layout(theta))
+
+
 def _descend(call: _DescentCall, method: _Method) -> Descent:
+    if call.problem.standardize:
+        return _on_scaled_columns(call, method)
     problem, lam, theta, rate, key = call
     problem = for_evaluation(problem)
     with_gram = _uses_gram(problem, method)
@@ -215,6 +227,8 @@ def _descend(call: _DescentCall, method: _Method) -> Descent:
     batch_size="The rows in a minibatch. None is all of them.",
     key="A `jax.random` key, which shuffles the rows anew for each epoch.",
     history="Record J after each step. That reads every row, even with minibatches.",
+    standardize="Penalize the coefficients of columns scaled to unit sd, and take the steps on "
+    "those columns, centred. `theta` is still in the units of X, both as given and as returned.",
 )
 @in_standard_modes
 def gradient_descent(
@@ -234,6 +248,7 @@ def gradient_descent(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
+    standardize: bool = False,
 ) -> Descent:
     """Descend from `theta`, or from zeros, and record J after each step.
 
@@ -244,7 +259,10 @@ def gradient_descent(
     >>> run.theta.round(3).tolist(), Status(int(run.status)).name
     ([1.0, 1.0], 'CONVERGED')
     """
-    problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
+    problem, theta = make_problem(
+        X, y, family, penalty, weights, offset, intercept, theta, standardize
+    )
+    family = given_family(family, problem)
     fallback = needs_fallback(problem, lam)
     problem, lam = problem.at(problem.as_lam(lam))
     if operator.index(steps) < 0:
@@ -263,11 +281,13 @@ def gradient_descent(
         raise ValueError("Minibatches need a batch_size of 1 or more and key=jax.random.key(seed).")
     if learning_rate is None and optimizer is None and batch_size is None and steps:
         theta = preconditioned.without_derivative(theta) if steps < _ENOUGH_STEPS else theta
-        return preconditioned.descend(problem, lam, theta, int(steps), bool(history), fallback)
+        run = preconditioned.descend(problem, lam, theta, int(steps), bool(history), fallback)
+        return run._of_family(family)
     m, dtype = problem.rows.shape[0], problem.dtype
     rate = None if learning_rate is None else as_scalar("learning_rate", learning_rate, dtype)
     size = None if batch_size is None else min(operator.index(batch_size), m)
     method = _Method(steps=int(steps), optimizer=optimizer, batch_size=size, history=bool(history))
     call = _DescentCall(problem=problem, lam=lam, theta=theta, rate=rate, key=key)
     traced = optimizer is not None and holds_tracers(optimizer, theta)
-    return _descend(call, method) if traced else _descend_in_turns(call, method)
+    run = _descend(call, method) if traced else _descend_in_turns(call, method)
+    return run._of_family(family)

@@ -21,6 +21,7 @@ from jaxreg.newton.derivatives import Response, predictor, with_small_chances
 from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.newton.state import Outcome
+from jaxreg.objective.column_scales import with_scaled_penalty
 from jaxreg.objective.families.guarded import Guarded
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Status, Tolerances, status_of
@@ -111,6 +112,7 @@ def descend(
     problem: Problem, lam: Array, theta: Array, steps: int, history: bool, fallback: bool
 ) -> Descent:
     """Its derivatives are those of the optimum, as for `solve`, or NaN if it ran out of steps."""
+    problem = with_scaled_penalty(problem)
     width = fits_at_once(problem)
     found = in_turns(
         partial(_descend, steps=steps, history=history, fallback=fallback),

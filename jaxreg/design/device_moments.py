@@ -63,6 +63,14 @@ def summarize(rows: DeviceRows, few: bool = False) -> Summary:
     )
 
 
+def column_spread(rows: DeviceRows) -> Spread:
+    """That of X, with its derivatives. A second pass, about the means, gives it all its digits."""
+    x, y, *_ = summarize(jax.lax.stop_gradient(rows))
+    centring = Standardization.centring(x.mean, y.mean)._replace(weight=rows.weights.sum())
+    first, second, *_ = sum_blocks(_powers, ScaledRows(rows, centring), outputs=len(y.mean))
+    return _spread(x.mean, first[1:], second[1:])
+
+
 def _sampled_magnitudes(rows: DeviceRows) -> Magnitudes:
     every = slice(None, None, sample_stride(*rows.shape))
     sample = rows.x[every].astype(rows.y.dtype)

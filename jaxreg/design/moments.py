@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.design.magnitudes import Magnitudes
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
+
+A = TypeVar("A", np.ndarray, jax.Array)
 
 # About so many evenly spaced rows are read to place a pivot.
 SAMPLE = 128
@@ -101,7 +104,7 @@ def _total_about(parts: Sequence[Moments], pivot: Array) -> Moments:
     return total._replace(xx=xx, xy=xy)
 
 
-def sample_pivot(a: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def sample_pivot(a: A, weights: A) -> A:
     """The heaviest row of a dense array, moved to the mean of a sample."""
     heaviest, every = weights.argmax(), slice(None, None, max(len(weights) // SAMPLE, 1))
     w, row = weights[every], a[heaviest]

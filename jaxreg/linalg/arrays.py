@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,10 @@ def largest(a: Array) -> Array:
     return absolute(a).max(-1, keepdims=True)
 
 
+@overload
+def ratio(a: Array | float, b: jax.Array) -> jax.Array: ...
+@overload
+def ratio(a: Array | float, b: Array | float) -> Array: ...
 def ratio(a: Array | float, b: Array | float) -> Array:
     """a / b where b is positive, and else 0, in value and in every derivative."""
     xp, positive = namespace(a, b), b > 0

@@ -114,7 +114,7 @@ def _checked(formula: Formula, theta: Array, problem: Problem, lam: Array) -> ja
 
 
 @kernel()
-def _cost(theta: Array, problem: Problem, lam: Array) -> jax.Array:
+def checked_cost(theta: Array, problem: Problem, lam: Array) -> jax.Array:
     value, slopes = _checked(textbook.cost, theta, problem, lam), theta[textbook.MASK]
     if problem.penalty.traits.bounded:
         value += jnp.where((problem.penalty.clip(slopes) != slopes).any(), jnp.inf, 0)
@@ -123,7 +123,7 @@ def _cost(theta: Array, problem: Problem, lam: Array) -> jax.Array:
 
 @kernel()
 def _gradient(theta: Array, problem: Problem, lam: Array) -> jax.Array:
-    return problem.to_user_layout(jax.grad(_cost)(theta, problem, lam))
+    return problem.to_user_layout(jax.grad(checked_cost)(theta, problem, lam))
 
 
 @kernel()
@@ -156,7 +156,7 @@ def cost(
     0.5
     """
     problem, theta = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
-    return _cost(theta, *problem.at(problem.as_lam(lam)))
+    return checked_cost(theta, *problem.at(problem.as_lam(lam)))
 
 
 @documented()

@@ -39,6 +39,8 @@ class Problem:
     intercept: bool = field(metadata={"static": True})
     output_shape: tuple[int, ...] = field(metadata={"static": True})  # () for a 1-D y
     weighted: bool = field(metadata={"static": True})  # if not, every weight is 1
+    # Whether the penalty has yet to be scaled; see `column_scales.py`.
+    standardize: bool = field(metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:
@@ -272,6 +274,11 @@ def as_y(family: BaseFamily, y: ArrayLike) -> jax.Array:
     return as_array("y", family.before_rounding(np.asarray(y, float)) if on_host else y)
 
 
+def given_family(family: str | BaseFamily, problem: Problem) -> BaseFamily:
+    """As the user gave it. The problem's own is made ready for its rows, and may not predict."""
+    return as_family(family, problem.family.n_outputs)
+
+
 def make_problem(
     X: ArrayLike,
     y: ArrayLike,
@@ -281,6 +288,7 @@ def make_problem(
     offset: ArrayLike | None,
     intercept: bool,
     theta: ArrayLike | None = None,
+    standardize: bool = False,
 ) -> tuple[Problem, Array]:
     """The problem, and theta as it is used inside: zeros if none is given."""
     check_aligned(X=X, y=y, weights=weights, offset=offset)
@@ -325,6 +333,7 @@ def make_problem(
         intercept=bool(intercept) and not family.couples_rows,
         output_shape=columns,
         weighted=weights is not None,
+        standardize=bool(standardize),
     )
     start = np.zeros((n + 1, *columns)) if theta is None else theta
     return problem, as_theta(start.astype(X.dtype), n, columns)

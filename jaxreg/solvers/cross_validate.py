@@ -22,11 +22,11 @@ from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.families.guarded import defused
 from jaxreg.objective.metrics import DEVIANCE, Agreement, Metric
 from jaxreg.objective.penalties import BasePenalty
-from jaxreg.objective.problem import Problem, as_array, as_y, make_problem
+from jaxreg.objective.problem import Problem, as_array, as_y, given_family, make_problem
 from jaxreg.objective.status import Status, Tolerances
 from jaxreg.parameters import documented
-from jaxreg.solvers import leave_one_out
-from jaxreg.solvers.results import Scores
+from jaxreg.solvers import best, leave_one_out
+from jaxreg.solvers.results import Scores, ScoresAndBest, Solution
 from jaxreg.solvers.solve import solutions
 from jaxreg.solvers.unpenalized import Unpenalized
 
@@ -39,6 +39,22 @@ class _Call(NamedTuple):
     limits: Tolerances
     held_out: Array | None  # (folds, m), or None to leave out one row at a time
     coupled: tuple[BaseFamily, Array] | None  # a family that couples the rows, and all of its y
+
+
+class _Options(NamedTuple):
+    """What is fixed when the program is compiled."""
+
+    metric: Metric
+    per_target: bool
+    refit: bool
+    unpenalized: Unpenalized
+
+
+class _Split(NamedTuple):
+    """Masks of the rows, or with a first axis of folds."""
+
+    trained: Array
+    scored: Array
 
 
 class _Score(NamedTuple):
@@ -147,15 +163,17 @@ def _with_weights(call: _Call, weights: Array) -> Problem:
     return replace(problem, rows=rows, family=family, weighted=True)
 
 
-def _one_fold(call: _Call, metric: Metric, unpenalized: Unpenalized, held: Array) -> _Score:
+def _one_fold(call: _Call, options: _Options, split: _Split) -> tuple[_Score, Solution | None]:
+    """Its score, and its fits if any are to be returned."""
     clean, weights = call.problem.without_junk(), call.problem.folded().rows.weights
-    trained, weights = _with_weights(call, weights * ~held), weights * held
-    fits = solutions(trained, call.lams, call.limits, unpenalized)
+    trained = _with_weights(call, weights * split.trained)
+    weights = weights * split.scored
+    fits = solutions(trained, call.lams, call.limits, options.unpenalized)
 
     def score(theta: Array) -> tuple[Array, Array]:
         eta = _predictor(clean, theta)
         if call.coupled is None:
-            return _scored(metric, clean, eta, weights)
+            return _scored(options.metric, clean, eta, weights)
         # What the held-out rows add to the deviance of the training rows, as in `fit_cv`.
         whole, part = (
             (each.rows.weights[:, None] * each.family.loss(eta, clean.rows.y)).sum(0)
@@ -163,14 +181,27 @@ def _one_fold(call: _Call, metric: Metric, unpenalized: Unpenalized, held: Array
         )
         return ratio(2 * (whole - part), weights.sum()), jnp.zeros_like(whole)
 
-    return _Score(weights.sum(), *jax.vmap(score)(fits.theta), status=fits.status)
+    found = _Score(weights.sum(), *jax.vmap(score)(fits.theta), status=fits.status)
+    return found, fits if options.refit else None
 
 
-def _left_out(call: _Call, metric: Metric, unpenalized: Unpenalized) -> _Score:
-    fits, clean = (
-        solutions(call.problem, call.lams, call.limits, unpenalized),
-        call.problem.without_junk(),
-    )
+def _by_folds(call: _Call, options: _Options, held_out: Array) -> tuple[_Score, Solution | None]:
+    """The folds' scores, and any fits to all the rows. Those are made as one more fold."""
+    splits = _Split(trained=~held_out, scored=held_out)
+    if options.refit:
+        # Its score is dropped. It is taken on all the rows, so that its derivative is finite.
+        splits = jax.tree.map(lambda a: jnp.pad(a, ((0, 1), (0, 0)), constant_values=True), splits)
+    m, n = call.problem.rows.shape
+    outputs = len(call.lams) * call.problem.rows.y.shape[1]
+    at_once = room_for(_COPIES * m * (n + outputs), call.problem.dtype)
+    found, fits = map_in_chunks(partial(_one_fold, call, options), splits, at_once)
+    return jax.tree.map(lambda a: a[: len(held_out)], found), jax.tree.map(lambda a: a[-1], fits)
+
+
+def _left_out(call: _Call, options: _Options) -> tuple[_Score, Solution]:
+    """The score as that of a single fold, and the fits to all the rows."""
+    fits = solutions(call.problem, call.lams, call.limits, options.unpenalized)
+    clean = call.problem.without_junk()
     weights, by_band = clean.rows.weights, call.lams.shape[1] > 1
 
     def moves(problem: Problem, lam: Array, theta: Array) -> tuple[Array, Array]:
@@ -182,28 +213,29 @@ def _left_out(call: _Call, metric: Metric, unpenalized: Unpenalized) -> _Score:
 
     def score(fit: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         move, sound = moves(clean, *fit)
-        return *_scored(metric, clean, _predictor(clean, fit[1]) + move, weights), sound
+        return *_scored(options.metric, clean, _predictor(clean, fit[1]) + move, weights), sound
 
     # Under `grad`, each lam's work is done again, so that only one is held at a time.
     each = score if len(call.lams) == 1 else jax.checkpoint(score)
     mean, se, sound = map_in_chunks(each, (call.lams, fits.theta), width=1)
     status = jnp.maximum(fits.status, ~sound * int(Status.MAX_STEPS))
-    return _Score(weight=weights.sum(), mean=mean, se=se, status=status)
+    found = _Score(weight=weights.sum(), mean=mean, se=se, status=status)
+    return jax.tree.map(lambda a: a[None], found), fits
 
 
-@kernel("metric", "per_target", "unpenalized", batch=lambda call, *_: call.lams)
-def _cross_validate(
-    call: _Call, metric: Metric, per_target: bool, unpenalized: Unpenalized
-) -> Scores:
-    problem = call.problem
+@kernel("options", batch=lambda call, *_: call.lams)
+def _cross_validate(call: _Call, options: _Options) -> tuple[Scores, Solution | None]:
+    """The scores, and with `refit` the fits to all the rows. Each has a first axis of lams."""
+    fits: Solution | None
     if call.held_out is None:
-        found = jax.tree.map(lambda a: a[None], _left_out(call, metric, unpenalized))
+        found, fits = _left_out(call, options)
     else:
-        (m, n), outputs = problem.rows.shape, len(call.lams) * problem.rows.y.shape[1]
-        one = partial(_one_fold, call, metric, unpenalized)
-        found = map_in_chunks(
-            one, call.held_out, room_for(_COPIES * m * (n + outputs), problem.dtype)
-        )
+        found, fits = _by_folds(call, options, call.held_out)
+    return _pooled(call.problem, found, options.per_target), fits if options.refit else None
+
+
+def _pooled(problem: Problem, found: _Score, per_target: bool) -> Scores:
+    """From the score of each fold."""
     means, errors = (a if per_target else a.mean(-1) for a in (found.mean, found.se))
     mean, se = metrics.over_folds(found.weight, means, errors)
     valid = problem.valid() & (found.weight.sum() > 0)
@@ -235,6 +267,8 @@ def _check_left_out(problem: Problem, metric: Metric) -> None:
     metric="'deviance', 'mae', 'error_rate', 'auc', 'r2', 'correlation', or a function "
     "`metric(y, prediction)` in JAX that returns each row's loss.",
     per_target="Keep a last axis of targets, in place of their mean.",
+    refit="Also return `lam`, the best of `lams`, and `best`, the `Solution` on all the rows "
+    "there. With `per_target`, each target has its own.",
 )
 @in_standard_modes
 def cross_validate(
@@ -246,6 +280,7 @@ def cross_validate(
     key: jax.Array | None = None,
     metric: str | Callable[[Array, Array], Array] = DEVIANCE.name,
     per_target: bool = False,
+    refit: bool = False,
     tol: float | None = None,
     max_steps: int | None = None,
     family: str | BaseFamily = "gaussian",
@@ -253,7 +288,8 @@ def cross_validate(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
-) -> Scores:
+    standardize: bool = False,
+) -> Scores | ScoresAndBest:
     """The held-out `mean`, its `se` and a `status` for each of `lams`, as `fit_cv` scores them.
 
     It is differentiable in all that `solve` is. 'loo' is exact for ridge, and else one Newton step
@@ -263,13 +299,17 @@ def cross_validate(
     >>> round(cross_validate(X, y, jnp.array([0.0]), cv="loo").mean.item(), 3)
     3.0
     """
-    problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
+    problem, _ = make_problem(
+        X, y, family, penalty, weights, offset, intercept, standardize=standardize
+    )
     rule, coupled, held_out = _as_metric(metric, problem.family), None, None
     if problem.family.couples_rows:
         given = as_family(family)
         coupled = given, as_y(given, y).astype(problem.dtype)
     if per_target and (problem.family.n_outputs > 1 or not problem.output_shape):
         raise ValueError("per_target=True needs y of shape (rows, targets), and no multinomial.")
+    if per_target and refit and problem.penalty.traits.joint:
+        raise ValueError("A joint penalty has one lam for all targets. Leave out per_target=True.")
     if isinstance(cv, int | np.integer):
         held_out = _dealt(problem, operator.index(cv), key)
     elif key is not None:
@@ -285,4 +325,11 @@ def cross_validate(
         held_out=held_out,
         coupled=coupled,
     )
-    return _cross_validate(call, rule, bool(per_target), Unpenalized.of(problem, lams))
+    options = _Options(rule, bool(per_target), bool(refit), Unpenalized.of(problem, lams))
+    scores, fits = _cross_validate(call, options)
+    if not refit:
+        return scores
+    assert fits is not None
+    lam, fit = best.chosen(problem, call.lams, scores, fits, rule.larger_is_better)
+    lam = lam.reshape(best.shape_of_lam(problem, np.shape(lams)[1:], per_target))
+    return ScoresAndBest(*scores, lam=lam, best=fit._of_family(given_family(family, problem)))

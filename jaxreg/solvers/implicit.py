@@ -203,7 +203,7 @@ def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Arra
     return _for_each_fit(one, data, numbers, lam, thetas)
 
 
-def _bound_motion(slopes: Array, penalty: PenaltyTerm, dpenalty: PenaltyTerm, lam: Array) -> Array:
+def bound_motion(slopes: Array, penalty: PenaltyTerm, dpenalty: PenaltyTerm, lam: Array) -> Array:
     """How the slopes that a bound holds move with it."""
     if penalty.bounds is None or dpenalty.bounds is None:
         return jnp.zeros_like(slopes)
@@ -232,7 +232,7 @@ def _differentiable_jvp(
     data, _ = scaled(jax.lax.stop_gradient(problem).folded(), limits)
     # A constant column's coefficient is 0, but would not stay so if X moved.
     scaling = data.scaling.revived()
-    forced = _bound_motion(thetas[..., 1:], problem.penalty, dproblem.penalty, lam)
+    forced = bound_motion(thetas[..., 1:], problem.penalty, dproblem.penalty, lam)
     point = scaling.to_scaled(thetas)
     push = jnp.pad(forced / scaling.inv_scale[1:], ((0, 0), (0, 0), (1, 0)))
     _, (dcost, dgradient) = jax.jvp(

@@ -20,6 +20,7 @@ from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
 from jaxreg.newton.derivatives import Response
 from jaxreg.newton.problem import ScaledData, ScaledProblem
+from jaxreg.objective.column_scales import with_scaled_penalty
 from jaxreg.objective.families.guarded import defused
 from jaxreg.objective.leverage import is_exact, largest_eigenvalue, trusted_leverage
 from jaxreg.objective.penalties.elastic import least_norm
@@ -153,6 +154,7 @@ def _one_fit(
 
 def moves(problem: Problem, lam: Array, theta: Array) -> tuple[Array, Array]:
     """For the optimum at one lam, in the layouts of `Problem`: the moves, and if they are sound."""
+    problem = with_scaled_penalty(problem)
     data, _ = scaled(problem, Tolerances.of(problem.dtype, path=True), revive=True)
     block = ScaledRows(fitted_rows(problem), data.scaling).as_block()
     (m, _), classes, size = problem.rows.shape, problem.family.n_outputs, _unknowns(problem)

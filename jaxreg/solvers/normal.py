@@ -12,6 +12,7 @@ from jaxreg.newton import ridge
 from jaxreg.newton.problem import ScaledData
 from jaxreg.newton.state import Outcome
 from jaxreg.objective import textbook
+from jaxreg.objective.column_scales import with_scaled_penalty
 from jaxreg.objective.penalties import BasePenalty
 from jaxreg.objective.problem import Problem, make_problem
 from jaxreg.objective.status import Status, Tolerances
@@ -37,6 +38,7 @@ def _theta(call: tuple[Problem, Array]) -> Array:
 
 @kernel()
 def _normal_equation(problem: Problem, lam: Array) -> jax.Array:
+    problem = with_scaled_penalty(problem)
     call, width = jax.lax.stop_gradient((problem, lam)), fits_at_once(problem)
     theta = in_turns(_theta, call, width=lambda mapped: width(mapped[0]))
     theta = jnp.where(problem.valid() & (lam >= 0).all(), theta, jnp.nan)
@@ -54,6 +56,7 @@ def normal_equation(
     penalty: str | BasePenalty = "l2",
     weights: ArrayLike | None = None,
     intercept: bool = True,
+    standardize: bool = False,
 ) -> jax.Array:
     """Ridge regression in closed form: theta with (X1' W X1 + lam L) theta = X1' W y.
 
@@ -64,7 +67,9 @@ def normal_equation(
     >>> normal_equation(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), 2.0).round(3).tolist()
     [1.0, 1.0]
     """
-    problem, _ = make_problem(X, y, "gaussian", penalty, weights, None, intercept)
+    problem, _ = make_problem(
+        X, y, "gaussian", penalty, weights, None, intercept, standardize=standardize
+    )
     if not problem.penalty.traits.ridge:
         raise ValueError("normal_equation serves only the L2 penalty without bounds. Use solve.")
     return _normal_equation(*problem.at(problem.as_lam(lam)))

@@ -13,9 +13,10 @@ from jaxreg.linalg.batching import in_turns, map_in_chunks
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.newton.state import Outcome
+from jaxreg.objective.column_scales import with_scaled_penalty
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
-from jaxreg.objective.problem import Problem, make_problem
+from jaxreg.objective.problem import Problem, given_family, make_problem
 from jaxreg.objective.status import Status, Tolerances, status_of
 from jaxreg.parameters import documented
 from jaxreg.solvers.implicit import differentiable
@@ -50,12 +51,12 @@ def _checked_fits(call: _Call, unpenalized: Unpenalized) -> Outcome:
 @kernel("unpenalized")
 def _solve(call: _Call, unpenalized: Unpenalized) -> Solution:
     """With a leading axis of lams."""
-    problem, lam = call.problem, call.lam
+    problem, lam = with_scaled_penalty(call.problem), call.lam
     limits = jax.tree.map(lambda limit: jnp.asarray(limit, lam.dtype), call.limits)
     width = fits_at_once(problem, len(lam))
     fits = in_turns(
         partial(_checked_fits, unpenalized=unpenalized),
-        jax.lax.stop_gradient(call._replace(limits=limits)),
+        jax.lax.stop_gradient(call._replace(problem=problem, limits=limits)),
         width=lambda mapped: width(mapped.problem),
     )
     status = jnp.max(status_of(fits.code), (1, 2))
@@ -122,6 +123,7 @@ def solve(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
+    standardize: bool = False,
 ) -> Solution:
     """The theta that minimizes `cost`, with a residual and a status.
 
@@ -131,14 +133,16 @@ def solve(
     >>> solution.theta.round(3).tolist(), bool(solution.converged)
     ([1.0, 1.0], True)
     """
-    problem, warm_start = make_problem(X, y, family, penalty, weights, offset, intercept, theta)
+    problem, warm_start = make_problem(
+        X, y, family, penalty, weights, offset, intercept, theta, standardize
+    )
     call = _Call(
         problem=problem,
         lam=problem.as_lam(lam),
         limits=Tolerances.of(problem.dtype, path=False, tol=tol, max_steps=max_steps),
         warm_start=None if theta is None else warm_start,
     )
-    return _solve_one(call, Unpenalized.of(problem, lam))
+    return _solve_one(call, Unpenalized.of(problem, lam))._of_family(given_family(family, problem))
 
 
 @documented()
@@ -155,6 +159,7 @@ def sweep(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     intercept: bool = True,
+    standardize: bool = False,
 ) -> Solution:
     """`solve` for each of `lams`, along a leading axis in their order, with the work shared.
 
@@ -163,6 +168,9 @@ def sweep(
     >>> sweep(jnp.array([[0.0], [2.0]]), jnp.array([0.0, 4.0]), jnp.array([2.0, 6.0])).theta.shape
     (2, 2)
     """
-    problem, _ = make_problem(X, y, family, penalty, weights, offset, intercept)
+    problem, _ = make_problem(
+        X, y, family, penalty, weights, offset, intercept, standardize=standardize
+    )
     limits = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
-    return solutions(problem, problem.as_lams(lams), limits, Unpenalized.of(problem, lams))
+    fits = solutions(problem, problem.as_lams(lams), limits, Unpenalized.of(problem, lams))
+    return fits._of_family(given_family(family, problem))

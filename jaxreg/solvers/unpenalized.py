@@ -19,6 +19,7 @@ from jaxreg.linalg.pencil import Whitening
 from jaxreg.newton import collinear
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.newton.state import Outcome
+from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Status
 
@@ -52,9 +53,15 @@ class Unpenalized(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, lams: ArrayLike) -> "Unpenalized":
-        penalty = problem.penalty
-        if penalty.traits.ridge:
+        if problem.penalty.traits.ridge:
             return cls(fallback=needs_fallback(problem, lams))
+        return cls.of_penalty(problem.penalty, lams)
+
+    @classmethod
+    def of_penalty(cls, penalty: PenaltyTerm, lams: ArrayLike) -> "Unpenalized":
+        """For any family. A ridge's solver deals with its free columns by itself."""
+        if penalty.traits.ridge:
+            return cls()
         may_be_zero = is_traced(lams) or not np.all(np.asarray(lams))
         if is_traced(penalty) or (may_be_zero and penalty.traits.bounded):
             room = min(penalty.size + 1, _MOST_UNKNOWN_COLUMNS)

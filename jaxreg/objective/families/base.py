@@ -16,6 +16,9 @@ _Structure: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 RELATIVITY = "relativity"
 
+# The name of a family that has the same mean for each eta, or else the user's own function.
+InverseLink: TypeAlias = str | Callable[[Array], Array]
+
 
 def as_parameter(name: str, value: Parameter | Array) -> Parameter:
     if np.ndim(value):
@@ -159,6 +162,13 @@ class BaseFamily:
     def reach(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
         """How far a row's eta may sensibly move in one step."""
         return namespace(eta).abs(eta - y) if self.shift_invariant else 1.0
+
+    @property
+    def inverse_link(self) -> InverseLink:
+        """All that predicting needs, which none of the family's parameters changes."""
+        if self.has_log_mean or self.couples_rows:
+            return "poisson"
+        return "gaussian" if self.shift_invariant else self.name
 
     def mean(self, eta: Array) -> Array:
         return eta

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.closures import ClosedFunction, OpenFunction, opened
 from jaxreg.linalg.programs import UserCode, kernel, on_the_host
-from jaxreg.objective.families.base import BaseFamily
+from jaxreg.objective.families.base import BaseFamily, InverseLink
 from jaxreg.parameters import documented
 
 # NumPy arrays go through JAX in pieces of one size, so that one program serves every shape.
@@ -27,7 +27,7 @@ def _derivative(function: Callable[..., Array], order: int, *arrays: Array) -> A
 _compiled_derivative = kernel("order")(_derivative)
 
 
-def _elementwise(function: Callable[..., Array], order: int, *arrays: Array) -> Array:
+def elementwise(function: Callable[..., Array], order: int, *arrays: Array) -> Array:
     """The function's derivative of the given order in its first argument, at each element."""
     if namespace(*arrays) is jnp:
         return _derivative(function, order, *arrays)
@@ -89,19 +89,23 @@ class Family(BaseFamily, UserCode):
         return "custom"
 
     def loss(self, eta: Array, y: Array) -> Array:
-        return _elementwise(self._loss, 0, eta, y).astype(eta.dtype)
+        return elementwise(self._loss, 0, eta, y).astype(eta.dtype)
 
     def gradient(self, eta: Array, y: Array) -> Array:
-        return _elementwise(self._loss, 1, eta, y).astype(eta.dtype)
+        return elementwise(self._loss, 1, eta, y).astype(eta.dtype)
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
-        return _elementwise(self._loss, 2, eta, y).astype(eta.dtype)
+        return elementwise(self._loss, 2, eta, y).astype(eta.dtype)
 
     def reach(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
         return y_spread
 
+    @property
+    def inverse_link(self) -> InverseLink:
+        return "gaussian" if self._mean is None else self._mean
+
     def mean(self, eta: Array) -> Array:
-        return eta if self._mean is None else _elementwise(self._mean, 0, eta)
+        return eta if self._mean is None else elementwise(self._mean, 0, eta)
 
     def link(self, mean: Array) -> Array:
         return namespace(mean).zeros_like(mean)
