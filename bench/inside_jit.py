@@ -20,6 +20,7 @@ HEAD = ("Row", "Step", "By hand", "Ratio", "Goal", "Compile", "By hand", "Ratio"
 # A goal is for the peer's time over jaxreg's, so a step may take 1.5 times as long as by hand.
 _STEP_GOAL = 1 / 1.5
 _LASSO_STEP_GOAL = 1 / 2
+_ADD_GOAL = 1 / 1.3
 _COMPILE_GOAL = 1 / 3
 _NEWTON_STEPS = 10
 _FISTA_STEPS = np.geomspace(10, 10_000, 40).astype(int).tolist()  # Each is a fifth above the last.
@@ -195,6 +196,61 @@ def lasso_sweep():
     raise ArithmeticError(f"FISTA's costs do not come within {allowed:.0e} of the least.")
 
 
+def _embeddings(*rows: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((*rows, usually(512, brief=32)), "float32")
+    return X, X[..., :10].sum(-1) + rng.standard_normal(rows, "float32")
+
+
+def running_sums():
+    """One `Moments.add` of 4,096 x 512, against the two bare products."""
+    X, y = _embeddings(4096)
+    sums = jaxreg.Moments.empty(X.shape[1])
+
+    def ours(sums, X, y):
+        return sums.add(X, y)
+
+    def theirs(_, X, y):
+        return X.T @ X, X.T @ y
+
+    def products(answer):
+        if not isinstance(answer, jaxreg.Moments):
+            return np.c_[answer]
+        weight, x_mean, y_mean, xx, xy, _ = (part.value for part in answer.latest)
+        return np.c_[xx, xy] + weight * np.outer(x_mean, np.r_[x_mean, y_mean])
+
+    return Race(ours, theirs, (sums, X, y), _ADD_GOAL, products)
+
+
+def online_probe():
+    """20 steps that each add 1,024 x 512 with decay, solve a ridge, and predict the next batch."""
+    X, y = _embeddings(20, 1024)
+    n, lam, decay = X.shape[-1], 10.0, 0.9
+
+    def ours(X, y):
+        def step(sums, batch):
+            rows, targets, following = batch
+            sums = sums.add(rows, targets, decay=decay)
+            return sums, sums.solve(lam).predict(following)
+
+        return jax.lax.scan(step, jaxreg.Moments.empty(n), (X, y, jnp.roll(X, -1, 0)))[1]
+
+    def theirs(X, y):
+        def step(sums, batch):
+            rows, targets, following = batch
+            rows = jnp.pad(rows, ((0, 0), (1, 0)), constant_values=1)
+            gram = decay * sums[0] + rows.T @ rows
+            moment = decay * sums[1] + targets @ rows
+            factor = jax.scipy.linalg.cho_factor(gram + jnp.diag(lam * (jnp.arange(n + 1) > 0)))
+            theta = jax.scipy.linalg.cho_solve(factor, moment)
+            return (gram, moment), theta[0] + following @ theta[1:]
+
+        start = jnp.zeros((n + 1, n + 1)), jnp.zeros(n + 1)
+        return jax.lax.scan(step, start, (X, y, jnp.roll(X, -1, 0)))[1]
+
+    return Race(ours, theirs, (X, y))
+
+
 ROWS = {
     "few-shot-ridge": partial(few_shot, "gaussian"),
     "few-shot-classes": partial(few_shot, "multinomial"),
@@ -203,6 +259,8 @@ ROWS = {
     "loo-gradient": loo_gradient,
     "ridge-sweep": ridge_sweep,
     "lasso-sweep": lasso_sweep,
+    "running-sums": running_sums,
+    "online-probe": online_probe,
 }
 
 

@@ -90,6 +90,7 @@ _readme_descent = partial(_newton_descent, learning_rate=0.5, steps=2000)
 _logistic = partial(jaxreg.solve, family="binomial")
 _lasso = partial(jaxreg.solve, penalty="l1")
 _logistic_sweep = partial(jaxreg.sweep, family="binomial")
+_refitted = partial(jaxreg.cross_validate, refit=True)
 _plain_newton = partial(by_hand.newton, family="binomial", penalty="l2")
 
 
@@ -140,6 +141,8 @@ CASES = {
         Case("`solve`, lasso", _lasso, _SMALL, most_kernels=140),
         Case("`sweep` of 20 lams, ridge", jaxreg.sweep, _SMALL_PATH, most_kernels=75),
         Case("`sweep` of 20 lams, logistic", _logistic_sweep, _SMALL_PATH, most_kernels=140),
+        Case("`cross_validate` of 20 lams, ridge", jaxreg.cross_validate, _SMALL_PATH),
+        Case("The same with `refit=True`", _refitted, _SMALL_PATH),
         _PROBE,
         _TRACED_PROBE,
         _BANDED,

@@ -25,11 +25,13 @@ class ColumnScales(NamedTuple):
 
     @classmethod
     def of(cls, x: Spread, intercept: bool) -> Self:
-        varies = x.variance != 0
+        # Below this, squares underflow. Neural embeddings often have such dead columns.
+        info = jnp.finfo(x.variance.dtype)
+        varies = x.variance > info.tiny / info.eps
         return cls(
             centre=x.mean if intercept else jnp.zeros_like(x.mean),
             scale=jnp.sqrt(jnp.where(varies, x.variance, 1)),
-            penalized=varies | intercept | (x.mean == 0),
+            penalized=varies | intercept | (x.mean**2 <= info.tiny / info.eps),
         )
 
     @classmethod

@@ -15,10 +15,13 @@ from jaxreg.objective.families import Gaussian
 from jaxreg.objective.penalties.elastic import least_norm
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Status, Tolerances
-from jaxreg.running.sensitivity import Inputs, rounding_error
+from jaxreg.running.sensitivity import Inputs, cancellation, solve_error
 from jaxreg.running.squares import Squares
 from jaxreg.solvers.solve import solutions
 from jaxreg.solvers.unpenalized import Unpenalized
+
+# Each sum is wrong by a few eps, and the estimate of what that does is itself a random one.
+_MARGIN = 2
 
 
 class Optima(NamedTuple):
@@ -57,7 +60,7 @@ def _scaled_data(inputs: Inputs, limits: Tolerances) -> ScaledData:
 
 
 def _ridge(inputs: Inputs, limits: Tolerances) -> tuple[Optima, Array]:
-    """The optima, and whether each one's residual already counts the rounding of the sums."""
+    """The optima, and whether each one's residual bounds the `solve_error` of the sums."""
     data = _scaled_data(inputs, limits)
     lam = jnp.where(inputs.penalty.penalized.any(), inputs.lam, 0)
     fits = ridge.solve(data, lam / data.scaling.weight, goal=limits.tol)
@@ -72,8 +75,12 @@ def _ridge(inputs: Inputs, limits: Tolerances) -> tuple[Optima, Array]:
 
 
 def _iterated(inputs: Inputs, limits: Tolerances, unpenalized: Unpenalized) -> Optima:
+    rows = inputs.squares.as_rows()
+    # In float32 the solver doubts a lasso that uses over half as many columns as there are rows.
+    # These rows are not those of the data, so zeros double them. `optimum` makes its own estimate.
+    padded = rows.pick(lambda a: jnp.concatenate([a, jnp.zeros_like(a)]))
     problem = Problem(
-        rows=inputs.squares.as_rows(),
+        rows=padded,
         family=Gaussian(),
         penalty=inputs.penalty,
         bands=None,
@@ -97,9 +104,13 @@ def optimum(inputs: Inputs, unpenalized: Unpenalized) -> Optima:
         found = _iterated(inputs, limits, unpenalized)
         is_counted = jnp.zeros(len(inputs.lam), bool)
     # A fit that is one of many has a singular Hessian, and has said so.
-    wanted = ~is_counted & (found.status != Status.ILL_POSED)
-    error = when(wanted, lambda: rounding_error(inputs, found.slopes), 0 * found.residual)
-    residual = jnp.where(wanted, jnp.maximum(found.residual, error), found.residual)
+    is_unique = found.status != Status.ILL_POSED
+    growth = _MARGIN * cancellation(inputs, found.slopes)
+    # One factorization for many lams gives only a bound. A fit that it fails is looked at alone.
+    wanted = is_unique & ~(is_counted & (growth * found.residual <= limits.tol))
+    error = when(wanted, lambda: solve_error(inputs, found.slopes), found.residual)
+    error = growth * jnp.where(wanted, error, found.residual)
+    residual = jnp.maximum(found.residual, is_unique * error)
     is_rough = residual > limits.tol
     status = jnp.maximum(found.status, is_rough * int(Status.MAX_STEPS))
     return found._replace(residual=residual, status=status.astype(jnp.int32))

@@ -20,7 +20,8 @@ from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
 from jaxreg.objective.penalties import PenaltyTerm
-from jaxreg.running.squares import Squares
+from jaxreg.objective.status import error_scale
+from jaxreg.running.squares import ROUNDINGS, Squares
 from jaxreg.solvers.implicit import bound_motion
 
 _MATRICES = 4  # that one fit holds, each of the size of H
@@ -40,12 +41,12 @@ class _Hessian(NamedTuple):
     inverse_size: Array  # the scale, which is 0 off the active set
 
     @classmethod
-    def at(cls, inputs: Inputs, slopes: Array) -> "_Hessian":
-        """For one lam and one target's slopes."""
+    def at(cls, inputs: Inputs, active: Array) -> "_Hessian":
+        """For one lam, and one target's active set."""
         squares, penalty, lam = inputs
         hessian = squares.xx + jnp.diag(lam * penalty.l2)
         size = jnp.sqrt(jax.lax.stop_gradient(dense.diagonal_of(hessian)))
-        inverse_size = ratio(1.0, size) * penalty.active(slopes, lam)
+        inverse_size = ratio(1.0, size) * active
         matrix = hessian * inverse_size * inverse_size[:, None] + jnp.diag(inverse_size == 0)
         return cls(matrix, inverse_size)
 
@@ -56,13 +57,13 @@ class _Hessian(NamedTuple):
 
 
 def _for_each_hessian(
-    function: Callable[[_Hessian, Array], Array], inputs: Inputs, slopes: Array, values: Array
+    function: Callable[[_Hessian, Array], Array], inputs: Inputs, active: Array, values: Array
 ) -> Array:
     """`function(hessian, rows)`, for the rows of values that share a Hessian.
 
-    The values are shaped as the slopes are. A ridge's targets share one, unless their lams differ.
+    Both arrays are shaped as the slopes are. A ridge's targets share one, unless their lams differ.
     """
-    count, targets, n = slopes.shape
+    count, targets, n = values.shape
     lam = inputs.lam
     shared = inputs.penalty.traits.ridge and lam.shape[1] == 1
     lams = lam.ravel() if shared else jnp.broadcast_to(lam, (count, targets, 1)).ravel()
@@ -70,23 +71,53 @@ def _for_each_hessian(
     # Reverse mode then keeps no factors, but builds each one when it is needed.
     @jax.checkpoint
     def one(fit: tuple[Array, Array, Array]) -> Array:
-        lam, slopes, values = fit
-        return function(_Hessian.at(inputs._replace(lam=lam), slopes[0]), values)
+        lam, active, values = fit
+        return function(_Hessian.at(inputs._replace(lam=lam), active[0]), values)
 
-    fits = lams, slopes.reshape(len(lams), -1, n), values.reshape(len(lams), -1, n)
-    found = map_in_chunks(one, fits, room_for(_MATRICES * n * n, slopes.dtype))
-    return found.reshape(slopes.shape)
+    active = jnp.broadcast_to(active, values.shape)
+    fits = lams, active.reshape(len(lams), -1, n), values.reshape(len(lams), -1, n)
+    found = map_in_chunks(one, fits, room_for(_MATRICES * n * n, values.dtype))
+    return found.reshape(values.shape)
 
 
-def rounding_error(inputs: Inputs, slopes: Array) -> jax.Array:
-    """For each lam, the relative error that an error of eps in the sums causes in the slopes."""
+def _size_of_terms(squares: Squares, slopes: Array) -> Array:
+    """That of the terms which cancel in X'X b - X'y, for a column of length 1."""
+    return jnp.sqrt(squares.yy[:, None] + (slopes**2 * squares.diagonal).sum(-1, keepdims=True))
+
+
+def _may_be_active(inputs: Inputs, slopes: Array) -> Array:
+    """The active set, and the slopes that rounding could move off a kink or a bound."""
+    squares, penalty, lam = inputs
+    terms = jnp.sqrt(squares.diagonal) * _size_of_terms(squares, slopes)
+    rounding = ROUNDINGS * epsilon(slopes) * terms
+    gradient = squares.gradient(slopes)
+    moves_up = penalty.violation(slopes, gradient - rounding, lam) != 0
+    moves_down = penalty.violation(slopes, gradient + rounding, lam) != 0
+    return penalty.active(slopes, lam) | moves_up | moves_down
+
+
+def cancellation(inputs: Inputs, slopes: Array) -> jax.Array:
+    """For each lam, how many times larger the gradient's terms are than the largest slope.
+
+    Both are in the units of `_Hessian`. The rounding of the sums grows with those terms.
+    """
+    squares, penalty, lam = inputs
+    size = jnp.sqrt(squares.diagonal + lam * penalty.l2)
+    share_of_data = ratio(jnp.sqrt(squares.diagonal), size).max(-1, keepdims=True)
+    terms = share_of_data * _size_of_terms(squares, slopes)
+    largest = error_scale(slopes * size, np.ones((), bool), terms, epsilon(slopes))
+    return (terms / largest).max((1, 2)).clip(1)
+
+
+def solve_error(inputs: Inputs, slopes: Array) -> jax.Array:
+    """For each lam, the error that H^-1 makes of an error of eps in its right side."""
     probes = np.random.default_rng(0).normal(size=(slopes.shape[-1], _PROBES))
 
     def magnified(hessian: _Hessian, rows: Array) -> Array:
         solved = hessian.solver()(varying_like(jnp.asarray(probes, rows.dtype), rows))
         return jnp.broadcast_to(jnp.abs(solved).max(1), rows.shape)
 
-    growth = _for_each_hessian(magnified, inputs, slopes, slopes).max((1, 2))
+    growth = _for_each_hessian(magnified, inputs, _may_be_active(inputs, slopes), slopes).max((1, 2))
     return jnp.nan_to_num(epsilon(slopes) * growth, nan=1).clip(max=1)
 
 
@@ -126,4 +157,5 @@ def _differentiable_jvp(
     slopes = differentiable(*primals)
     forced = bound_motion(slopes, inputs.penalty, dinputs.penalty, inputs.lam)
     _, change = jax.jvp(_conditions, (slopes, inputs), (forced, dinputs))
-    return slopes, forced - _for_each_hessian(_solved, inputs, slopes, change)
+    active = inputs.penalty.active(slopes, inputs.lam)
+    return slopes, forced - _for_each_hessian(_solved, inputs, active, change)

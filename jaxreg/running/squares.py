@@ -17,8 +17,8 @@ from jaxreg.linalg.arrays import Array, epsilon, ratio
 from jaxreg.linalg.products import matmul
 from jaxreg.running.sums import Sums
 
-# An eigenvalue under so many times eps times the largest may be nothing but rounding.
-_ROUNDINGS = 4
+# The sums are taken to be wrong by so many times eps, as a share of their terms.
+ROUNDINGS = 4
 
 
 class Squares(NamedTuple):
@@ -67,7 +67,7 @@ class Squares(NamedTuple):
         inverse = ratio(1.0, size)
         spectrum, basis = dense.eigh(self.xx * inverse * inverse[:, None])
         along = matmul(self.xy * inverse, basis)
-        rounding = _ROUNDINGS * epsilon(size) * jnp.maximum(spectrum[-1], 1)
+        rounding = ROUNDINGS * epsilon(size) * jnp.maximum(spectrum[-1], 1)
         is_null = (spectrum < rounding) & (
             jnp.abs(along) <= rounding * self.yy[:, None] ** 0.5
         ).all(0)
