@@ -35,7 +35,7 @@ def calls():
 
 def _signature(call):
     given = inspect.signature(call).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in given if p.name != "self"]
+    bare = [p.replace(annotation=p.empty) for p in given if p.name not in ("self", "cls")]
     return inspect.Signature(bare)
 
 

@@ -27,8 +27,9 @@ class Compensated(NamedTuple):
         value = rounded + error
         return Compensated(value, error - (value - rounded))
 
-    def merged(self, other: "Compensated") -> "Compensated":
-        return Compensated(self.value, self.error + other.error).plus(other.value)
+    def merged(self, other: "Compensated", small: jax.Array | float = 0) -> "Compensated":
+        """The sum of both, and of a term whose own rounding is too small to matter."""
+        return Compensated(self.value, self.error + other.error + small).plus(other.value)
 
     def minus(self, other: "Compensated") -> jax.Array:
         """The difference, which keeps its digits where the two are close."""

@@ -32,7 +32,7 @@ class Squares(NamedTuple):
         xx = sums.xx.value
         return cls(
             weight=sums.weight.value,
-            xx=(xx + xx.T) / 2,
+            xx=xx,
             xy=sums.xy.value.reshape(len(xx), -1).T,
             yy=sums.yy.value.ravel(),
         )

@@ -93,9 +93,9 @@ class Sums(NamedTuple):
             weight=weight,
             x_mean=choose(other_is_heavier, other.x_mean, self.x_mean).plus(step * dx),
             y_mean=choose(other_is_heavier, other.y_mean, self.y_mean).plus(step * dy),
-            xx=self.xx.merged(other.xx).plus(_outer(between * dx, dx)),
-            xy=self.xy.merged(other.xy).plus(_outer(between * dx, dy)),
-            yy=self.yy.merged(other.yy).plus(between * dy * dy),
+            xx=self.xx.merged(other.xx, _outer(between * dx, dx)),
+            xy=self.xy.merged(other.xy, _outer(between * dx, dy)),
+            yy=self.yy.merged(other.yy, between * dy * dy),
         )
 
     def across(self, axis: Hashable) -> "Sums":
