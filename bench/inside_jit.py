@@ -216,8 +216,10 @@ def running_sums():
     def products(answer):
         if not isinstance(answer, jaxreg.Moments):
             return np.c_[answer]
-        weight, x_mean, y_mean, xx, xy, _ = (part.value for part in answer.latest)
-        return np.c_[xx, xy] + weight * np.outer(x_mean, np.r_[x_mean, y_mean])
+        weight, x, y, xx, xy, _ = answer.latest
+        pivots = np.r_[x.pivot, y.pivot]
+        totals = np.r_[x.total, y.total] + weight.value * pivots
+        return np.c_[xx.value, xy.value] + np.outer(x.pivot, totals) + np.outer(x.total, pivots)
 
     return Race(ours, theirs, (sums, X, y), _ADD_GOAL, products)
 

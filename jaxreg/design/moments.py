@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.design.magnitudes import Magnitudes
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
-
-A = TypeVar("A", np.ndarray, jax.Array)
 
 # About so many evenly spaced rows are read to place a pivot.
 SAMPLE = 128
@@ -104,7 +101,7 @@ def _total_about(parts: Sequence[Moments], pivot: Array) -> Moments:
     return total._replace(xx=xx, xy=xy)
 
 
-def sample_pivot(a: A, weights: A) -> A:
+def sample_pivot(a: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The heaviest row of a dense array, moved to the mean of a sample."""
     heaviest, every = weights.argmax(), slice(None, None, max(len(weights) // SAMPLE, 1))
     w, row = weights[every], a[heaviest]

@@ -4,6 +4,7 @@ Each addition's error is found exactly by Knuth's TwoSum, and is kept in a secon
 Rump and Oishi, 2005, "Accurate sum and dot product").
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -27,13 +28,17 @@ class Compensated(NamedTuple):
         value = rounded + error
         return Compensated(value, error - (value - rounded))
 
-    def merged(self, other: "Compensated", small: jax.Array | float = 0) -> "Compensated":
-        """The sum of both, and of a term whose own rounding is too small to matter."""
-        return Compensated(self.value, self.error + other.error + small).plus(other.value)
+    def with_pending(self, term: jax.Array) -> "Compensated":
+        """With a term put among the errors. The next addition moves it into the value."""
+        return Compensated(self.value, self.error + term)
 
-    def minus(self, other: "Compensated") -> jax.Array:
-        """The difference, which keeps its digits where the two are close."""
-        return (self.value - other.value) + (self.error - other.error)
+    def merged(self, other: "Compensated") -> "Compensated":
+        return self.with_pending(other.error).plus(other.value)
+
+    def across(self, axis: Hashable) -> "Compensated":
+        """The sum over the devices along a mapped axis."""
+        total = jax.lax.psum(self, axis)
+        return Compensated.of(total.value).plus(total.error)
 
     def times(self, factor: jax.Array) -> "Compensated":
         """A factor near 1 is applied as a small change, whose rounding is then kept."""

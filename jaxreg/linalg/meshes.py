@@ -116,6 +116,15 @@ def varying_axes(tree: object) -> frozenset[Hashable]:
     return frozenset(axis for each in types if each is not None for axis in each.varying)
 
 
+def may_differ_by_device(tree: object) -> bool:
+    """Whether these arrays lie inside `shard_map` or `pmap`, and no type says they are alike."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes:
+        return False
+    types_are_kept = bool(varying_axes(jax.lax.axis_index(axes)))
+    return not types_are_kept or bool(varying_axes(tree))
+
+
 def varying(tree: T, axes: frozenset[Hashable]) -> T:
     """The same values, with types that let them vary along these axes. It moves no data."""
     if not axes:

@@ -37,7 +37,7 @@ def _checked(
     has_penalty = penalty.valid()
     penalty = jax.tree.map(lambda part: jnp.where(has_penalty, part, 0), penalty)
     if standardize:
-        x = Spread(mean=sums.x_mean.value, variance=ratio(squares.diagonal, squares.weight))
+        x = Spread(mean=sums.x.pivot, variance=ratio(squares.diagonal, squares.weight))
         penalty = ColumnScales.of(x, intercept=True).on_raw_columns(penalty)
     has_lam = (lam >= 0) & (lam < jnp.inf)
     inputs = Inputs(squares, penalty, jnp.where(has_lam, lam, 1))
@@ -45,7 +45,8 @@ def _checked(
 
 
 def _best_intercept(sums: Sums, slopes: Array) -> Array:
-    return sums.y_mean.value.ravel() - matmul(slopes, sums.x_mean.value)
+    weight = sums.weight.value
+    return sums.y.mean(weight).ravel() - matmul(slopes, sums.x.mean(weight))
 
 
 def _at_best_intercept(inputs: Inputs, slopes: Array) -> Array:

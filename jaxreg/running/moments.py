@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, namespace
-from jaxreg.linalg.meshes import varying_like
+from jaxreg.linalg.meshes import may_differ_by_device, varying_like
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.alignment import check_aligned
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
     # copy of from those that are one device's own. Pickles hold these fields.
     earlier: Sums
     latest: Sums
-    latest_is_own: jax.Array  # whether it was added on this device, and not yet pooled
+    latest_is_own: jax.Array  # 1 if it was added on this device and not yet pooled, or else 0
 
     @classmethod
     @documented(
@@ -67,7 +67,7 @@ class Moments(NamedTuple):
         dtype = jnp.result_type(float if dtype is None else dtype)
         if dtype not in (jnp.float32, jnp.float64):
             raise ValueError(f"dtype must be float32 or float64, to hold sums; got {dtype}.")
-        return cls(Sums.empty(n, shape, dtype), Sums.empty(n, shape, dtype), jnp.zeros((), bool))
+        return cls(Sums.empty(n, shape, dtype), Sums.empty(n, shape, dtype), jnp.zeros((), dtype))
 
     @property
     @in_standard_modes
@@ -120,12 +120,12 @@ class Moments(NamedTuple):
         """The sums of the rows of all the devices along that axis, on each of them.
 
         Rows that all of them already held count once. So `sums.add(X, y).across(axis)` can be
-        repeated at each step.
+        repeated at each step, with the same decay on every device.
         """
         _layout(self)
         is_first = jax.lax.axis_index(axis_name) == 0
         earlier_counts = is_first | ~self.earlier.are_copies(axis_name)
-        latest_counts = is_first | self.latest_is_own | ~self.latest.are_copies(axis_name)
+        latest_counts = is_first | (self.latest_is_own > 0) | ~self.latest.are_copies(axis_name)
         earlier = self.earlier.kept_if(earlier_counts).across(axis_name)
         latest = self.latest.kept_if(latest_counts).across(axis_name)
         return _assembled(earlier, latest, latest_is_own=False)
@@ -164,7 +164,10 @@ class Moments(NamedTuple):
         penalty: str | BasePenalty = "l2",
         standardize: bool = False,
     ) -> jax.Array:
-        """J on these rows, as `jaxreg.cost` gives it. It is NaN with no rows, or a bad value."""
+        """J on these rows. It is NaN with no rows, or a bad value.
+
+        It is a difference of sums, so it cannot resolve a cost under eps times the variance of y.
+        """
         layout = _layout(self)
         theta = as_array("theta", theta, layout.dtype)
         one = (layout.features + 1, *layout.targets)
@@ -190,9 +193,10 @@ def _layout(moments: Moments) -> _Layout:
     if jnp.ndim(sums.weight.value):
         raise ValueError(
             f"This Moments is a stack of shape {sums.weight.value.shape}, as from vmap or pmap. "
-            "Call its methods under jax.vmap, or pick one with jax.tree.map."
+            "Call its methods under jax.vmap, or pool it with across and pick one of the "
+            "copies with jax.tree.map."
         )
-    return _Layout(len(sums.x_mean.value), sums.y_mean.value.shape, sums.xx.value.dtype.name)
+    return _Layout(len(sums.x.pivot), sums.y.pivot.shape, sums.xx.value.dtype.name)
 
 
 def _with_shape(name: str, value: ArrayLike, shape: tuple[int, ...], meaning: str) -> jax.Array:
@@ -224,17 +228,14 @@ def _as_term(penalty: str | BasePenalty, layout: _Layout) -> PenaltyTerm:
 
 
 def _assembled(earlier: Sums, latest: Sums, latest_is_own: bool) -> Moments:
-    return Moments(earlier, latest, varying_like(jnp.asarray(latest_is_own), latest))
-
-
-def _is_on_one_of_many_devices() -> bool:
-    """Whether this is traced inside `shard_map` or `pmap`."""
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+    mark = jnp.asarray(latest_is_own, latest.weight.value.dtype)
+    return Moments(earlier, latest, varying_like(mark, latest))
 
 
 def _parts(moments: Moments) -> tuple[Sums, Sums]:
     """The rows that other devices may hold copies of, and those that are this one's own."""
-    earlier, latest, is_own = moments
+    earlier, latest, mark = moments
+    is_own = mark > 0
     return earlier.merged(latest.kept_if(~is_own)), latest.kept_if(is_own)
 
 
@@ -249,13 +250,13 @@ def _added(
         weights = None if weights is None else weights.reshape(m).astype(dtype)
         X = X.reshape(m, n).astype(dtype)
         own = own.merged(Sums.of_rows(X, y.reshape(m, *targets).astype(dtype), weights))
-    return _assembled(earlier, own, _is_on_one_of_many_devices())
+    return _assembled(earlier, own, may_differ_by_device(own))
 
 
 @kernel()
 def _merged(first: Moments, second: Moments) -> Moments:
     earlier, own = map(Sums.merged, _parts(first), _parts(second))
-    return _assembled(earlier, own, _is_on_one_of_many_devices())
+    return _assembled(earlier, own, may_differ_by_device(own))
 
 
 def _by_lam(lam: Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.design.standardization import Gram, Spread, Standardization
 from jaxreg.linalg.arrays import Array, epsilon
-from jaxreg.linalg.loops import when
+from jaxreg.linalg.loops import repeat, when
 from jaxreg.newton import optima, ridge
 from jaxreg.newton.problem import ScaledData
 from jaxreg.objective.families import Gaussian
@@ -59,19 +59,16 @@ def _scaled_data(inputs: Inputs, limits: Tolerances) -> ScaledData:
     )
 
 
-def _ridge(inputs: Inputs, limits: Tolerances) -> tuple[Optima, Array]:
-    """The optima, and whether each one's residual bounds the `solve_error` of the sums."""
+def _ridge(inputs: Inputs, limits: Tolerances) -> Optima:
     data = _scaled_data(inputs, limits)
     lam = jnp.where(inputs.penalty.penalized.any(), inputs.lam, 0)
     fits = ridge.solve(data, lam / data.scaling.weight, goal=limits.tol)
-    found = Optima(
+    return Optima(
         slopes=(fits.theta * data.scaling.inv_scale)[..., 1:] + 0.0,  # no negative zeros
         residual=fits.residual.max((1, 2)),
         steps=fits.steps.max((1, 2)),
         status=optima.final_code(fits.code, fits.singular).max((1, 2)),
     )
-    # A further step was taken on rows that were made from the sums, and cannot see their error.
-    return found, found.steps == 1
 
 
 def _iterated(inputs: Inputs, limits: Tolerances, unpenalized: Unpenalized) -> Optima:
@@ -94,23 +91,41 @@ def _iterated(inputs: Inputs, limits: Tolerances, unpenalized: Unpenalized) -> O
     return Optima(fits.theta[:, 1:].mT, fits.residual, fits.steps, fits.status)
 
 
+def _ridge_errors(inputs: Inputs, found: Optima, allowed: Array) -> Array:
+    """For each lam of a ridge, its `solve_error`, or a bound on that which is `allowed`."""
+    if inputs.lam.size == 1:
+        # The solver has made the same estimate, unless it went on to rows made from the sums.
+        return when(found.steps > 1, lambda: solve_error(inputs, found.slopes), found.residual)
+    least_lams = inputs.lam.min((1, 2))
+
+    # The error falls as lam grows, so that of the least lam serves all whose allowance it meets.
+    def bound_more(errors: Array) -> Array:
+        is_open = errors < 0
+        place = jnp.where(is_open, least_lams, jnp.inf).argmin()
+        lam = least_lams[place].reshape(1, 1, 1)
+        [error] = solve_error(inputs._replace(lam=lam), found.slopes[:1])
+        is_served = (least_lams == least_lams[place]) | (error <= allowed)
+        return jnp.where(is_open & is_served, error, errors)
+
+    # A negative error marks a lam that has none yet.
+    unknown: Array = -jnp.ones_like(found.residual)
+    return repeat(lambda errors: errors < 0, bound_more, unknown)
+
+
 def optimum(inputs: Inputs, unpenalized: Unpenalized) -> Optima:
     """For valid inputs. The residual and the status count the rounding of the sums."""
     inputs = jax.lax.stop_gradient(inputs)
     limits = Tolerances.of(inputs.lam.dtype, path=len(inputs.lam) > 1)
-    if inputs.penalty.traits.ridge:
-        found, is_counted = _ridge(inputs, limits)
+    is_ridge = inputs.penalty.traits.ridge
+    found = _ridge(inputs, limits) if is_ridge else _iterated(inputs, limits, unpenalized)
+    growth = _MARGIN * cancellation(inputs, found.slopes)
+    if is_ridge:
+        error = growth * _ridge_errors(inputs, found, allowed=limits.tol / growth)
     else:
-        found = _iterated(inputs, limits, unpenalized)
-        is_counted = jnp.zeros(len(inputs.lam), bool)
+        error = growth * solve_error(inputs, found.slopes)
     # A fit that is one of many has a singular Hessian, and has said so.
     is_unique = found.status != Status.ILL_POSED
-    growth = _MARGIN * cancellation(inputs, found.slopes)
-    # One factorization for many lams gives only a bound. A fit that it fails is looked at alone.
-    wanted = is_unique & ~(is_counted & (growth * found.residual <= limits.tol))
-    error = when(wanted, lambda: solve_error(inputs, found.slopes), found.residual)
-    error = growth * jnp.where(wanted, error, found.residual)
-    residual = jnp.maximum(found.residual, is_unique * error)
-    is_rough = residual > limits.tol
+    residual = jnp.where(is_unique, jnp.maximum(found.residual, error), found.residual)
+    is_rough = ~(residual <= limits.tol)
     status = jnp.maximum(found.status, is_rough * int(Status.MAX_STEPS))
     return found._replace(residual=residual, status=status.astype(jnp.int32))

@@ -117,7 +117,8 @@ def solve_error(inputs: Inputs, slopes: Array) -> jax.Array:
         solved = hessian.solver()(varying_like(jnp.asarray(probes, rows.dtype), rows))
         return jnp.broadcast_to(jnp.abs(solved).max(1), rows.shape)
 
-    growth = _for_each_hessian(magnified, inputs, _may_be_active(inputs, slopes), slopes).max((1, 2))
+    active = _may_be_active(inputs, slopes)
+    growth = _for_each_hessian(magnified, inputs, active, slopes).max((1, 2))
     return jnp.nan_to_num(epsilon(slopes) * growth, nan=1).clip(max=1)
 
 

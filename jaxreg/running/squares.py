@@ -15,7 +15,7 @@ from jaxreg.design.device import DeviceRows
 from jaxreg.linalg import dense
 from jaxreg.linalg.arrays import Array, epsilon, ratio
 from jaxreg.linalg.products import matmul
-from jaxreg.running.sums import Sums
+from jaxreg.running.sums import Sums, outer
 
 # The sums are taken to be wrong by so many times eps, as a share of their terms.
 ROUNDINGS = 4
@@ -29,12 +29,16 @@ class Squares(NamedTuple):
 
     @classmethod
     def of(cls, sums: Sums) -> "Squares":
-        xx = sums.xx.value
+        """The pivots are the means but for their rounding, which is taken out here."""
+        weight = sums.weight.value
+        x_shift = ratio(sums.x.total, weight)
+        xy = sums.xy.value - outer(x_shift, sums.y.total)
+        yy = sums.yy.value - ratio(sums.y.total, weight) * sums.y.total
         return cls(
-            weight=sums.weight.value,
-            xx=xx,
-            xy=sums.xy.value.reshape(len(xx), -1).T,
-            yy=sums.yy.value.ravel(),
+            weight=weight,
+            xx=sums.xx.value - outer(x_shift, sums.x.total),
+            xy=xy.reshape(len(xy), -1).T,
+            yy=yy.ravel(),
         )
 
     @property

@@ -64,7 +64,8 @@ def chosen(
     """The best lam and its fit. Scores with an axis of targets choose for each of them."""
     place = _place_of_best(scores, lams, larger_is_better)
     lam = _lam_at(problem, lams, place)
-    return lam, _fit_at(problem, fits, scores, lam, place)
+    fit = _fit_at(problem, fits, scores, lam, place)
+    return jnp.where(fit.status == Status.INVALID_INPUT, jnp.nan, lam), fit
 
 
 def shape_of_lam(problem: Problem, given: tuple[int, ...], per_target: bool) -> tuple[int, ...]:

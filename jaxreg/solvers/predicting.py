@@ -90,9 +90,9 @@ class Predicting:
         link = self._inverse_link
         if link is None:
             raise ValueError(
-                "This result does not know its family. It was pickled by an earlier release, or "
-                "with a mean function that cannot be pickled. Call jaxreg.predict(result.theta, X, "
-                "family=...)."
+                "This result does not know its family. It was made by hand, pickled by an earlier "
+                "release, or pickled with a mean function that cannot be. Call "
+                "jaxreg.predict(result.theta, X, family=...)."
             )
         eta = self.linear_predictor(X, offset)
         mean = (
@@ -134,6 +134,7 @@ def linked(kind: type[Predicting], link: InverseLink | None, fields: tuple[objec
         members = {
             "__slots__": (),
             "__module__": kind.__module__,
+            "__qualname__": f"{kind.__name__}[{getattr(link, '__name__', link)}]",
             "__doc__": kind.__doc__,
             "_inverse_link": link if isinstance(link, str) else staticmethod(link),
         }

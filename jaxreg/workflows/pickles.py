@@ -5,7 +5,10 @@ This module, that function and the keys of `_CLASSES` must stay.
 
 import copyreg
 
+from jaxreg.linalg.compensated import Compensated
 from jaxreg.objective import families, penalties
+from jaxreg.running.moments import Moments
+from jaxreg.running.sums import Sums, Totals
 from jaxreg.tables.cells import Spelling
 from jaxreg.tables.formulas.evaluation import Evaluator
 from jaxreg.tables.formulas.formula import Factor, Formula
@@ -27,7 +30,7 @@ _CLASSES: dict[str, type] = {
     for kind in (
         Model, Path, CrossValidation, Context, Assessment, Resamples, Scheme, Limits,
         Effect, Interval, Column, Schema, FormulaSchema, Formula, Factor, Evaluator,
-        Roles, Notes, Spelling,
+        Roles, Notes, Spelling, Moments, Sums, Totals, Compensated,
         families.Binomial, families.Cox, families.Family, families.Gaussian, families.Huber,
         families.Multinomial, families.NegativeBinomial, families.Tweedie,
         penalties.L1, penalties.L2, penalties.ElasticNet, penalties.GroupLasso, penalties.MCP,

@@ -215,6 +215,43 @@ def test_derivatives_equal_finite_differences_of_fit(penalty, lam):
         assert_allclose((slope * way).sum(), np.subtract(*ends) / 2, rtol=1e-4)
 
 
+def test_many_lams_tell_of_a_direction_that_the_sums_have_lost():
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(200, 4))
+    Z[:, 0] = Z[:, 1] + 3e-4 * rng.normal(size=200)
+    Z = np.float32(Z)
+    y = np.float32(Z[:, 2] + rng.normal(size=200))
+    lams = np.geomspace(1, 1e-5, 6)
+    found = in_batches(Z, y).solve(lams)
+    errors = abs(found.coef - jaxreg.fit_path(Z, y, lams).coef).max(1)
+    assert found.converged[0] and errors[-1] > 0.1 and errors[found.converged].max() < 1e-3
+
+
+def test_an_outlier_among_masked_tokens_costs_no_digits():
+    rng = np.random.default_rng(0)
+    Z = np.float32(rng.normal(size=(128, 32, 4)))
+    Z[0, 1] += 100
+    y = np.float32(Z @ [1, 2, 3, 4] + rng.normal(size=(128, 32)))
+    weights = np.tile(np.arange(32) > 0, (128, 1))
+    found = Moments.empty(4).add(Z, y, weights).solve(1.0)
+    assert_allclose(found.coef, jaxreg.fit(Z[weights], y[weights], 1).coef, rtol=1e-4)
+
+
+def test_a_batch_of_weight_0_and_a_decay_of_0_have_derivatives():
+    """Each is that of the weighted mean of the rows' squared errors."""
+    theta = np.array([1.0, 1, 0, 2, 0])
+    halves = (theta[0] + X @ theta[1:] - Y) ** 2 / 2
+
+    def cost(weights, decay):
+        sums = Moments.empty(4).add(X[:20], Y[:20]).add(X[20:40], Y[20:40], decay=decay)
+        return sums.add(X[40:], Y[40:], weights).cost(theta, 0)
+
+    in_weights, in_decay = jax.jit(jax.grad(cost, (0, 1)))(np.zeros(20), 0.0)
+    slopes = (halves - halves[20:40].mean()) / 20
+    assert_allclose(in_weights, slopes[40:], atol=1e-4)
+    assert_allclose(in_decay, slopes[:20].sum(), atol=1e-4)
+
+
 def test_a_loop_is_traced_once():
     traces = []
 
@@ -266,6 +303,18 @@ def test_devices_count_their_common_history_once(kind):
         rows = (a[start : start + 20].reshape(4, 5, *a.shape[1:]) for a in (X, Y, weights))
         sums = mapped(jax.device_get(sums), *rows)
     assert_has_the_rows(jax.device_get(sums), weights * np.repeat([0.25, 0.5, 1], 20))
+
+
+def test_rows_that_each_device_added_alike_count_once():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("data",))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    def pooled(common, own):
+        return Moments.empty(4).add(*common).add(*own).across("data")
+
+    sums = pooled((X[:20], Y[:20]), (X[20:], Y[20:]))
+    assert_has_the_rows(jax.device_get(sums), np.ones(60))
 
 
 def test_devices_may_scan_their_own_rows_and_pool_them_at_the_end():

@@ -137,8 +137,9 @@ def test_a_refit_is_differentiable_and_says_when_it_is_invalid():
     )(X, LAMS)
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-6, atol=1e-9), found, expected)
     assert refitted(X, np.r_[-1, LAMS[1:]]).best.converged
-    invalid = refitted(X * np.nan, LAMS).best
-    assert invalid.status == Status.INVALID_INPUT and np.isnan(invalid.theta).all()
+    invalid = refitted(X * np.nan, LAMS)
+    assert invalid.best.status == Status.INVALID_INPUT
+    assert np.isnan(invalid.best.theta).all() and np.isnan(invalid.lam)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "cox", "own"])

@@ -51,6 +51,11 @@ PURE = {
     "folds": lambda X, y, lam: jaxreg.cross_validate(X, y, lam[None], cv=2, **LOGISTIC).mean,
     "wide loo": lambda X, y, lam: PURE["loo"](jnp.pad(X, ((0, 0), (0, 150))), y, lam),
     "loo": lambda X, y, lam: jaxreg.cross_validate(X, y, lam[None], cv="loo").mean,
+    "refit": lambda X, y, lam: (
+        jaxreg.cross_validate(X, y, lam[None], cv=2, refit=True, standardize=True).best.coef
+    ),
+    "scaled rate": partial(descent, learning_rate=0.1, standardize=True),
+    "moments": lambda X, y, lam: jaxreg.Moments.empty(4).add(X, y).solve(lam, "l1", True).theta,
 }
 
 

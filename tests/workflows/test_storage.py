@@ -208,12 +208,13 @@ def test_new_pickles_name_one_loader():
     frame = pd.DataFrame({"a": X[:, 0], "c": np.where(X[:, 1] > 0, "p", "q"), "y": y})
     options = {"formula": "y ~ bs(a, df=4) + c", "family": "poisson"}
     model, draws = jaxreg.fit_cv(frame, **options), jaxreg.resample(frame, draws=5, **options)
-    stored = pickle.dumps([model, model.cv, draws, jaxreg.L1(lower=0)], protocol=2)
+    sums = jaxreg.Moments.empty(2)
+    stored = pickle.dumps([model, model.cv, draws, jaxreg.L1(lower=0), sums], protocol=2)
     assert set(re.findall(rb"cjaxreg[\w.]*\n\w+", stored)) == {
         b"cjaxreg.workflows.pickles\nrestored"
     }
 
-    again, cv, redrawn, penalty = pickle.loads(stored)
+    again, cv, redrawn, penalty, _ = pickle.loads(stored)
     assert_equal(again.predict(frame), model.predict(frame))
     assert_equal(cv.path.predict(frame), model.cv.path.predict(frame))
     assert_equal((redrawn.interval(), redrawn.rows(2)), (draws.interval(), draws.rows(2)))
