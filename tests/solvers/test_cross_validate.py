@@ -166,6 +166,7 @@ def test_a_score_that_is_no_number_has_a_status():
     assert cross_validate(X, y, [1.0], cv=(np.arange(40) < 9)[None]).status == Status.INVALID_INPUT
 
 
+@pytest.mark.slow
 def test_leave_one_out_of_a_group_lasso_with_more_columns_than_it_has_room_for(x64):
     X, y = problem(m=40, n=600)
     penalty = jaxreg.GroupLasso(np.arange(600) // 3)

@@ -84,7 +84,7 @@ def repeated_folds(rng):
     [
         nearly_square,
         nearly_square_left_out,
-        nearly_square_formula,
+        pytest.param(nearly_square_formula, marks=pytest.mark.slow),
         precision,
         high_precision,
         fleets,
