@@ -9,7 +9,7 @@ from tests.sampling import sample
 ANSWERS = (
     "tests/extensions/", "tests/inference/", "tests/paths/", "tests/tables/", "tests/workflows/",
     "tests/test_gpu.py", "tests/test_peers.py", "tests/test_published.py", "tests/test_sklearn.py",
-    "tests/using/", "tests/test_package.py::test_examples_in_the_docs",
+    "tests/using/", "tests/test_docs.py::test_examples_in_the_docs",
 )  # fmt: skip
 # The share of each file that a selection runs. That for a card takes 150 s on a CPU with XLA's
 # defaults. It ends within ten minutes on a card, where compiling takes up to three times as long.

@@ -1,19 +1,12 @@
 import ast
-import doctest
 import graphlib
-import importlib
 import pathlib
-import re
-import runpy
 import subprocess
 import sys
 
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxreg
-from jaxreg.__main__ import main
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
@@ -80,52 +73,3 @@ def test_an_absent_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"jaxreg\[plots\]"):
         jaxreg.fit_path([[0], [1]], [0, 1], [1, 2]).plot()
-
-
-def test_docstring_examples():
-    names = [
-        ".".join(p.relative_to(ROOT).with_suffix("").parts)
-        for p in SOURCES
-        if ">>>" in p.read_text()
-    ]
-    for name in names:
-        result = doctest.testmod(importlib.import_module(name), extraglobs={"jnp": jnp, "np": np})
-        assert result.attempted and not result.failed
-
-
-PAGES = [
-    pytest.param(page, id=page.name)
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text()
-]
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_examples_in_the_docs(page, tmp_path, monkeypatch):
-    import jax
-
-    pytest.importorskip("matplotlib")
-    monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    try:
-        exec(compile(code, str(page), "exec"), {})
-    finally:
-        jax.config.update("jax_enable_x64", False)
-    for command in re.findall(r"^jaxreg .*", page.read_text(), re.MULTILINE):
-        monkeypatch.setattr(sys, "argv", command.split())
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        assert not exit_.value.code, command
-
-
-def test_the_reference_lists_every_public_name():
-    text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in jaxreg.__all__ if not re.search(rf"`{name}\b", text)] == []
-
-
-def test_the_reference_is_that_of_the_docstrings():
-    reference = runpy.run_path(str(ROOT / "docs/reference.py"))
-    assert reference["PAGE"].read_text() == reference["page"](), "run: python docs/reference.py"
-    described = dict(reference["calls"]())
-    functions = [name for name in jaxreg.__all__ if name.islower()]
-    assert {*functions, "sklearn.GLMClassifierCV", "Model.predict"} <= described.keys()
