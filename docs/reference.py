@@ -6,10 +6,10 @@ import re
 
 import jaxreg
 import jaxreg.sklearn
+from jaxreg.model.effects import Effect
+from jaxreg.model.model import CrossValidation
 from jaxreg.parameters import HEADING, SHARED
 from jaxreg.workflows.resampling.result import Resamples
-from jaxreg.workflows.results.effects import Effect
-from jaxreg.workflows.results.model import CrossValidation
 
 PAGE = pathlib.Path(__file__).with_suffix(".md")
 _INTRODUCTION = """# Every call and parameter

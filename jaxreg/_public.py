@@ -1,8 +1,11 @@
 """Where each public name is defined."""
 
 # ruff: noqa: F401
+from jaxreg.data.sources import Stream
 from jaxreg.descent.loop import gradient_descent
 from jaxreg.descent.steps import gradient_step
+from jaxreg.model.model import Model, Path, load
+from jaxreg.notices import ConvergenceWarning
 from jaxreg.objective.cost import cost, gradient, hand_gradient, predict
 from jaxreg.objective.families import Cox, Family, Huber, Multinomial, NegativeBinomial, Tweedie
 from jaxreg.objective.penalties import (
@@ -22,9 +25,6 @@ from jaxreg.solvers.normal import normal_equation
 from jaxreg.solvers.results import Descent, Solution, Status
 from jaxreg.solvers.solve import solve, sweep
 from jaxreg.workflows.cv import fit_cv
-from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.fit import fit, fit_path
 from jaxreg.workflows.gradient_check import check_gradient
 from jaxreg.workflows.resampling.resample import resample
-from jaxreg.workflows.results.model import Model, Path, load
-from jaxreg.workflows.results.outcomes import ConvergenceWarning

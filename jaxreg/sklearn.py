@@ -11,23 +11,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_expit, log_softmax
 
+from jaxreg.data import devices
+from jaxreg.data.by_name import check_target_is_no_feature, split_off
+from jaxreg.data.devices import DeviceChoice
+from jaxreg.data.inputs import Features, PerRow, as_weights
 from jaxreg.extras import require
 from jaxreg.linalg.arrays import refuse_jax_sparse
+from jaxreg.model.model import Model
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, family_name
 from jaxreg.objective.penalties import BasePenalty, as_penalty, penalty_name
 from jaxreg.parameters import documented
+from jaxreg.scoring.metrics import MetricRule
 from jaxreg.tables.frames import is_frame
 from jaxreg.tables.text import listing
 from jaxreg.workflows.cv import fit_cv
-from jaxreg.workflows.data import devices
-from jaxreg.workflows.data.by_name import check_target_is_no_feature, split_off
-from jaxreg.workflows.data.devices import DeviceChoice
-from jaxreg.workflows.data.inputs import Features, PerRow, as_weights
 from jaxreg.workflows.fit import fit
-from jaxreg.workflows.results.model import Model
-from jaxreg.workflows.selection.metrics import MetricRule
-from jaxreg.workflows.selection.splits import SplitRule
+from jaxreg.workflows.holdout.splits import SplitRule
 
 require("sklearn", "sklearn")
 
@@ -200,7 +200,7 @@ class _Regressor(RegressorMixin, _GLM):
         """R^2, or for Cox the concordance."""
         check_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
         check_is_fitted(self)
-        if not self.model_.family.couples_rows:
+        if not self.model_.family.is_survival:
             return r2_score(y, self.predict(X, offset), sample_weight=sample_weight)
         return self.model_.score(self._rows(X), y, "concordance", sample_weight, offset)
 

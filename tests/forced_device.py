@@ -2,8 +2,8 @@
 
 import jax
 
+from jaxreg.data import devices, placement
 from jaxreg.design import device_sparse, on_device
-from jaxreg.workflows.data import devices, placement
 from tests.sampling import sample
 
 ANSWERS = (

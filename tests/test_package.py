@@ -12,9 +12,9 @@ ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
 LAYERS = [
     "extras", "wording",
-    "parameters", "linalg", "design", "objective", "newton", "solvers", "descent", "running",
-    "paths",
-    "inference", "tables", "plots", "workflows", "sklearn", "cli",
+    "parameters", "linalg", "design", "objective", "notices", "newton", "solvers", "descent",
+    "running", "paths",
+    "inference", "tables", "plots", "data", "scoring", "model", "workflows", "sklearn", "cli",
 ]  # fmt: skip
 
 

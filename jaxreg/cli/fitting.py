@@ -6,15 +6,15 @@ from types import SimpleNamespace
 
 from jaxreg.cli.reading import TrainingTable
 from jaxreg.cli.report import check_outputs, drawn, print_model
+from jaxreg.data.inputs import check_room
+from jaxreg.data.sources import Stream
+from jaxreg.model.model import Model
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.tables.text import replacing
 from jaxreg.workflows.cv import fit_cv
-from jaxreg.workflows.data.inputs import check_room
-from jaxreg.workflows.data.sources import Stream
 from jaxreg.workflows.fit import fit
 from jaxreg.workflows.progress import progress
-from jaxreg.workflows.results.model import Model
 
 
 def _given(options: SimpleNamespace, *names: str) -> dict[str, object]:

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 from jaxreg.cli.reading import opened
 from jaxreg.cli.rows import has_data
+from jaxreg.model.model import Model
 from jaxreg.tables import workbooks
 from jaxreg.tables.cells import Spelling
 from jaxreg.tables.files import TableFile
-from jaxreg.workflows.results.model import Model
 
 
 def needed_columns(model: Model) -> dict[str, str]:

@@ -17,13 +17,13 @@ from jaxreg.cli.new_tables import needed_columns, opened_for, rows_to_predict, t
 from jaxreg.cli.reading import BATCH_ROWS, named_columns
 from jaxreg.cli.report import check_outputs, note
 from jaxreg.extras import require
+from jaxreg.model.model import Model, load
 from jaxreg.objective.metrics import predicts_a_quantity
 from jaxreg.tables.cells import quoted
 from jaxreg.tables.files import PARQUET
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.progress import Bar, progress
-from jaxreg.workflows.results.model import Model, load
 
 if TYPE_CHECKING:
     from pyarrow import Table

@@ -11,14 +11,14 @@ import numpy as np
 from jaxreg.cli.formulas import NamedColumns
 from jaxreg.cli.labels import count_labels, refuse_gap_words, respelled, usual_spellings
 from jaxreg.cli.rows import has_target
+from jaxreg.data.survival import check_event_name
+from jaxreg.model.context import Context
 from jaxreg.objective.families import family_name
 from jaxreg.tables.cells import Spelling, as_code, literal
 from jaxreg.tables.files import Layout, TableFile
 from jaxreg.tables.frames import as_category, column_values
 from jaxreg.tables.labels import code_of, refuse_lookalikes
 from jaxreg.tables.text import listing
-from jaxreg.workflows.data.survival import check_event_name
-from jaxreg.workflows.results.context import Context
 
 if TYPE_CHECKING:
     from pyarrow import Table

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxreg.extras import require
+from jaxreg.model.model import Model
+from jaxreg.model.summary import held_out, is_tuned
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable, replacing
-from jaxreg.workflows.results.model import Model
-from jaxreg.workflows.results.summary import held_out, is_tuned
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,14 +11,14 @@ from jaxreg.cli.new_tables import needed_columns, opened_for, typed_for
 from jaxreg.cli.reading import event_and_value
 from jaxreg.cli.report import check_outputs, drawn, note, print_json
 from jaxreg.cli.rows import has_target
+from jaxreg.data.roles import Roles
+from jaxreg.model import calibration, scoring, summary
+from jaxreg.model.model import Model, load
+from jaxreg.scoring.metrics import comparable
 from jaxreg.tables.cells import literal
 from jaxreg.tables.files import TableFile
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.workflows.data.roles import Roles
 from jaxreg.workflows.progress import progress
-from jaxreg.workflows.results import calibration, scoring, summary
-from jaxreg.workflows.results.model import Model, load
-from jaxreg.workflows.selection.metrics import comparable
 
 _METRICS = {
     "binomial": ("deviance", "auc", "error_rate"),
@@ -40,7 +40,7 @@ def _with_named_outcome(roles: Roles, options: SimpleNamespace, cox: bool) -> Ro
 
 def _outcome_columns(model: Model, options: SimpleNamespace) -> dict[str, str]:
     """Their kinds."""
-    roles, schema, cox = model._context.roles, model._context.schema, model.family.couples_rows
+    roles, schema, cox = model._context.roles, model._context.schema, model.family.is_survival
     worded = model.classes is not None and model.classes.dtype.kind not in "iuf"
     kind = "category" if worded else "number"
     if options.event and not cox:
@@ -119,7 +119,7 @@ def run(options: SimpleNamespace) -> None:
     check_outputs([options.model, options.file], [options.plot])
     model = load(options.model)
     context = model._context
-    roles = _with_named_outcome(context.roles, options, model.family.couples_rows)
+    roles = _with_named_outcome(context.roles, options, model.family.is_survival)
     model._context = replace(context, roles=roles)
     metrics = [
         metric

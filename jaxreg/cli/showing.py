@@ -4,11 +4,11 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from jaxreg.cli.report import check_outputs, drawn, print_model
+from jaxreg.model import effects
+from jaxreg.model.model import Model, load
 from jaxreg.plots import predictions as plots
 from jaxreg.tables.formulas.formula import label, left_side
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.workflows.results import effects
-from jaxreg.workflows.results.model import Model, load
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,7 +19,7 @@ _MOST_PANELS = 35  # more could not be read on one page
 
 def _title(model: Model) -> str:
     context, target = model._context, model._context.roles.target
-    if isinstance(context.schema, FormulaSchema) and not model.family.couples_rows:
+    if isinstance(context.schema, FormulaSchema) and not model.family.is_survival:
         left = left_side(
             context.schema.formula.text, [column.name for column in context.schema.columns]
         )
@@ -27,7 +27,7 @@ def _title(model: Model) -> str:
     if model.family.name == "binomial" and model.classes is not None:
         target = f"{target or 'y'} = {model.classes[1]}"
     subject = (
-        "the hazard" if model.family.couples_rows else target if isinstance(target, str) else "y"
+        "the hazard" if model.family.is_survival else target if isinstance(target, str) else "y"
     )
     return (
         f"Effects on {subject}: {model.family.name.replace('_', ' ')} model, {context.rows:,} rows"

@@ -14,7 +14,7 @@ def strata(family: BaseFamily, y: Array) -> Array:
     """Each row's class or event, from 0 to `family.n_outputs`. Other targets are one stratum."""
     if family.n_outputs > 1:
         return y.argmax(1)
-    if family.couples_rows or (has_classes(family) and y.shape[1] == 1):
+    if family.is_survival or (has_classes(family) and y.shape[1] == 1):
         return (y[:, -1] > 0.5).astype(int)
     return namespace(y).zeros(len(y), int)
 

@@ -161,7 +161,7 @@ def has_classes(family: BaseFamily) -> bool:
 
 def predicts_a_quantity(family: BaseFamily) -> bool:
     """Whether y less its prediction is an error that an interval could cover."""
-    return not (has_classes(family) or family.couples_rows)
+    return not (has_classes(family) or family.is_survival)
 
 
 def built_in(name: str, family: BaseFamily) -> Metric:
@@ -172,7 +172,7 @@ def built_in(name: str, family: BaseFamily) -> Metric:
         "r2": not has_classes(family),
         "correlation": family.n_outputs == 1,
     }
-    if not suits.get(name, True) or (family.couples_rows and name != "deviance"):
+    if not suits.get(name, True) or (family.is_survival and name != "deviance"):
         raise ValueError(
             f"The metric {name!r} does not apply to the {family.name} family. Use 'deviance'."
         )

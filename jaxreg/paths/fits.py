@@ -1,5 +1,6 @@
 """What the host's solvers return."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -49,9 +50,14 @@ class Fits(NamedTuple):
     residual: np.ndarray
     code: np.ndarray  # a Status, or SEPARABLE
 
+    @classmethod
+    def joined(cls, parts: Iterable["Fits"]) -> "Fits":
+        """Return the fits of all the parts, in order along the first axis."""
+        return cls._make(np.concatenate(field) for field in zip(*parts, strict=True))
+
     def select(self, rows: np.ndarray | slice) -> "Fits":
         return Fits._make(part[rows] for part in self)
 
-    def mend(self, rows: np.ndarray, better: "Fits") -> None:
+    def put(self, rows: np.ndarray, better: "Fits") -> None:
         for whole, part in zip(self, better, strict=True):
             whole[rows] = part

@@ -1,94 +1,26 @@
-"""`fit` and `fit_path`."""
+"""`fit` and `fit_path`: read the data, fit at the given lams, and report."""
 
 import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.devices import DeviceChoice
+from jaxreg.data.inputs import Features, PerRow, Targets
+from jaxreg.model.model import Model, Path
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
-from jaxreg.objective.status import status_of
 from jaxreg.parameters import documented
 from jaxreg.paths.fits import Fits
-from jaxreg.paths.regression import Regression
-from jaxreg.workflows import dispersion, robust_scale
-from jaxreg.workflows.assessment.assess import assess
+from jaxreg.workflows import family_parameter
 from jaxreg.workflows.assessment.errors import Errors
-from jaxreg.workflows.data.devices import DeviceChoice
-from jaxreg.workflows.data.inputs import Features, PerRow, Targets
-from jaxreg.workflows.preparation import prepared
-from jaxreg.workflows.prepared import Options, PreparedFit
-from jaxreg.workflows.results.context import Context
-from jaxreg.workflows.results.model import Model, Path
-from jaxreg.workflows.results.notes import Notes
-from jaxreg.workflows.results.summary import penalty_in_words
+from jaxreg.workflows.banded.spec import at_given_lam
+from jaxreg.workflows.options import Options
+from jaxreg.workflows.reading import read
+from jaxreg.workflows.reporting import as_model, as_path
 from jaxreg.workflows.selection.grid import automatic_lams
-
-
-def as_path(fit: PreparedFit, fits: Fits, lams: np.ndarray) -> Path:
-    encoding = fit.encoding
-    bands = None if fit.band_lams is None else fit.bands
-    notes = Notes(
-        plan=str(fit.plan),
-        band_names=None if bands is None else list(map(str, bands.names)),
-        weights_are_ambiguous=fit.family.has_likelihood and fit.weighting is None,
-        delta_was_estimated=robust_scale.was_estimated(fit),
-    )
-    context = Context(
-        family=fit.family,
-        penalty="banded " * (fit.band_lams is not None) + penalty_in_words(fit.penalty),
-        standardize=fit.options.standardize,
-        rows=int(fit.moments.n_rows),
-        sd=fit.sd,
-        mean=np.asarray(fit.moments.mean[: encoding.features]),
-        classes=encoding.classes,
-        schema=encoding.schema,
-        roles=fit.roles,
-        notes=notes,
-    )
-    known = getattr(fit.family, "dispersion", None)
-    theta = fits.theta.swapaxes(1, 2) if encoding.columns else fits.theta[:, 0]
-    return Path(
-        theta=np.ascontiguousarray(theta, encoding.dtype),
-        lams=lams.copy(),
-        status=np.asarray(status_of(fits.code).max(1)),
-        residual=fits.residual.max(1),
-        _context=context,
-        dispersion=None if known is None else np.full(len(lams), known),
-    )
-
-
-def as_model(fit: PreparedFit, fits: Fits, lam: np.ndarray, by_target: bool = False) -> Model:
-    """For a lam of shape (1,) or (1, targets). `by_target` gives each target the groups' lams."""
-    model = as_path(fit, fits, lam.ravel()[:1])[0]
-    if (lams := fit.band_lams) is not None:
-        model.lam = np.resize(lams, (fit.targets, lams.shape[1])).T if by_target else lams[0]
-    elif lam.ndim > 1:
-        model.lam = lam[0].copy()
-    return model
-
-
-def fitted_path(fit: PreparedFit, lams: np.ndarray) -> Path:
-    if not dispersion.is_unknown(fit):
-        return as_path(fit, fit.solve(lams[:, None]), lams)
-    falling, found, last = np.argsort(-lams), {}, None
-    for at in falling.tolist():
-        last = dispersion.estimated(fit, lams[at], last if fit.penalty.traits.convex else None)
-        found[at] = last[0].family, last[1]
-    families, each = zip(*(found[at] for at in range(len(lams))), strict=True)
-    fits = Fits._make(np.concatenate(parts) for parts in zip(*each, strict=True))
-    path = as_path(fit, fits, lams)
-    path.dispersion = np.array([family.dispersion for family in families])
-    return path
-
-
-def at_one_lam(job: PreparedFit, lam: np.ndarray) -> tuple[PreparedFit, Regression, Fits]:
-    """The job with any dispersion that it lacked, and its fit. `lam` is (1,) or (1, targets)."""
-    if dispersion.is_unknown(job):
-        job, fits = dispersion.estimated(job, lam.flat[0])
-        return job, job.regression(unpenalized=not lam.any()), fits
-    regression = job.regression(unpenalized=not lam.any())
-    lams = lam.reshape(1, -1)
-    return job, regression, job.reported(job.optima(lams, regression=regression), lams)
+from jaxreg.workflows.solved import at_one_lam
+from jaxreg.workflows.spec import Spec
 
 
 @documented(
@@ -126,24 +58,17 @@ def fit(
     >>> fit([[0], [2]], [0, 4], lam=2).theta.round(6).tolist()
     [1.0, 1.0]
     """
-    options = Options(
-        family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
-        standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        device=device, formula=formula, groups=groups, weight_kind=weight_kind,
-        exposure=exposure, strata=strata, entry=entry,
-    )  # fmt: skip
+    options = Options.of(locals())
     if groups is not None and covariance is None:
         raise ValueError("groups only clusters the errors of a fit. Pass covariance='sandwich'.")
-    lam = float(covariance is None) if lam is None else lam
-    with prepared(X, y, lam, options, many=False) as (job, grid, _):
-        assert grid is not None
-        errors = None if covariance is None else Errors(covariance, job.groups)
-        if errors is not None:
-            errors.check(job)
-        job, regression, fits = at_one_lam(job, grid)
-        model = as_model(job, fits, grid, by_target=np.ndim(lam) > 1)
-        model._assessment = assess(job, model, fits, errors, regression)
-        return model
+    if lam is None:
+        lam = 1.0 if covariance is None else 0.0
+
+    with read(X, y, lam, options, many=False) as (data, spec, lams, _):
+        assert lams is not None
+        spec, lams = at_given_lam(data, spec, lams[0])
+        errors = Errors.asked(covariance, data, spec)
+        return as_model(at_one_lam(data, spec, lams), errors)
 
 
 @documented()
@@ -174,15 +99,32 @@ def fit_path(
     >>> fit_path([[0], [2]], [0, 4], [2, 6]).coef.round(6).tolist()
     [[1.0], [0.5]]
     """
-    options = Options(
-        family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
-        standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        device=device, formula=formula, weight_kind=weight_kind,
-        exposure=exposure, strata=strata, entry=entry,
-    )  # fmt: skip
-    with prepared(X, y, lams, options, many=True) as (problem, grid, bar):
+    options = Options.of(locals())
+    with read(X, y, lams, options, many=True) as (data, spec, grid, bar):
         if grid is None:
-            known = dispersion.at_rest(problem) if dispersion.is_unknown(problem) else problem
-            grid = automatic_lams(known.regression(), problem.encoding.offset)
-        bar.total = len(grid) * problem.targets
-        return fitted_path(problem, grid)
+            null_spec = family_parameter.of_null_model(data, spec)
+            grid = automatic_lams(null_spec.regression(data), data.encoding.offset)
+        bar.total = len(grid) * data.targets
+        if spec.estimates_at_each_lam:
+            return _path_with_parameters(data, spec, grid)
+        return as_path(data, spec, spec.solve(data, grid[:, None]), grid)
+
+
+def _path_with_parameters(data: Dataset, spec: Spec, lams: np.ndarray) -> Path:
+    """Return the path on which each lam has its own estimate of the family's parameter."""
+    parameters = np.empty(len(lams))
+    fits_by_place: dict[int, Fits] = {}
+    current = spec
+    nearby = None
+    for place in np.argsort(-lams).tolist():
+        current, fits = family_parameter.estimate_at(data, current, lams[place], nearby)
+        parameters[place] = current.family.parameter
+        fits_by_place[place] = fits
+        # Under a penalty that is not convex, the answer is defined by a cold start.
+        if spec.penalty.traits.convex:
+            nearby = fits
+
+    in_order = Fits.joined(fits_by_place[place] for place in range(len(lams)))
+    path = as_path(data, spec, in_order, lams)
+    path.dispersion = parameters
+    return path

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxreg.data import inputs
 from jaxreg.objective import cost as objective
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import Banded, BasePenalty, as_penalty
 from jaxreg.objective.problem import make_problem
 from jaxreg.parameters import documented
-from jaxreg.workflows.data import inputs
 
 HandGradient: TypeAlias = Callable[..., ArrayLike]
 

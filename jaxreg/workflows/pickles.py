@@ -1,11 +1,24 @@
-"""The one name that new pickles hold, `restored`, so that the classes behind it are free to move.
+"""Let the pickles of every release open, wherever their classes have since moved.
 
-This module, that function and the keys of `_CLASSES` must stay.
+A pickle names the module of each class in it. New pickles avoid that: they name one function,
+`restored`, and give it a key of `_CLASSES`. So this module, that function and those keys must stay.
+Older pickles name modules that no longer exist, and `_MOVED` says what stands for each.
 """
 
 import copyreg
+import sys
+from collections.abc import Callable
+from types import ModuleType
 
+from jaxreg.data.roles import Roles
 from jaxreg.linalg.compensated import Compensated
+from jaxreg.model.assessment import Assessment
+from jaxreg.model.bands import Bands
+from jaxreg.model.context import Context
+from jaxreg.model.effects import Effect
+from jaxreg.model.intervals import Interval
+from jaxreg.model.model import CrossValidation, Model, Path, _unpickled
+from jaxreg.model.notes import Notes
 from jaxreg.objective import families, penalties
 from jaxreg.running.moments import Moments
 from jaxreg.running.sums import Sums, Totals
@@ -14,29 +27,31 @@ from jaxreg.tables.formulas.evaluation import Evaluator
 from jaxreg.tables.formulas.formula import Factor, Formula
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.schema import Column, Schema
-from jaxreg.workflows.data.roles import Roles
 from jaxreg.workflows.resampling.limits import Limits
 from jaxreg.workflows.resampling.result import Resamples
 from jaxreg.workflows.resampling.scheme import Scheme
-from jaxreg.workflows.results.assessment import Assessment
-from jaxreg.workflows.results.context import Context
-from jaxreg.workflows.results.effects import Effect
-from jaxreg.workflows.results.intervals import Interval
-from jaxreg.workflows.results.model import CrossValidation, Model, Path, _unpickled
-from jaxreg.workflows.results.notes import Notes
 
 _CLASSES: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         Model, Path, CrossValidation, Context, Assessment, Resamples, Scheme, Limits,
         Effect, Interval, Column, Schema, FormulaSchema, Formula, Factor, Evaluator,
-        Roles, Notes, Spelling, Moments, Sums, Totals, Compensated,
-        families.Binomial, families.Cox, families.Family, families.Gaussian, families.Huber,
-        families.Multinomial, families.NegativeBinomial, families.Tweedie,
+        Roles, Notes, Bands, Spelling, Moments, Sums, Totals, Compensated,
+        *families.CLASSES,
         penalties.L1, penalties.L2, penalties.ElasticNet, penalties.GroupLasso, penalties.MCP,
         penalties.SCAD, penalties.Penalty, penalties.Quadratic, penalties.Banded,
     )
 }  # fmt: skip
+
+# The modules that older pickles name, and what they look for in each.
+_MOVED: dict[str, list[type | Callable[..., Model]]] = {
+    "jaxreg.workflows.model": [Context, CrossValidation, Model, Path],
+    "jaxreg.workflows.results": [],
+    "jaxreg.workflows.results.assessment": [Assessment],
+    "jaxreg.workflows.results.bands": [Bands],
+    "jaxreg.workflows.results.context": [Context],
+    "jaxreg.workflows.results.model": [CrossValidation, Path, _unpickled],
+}
 
 
 def restored(name: str, *parts: object) -> object:
@@ -58,5 +73,14 @@ def _reduced(thing: object) -> tuple[object, tuple[object, ...], object]:
     return restored, (name,), vars(thing)
 
 
-for _kind in _CLASSES.values():
-    copyreg.pickle(_kind, _reduced)  # type: ignore[arg-type]
+def _register() -> None:
+    """Pickle imports this package before any module in it, and so finds these in time."""
+    for kind in _CLASSES.values():
+        copyreg.pickle(kind, _reduced)  # type: ignore[arg-type]
+    for name, members in _MOVED.items():
+        module = ModuleType(name)
+        vars(module).update({member.__name__: member for member in members})
+        sys.modules[name] = module
+
+
+_register()

@@ -7,7 +7,8 @@ from scipy import sparse
 
 import jaxreg
 from jaxreg import Banded, Status, fit, fit_cv
-from jaxreg.workflows.selection import band_search, band_slopes
+from jaxreg.workflows.banded import search as band_search
+from jaxreg.workflows.banded import slopes as band_slopes
 from tests.reference import FAMILIES, extras, optimum, overdispersed, problem, survival
 
 GROUPS = np.array(list("bbbaac"))
@@ -44,10 +45,8 @@ def test_given_lams(name):
 def test_each_target_has_its_own_lams(m, form, monkeypatch):
     X, Y, groups, _ = bands(m, [3, 12, 40], np.ones(3), targets=4)
     X, lams = X * np.logspace(-1, 1, 55) + 2, np.exp(np.random.default_rng(1).normal(2, 2, (3, 4)))
-    lams[0, 3], alone, solve = 0, [], jaxreg.workflows.prepared.optimum
-    monkeypatch.setattr(
-        "jaxreg.workflows.prepared.optimum", lambda *a: alone.append(1) or solve(*a)
-    )
+    lams[0, 3], alone, solve = 0, [], jaxreg.workflows.spec.optimum
+    monkeypatch.setattr("jaxreg.workflows.spec.optimum", lambda *a: alone.append(1) or solve(*a))
     model = fit(form(X), Y, lams, penalty=Banded(groups))
     assert len(alone) == 1 and model.status == Status.CONVERGED  # no ridge bounds the last
     for k in range(4):
@@ -104,8 +103,8 @@ def test_slopes_are_those_of_the_held_out_score(name, monkeypatch):
     monkeypatch.setattr(band_slopes, "_SLOPE_ACCURACY", 1e-8)
     monkeypatch.setattr(band_slopes, "_FIT_ACCURACY", 1e-8)
 
-    def search(job, splits, single, scale_lam):
-        folds, weight = band_search._folds(job, splits)
+    def search(data, spec, validation, single):
+        folds, _, weight = band_search._Folds.of(data, spec, validation)
         found = [fold.held_out(LAMS[None]) for fold in folds]
         seen.extend(np.sum(part, 0)[0] / weight for part in zip(*found, strict=True))
         return LAMS[None]
@@ -114,7 +113,7 @@ def test_slopes_are_those_of_the_held_out_score(name, monkeypatch):
         penalty = jaxreg.L2(factor=lams[groups])
         return fit_cv(X, y, [1], penalty=penalty, tol=1e-10, **options).cv.mean[0]
 
-    monkeypatch.setattr("jaxreg.workflows.banded_cv.search", search)
+    monkeypatch.setattr("jaxreg.workflows.banded.cv.search", search)
     model = fit_cv(X, y, [5], penalty=Banded(groups), tol=1e-10, **options)
     slopes = [(score(LAMS * np.exp(h)) - score(LAMS / np.exp(h))) / 2e-3 for h in np.eye(3) / 1e3]
     assert_allclose([seen[0], model.cv.mean[2]], score(LAMS), rtol=1e-6)
@@ -150,7 +149,7 @@ def test_each_target_finds_its_own_band(m, monkeypatch):
     model = fit_cv(X, Y, **options)
     assert model.lam.shape == (3, 6) and model.lam.argmin(0).tolist() == [0, 1] * 3
     assert_allclose(fit(X, Y, model.lam, penalty=Banded(groups)).theta, model.theta, atol=1e-8)
-    monkeypatch.setattr("jaxreg.workflows.banded_cv.targets_at_once", lambda job: 5)
+    monkeypatch.setattr("jaxreg.workflows.holdout.target_blocks.in_a_fold", lambda data: 5)
     assert_allclose(np.log(fit_cv(X, Y, **options).lam), np.log(model.lam), atol=0.5)
 
 

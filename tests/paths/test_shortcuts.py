@@ -16,10 +16,10 @@ from jaxreg.newton.hessians.whitened import Whitened
 from jaxreg.newton.row_span import RowSpan
 from jaxreg.newton.sharing import Shared
 from jaxreg.paths import homotopy
-from jaxreg.paths.banded import BandedSquares
 from jaxreg.paths.driver import _Path
 from jaxreg.paths.reweighted import Reweighted
-from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.workflows.banded.least_squares import BandedSquares
+from jaxreg.workflows.spec import Spec
 from tests.conditions import newton_error
 from tests.reference import problem
 
@@ -48,7 +48,7 @@ def spy(monkeypatch):
 @pytest.mark.parametrize("penalty", ["l2", "l1"])
 def test_the_folds_of_a_small_table_are_one_batch(penalty, spy):
     batches = spy(Reweighted, "fits")
-    single_fits = spy(PreparedFit, "optima")
+    single_fits = spy(Spec, "optima")
     jaxreg.fit_cv(*problem("binomial"), LAMS, cv=5, family="binomial", penalty=penalty)
     assert [len(factors) for _, factors, *_ in batches] == [1 + 5]  # All the rows are one more.
     assert len(single_fits) <= 1
@@ -65,7 +65,7 @@ def test_the_folds_of_a_small_table_are_one_batch(penalty, spy):
 )
 def test_the_draws_of_a_tall_table_are_batches(family, penalty, rows, columns, spy):
     batches = spy(Reweighted, "fits")
-    single_fits = spy(PreparedFit, "optima")
+    single_fits = spy(Spec, "optima")
     X, y = problem(family, rows, columns)
     jaxreg.resample(X, y, 10.0, draws=20, family=family, penalty=penalty)
     assert sum(len(factors) for _, factors, *_ in batches) == 20
@@ -73,10 +73,10 @@ def test_the_draws_of_a_tall_table_are_batches(family, penalty, rows, columns, s
 
 
 def test_the_residuals_of_a_ridge_need_no_second_fit_of_its_folds(spy):
-    single_fits = spy(PreparedFit, "optima")
+    single_fits = spy(Spec, "optima")
     X, y = problem(n=40)
     jaxreg.fit_cv(X, np.c_[y, y**2], LAMS, per_target=True)
-    assert all(fit.whole is None for fit, *_ in single_fits)
+    assert all(data.whole is None for _, data, *_ in single_fits)
 
 
 def test_the_draws_of_a_wide_ridge_share_one_span(spy):
@@ -94,7 +94,7 @@ def test_one_factorization_serves_all_lams_and_targets_of_a_ridge(spy):
 
 def test_targets_with_their_own_lams_for_each_group_are_solved_at_once(spy):
     together = spy(BandedSquares, "fits")
-    single_fits = spy(jaxreg.workflows.prepared, "optimum")
+    single_fits = spy(jaxreg.workflows.spec, "optimum")
     X, y = problem(n=20)
     lams = np.array([[1.0, 2.0, 3.0], [30.0, 20.0, 10.0]])
     jaxreg.fit(X, np.c_[y, y**2, X[:, 0]], lams, penalty=jaxreg.Banded(np.arange(20) // 10))

@@ -10,7 +10,7 @@ from sklearn.model_selection import KFold
 
 import jaxreg
 from jaxreg.inference import conformal
-from jaxreg.workflows.selection import folds, row_sample
+from jaxreg.workflows.holdout import folds, row_sample
 from tests.reference import problem
 from tests.using.tables import policies
 

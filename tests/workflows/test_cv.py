@@ -279,6 +279,6 @@ def test_a_row_that_is_never_held_out_has_no_prediction():
 
 def test_leave_one_out_past_its_limit_is_refused_before_any_fit(monkeypatch):
     X = problem(m=1500, n=100)[0]
-    monkeypatch.delattr("jaxreg.workflows.prepared.optimum")
+    monkeypatch.delattr("jaxreg.workflows.spec.optimum")
     with pytest.raises(ValueError, match="5,050 coefficients"):
         fit_cv(X, np.arange(1500) % 50, family="multinomial", cv="loo")

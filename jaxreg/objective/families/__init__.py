@@ -1,5 +1,7 @@
 """Losses as functions of the linear predictor eta, and the names that stand for them."""
 
+from collections.abc import Mapping
+
 from jaxreg.objective.families.base import BaseFamily
 from jaxreg.objective.families.classes import Binomial, Multinomial
 from jaxreg.objective.families.cox import Cox
@@ -10,8 +12,20 @@ from jaxreg.objective.families.tweedie import Tweedie
 
 __all__ = [
     "BaseFamily", "Binomial", "Cox", "Family", "Gaussian", "Huber", "Multinomial",
-    "NegativeBinomial", "Tweedie", "as_family", "family_name",
+    "NegativeBinomial", "Tweedie", "as_family", "family_name", "from_record",
 ]  # fmt: skip
+
+# Every family. Model files and pickles can hold each of these.
+CLASSES: tuple[type[BaseFamily], ...] = (
+    Gaussian,
+    Huber,
+    Binomial,
+    Multinomial,
+    Tweedie,
+    NegativeBinomial,
+    Cox,
+    Family,
+)
 
 _NAMED = {
     family.name: family
@@ -53,3 +67,11 @@ def as_family(family: str | BaseFamily, classes: int | None = None) -> BaseFamil
             "'ridge' and 'lasso' are values of penalty=."
         )
     return _NAMED[family]
+
+
+def from_record(name: str, parameters: Mapping[str, object]) -> BaseFamily:
+    """Return the family that a model file describes by its `name` and its `to_record()`."""
+    for kind in CLASSES:
+        if kind is not Family and kind.__name__.lower() == name.replace("_", ""):
+            return kind(**parameters)
+    return as_family(name)

@@ -1,7 +1,9 @@
 """What solvers ask of a family."""
 
 from collections.abc import Callable
-from typing import ClassVar, Self, TypeAlias
+from copy import copy
+from enum import Enum, auto
+from typing import ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from jaxreg.linalg.arrays import Array, is_traced, namespace
 # A family's number: a float, or a JAX scalar where it is traced.
 Parameter: TypeAlias = float | jax.Array
 _Structure: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
+
+Weights = TypeVar("Weights", np.ndarray, jax.Array)
 
 RELATIVITY = "relativity"
 
@@ -34,6 +38,24 @@ def capped_exponent(eta: Array) -> Array:
     return eta.clip(-limit, limit)
 
 
+class Estimation(Enum):
+    """When the fit calls estimate a family's parameter, if the user gives none."""
+
+    NEVER = auto()
+    # The parameter is a scale of the errors. A pilot fit settles it before any lam is tried.
+    ONCE = auto()
+    # The parameter is part of the likelihood, which is maximized in turns with the coefficients.
+    AT_EACH_LAM = auto()
+
+
+class FittedRows(NamedTuple):
+    """All the rows of one target, from which a family estimates its parameter. Each is (rows,)."""
+
+    eta: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+
+
 class BaseFamily:
     """A loss as a function of the linear predictor eta, for NumPy and JAX arrays alike.
 
@@ -49,6 +71,11 @@ class BaseFamily:
     has_likelihood: ClassVar[bool] = True
     ratio_name: ClassVar[str | None] = None  # what exp of a difference in eta is, if anything
     y_columns: ClassVar[tuple[str, ...]] = ()  # their names, if one target has several
+    has_intercept: ClassVar[bool] = True  # False if adding a constant to eta changes nothing
+    is_survival: ClassVar[bool] = False  # y is a time and an event, with any strata and entries
+    prediction_name: ClassVar[str] = "mean"  # what `mean` returns, in words
+    parameter_name: ClassVar[str | None] = None  # the attribute that the fit calls can estimate
+    estimation: ClassVar[Estimation] = Estimation.NEVER
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
@@ -166,7 +193,7 @@ class BaseFamily:
     @property
     def inverse_link(self) -> InverseLink:
         """All that predicting needs, which none of the family's parameters changes."""
-        if self.has_log_mean or self.couples_rows:
+        if self.has_log_mean:
             return "poisson"
         return "gaussian" if self.shift_invariant else self.name
 
@@ -193,9 +220,81 @@ class BaseFamily:
         """A row's score, by which models of the same y are compared."""
         return 2 * self.loss(self.capped(eta), y)
 
+    def held_out_terms(self, train: Weights, test: Weights) -> list[tuple[int, Weights]]:
+        """Return the held-out loss as signed losses, each on rows with the weights that it lists.
+
+        `train` and `test` are a fold's weights on all the rows. A loss that is a sum over rows has
+        one term, that of the held-out rows.
+        """
+        return [(1, test)]
+
+    def centred(self, theta: np.ndarray, x_mean: np.ndarray) -> np.ndarray:
+        """Return the theta, of shape (fits, n + 1), that predictions are made from.
+
+        A family with no intercept predicts relative to a row at `x_mean`, the training means.
+        """
+        if self.has_intercept:
+            return theta
+        slopes = theta[:, 1:]
+        return np.c_[-slopes @ x_mean, slopes]
+
+    def informative_share(self, y_mean: float) -> float:
+        """Return the share of the rows that BIC counts as observations."""
+        return 1.0
+
+    def lack_of_fit(self, y_mean: np.ndarray) -> str:
+        """Return why rows with this mean of y have nothing to fit, whatever the intercept does.
+
+        The text is empty if there is no such reason.
+        """
+        return ""
+
     def unit(self, sd: Array) -> Array:
         """A change in eta that counts as large, given the sd of y."""
         return namespace(sd).ones_like(sd)
+
+    def to_record(self) -> dict[str, object]:
+        """Return the constructor's arguments for a model file. `from_record` reads them."""
+        return dict(vars(self))
+
+    # For estimating a parameter. `workflows/family_parameter.py` has the loops that call these.
+
+    @property
+    def parameter(self) -> float | None:
+        """The value of the attribute that `parameter_name` names, if there is one."""
+        return None if self.parameter_name is None else getattr(self, self.parameter_name)
+
+    @property
+    def lacks_parameter(self) -> bool:
+        """Whether the family has a parameter that has yet to be estimated."""
+        return self.parameter_name is not None and self.parameter is None
+
+    @property
+    def likelihood_parameter(self) -> float | None:
+        """The parameter, if it is part of the likelihood. A model shows it as `dispersion`."""
+        return self.parameter if self.estimation is Estimation.AT_EACH_LAM else None
+
+    def with_parameter(self, value: float) -> Self:
+        assert self.parameter_name is not None
+        family = copy(self)
+        vars(family)[self.parameter_name] = float(value)
+        return family
+
+    def estimate_parameter(self, rows: FittedRows) -> float:
+        """Return the best parameter, given the linear predictors of a fit."""
+        raise NotImplementedError
+
+    def initial_parameter(self, rows: FittedRows) -> float:
+        """Return a first value for a parameter that is estimated once. `rows.eta` is the offset."""
+        raise NotImplementedError
+
+    def parameter_unit(self, value: float, y_mean: float) -> float:
+        """Return a change in the parameter that counts as large, near that value."""
+        return value
+
+    def parameter_is_at_limit(self, y_mean: float) -> bool:
+        """Whether the estimate is at the edge of its range, where it has no standard error."""
+        return False
 
     # For standard errors and information criteria. These take NumPy arrays alone.
 

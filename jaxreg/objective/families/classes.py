@@ -33,6 +33,7 @@ def _barrier(margin: Array) -> Array:
 class Binomial(BaseFamily):
     lipschitz = 0.25
     ratio_name = "odds ratio"
+    prediction_name = "probability"
 
     @property
     def domain(self) -> str:
@@ -96,6 +97,7 @@ class Multinomial(BaseFamily):
 
     classes: int
     lipschitz = 0.5
+    prediction_name = "probability"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "classes", operator.index(self.classes))

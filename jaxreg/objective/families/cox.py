@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.linalg.arrays import Array, epsilon, namespace
 from jaxreg.linalg.segments import scattered, totals
 from jaxreg.objective.families import efron
-from jaxreg.objective.families.base import BaseFamily
+from jaxreg.objective.families.base import BaseFamily, InverseLink, Weights
 from jaxreg.objective.families.risk_sums import Intervals, Nested, RiskSums
 from jaxreg.parameters import documented
 
@@ -70,6 +70,9 @@ class Cox(BaseFamily):
     couples_rows = True
     ratio_name = "hazard ratio"
     y_columns = ("time", "event")
+    has_intercept = False
+    is_survival = True
+    prediction_name = "relative risk"
 
     def __post_init__(self) -> None:
         if self.ties not in ("efron", "breslow"):
@@ -90,8 +93,32 @@ class Cox(BaseFamily):
     def fitted_part(self, y: Array) -> Array:
         return namespace(y).where(self.allows(y[:, -2:]).all(1, keepdims=True), y[:, -1:], np.nan)
 
+    @property
+    def inverse_link(self) -> InverseLink:
+        return "poisson"
+
     def mean(self, eta: Array) -> Array:
         return namespace(eta).exp(eta)
+
+    def held_out_terms(self, train: Weights, test: Weights) -> list[tuple[int, Weights]]:
+        """The held-out rows count for what they add to the loss of the training rows.
+
+        Each is then compared with all who were at risk, however small the fold is. glmnet does
+        the same (Verweij and van Houwelingen, 1993).
+        """
+        return [(1, train + test), (-1, train)]
+
+    def informative_share(self, y_mean: float) -> float:
+        """Only the events count. Their share is the mean of the last column of y."""
+        return y_mean
+
+    def lack_of_fit(self, y_mean: np.ndarray) -> str:
+        if (y_mean <= 0).any():
+            return (
+                "There are no events to learn from: every time is censored. The event must be 1 in "
+                "some rows, and in some of each training fold."
+            )
+        return ""
 
     def for_rows(self, y: Array, weights: Array, copies: Array | None = None) -> "RiskSets":
         xp = namespace(y, weights)
@@ -156,6 +183,8 @@ class RiskSets(BaseFamily):
     ties: _Ties | None
 
     couples_rows = True
+    has_intercept = False
+    is_survival = True
 
     def traceable(self) -> tuple[str, ...]:
         return tuple(vars(self))
@@ -163,6 +192,10 @@ class RiskSets(BaseFamily):
     @property
     def name(self) -> str:
         return "cox"
+
+    @property
+    def inverse_link(self) -> InverseLink:
+        return Cox().inverse_link
 
     @property
     def domain(self) -> str:

@@ -88,6 +88,10 @@ class Family(BaseFamily, UserCode):
     def name(self) -> str:
         return "custom"
 
+    def to_record(self) -> dict[str, object]:
+        """A model file holds no code, so `load` must be given this family again."""
+        return {}
+
     def loss(self, eta: Array, y: Array) -> Array:
         return elementwise(self._loss, 0, eta, y).astype(eta.dtype)
 

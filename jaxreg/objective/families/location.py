@@ -5,8 +5,33 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.objective.families.base import BaseFamily, Parameter, as_parameter
+from jaxreg.objective.families.base import (
+    BaseFamily,
+    Estimation,
+    FittedRows,
+    Parameter,
+    as_parameter,
+)
 from jaxreg.parameters import documented
+
+# A delta of so many sds keeps 95% of the efficiency of least squares under normal errors.
+_HUBER_TUNING = 1.345
+# The median absolute value of a normal error, in sds.
+_NORMAL_MAD = 0.6745
+
+
+def _weighted_median(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+
+
+def _robust_delta(errors: np.ndarray, weights: np.ndarray) -> float:
+    """Return Huber's delta for these errors, from their median absolute value."""
+    sizes = abs(errors)
+    typical = _weighted_median(sizes, weights)
+    if typical == 0:
+        # Over half the errors are exactly 0, so their mean stands in.
+        typical = float(np.average(sizes, weights=weights))
+    return _HUBER_TUNING * typical / _NORMAL_MAD
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,8 @@ class Huber(BaseFamily):
     delta: Parameter | None = None
     shift_invariant = needs_damping = True
     has_likelihood = False
+    parameter_name = "delta"
+    estimation = Estimation.ONCE
     lipschitz = 1.0
 
     def __post_init__(self) -> None:
@@ -72,3 +99,12 @@ class Huber(BaseFamily):
 
     def unit(self, sd: Array) -> Array:
         return namespace(sd).minimum(sd, self._delta)
+
+    def initial_parameter(self, rows: FittedRows) -> float:
+        """The spread of y about its median gives the first delta. A constant y gets 1."""
+        errors = rows.y - rows.eta
+        centred = errors - _weighted_median(errors, rows.weights)
+        return _robust_delta(centred, rows.weights) or 1.0
+
+    def estimate_parameter(self, rows: FittedRows) -> float:
+        return _robust_delta(rows.y - rows.eta, rows.weights)

@@ -7,12 +7,15 @@ from typing import Self
 import jax
 import numpy as np
 from jax.typing import DTypeLike
+from scipy.optimize import brentq
 from scipy.special import betaln, digamma, gammaln, polygamma, xlogy
 
 from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families.base import (
     RELATIVITY,
     BaseFamily,
+    Estimation,
+    FittedRows,
     Parameter,
     as_parameter,
     capped_exponent,
@@ -21,6 +24,12 @@ from jaxreg.parameters import documented
 
 # From here on, four terms of Stirling's series are right to 1e-13.
 _SERIES_START = 15.0
+# The range that is searched for a dispersion. Counts that vary no more than Poisson's get the
+# least, divided by their mean if that is above 1.
+_LEAST_DISPERSION = 1e-6
+_MOST_DISPERSION = 1e6
+# Counts are taken for Poisson's if the dispersion adds less than this share to their variance.
+_NEGLIGIBLE_SHARE = 1e-4
 
 
 def _stirling_error(x: Array) -> Array:
@@ -45,6 +54,8 @@ class NegativeBinomial(BaseFamily):
 
     dispersion: Parameter | None = None
     ratio_name = RELATIVITY
+    parameter_name = "dispersion"
+    estimation = Estimation.AT_EACH_LAM
 
     def __post_init__(self) -> None:
         if self.dispersion is not None:
@@ -120,6 +131,36 @@ class NegativeBinomial(BaseFamily):
 
     def link(self, mean: Array) -> Array:
         return namespace(mean).log(mean)
+
+    def estimate_parameter(self, rows: FittedRows) -> float:
+        """Return the dispersion of maximum likelihood, as the root of the likelihood's slope."""
+        eta, y, weights = rows
+        mean = np.exp(eta)
+        # Digamma is costly, so it is evaluated once for each distinct count.
+        counts, index = np.unique(y, return_inverse=True)
+        weight_of_count = np.bincount(index, weights)
+
+        def slope(log_dispersion: float) -> float:
+            """Return the slope of the log-likelihood in the size, k = 1 / dispersion."""
+            k = np.exp(-log_dispersion)
+            by_count = digamma(counts + k) - digamma(k)
+            by_row = (mean - y) / (mean + k) - np.log1p(mean / k)
+            return (weight_of_count * by_count).sum() + (weights * by_row).sum()
+
+        least = _LEAST_DISPERSION / max(np.average(y, weights=weights), 1)
+        low, high = np.log([least, _MOST_DISPERSION])
+        if slope(low) >= 0:
+            return float(np.exp(low))
+        if slope(high) <= 0:
+            return float(np.exp(high))
+        return float(np.exp(brentq(slope, low, high, xtol=1e-10)))
+
+    def parameter_unit(self, value: float, y_mean: float) -> float:
+        """What matters is the change in a row's variance, mean * (1 + dispersion * mean)."""
+        return value + 0.1 / y_mean
+
+    def parameter_is_at_limit(self, y_mean: float) -> bool:
+        return bool(self._alpha * max(y_mean, 1) < _NEGLIGIBLE_SHARE)
 
     def y_sd(self, mean: np.ndarray) -> np.ndarray:
         return np.sqrt(mean * (1 + float(self._alpha) * mean))

@@ -57,6 +57,10 @@ class Tweedie(BaseFamily):
     def name(self) -> str:
         return _NAMES.get(self.power, "tweedie") if isinstance(self.power, float) else "tweedie"
 
+    def to_record(self) -> dict[str, object]:
+        """The names poisson and gamma imply their powers."""
+        return super().to_record() if self.name == "tweedie" else {}
+
     @property
     def domain(self) -> str:
         return "above 0" if self.name == "gamma" else "0 or more"

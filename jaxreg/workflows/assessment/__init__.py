@@ -1,1 +1,5 @@
-"""How far a fit can be trusted: its likelihood, and the covariance of its coefficients."""
+"""What is known of a model beyond its coefficients, found while its rows are still at hand.
+
+`assess.py` gathers it into an `Assessment`. `likelihood.py` has the deviance and the information
+criteria, and `errors.py` the covariance. `residuals.py` adds what intervals need from the folds.
+"""

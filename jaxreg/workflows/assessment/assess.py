@@ -1,82 +1,99 @@
-"""All that is known of a model beyond its coefficients, found while its data are at hand."""
+"""Gather the `Assessment` of one fit: deviance, degrees of freedom, AIC, BIC and any errors.
+
+Until the end, each figure has a first axis of targets. theta is (targets or classes, n + 1).
+"""
 
 import numpy as np
 
-from jaxreg.design.predictor import predictor
+from jaxreg.data.dataset import Dataset
 from jaxreg.inference.baseline import Baseline
-from jaxreg.inference.freedom import degrees_of_freedom, with_own_bands
+from jaxreg.model.assessment import Assessment
 from jaxreg.objective.families.cox import RiskSets
-from jaxreg.objective.status import Status
-from jaxreg.paths.fits import Fits
-from jaxreg.paths.regression import Regression
-from jaxreg.workflows import dispersion
 from jaxreg.workflows.assessment import likelihood
 from jaxreg.workflows.assessment.errors import Errors
-from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.results.assessment import Assessment
-from jaxreg.workflows.results.model import Model
+from jaxreg.workflows.assessment.likelihood import Misfit
+from jaxreg.workflows.solved import Solved
 
 
-def assess(
-    job: PreparedFit,
-    model: Model,
-    fits: Fits,
-    errors: Errors | None,
-    regression: Regression | None = None,
-) -> Assessment:
-    """`fits` holds the model's one fit, with how each target's ended."""
-    theta = model.theta.reshape(len(model.theta), -1).T.astype(float)
-    lams = np.broadcast_to(model.lam if job.band_lams is None else job.band_scale, job.targets)
-    regression = regression or job.regression(unpenalized=not lams.any())
-    misfit = likelihood.misfit(job, theta)
-    shares = _freedom(job, regression, theta, lams, model, insist=errors is not None)
-    df = None if shares is None else shares.sum(1)
-    found = Assessment() if errors is None else errors.of_fit(job, fits, lams)
-    found = found.replace(deviance=misfit.deviance, df=df)
-    if shares is not None and job.band_lams is not None:
-        found = found.replace(group_df=shares[:, 1:])
-    if df is not None and job.family.has_likelihood and job.weighting is not None:
-        unknowns, fit = df + dispersion.was_estimated(job), likelihood.maximum(job, misfit, df)
-        price = np.log(likelihood.observations(job))
-        found = found.replace(aic=2 * unknowns - 2 * fit, bic=price * unknowns - 2 * fit)
-    if job.family.quadratic:
-        found = found.replace(r_squared=likelihood.r_squared(job, misfit))
-    if job.family.quadratic and df is not None and job.weighting is not None:
-        found = found.replace(residual_sd=np.sqrt(likelihood.scale(job, misfit, df)))
-    if job.family.couples_rows:
-        found = found.replace(baseline=np.array([_baseline(job, model._context.centred(theta))]))
-    return for_the_model(job, found)
+def assess(solved: Solved, errors: Errors | None) -> Assessment:
+    """Return all the figures that have a meaning for this fit."""
+    data = solved.data
+    # The figures are those of the coefficients that the user gets, which may be in float32.
+    theta = solved.fits.theta[0].astype(data.encoding.dtype).astype(float)
+    lams = np.broadcast_to(solved.lam.ravel(), data.targets)
+
+    misfit = likelihood.misfit(data, solved.spec.family, theta)
+    df_parts = _degrees_of_freedom(solved, theta, lams, insist=errors is not None)
+    df = None if df_parts is None else df_parts.sum(1)
+
+    assessment = Assessment()
+    if errors is not None:
+        assessment = errors.of_fit(data, solved.spec, solved.fits, lams)
+    assessment = assessment.replace(
+        deviance=misfit.deviance,
+        df=df,
+        **_information_criteria(solved, misfit, df),
+        **_least_squares_figures(data, misfit, df),
+    )
+    if df_parts is not None and solved.spec.group_names is not None:
+        assessment = assessment.replace(group_df=df_parts[:, 1:])
+    if data.family.is_survival:
+        assessment = assessment.replace(baseline=np.array([_baseline_hazard(solved, theta)]))
+    return for_the_model(data, assessment)
 
 
-def _baseline(job: PreparedFit, theta: np.ndarray) -> Baseline:
-    """That of a row whose eta under this theta is 0."""
-    batch, sets = job.source.resident, job.family_on_rows
-    assert batch is not None and isinstance(sets, RiskSets)
-    eta = np.asarray(predictor(batch.X, theta), float)
-    eta = eta if batch.offset is None else eta + batch.offset
-    return Baseline.of(batch.y, sets.log_hazards(eta))
+def for_the_model(data: Dataset, assessment: Assessment) -> Assessment:
+    """Drop the axis of targets, if y has none."""
+    if data.encoding.columns and data.family.n_outputs == 1:
+        return assessment
+    return assessment.replace(**{name: array[0] for name, array in assessment.arrays().items()})
 
 
-def for_the_model(job: PreparedFit, found: Assessment) -> Assessment:
-    """With no axis of targets if y has none."""
-    one = not job.encoding.columns or job.family.n_outputs > 1
-    return found.replace(**{name: a[0] for name, a in found.arrays().items()}) if one else found
-
-
-def _freedom(
-    job: PreparedFit,
-    regression: Regression,
-    theta: np.ndarray,
-    lams: np.ndarray,
-    model: Model,
-    insist: bool,
+def _degrees_of_freedom(
+    solved: Solved, theta: np.ndarray, lams: np.ndarray, insist: bool
 ) -> np.ndarray | None:
-    if model.cv is not None and model.cv.blend < 1:  # a blend is no optimum of one objective
+    """Return parts that add up to each target's df. After the first, each is one group's part."""
+    if solved.is_blend:  # The formula holds only at the optimum of one objective.
         return None
     if not np.isfinite(theta).all():
-        return np.full((len(lams), 1 + (len(job.bands.names) if job.bands else 0)), np.nan)
-    unique = model.status == Status.CONVERGED
-    if job.has_own_bands and job.bands is not None:
-        return with_own_bands(regression, theta, np.asarray(job.band_lams), job.bands)
-    bands = None if job.band_lams is None else job.bands
-    return degrees_of_freedom(regression, theta, lams, bands, unique=unique, insist=insist)
+        groups = len(solved.spec.group_names or [])
+        return np.full((len(lams), 1 + groups), np.nan)
+    converged = not solved.fits.code.any()
+    return solved.spec.degrees_of_freedom(solved.regression, theta, lams, converged, insist)
+
+
+def _information_criteria(
+    solved: Solved, misfit: Misfit, df: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    data = solved.data
+    family = solved.spec.family
+    if df is None or not family.has_likelihood or data.weighting is None:
+        return {}
+    unknowns = df + 1 if solved.spec.estimates_at_each_lam else df
+    log_likelihood = likelihood.maximum(data, family, misfit, df)
+    return {
+        "aic": 2 * unknowns - 2 * log_likelihood,
+        "bic": np.log(likelihood.observations(data)) * unknowns - 2 * log_likelihood,
+    }
+
+
+def _least_squares_figures(
+    data: Dataset, misfit: Misfit, df: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    if not data.family.quadratic:
+        return {}
+    figures = {"r_squared": likelihood.r_squared(data, misfit)}
+    if df is not None and data.weighting is not None:
+        figures["residual_sd"] = np.sqrt(likelihood.scale(data, misfit, df))
+    return figures
+
+
+def _baseline_hazard(solved: Solved, theta: np.ndarray) -> Baseline:
+    """Return the cumulative hazard of a row at the training means, with no offset."""
+    data = solved.data
+    family = solved.spec.family
+    batch = data.source.resident
+    risk_sets = data.bound(family)
+    assert batch is not None and isinstance(risk_sets, RiskSets)
+    eta = batch.eta(family.centred(theta, data.x_mean))
+    return Baseline.of(batch.y, risk_sets.log_hazards(eta))

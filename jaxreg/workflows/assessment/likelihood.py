@@ -1,98 +1,133 @@
-"""The deviance of a fit, its scale and its information criteria, as statsmodels defines them."""
+"""The deviance of a fit, its scale and its log-likelihood, as statsmodels defines them.
 
-from collections.abc import Iterator
+With the scale phi, the log-likelihood is that of the saturated model less deviance / (2 phi). Most
+families have phi = 1. The Gaussian, gamma and Tweedie families estimate it. Each result has one
+value for each target.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.design.predictor import predictor
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.weighting import known
 from jaxreg.inference.held_out import of_fits
-from jaxreg.workflows.data import cluster
-from jaxreg.workflows.data.weighting import known
-from jaxreg.workflows.prepared import PreparedFit
+from jaxreg.objective.families import BaseFamily
 
-_ROUNDING = 1e-10  # in a deviance from X'X, beyond which rows in memory are read again
+# A deviance from X'X loses digits when the fit is nearly exact. If its relative error may be above
+# this, rows in memory are read again.
+_LARGEST_ROUNDING = 1e-10
 
 
 class Misfit(NamedTuple):
-    """Weighted sums over the rows, for each target."""
+    """Weighted sums over the rows."""
 
     deviance: np.ndarray
-    pearson: np.ndarray  # of squared residuals over their variances, if the family has a scale
-    saturated: np.ndarray  # the log-likelihood at a deviance of 0, if it has none
+    pearson: np.ndarray  # Squared residuals over their variances, if the family has a scale.
+    saturated: np.ndarray  # The saturated model's log-likelihood, if the family has no scale.
 
 
-def _by_target(job: PreparedFit, sums: np.ndarray) -> np.ndarray:
-    return sums.reshape(job.targets, -1).sum(1)
+def _by_target(data: Dataset, sums: np.ndarray) -> np.ndarray:
+    """Add up the classes of a multinomial target."""
+    return sums.reshape(data.targets, -1).sum(1)
 
 
-def misfit(job: PreparedFit, theta: np.ndarray) -> Misfit:
-    """For theta of shape (targets or classes, n + 1)."""
-    if job.plan.gram:
-        moments, rounding, *_ = of_fits(theta[None], job.moments, job.eps)
-        if rounding <= _ROUNDING or job.plan.streamed:
-            squares = np.asarray(moments.squared_error)[0].clip(0) * job.moments.weight
+def misfit(data: Dataset, family: BaseFamily, theta: np.ndarray) -> Misfit:
+    """Return the sums for a theta of shape (targets or classes, n + 1)."""
+    if data.plan.gram:
+        estimate = of_fits(theta[None], data.moments, data.eps)
+        if estimate.rounding <= _LARGEST_ROUNDING or data.plan.streamed:
+            mean_square = np.asarray(estimate.moments.squared_error)[0].clip(0)
+            squares = mean_square * data.moments.weight
             return Misfit(deviance=squares, pearson=squares, saturated=0 * squares)
-    family, sums = job.family_on_rows, np.zeros((3, len(theta)))
-    for X, given, weights, offset, *_ in job.source.batches():
-        eta = np.asarray(predictor(X, theta.astype(given.dtype)), float)
-        eta = eta if offset is None else eta + offset
-        y, w = np.asarray(job.family.fitted_part(given), float), weights[:, None].astype(float)
-        sums[0] += (w * family.deviance(eta, y)).sum(0)
-        if family.has_scale:
-            variance = family.hessian_diagonal(eta, family.expected_y(eta, y))
-            sums[1] += (w * family.gradient(eta, y) ** 2 / variance).sum(0)
+    return _misfit_from_rows(data, family, theta)
+
+
+def _misfit_from_rows(data: Dataset, family: BaseFamily, theta: np.ndarray) -> Misfit:
+    bound = data.bound(family)
+    theta = theta.astype(data.encoding.dtype)
+    sums = np.zeros((3, len(theta)))
+    deviance, pearson, saturated = sums
+    for batch in data.batches():
+        # In a float32 fit, a large offset would otherwise round away digits of eta.
+        offset = None if batch.offset is None else batch.offset.astype(float)
+        eta = np.asarray(batch._replace(offset=offset).eta(theta), float)
+        y = np.asarray(family.fitted_part(batch.y), float)
+        weights = batch.weights[:, None].astype(float)
+        deviance += (weights * bound.deviance(eta, y)).sum(0)
+        if bound.has_scale:
+            variance = bound.hessian_diagonal(eta, bound.expected_y(eta, y))
+            pearson += (weights * bound.gradient(eta, y) ** 2 / variance).sum(0)
         else:
-            sums[2] += family.saturated(y, w, np.ones(1)).sum(0)
-    return Misfit._make(_by_target(job, row) for row in cluster.total(job.mesh, sums))
+            saturated += bound.saturated(y, weights, np.ones(1)).sum(0)
+    return Misfit._make(_by_target(data, row) for row in data.total(sums))
 
 
-def scale(job: PreparedFit, found: Misfit, df: np.ndarray) -> np.ndarray:
-    """Pearson's estimate of the factor in the variance of y. A precision divides it."""
-    weighting = known(job.weighting)
-    spare = weighting.observations - df
-    mean_weight = weighting.sums.total / weighting.sums.rows if weighting.kind == "sampling" else 1
-    return np.asarray(found.pearson / mean_weight / np.where(spare > 0, spare, np.nan))
+def scale(data: Dataset, misfit: Misfit, df: np.ndarray) -> np.ndarray:
+    """Return Pearson's estimate of phi. It is NaN if no degrees of freedom are left for it."""
+    weighting = known(data.weighting)
+    residual_df = weighting.observations - df
+    pearson = misfit.pearson
+    if weighting.kind == "sampling":  # Only the ratios of such weights matter.
+        pearson = pearson / (weighting.sums.total / weighting.sums.rows)
+    return np.asarray(pearson / np.where(residual_df > 0, residual_df, np.nan))
 
 
-def r_squared(job: PreparedFit, found: Misfit) -> np.ndarray:
-    """The share that is explained of the squares of y less any offset.
+def r_squared(data: Dataset, misfit: Misfit) -> np.ndarray:
+    """Return the share of the squares of y, less any offset, that the fit explains.
 
     As in R's `lm`, the squares are about the mean, or about 0 if there is no intercept.
     """
-    columns_of_y = slice(job.encoding.features, None)
-    mean_square = np.asarray(job.moments.variance[columns_of_y], float)
-    if not job.options.intercept:
-        mean_square = mean_square + np.asarray(job.moments.mean[columns_of_y], float) ** 2
-    total = mean_square * float(job.moments.weight)
-    return np.asarray(1 - found.deviance / np.where(total > 0, total, np.nan))
+    columns_of_y = slice(data.features, None)
+    mean_square = np.asarray(data.moments.variance[columns_of_y], float)
+    if not data.intercept:
+        mean_square = mean_square + np.asarray(data.moments.mean[columns_of_y], float) ** 2
+    total = mean_square * float(data.moments.weight)
+    return np.asarray(1 - misfit.deviance / np.where(total > 0, total, np.nan))
 
 
-def maximum(job: PreparedFit, found: Misfit, df: np.ndarray) -> np.ndarray:
-    """The log-likelihood. Sampling weights have none, and are scaled to their effective size."""
-    weighting, family = known(job.weighting), job.family
-    size, total, precise = (
-        weighting.effective_size,
-        weighting.sums.total,
-        weighting.kind == "precision",
-    )
-    if family.quadratic:  # at the most likely variance
-        variance = found.deviance / (size if precise else total)
-        return -size / 2 * (np.log(2 * np.pi * variance) + 1) + precise * weighting.sums.logs / 2
-    factor = scale(job, found, df) if family.has_scale else np.ones(1)
-    saturated = found.saturated
-    if family.has_scale or precise:
-        each = family.saturated_mean if precise else family.saturated
-        sums = (each(y.astype(float), w[:, None], factor).sum(0) for y, w in _targets(job))
-        saturated = _by_target(job, cluster.total(job.mesh, np.asarray(sum(sums))))
-    return (saturated - found.deviance / (2 * factor)) * (1 if precise else size / total)
+def maximum(data: Dataset, family: BaseFamily, misfit: Misfit, df: np.ndarray) -> np.ndarray:
+    """Return the log-likelihood. Sampling weights have none, and count by their effective size."""
+    weighting = known(data.weighting)
+    if family.quadratic:
+        return _gaussian_maximum(data, misfit)
+
+    are_precisions = weighting.kind == "precision"
+    phi = scale(data, misfit, df) if family.has_scale else np.ones(1)
+    saturated = misfit.saturated
+    if family.has_scale or are_precisions:
+        saturated = _saturated(data, family, phi, are_precisions)
+    log_likelihood = saturated - misfit.deviance / (2 * phi)
+    if are_precisions:
+        return log_likelihood
+    return log_likelihood * (weighting.effective_size / weighting.sums.total)
 
 
-def _targets(job: PreparedFit) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    return ((np.asarray(job.family.fitted_part(b.y)), b.weights) for b in job.source.batches())
+def _gaussian_maximum(data: Dataset, misfit: Misfit) -> np.ndarray:
+    """Return the normal log-likelihood at the most likely variance."""
+    weighting = known(data.weighting)
+    size = weighting.effective_size
+    are_precisions = weighting.kind == "precision"
+    variance = misfit.deviance / (size if are_precisions else weighting.sums.total)
+    log_likelihood = -size / 2 * (np.log(2 * np.pi * variance) + 1)
+    if are_precisions:  # Each row's variance is the common one over its weight.
+        return log_likelihood + weighting.sums.logs / 2
+    return log_likelihood
 
 
-def observations(job: PreparedFit) -> float:
-    """What BIC counts: the rows, or for survival the events."""
-    share = job.moments.mean[-1] if job.family.couples_rows else 1
-    return float(known(job.weighting).effective_size * share)
+def _saturated(
+    data: Dataset, family: BaseFamily, phi: np.ndarray, are_precisions: bool
+) -> np.ndarray:
+    """Return the saturated model's log-likelihood at this scale, from a pass over y."""
+    of_rows = family.saturated_mean if are_precisions else family.saturated
+    sums = []
+    for batch in data.batches():
+        y = np.asarray(family.fitted_part(batch.y), float)
+        sums.append(of_rows(y, batch.weights[:, None], phi).sum(0))
+    return _by_target(data, data.total(np.asarray(sum(sums))))
+
+
+def observations(data: Dataset) -> float:
+    """Return the sample size in BIC."""
+    share = data.family.informative_share(float(data.moments.mean[-1]))
+    return float(known(data.weighting).effective_size * share)

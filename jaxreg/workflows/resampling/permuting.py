@@ -1,51 +1,56 @@
-"""Refits with y shuffled against X. A row's weight and offset go with its y."""
+"""Refits with y shuffled against X, for a permutation test.
+
+A row's weight and offset go with its y. If the weights are all equal, X is the same in every draw,
+and many draws are fitted at once as the columns of one y.
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.inputs import Batch
+from jaxreg.data.sources import Source
 from jaxreg.paths.fits import Fits
-from jaxreg.workflows import dispersion
-from jaxreg.workflows.data.inputs import Batch
-from jaxreg.workflows.data.sources import Source
-from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.resampling.alone import Alone
+from jaxreg.workflows.holdout.fold_rows import refilled
+from jaxreg.workflows.resampling.draws import DrawFitter
 from jaxreg.workflows.resampling.scheme import Scheme
-from jaxreg.workflows.selection.folds import refilled
 
+# The draws that are fitted at once have a y, and a theta, of at most so many numbers (16 MB).
 _NUMBERS_AT_ONCE = 2**21
 
 
-def _shuffled(job: PreparedFit, batch: Batch, order: np.ndarray) -> PreparedFit:
-    offset = None if batch.offset is None else batch.offset[order]
-    source = Source.of(
-        batch._replace(y=batch.y[order], weights=batch.weights[order], offset=offset)
-    )
-    return replace(job, source=refilled(job, source, source)[0] if job.has_gaps else source)
+def refits(fitter: DrawFitter, scheme: Scheme, draws: int) -> Iterator[Fits]:
+    """Yield the fits of all the draws in order, a few at a time."""
+    data = fitter.full.data
+    spec = fitter.full.spec
+    rows = data.source.resident
+    assert rows is not None
 
-
-def _as_targets(job: PreparedFit, batch: Batch, orders: np.ndarray, lam: float) -> Fits:
-    """The draws are the columns of one y, and share all that is known of X."""
-    offset = None if batch.offset is None else batch.offset[orders.T, 0]
-    source = Source.of(batch._replace(y=batch.y[orders.T, 0], offset=offset))
-    many = replace(job, source=source, encoding=replace(job.encoding, columns=(len(orders),)))
-    return Fits._make(part.swapaxes(0, 1) for part in many.optima(np.array([[lam]])))
-
-
-def refits(job: PreparedFit, alone: Alone, scheme: Scheme, draws: int) -> Iterator[Fits]:
-    """A few draws at a time, in order."""
-    batch = job.source.resident
-    assert batch is not None
-    one_column = batch.y.shape[1] == 1 and not (
-        job.penalty.traits.joint or dispersion.was_estimated(job)
-    )
-    if one_column and np.ptp(batch.weights) == 0:
-        size = max(_NUMBERS_AT_ONCE // max(batch.X.shape), 1)
+    # A joint penalty would tie the draws together, and one parameter would serve them all.
+    are_separate = not (spec.penalty.traits.joint or spec.estimates_at_each_lam)
+    if rows.y.shape[1] == 1 and are_separate and np.ptp(rows.weights) == 0:
+        size = max(_NUMBERS_AT_ONCE // max(rows.X.shape), 1)
         for start in range(0, draws, size):
-            orders = np.array([scheme.order(at) for at in range(start, min(start + size, draws))])
-            yield _as_targets(job, batch, orders, alone.lam)
+            orders = [scheme.order(draw) for draw in range(start, min(start + size, draws))]
+            yield _as_targets(fitter, rows, np.array(orders))
     else:
         for draw in range(draws):
-            yield alone.fit(partial(_shuffled, job, batch, scheme.order(draw)), warm=False)
+            yield fitter.fit(_shuffled(data, rows, scheme.order(draw)), warm=False)
+
+
+def _shuffled(data: Dataset, rows: Batch, order: np.ndarray) -> Dataset:
+    offset = None if rows.offset is None else rows.offset[order]
+    source = Source.of(rows._replace(y=rows.y[order], weights=rows.weights[order], offset=offset))
+    if data.has_gaps:  # The weights have moved, and so have the means that fill the gaps.
+        source, _ = refilled(data, source, source)
+    return data.with_rows(source)
+
+
+def _as_targets(fitter: DrawFitter, rows: Batch, orders: np.ndarray) -> Fits:
+    """Fit each permutation as a target, and return the fits with the draws on their first axis."""
+    offset = None if rows.offset is None else rows.offset[orders.T, 0]
+    source = Source.of(rows._replace(y=rows.y[orders.T, 0], offset=offset))
+    data = fitter.full.data.with_rows(source, columns=(len(orders),))
+    fits = fitter.full.spec.optima(data, np.array([[fitter.lam]]))
+    return Fits._make(field.swapaxes(0, 1) for field in fits)

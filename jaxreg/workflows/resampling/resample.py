@@ -1,14 +1,20 @@
-"""`resample`."""
+"""`resample`: read the data, fit all the rows, refit each draw, and report those that failed."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from numbers import Integral
 
 import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
+from jaxreg.data import cluster, inputs, placement
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.devices import DeviceChoice
+from jaxreg.data.inputs import Features, PerRow, Targets
+from jaxreg.data.sources import Source, Stream
+from jaxreg.data.weighting import known
+from jaxreg.notices import warn
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.families.cox import strata_and_entries
 from jaxreg.objective.penalties import BasePenalty
@@ -18,22 +24,19 @@ from jaxreg.parameters import documented
 from jaxreg.paths.fits import Fits
 from jaxreg.paths.progress import uncounted
 from jaxreg.tables.text import listing
-from jaxreg.workflows.assessment.assess import assess
-from jaxreg.workflows.data import cluster, inputs, placement
-from jaxreg.workflows.data.devices import DeviceChoice
-from jaxreg.workflows.data.inputs import Features, PerRow, Targets
-from jaxreg.workflows.data.sources import Source, Stream
-from jaxreg.workflows.data.weighting import known
-from jaxreg.workflows.fit import as_model, as_path, at_one_lam
-from jaxreg.workflows.preparation import prepared
-from jaxreg.workflows.prepared import Options, PreparedFit
+from jaxreg.workflows.banded.spec import at_given_lam
+from jaxreg.workflows.options import Options
+from jaxreg.workflows.reading import read
+from jaxreg.workflows.reporting import as_model, as_path
 from jaxreg.workflows.resampling import limits, permuting, reweighting
-from jaxreg.workflows.resampling.alone import Alone
+from jaxreg.workflows.resampling.draws import DrawFitter
 from jaxreg.workflows.resampling.result import Resamples
 from jaxreg.workflows.resampling.scheme import METHODS, Scheme
-from jaxreg.workflows.results.outcomes import warn
+from jaxreg.workflows.solved import Solved, at_one_lam
+from jaxreg.workflows.spec import Spec
 
-_MOST_REPEATS = 10**9  # that NumPy can draw from without replacement
+# NumPy can draw without replacement from fewer repeats than this.
+_MOST_REPEATS = 10**9
 _CAUSES = {
     SEPARABLE: "separable",
     Status.ILL_POSED: "with collinear columns",
@@ -41,94 +44,6 @@ _CAUSES = {
     Status.DIVERGED: "not finite",
     Status.INVALID_INPUT: "with no fit",
 }
-
-
-def _check(X: Features, method: str, draws: int, seed: int, mesh: Mesh | None) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method must be 'bootstrap', 'subsample' or 'permute'; got {method!r}.")
-    for name, value, least in (("draws", draws, 1), ("seed", seed, 0)):
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}.")
-    if isinstance(X, Stream) or cluster.spans_processes(placement.as_mesh(mesh, X)):
-        raise ValueError(
-            "resample needs all the rows in one process, so it takes no Stream and no mesh across "
-            "machines. Pass an array, a frame or a sparse matrix."
-        )
-
-
-def _with_rows_repeated(job: PreparedFit) -> PreparedFit:
-    """A permutation gives each repeat of a row another y, so each must be a row."""
-    batch, repeats = job.source.resident, _repeats(job)
-    assert batch is not None and repeats is not None
-    shape, way_out = (int(repeats.sum()), job.encoding.features), "Use method='bootstrap'."
-    inputs.check_room(shape, 8, 4, way_out)
-    batch = batch.pick(np.arange(len(repeats)).repeat(repeats))
-    return replace(job, source=Source.of(batch._replace(weights=np.ones_like(batch.weights))))
-
-
-def _repeats(job: PreparedFit) -> np.ndarray | None:
-    """Frequency weights, unless all are 1."""
-    weighting = known(job.weighting)
-    if not weighting.repeats_rows or (job.source.weights == 1).all():
-        return None
-    if weighting.sums.fractional_weights or weighting.sums.total >= _MOST_REPEATS:
-        raise ValueError(
-            "To be resampled, frequency weights must be whole numbers that add up to under "
-            f"{_MOST_REPEATS:,}. Correct them, or pass another weight_kind."
-        )
-    return job.source.weights.astype(np.int64)
-
-
-def _scheme(job: PreparedFit, method: str, seed: int) -> Scheme:
-    batch = job.source.resident
-    assert batch is not None
-    if len(batch.y) < 2:
-        raise ValueError("resample needs 2 rows or more; there is 1 sample.")
-    group = None if job.groups is None else job.groups.of(batch)
-    if method == "permute" and group is None and job.options.strata is not None:
-        group = strata_and_entries(batch.y)[0].astype(int)
-    if method == "permute" and group is not None and group.max() + 1 == len(batch.y):
-        within = "strata" if job.groups is None else "groups"
-        raise ValueError(f"y is shuffled within {within}, and each has one row. Leave them out.")
-    repeats = _repeats(job) if group is None else None
-    return Scheme(
-        method=method, seed=int(seed), position=batch.position, group=group, repeats=repeats
-    )
-
-
-def _report(code: np.ndarray, causes: list[str]) -> None:
-    if code.any():
-        counts = ", ".join(
-            f"{n:,} {_CAUSES[c]}" for c, n in Counter(code[code > 0].tolist()).items()
-        )
-        warn(
-            f"{np.count_nonzero(code):,} of {len(code):,} draws failed ({counts}). They are left "
-            "out of the summaries; .status says which. "
-            + "".join(f"In one: {cause}. " for cause in causes[:1])
-            + "Raise lam, or merge rare classes and categories."
-        )
-
-
-def _report_unidentified(where: np.ndarray, names: list[str]) -> None:
-    if where.any():
-        columns = listing([names[j] for j in np.flatnonzero(where.any(0))], 8)
-        warn(
-            f"In {np.count_nonzero(where.any(1)):,} of {len(where):,} draws, some of the "
-            f"unpenalized column(s) {columns} are constant, and so have no estimate. Their "
-            "summaries use the other draws. Penalize them, or merge rare categories."
-        )
-
-
-def _units(job: PreparedFit) -> dict[str, np.ndarray]:
-    """Each feature by itself, but for the terms of a table that a penalty takes whole."""
-    schema, names, units = job.encoding.schema, job.encoding.names, {}
-    terms = {} if schema is None or job.penalty.traits.elastic else schema.features
-    left = np.ones(len(names), bool)
-    for term, features in terms.items():
-        first = np.isin(np.arange(len(names)), features[:1])
-        if len(features) and with_their_groups(job.penalty, first)[features].all():
-            units[term], left[features] = features, False
-    return units | {names[j]: np.array([j]) for j in np.flatnonzero(left)}
 
 
 @documented(
@@ -170,47 +85,152 @@ def resample(
     >>> resample(X, 3 * X[:, 0], lam=10, penalty="l1").selected.tolist()
     [1.0, 0.0]
     """
-    _check(X, method, draws, seed, mesh)
-    options = Options(
-        family=family, penalty=penalty, weights=weights, offset=offset, intercept=intercept,
-        standardize=standardize, dtype=dtype, mesh=mesh, tol=tol, max_steps=max_steps,
-        device=device, formula=formula, groups=groups, weight_kind=weight_kind,
-        exposure=exposure, strata=strata, entry=entry,
-    )  # fmt: skip
-    X = np.asarray(X) if isinstance(X, np.memmap) else X
-    with prepared(X, y, lam, options, many=False) as (job, grid, bar), uncounted() as count:
-        assert grid is not None
-        if grid.ndim > 1 or job.has_own_bands:
+    options = Options.of(locals())
+    _check_arguments(X, method, draws, seed, mesh)
+    if isinstance(X, np.memmap):  # The fit calls would stream it, and draws need it in memory.
+        X = np.asarray(X)
+
+    with read(X, y, lam, options, many=False) as (data, spec, lams, bar), uncounted() as count:
+        assert lams is not None
+        spec, lams = at_given_lam(data, spec, lams[0])
+        if lams.ndim > 1 or spec.differs_by_target:
             raise ValueError("resample takes the same lam for all targets. Resample each in turn.")
-        shape, bar.total = (job.targets * job.family.n_outputs, job.encoding.features + 1), draws
-        inputs.check_room((draws, *shape), 8, 3, way_out="Use fewer draws.")
-        if method == "permute" and _repeats(job) is not None:
-            job = _with_rows_repeated(job)
-        scheme, (job, regression, fits) = _scheme(job, method, seed), at_one_lam(job, grid)
-        model, alone = as_model(job, fits, grid), Alone(job=job, lam=grid[0], full=fits)
-        model._assessment = assess(job, model, fits, None, regression)
-        parts: Iterator[Fits] = (
-            permuting.refits(job, alone, scheme, draws)
-            if method == "permute"
-            else reweighting.refits(job, regression, alone, scheme, draws)
+        shape = (draws, data.targets * spec.family.n_outputs, data.features + 1)
+        inputs.check_room(shape, 8, 3, way_out="Use fewer draws.")
+        bar.total = draws
+
+        if method == "permute":
+            data = _with_rows_repeated(data)
+        scheme = _scheme(data, method, seed)
+        return _resampled(at_one_lam(data, spec, lams), scheme, draws, count)
+
+
+def _check_arguments(X: Features, method: str, draws: int, seed: int, mesh: Mesh | None) -> None:
+    if method not in METHODS:
+        raise ValueError(f"method must be 'bootstrap', 'subsample' or 'permute'; got {method!r}.")
+    for name, value, least in (("draws", draws, 1), ("seed", seed, 0)):
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+    if isinstance(X, Stream) or cluster.spans_processes(placement.as_mesh(mesh, X)):
+        raise ValueError(
+            "resample needs all the rows in one process, so it takes no Stream and no mesh across "
+            "machines. Pass an array, a frame or a sparse matrix."
         )
-        found, done = alone.failed(draws), 0
-        for part in parts:
-            found.mend(done + np.arange(len(part.code)), part)
-            done += len(part.code)
-            count(len(part.code))
-        _report(found.code.max(1), alone.causes)
-        unidentified = np.zeros((draws, job.encoding.features), bool)
-        if method != "permute":
-            unidentified = reweighting.unidentified(job, regression, grid[0], scheme, found)
-        _report_unidentified(unidentified, job.encoding.names)
-        path = as_path(job, found, grid.repeat(draws))
-        return Resamples(
-            theta=path.theta,
-            status=path.status,
-            model=model,
-            _scheme=scheme,
-            _units=_units(job),
-            _unidentified=unidentified,
-            _limits=limits.of_draws(job, fits, grid, scheme, failures=bool(found.code.any())),
+
+
+def _repeats(data: Dataset) -> np.ndarray | None:
+    """Return the weights as integers, if they count repeated rows and are not all 1."""
+    weighting = known(data.weighting)
+    if not weighting.repeats_rows or (data.source.weights == 1).all():
+        return None
+    if weighting.sums.fractional_weights or weighting.sums.total >= _MOST_REPEATS:
+        raise ValueError(
+            "To be resampled, frequency weights must be whole numbers that add up to under "
+            f"{_MOST_REPEATS:,}. Correct them, or pass another weight_kind."
         )
+    return data.source.weights.astype(np.int64)
+
+
+def _with_rows_repeated(data: Dataset) -> Dataset:
+    """A permutation gives each repeat of a row another y, so each repeat must be a row."""
+    repeats = _repeats(data)
+    if repeats is None:
+        return data
+    inputs.check_room((int(repeats.sum()), data.features), 8, 4, "Use method='bootstrap'.")
+    assert data.source.resident is not None
+    rows = data.source.resident.pick(np.arange(len(repeats)).repeat(repeats))
+    return data.with_rows(Source.of(rows._replace(weights=np.ones_like(rows.weights))))
+
+
+def _scheme(data: Dataset, method: str, seed: int) -> Scheme:
+    rows = data.source.resident
+    assert rows is not None
+    if len(rows.y) < 2:
+        raise ValueError("resample needs 2 rows or more; there is 1 sample.")
+
+    group = None if data.groups is None else data.groups.of(rows)
+    if method == "permute" and group is None and data.roles.strata:
+        group = strata_and_entries(rows.y)[0].astype(int)
+    if method == "permute" and group is not None and group.max() + 1 == len(rows.y):
+        within = "strata" if data.groups is None else "groups"
+        raise ValueError(f"y is shuffled within {within}, and each has one row. Leave them out.")
+
+    repeats = _repeats(data) if group is None else None
+    return Scheme(
+        method=method, seed=int(seed), position=rows.position, group=group, repeats=repeats
+    )
+
+
+def _resampled(full: Solved, scheme: Scheme, draws: int, count: Callable[[int], None]) -> Resamples:
+    """Refit each draw. `count` is told how many have just been fitted."""
+    data = full.data
+    model = as_model(full)
+    fitter = DrawFitter(full)
+    refits = permuting.refits if scheme.method == "permute" else reweighting.refits
+
+    fits = fitter.failed(draws)
+    done = 0
+    for part in refits(fitter, scheme, draws):
+        size = len(part.code)
+        fits.put(np.arange(done, done + size), part)
+        done += size
+        count(size)
+    _warn_of_failures(fits, fitter.causes)
+
+    unidentified = np.zeros((draws, data.features), bool)
+    if scheme.method != "permute":
+        unidentified = reweighting.unidentified(full, scheme, fits)
+    _warn_of_unidentified(unidentified, data.encoding.names)
+
+    path = as_path(data, full.spec, fits, full.lam.repeat(draws))
+    return Resamples(
+        theta=path.theta,
+        status=path.status,
+        model=model,
+        _scheme=scheme,
+        _units=_selection_units(data, full.spec),
+        _unidentified=unidentified,
+        _limits=limits.of_draws(full, scheme, some_failed=bool(fits.code.any())),
+    )
+
+
+def _warn_of_failures(fits: Fits, causes: list[str]) -> None:
+    codes = fits.code.max(1)
+    failed = codes[codes > 0].tolist()
+    if not failed:
+        return
+    counts = ", ".join(f"{count:,} {_CAUSES[code]}" for code, count in Counter(failed).items())
+    example = f"In one: {causes[0]}. " if causes else ""
+    warn(
+        f"{len(failed):,} of {len(codes):,} draws failed ({counts}). They are left out of the "
+        f"summaries; .status says which. {example}Raise lam, or merge rare classes and categories."
+    )
+
+
+def _warn_of_unidentified(unidentified: np.ndarray, names: list[str]) -> None:
+    if not unidentified.any():
+        return
+    columns = listing([names[j] for j in np.flatnonzero(unidentified.any(0))], 8)
+    warn(
+        f"In {np.count_nonzero(unidentified.any(1)):,} of {len(unidentified):,} draws, some of the "
+        f"unpenalized column(s) {columns} are constant, and so have no estimate. Their "
+        "summaries use the other draws. Penalize them, or merge rare categories."
+    )
+
+
+def _selection_units(data: Dataset, spec: Spec) -> dict[str, np.ndarray]:
+    """Return by name the sets of features that are selected together.
+
+    A term of a table is one set if a group penalty takes it whole. Any other feature is by itself.
+    """
+    schema = data.encoding.schema
+    names = data.encoding.names
+    terms = {} if schema is None or spec.penalty.traits.elastic else schema.features
+    units = {}
+    is_alone = np.ones(len(names), bool)
+    for term, features in terms.items():
+        is_first = np.isin(np.arange(len(names)), features[:1])
+        if len(features) and with_their_groups(spec.penalty, is_first)[features].all():
+            units[term] = features
+            is_alone[features] = False
+    return units | {names[j]: np.array([j]) for j in np.flatnonzero(is_alone)}

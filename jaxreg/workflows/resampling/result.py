@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxreg.model.assessment import Table, named_rows, tail, wald_columns
+from jaxreg.model.coefficients import Coefficients
+from jaxreg.model.model import Model
 from jaxreg.objective.notices import warn
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
 from jaxreg.plots import fits as plots
 from jaxreg.workflows.resampling.limits import PERCENTILES, Limits
 from jaxreg.workflows.resampling.scheme import Scheme
-from jaxreg.workflows.results.assessment import Table, named_rows, tail, wald_columns
-from jaxreg.workflows.results.coefficients import Coefficients
-from jaxreg.workflows.results.model import Model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.workflows.results.model import CrossValidation, Model
+from jaxreg.model.model import CrossValidation, Model
 
 
 def _picked(arrays: dict[int, np.ndarray], winners: np.ndarray, axis: int = -1) -> np.ndarray:

@@ -1,103 +1,151 @@
-"""The lam that the scores point to, and when to doubt it."""
+"""The lam that the held-out losses point to, and when the grid was too short to trust it.
+
+A loss has the shape (lams, 1 or targets), and less is better. It has a column for each target only
+if each chooses its own lam. A choice is an index into the lams for each column.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.data.dataset import Dataset
+from jaxreg.model.summary import scale_advice
+from jaxreg.notices import warn
 from jaxreg.objective.metrics import DEVIANCE, Metric, has_classes
 from jaxreg.wording import either, option
-from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.results.outcomes import warn
-from jaxreg.workflows.results.summary import scale_advice
+from jaxreg.workflows.spec import Spec
 
-_WORTHWHILE = 1e-4  # a gain in the score, as a share of it
+# Losses within this share of each other differ only by rounding, and count as a tie.
+_TIE = 1e-12
+# A smaller lam is worth trying only if it could lower the loss by this share.
+_WORTHWHILE_GAIN = 1e-4
+# If the standardized slopes are smaller than this, the fit is the null model in effect, and a
+# larger lam would not change it.
+_NEGLIGIBLE_SLOPES = 2e-3
+# If the two smallest lams are further apart than this factor, their slope predicts nothing.
+_COARSE_GRID = 10
 
 
-def choices(lams: np.ndarray, loss: np.ndarray, se: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each column, the index of the best lam, and of the largest within one se of it."""
-    if not np.isfinite(loss).any(0).all():
+class Choices(NamedTuple):
+    best: np.ndarray  # The lam of least loss.
+    simple: np.ndarray  # The largest lam whose loss is within one standard error of that.
+
+    def by_rule(self, rule: str) -> np.ndarray:
+        return self.best if rule == "min" else self.simple
+
+
+def choices(lams: np.ndarray, loss: np.ndarray, se: np.ndarray) -> Choices:
+    """Return both choices for each column. Ties go to the larger lam, whose model is simpler."""
+    is_finite = np.isfinite(loss)
+    if not is_finite.any(0).all():
         raise ValueError(
             "No lam has a finite held-out score. If the folds' fits did not converge, raise the "
             f"lams or {option('max_steps')}. Otherwise check the metric; with "
             f"{option('cv', 'loo')}, use a number of folds instead."
         )
-    order, column = np.argsort(-lams, kind="stable"), np.arange(loss.shape[1])
-    loss, se = np.where(np.isfinite(loss), loss, np.inf)[order], np.nan_to_num(se)[order]
+    # In falling order of lam, `argmax` of a mask finds the largest lam that meets a condition.
+    falling = np.argsort(-lams, kind="stable")
+    loss = np.where(is_finite, loss, np.inf)[falling]
+    se = np.nan_to_num(se)[falling]
+
     least = loss.min(0)
-    best = (loss <= least + 1e-12 * abs(least)).argmax(0)  # ties go to the simpler model
-    return order[best], order[(loss <= loss[best, column] + se[best, column]).argmax(0)]
+    best = (loss <= least + _TIE * abs(least)).argmax(0)
+    columns = np.arange(loss.shape[1])
+    limit = loss[best, columns] + se[best, columns]
+    simple = (loss <= limit).argmax(0)
+    return Choices(best=falling[best], simple=falling[simple])
 
 
-def _classes_lie_apart(job: PreparedFit, metric: Metric, loss: np.ndarray) -> np.ndarray:
+def check_scored(lams: np.ndarray, unscored: np.ndarray, best: np.ndarray) -> None:
+    """Refuse a best lam if the next smaller one, which might be better, has no score."""
+    rising = np.argsort(lams)
+    rank_of_best = np.argsort(rising)[best]
+    next_smaller = rising[(rank_of_best - 1).clip(0)]
+    if unscored[next_smaller].any():
+        raise ValueError(
+            f"At lams up to {lams[unscored].max():.3g}, too many rows have a leverage near 1 for "
+            f"{option('cv', 'loo')}, and the best lam may be among them. Use a number of folds."
+        )
+
+
+def _classes_lie_apart(data: Dataset, metric: Metric, loss: np.ndarray) -> np.ndarray:
     """Whether the mean deviance of the m held-out rows is under 2 log(m) / m.
 
     That is what one row would add if its class were given the probability 1 / m. A smaller lam
     would only make the model surer, and m rows cannot show that it should be.
     """
-    rows = float(max(job.moments.n_rows, job.moments.weight))
-    applies = has_classes(job.family) and metric is DEVIANCE
+    rows = float(max(data.moments.n_rows, data.moments.weight))
+    applies = has_classes(data.family) and metric is DEVIANCE
     return np.asarray(applies & (rows * loss < 2 * np.log(rows)))
 
 
-def _gains_below(
-    job: PreparedFit, metric: Metric, lams: np.ndarray, loss: np.ndarray
-) -> np.ndarray:
-    """The score is smooth in lam near 0, so its last slope says what going on to 0 could gain."""
-    grid, first = np.unique(lams, return_index=True)
-    low, next_ = loss[first[0]], loss[first[1]]
-    # A classifier's scores are of the order of 1 at most, and may fall towards 0 for ever.
-    size = np.maximum(abs(low), 1 if has_classes(job.family) else 0)
-    gain = (next_ - low) * grid[0] / (grid[1] - grid[0])
-    return (gain > _WORTHWHILE * size) & ~_classes_lie_apart(job, metric, low)
+def _gains_below(data: Dataset, metric: Metric, lams: np.ndarray, loss: np.ndarray) -> np.ndarray:
+    """Return for each column whether a lam below the grid could lower the loss by much.
+
+    The loss is smooth in lam near 0, so the line through its last two points says what it is at 0.
+    """
+    grid, index = np.unique(lams, return_index=True)
+    at_smallest = loss[index[0]]
+    at_next = loss[index[1]]
+    gain = (at_next - at_smallest) * grid[0] / (grid[1] - grid[0])
+    # A classifier's loss may fall towards 0 for ever, so its gain is measured against 1 at least.
+    size = np.maximum(abs(at_smallest), 1 if has_classes(data.family) else 0)
+    return (gain > _WORTHWHILE_GAIN * size) & ~_classes_lie_apart(data, metric, at_smallest)
 
 
-def still_falls(job: PreparedFit, metric: Metric, lams: np.ndarray, loss: np.ndarray) -> bool:
-    """Whether some target's score is best at the smallest lam, and could gain from a smaller."""
+def still_falls(data: Dataset, metric: Metric, lams: np.ndarray, loss: np.ndarray) -> bool:
+    """Whether some column's loss is least at the smallest lam, and could gain from a smaller."""
     best = np.where(np.isfinite(loss), loss, np.inf).argmin(0)
-    return bool(((lams[best] == lams.min()) & _gains_below(job, metric, lams, loss)).any())
+    is_at_smallest = lams[best] == lams.min()
+    return bool((is_at_smallest & _gains_below(data, metric, lams, loss)).any())
+
+
+def _can_shrink(data: Dataset, spec: Spec, theta: np.ndarray, columns: int) -> np.ndarray:
+    """Return for each column of the loss whether a larger lam could still change this fit."""
+    limit = spec.penalty.clip(0 * data.sd)  # Bounds may keep a coefficient from reaching 0.
+    slopes = (theta[:, 1:] - limit) * data.sd * spec.penalty.penalized
+    unit = data.moments.variance[data.features :] ** 0.5 if spec.family.shift_invariant else 1
+    is_large = np.linalg.norm(slopes, axis=1) > _NEGLIGIBLE_SLOPES * unit
+    return is_large.reshape(columns, -1).any(1)
 
 
 def warn_at_edge(
-    job: PreparedFit,
+    data: Dataset,
+    spec: Spec,
     metric: Metric,
     lams: np.ndarray,
-    chosen: list[np.ndarray],
-    theta: np.ndarray,
     loss: np.ndarray,
-    targets: np.ndarray | bool,
+    best: np.ndarray,
+    chosen: np.ndarray,
+    theta: np.ndarray,
+    counts: np.ndarray | bool,
 ) -> None:
-    """`chosen` holds each target's best lam and the lam used; `theta` is the fit at the latter.
+    """Warn if a lam beyond either end of the grid might do better.
 
-    Only the `targets` that are marked count.
+    `theta` is the fit at the `chosen` lams. Only the columns that `counts` marks are looked at.
     """
     grid = np.unique(lams)
     if len(grid) < 2:
         return
-    penalized = job.penalty.penalized
-    movable = (theta[:, 1:] - job.penalty.clip(0 * job.sd)) * job.sd * penalized
-    unit = job.moments.variance[len(penalized) :] ** 0.5 if job.family.shift_invariant else 1
-    shrinks = (np.linalg.norm(movable, axis=1) > 2e-3 * unit).reshape(len(chosen[0]), -1).any(1)
-    gains = _gains_below(job, metric, lams, loss) | (grid[1] > 10 * grid[0] > 0)
-    advice = scale_advice(job.sd[penalized]) if job.options.standardize is False else ""
-    for side, at_edge, cure in (
-        ("largest", (chosen[1] == grid[-1]) & shrinks & targets, "larger"),
-        ("smallest", (chosen[0] == grid[0]) & gains & targets, "smaller"),
-    ):
-        if at_edge.any():
-            many = f" for {at_edge.sum():,} of {len(at_edge):,} targets" * (len(at_edge) > 1)
-            warn(
-                f"The choice of lam{many} lies at the edge of the grid: it is the {side} of lams, "
-                f"{grid[-1 if side == 'largest' else 0]:.3g}. "
-                + either(f"Pass {cure} lams: they may do better.", f"A {cure} --lam may do better.")
-                + f" {advice}".rstrip()
-            )
+    advice = scale_advice(data.sd[spec.penalty.penalized]) if spec.standardize is False else ""
+
+    wants_larger = (lams[chosen] == grid[-1]) & _can_shrink(data, spec, theta, len(chosen))
+    _warn(wants_larger & counts, "largest", grid[-1], "larger", advice)
+
+    is_coarse = grid[1] > _COARSE_GRID * grid[0] > 0
+    wants_smaller = (lams[best] == grid[0]) & (_gains_below(data, metric, lams, loss) | is_coarse)
+    _warn(wants_smaller & counts, "smallest", grid[0], "smaller", advice)
 
 
-def check_scored(lams: np.ndarray, unscored: np.ndarray, best: np.ndarray) -> None:
-    """Refuse a best lam whose neighbour, which might be better, has no leave-one-out score."""
-    order = np.argsort(lams)
-    place, unscored = np.argsort(order)[best], unscored[order]
-    if unscored[(place - 1).clip(0)].any():
-        raise ValueError(
-            f"At lams up to {lams[order][unscored].max():.3g}, too many rows have a leverage near "
-            f"1 for {option('cv', 'loo')}, and the best lam may be among them. Use a number of "
-            "folds."
-        )
+def _warn(at_edge: np.ndarray, edge: str, lam: float, direction: str, advice: str) -> None:
+    if not at_edge.any():
+        return
+    targets = f" for {at_edge.sum():,} of {len(at_edge):,} targets" if len(at_edge) > 1 else ""
+    cure = either(
+        f"Pass {direction} lams: they may do better.", f"A {direction} --lam may do better."
+    )
+    message = (
+        f"The choice of lam{targets} lies at the edge of the grid: it is the {edge} of lams, "
+        f"{lam:.3g}. {cure} {advice}"
+    )
+    warn(message.rstrip())

@@ -1,199 +1,150 @@
-"""Each row's prediction at the chosen lam, from a fit that did not see it."""
+"""Each row's prediction at the chosen lam, from the fit that did not see it.
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+While the folds are scored, their predictions at all the lams are too many to keep. So once a lam is
+chosen, `predict` makes one more pass, with the folds' own fits. Its result serves both
+`model.cv.predictions` and the residuals behind `model.interval`.
+
+`chosen` always holds indices into `trial.lams`: one for all the targets, or one for each.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.design.predictor import predictor
-from jaxreg.linalg.arrays import Array
-from jaxreg.objective.metrics import DEVIANCE
+from jaxreg.data import placement
+from jaxreg.data.dataset import Dataset
+from jaxreg.data.inputs import Batch
+from jaxreg.data.sources import Source, rows_given
 from jaxreg.paths import relaxed
-from jaxreg.workflows.data import placement
-from jaxreg.workflows.data.inputs import Batch
-from jaxreg.workflows.data.sources import Source, rows_given
-from jaxreg.workflows.prepared import PreparedFit
-from jaxreg.workflows.selection import folds, leave_one_out, relearning
-from jaxreg.workflows.selection.row_sample import KeptRows
-from jaxreg.workflows.selection.scores import Score, Scorer
-from jaxreg.workflows.selection.splits import Pairs, Partition
-from jaxreg.workflows.selection.trials import Trial, Validation
-
-# It marks the rows of a batch that are to be kept.
-RowFilter: TypeAlias = Callable[[Batch], np.ndarray]
+from jaxreg.paths.progress import uncounted
+from jaxreg.workflows.holdout import leave_one_out, predictions, relearning
+from jaxreg.workflows.holdout.fold_rows import folds_share_x, sides
+from jaxreg.workflows.holdout.fold_score import FoldScore
+from jaxreg.workflows.holdout.predictions import Predictions
+from jaxreg.workflows.holdout.row_sample import is_sampled
+from jaxreg.workflows.holdout.splits import side
+from jaxreg.workflows.selection.trials import Trial
 
 
-class Piece(NamedTuple):
-    """Some held-out rows, with the fit that did not see them."""
+class OutOfFold(NamedTuple):
+    """The held-out rows of this process, once for each fold that holds them out."""
 
-    position: np.ndarray
-    eta: np.ndarray  # (rows, targets or classes), with any offset
-    y: np.ndarray
-    weights: np.ndarray  # times how often the fold holds out each row
-    fold: int | None = None  # None under leave-one-out
-    theta: np.ndarray | None = None  # None there too, and if the fold has a basis of its own
+    parts: list[Predictions]
+    # The mean of the folds' fits. It is None if there are no folds, or each has its own features.
+    mean_theta: np.ndarray | None
+
+    def in_order(self) -> Predictions:
+        return Predictions.in_order(self.parts)
+
+    def sample(self, share: float) -> "OutOfFold":
+        """Return the rows that `predict` would have given for this share."""
+        parts = [part.pick(is_sampled(part.position, share)) for part in self.parts]
+        return self._replace(parts=parts)
 
 
-def _every_row(batch: Batch) -> np.ndarray:
-    return np.ones(len(batch.y), bool)
+def predict(trial: Trial, chosen: np.ndarray, share: float | None = None) -> OutOfFold:
+    """Predict every held-out row, or an even sample of that share of them.
+
+    A sample of a stream comes from the rows that the folds kept, so the stream is not read again.
+    """
+    data = trial.data
+    is_wanted = partial(is_sampled, share=1.0 if share is None else share)
+    if trial.validation.splits is None:
+        lams = trial.lams[chosen]
+        parts = leave_one_out.predictions(data, trial.spec, trial.validation, lams, is_wanted)
+        return OutOfFold(parts, mean_theta=None)
+
+    thetas = {score.fold: _fold_fit(trial, chosen, score) for score in trial.by_fold}
+    parts = []
+    for fold, batch in _held_out_rows(trial, list(thetas), from_kept=share is not None):
+        rows = Source.of(batch.scaled_by(is_wanted(batch.position)))
+        size = placement.block_rows(data.features + 1, rows)
+        parts += predictions.predict(thetas[fold], rows, size)
+
+    if relearning.learns_from_rows(data):
+        return OutOfFold(parts, mean_theta=None)
+    return OutOfFold(parts, mean_theta=np.asarray(sum(thetas.values())) / len(thetas))
 
 
-def refit(
-    validation: Validation, job: PreparedFit, trained: PreparedFit, lams: np.ndarray, blend: float,
-    warm_start: np.ndarray | None = None,
-) -> np.ndarray:  # fmt: skip
-    """A fold's theta, (targets or classes, n + 1). Its status was reported with its score."""
-    share = trained.moments.weight / job.moments.weight if validation.scale_lam else 1
-    theta = trained.optima(lams[None] * share, warm_start=warm_start).theta
-    if blend < 1:
-        theta = blend * theta + (1 - blend) * relaxed.refits(trained.regression(), theta)
-    if job.family.couples_rows:  # risks are relative to the training means
-        theta[..., 0] = -theta[..., 1:] @ trained.moments.mean[: job.encoding.features]
-    return theta[0]
+def means(trial: Trial, held_out: OutOfFold) -> np.ndarray:
+    """Return `model.cv.predictions`, with a row for each row of the input.
+
+    A row that is never held out has NaN, and one that is held out often has its mean prediction.
+    """
+    held = held_out.in_order()
+    rows = rows_given(trial.data.given.X)
+    sums = np.zeros((rows, held.eta.shape[1]))
+    np.add.at(sums, held.position, trial.spec.family.mean(held.eta))
+    times_held_out = np.bincount(held.position, minlength=rows)
+    return (sums / times_held_out[:, None]).reshape(rows, *trial.data.encoding.columns)
+
+
+def _held_out_rows(trial: Trial, folds: list[int], from_kept: bool) -> Iterator[tuple[int, Batch]]:
+    """Yield each fold's number with batches in which only its held-out rows have weight."""
+    data = trial.data
+    validation = trial.validation
+    assert validation.splits is not None
+    if not folds_share_x(data):
+        for fold in folds:
+            _, test = sides(data, validation, fold)
+            for batch in test.batches():
+                yield fold, batch
+        return
+
+    # Folds that share X also share one pass over it.
+    if from_kept and validation.kept_rows is not None:
+        labelled = validation.kept_rows.held_out()
+    else:
+        labelled = validation.splits.held_out(data.batches())
+    for batch, times_held_out in labelled:
+        for fold in folds:
+            yield fold, batch.scaled_by(times_held_out(fold))
+
+
+def _fold_fit(trial: Trial, chosen: np.ndarray, score: FoldScore) -> np.ndarray:
+    """Return a fold's theta as it was scored, or fit it again if that was not kept."""
+    theta = score.fit_at(chosen)
+    if theta is not None:
+        return theta
+    train, _ = sides(trial.data, trial.validation, score.fold)
+    moments = None if trial.fold_moments is None else trial.fold_moments.training(score.fold)
+    training = trial.data.reweighted(train, moments)
+    return _refit(trial, chosen, training, _warm_start(trial, chosen))
 
 
 def _warm_start(trial: Trial, chosen: np.ndarray) -> np.ndarray | None:
-    """The fit to all the rows, where a fold's fit lies near it and does not depend on its start."""
-    job = trial.job
-    if trial.fits is None or not job.penalty.traits.convex or relearning.learns_from_rows(job):
+    """Return the fit to all the rows, if a fold's fit is near it and does not depend on a start."""
+    fits = trial.fits
+    if fits is None or fits.code[chosen].any():
         return None
-    if trial.fits.code[chosen].any():
+    if not trial.spec.penalty.traits.convex or relearning.learns_from_rows(trial.data):
         return None
-    return trial.fits.theta[chosen, np.arange(trial.fits.theta.shape[1])][None]
+    return fits.theta[chosen, np.arange(fits.theta.shape[1])][None]
 
 
-def _fold_fit(validation: Validation, trial: Trial, chosen: np.ndarray, score: Score) -> np.ndarray:
-    """A fold's theta: as it was scored, if that was kept."""
-    if score.has_fits:
-        return score.fit_at(chosen)
-    assert validation.splits is not None
-    train, _ = folds.sides(trial.job, validation.splits, score.fold)
-    moments = None if trial.parts is None else folds.moments_without(trial.parts, score.fold)
-    trained = trial.job.reweighted(train, moments)
-    start = _warm_start(trial, chosen)
-    return refit(validation, trial.job, trained, trial.lams[chosen], trial.blend, start)
+def _refit(
+    trial: Trial, chosen: np.ndarray, training: Dataset, warm_start: np.ndarray | None = None
+) -> np.ndarray:
+    """Return theta, (targets or classes, n + 1). Its status was reported when it was scored."""
+    spec = trial.spec.for_scoring()
+    lams = trial.lams[chosen][None] * trial.validation.share_of_lam(training, trial.data)
+    theta = spec.optima(training, lams, warm_start=warm_start).theta
+    if trial.blend < 1:
+        unpenalized = relaxed.refits(spec.regression(training), theta)
+        theta = trial.blend * theta + (1 - trial.blend) * unpenalized
+    return spec.family.centred(theta[0], training.x_mean)
 
 
-def _held_rows(
-    job: PreparedFit, splits: Partition | Pairs, scored: list[int], kept: KeptRows | None
-) -> Iterator[tuple[int, Batch]]:
-    """Batches in which a fold's held-out rows have weight. Folds that share X share one pass."""
-    if folds.shares_x(job):
-        rows = splits.held_out(job.source.batches()) if kept is None else kept.held_out()
-        for batch, counts in rows:
-            for fold in scored:
-                yield fold, batch._replace(weights=batch.weights * counts(fold))
-        return
-    for fold in scored:
-        _, test = folds.sides(job, splits, fold)
-        for batch in test.batches():
-            yield fold, batch
-
-
-def _by_folds(
-    validation: Validation,
-    trial: Trial,
-    chosen: np.ndarray,
-    wanted: RowFilter,
-    kept: KeptRows | None,
-) -> Iterator[Piece]:
-    assert validation.splits is not None
-    job = trial.job
-    thetas = {score.fold: _fold_fit(validation, trial, chosen, score) for score in trial.by_fold}
-    has_own_basis = relearning.learns_from_rows(job)
-    for fold, whole in _held_rows(job, validation.splits, list(thetas), kept):
-        rows = Source.of(whole._replace(weights=whole.weights * wanted(whole)))
-        for batch in placement.blocks(rows, placement.block_rows(job.encoding.features + 1, rows)):
-            eta = np.asarray(predictor(batch.X, thetas[fold]))
-            yield Piece(
-                position=batch.position,
-                eta=eta if batch.offset is None else eta + batch.offset,
-                y=batch.y,
-                weights=batch.weights,
-                fold=fold,
-                theta=None if has_own_basis else thetas[fold],
-            )
-
-
-@dataclass
-class _Record:
-    """What a leave-one-out pass is to keep, and has kept."""
-
-    places: np.ndarray  # of each target's lam, among those that are scored together
-    wanted: RowFilter
-    found: list[list[Piece]]  # for all the targets together, or for each in turn
-
-
-class _Recorder(Scorer):
-    """Keeps the predictors that it is to score. Each blank is the next target's."""
-
-    def __init__(self, job: PreparedFit, record: _Record) -> None:
-        super().__init__(DEVIANCE, job.family, job.mesh)
-        self.job, self.record, self.own = job, record, list[Piece]()
-        record.found.append(self.own)
-
-    def blank(self) -> Scorer:
-        return _Recorder(self.job, self.record)
-
-    def add_rows(self, eta: Array, y: np.ndarray, batch: Batch) -> None:
-        eta, rows = np.asarray(eta), self.record.wanted(batch)
-        eta = eta[:, 0] if eta.shape[1] == 1 else eta[:, self.record.places, np.arange(y.shape[1])]
-        super().add_rows(eta[:, None], y, batch)
-        self.own.append(
-            Piece(
-                position=batch.position[rows], eta=eta[rows], y=y[rows], weights=batch.weights[rows]
-            )
-        )
-
-
-def in_order(pieces: Iterable[Piece]) -> Piece:
-    """As one piece, whose rows are in the order of the input."""
-    parts = [(piece.position, piece.eta, piece.y, piece.weights) for piece in pieces]
-    position, eta, y, weights = map(np.concatenate, zip(*parts, strict=True))
-    order = position.argsort(kind="stable")
-    return Piece(position=position[order], eta=eta[order], y=y[order], weights=weights[order])
-
-
-def _left_out(job: PreparedFit, lams: np.ndarray, wanted: RowFilter) -> list[Piece]:
-    """The wanted rows at each target's lam. A ridge gets all its lams from one factorization."""
-    distinct, places = np.unique(lams, return_inverse=True)
-    together, found = leave_one_out.is_in_closed_form(job), list[Piece]()
-    for own in [distinct] if together else distinct[:, None]:
-        record = _Record(places=places, wanted=wanted, found=[])
-        leave_one_out.left_out_scores(job, own, None, _Recorder(job, record))
-        if not (targets := [in_order(pieces) for pieces in record.found if pieces]):
-            return []
-        eta, y = (np.hstack([getattr(each, name) for each in targets]) for name in ("eta", "y"))
-        eta = np.where(np.isin(lams, own), eta, found[0].eta if found else 0)
-        found = [targets[0]._replace(eta=eta, y=y)]
-    return found
-
-
-def held_out(
-    validation: Validation,
-    trial: Trial,
-    chosen: np.ndarray,
-    wanted: RowFilter = _every_row,
-    kept: KeptRows | None = None,
-) -> Iterator[Piece]:
-    """The wanted rows of this process, once for each fold that holds them out.
-
-    `chosen` holds the place in `trial.lams` of one lam for all the targets, or of one for each.
-    Any `kept` rows stand in for those of a stream, which is then not read again.
-    """
-    if validation.splits is None:
-        yield from _left_out(trial.job, trial.lams[chosen], wanted)
-    else:
-        yield from _by_folds(validation, trial, chosen, wanted, kept)
-
-
-def predictions(validation: Validation, trial: Trial, chosen: np.ndarray) -> np.ndarray:
-    """NaN for a row that is never held out, and the mean for one that is held out often."""
-    job = trial.job
-    held = in_order(held_out(validation, trial, chosen))
-    rows = rows_given(job.given[0])
-    sums = np.zeros((rows, held.eta.shape[1]))
-    np.add.at(sums, held.position, job.family.mean(held.eta))
-    means = sums / np.bincount(held.position, minlength=rows)[:, None]
-    return means.reshape(rows, *job.encoding.columns)
+def mean_refit(trial: Trial, chosen: np.ndarray) -> np.ndarray:
+    """Return the mean of the folds' fits on the model's features, where each fold made its own."""
+    data = trial.data
+    splits = trial.validation.splits
+    assert splits is not None
+    thetas = []
+    for score in trial.by_fold:
+        training = data.reweighted(side(data.source, splits, score.fold, train=True))
+        with uncounted():
+            thetas.append(_refit(trial, chosen, training))
+    return np.asarray(np.mean(thetas, 0))

@@ -1,0 +1,1 @@
+"""What `metric=` may be, and the value of a metric on a set of predictions."""
