@@ -1,28 +1,34 @@
-"""Warnings that point at the user's own line."""
+"""Warnings that point at the user's line of code, however deep in the package they are issued."""
 
 import pathlib
 import sys
 import warnings
 from types import FrameType
 
-_PACKAGE = str(pathlib.Path(__file__).parents[1])
-
-
-def users_frame() -> tuple[FrameType, int]:
-    """The nearest caller outside the package, and how far it is above this one's."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and _is_ours(frame):
-        frame, level = frame.f_back, level + 1
-    return frame, level
-
-
-def _is_ours(frame: FrameType) -> bool:
-    """The fit calls enter their context managers through contextlib."""
-    return (
-        frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__") == "contextlib"
-    )
+_PACKAGE_FOLDER = str(pathlib.Path(__file__).parents[1])
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    warnings.warn(message, category, stacklevel=users_frame()[1])
+    """Issue a warning as if from the line at which the user called the package."""
+    _, level = users_frame()
+    warnings.warn(message, category, stacklevel=level)
+
+
+def users_frame() -> tuple[FrameType, int]:
+    """Return the nearest stack frame outside the package, and its level.
+
+    The level is counted as `stacklevel` is in `warnings.warn`: the caller of this function is 1.
+    """
+    frame = sys._getframe(1)
+    level = 1
+    while frame.f_back is not None and _is_internal(frame):
+        frame = frame.f_back
+        level += 1
+    return frame, level
+
+
+def _is_internal(frame: FrameType) -> bool:
+    if frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        return True
+    # The fit calls enter context managers, which puts contextlib between the package's frames.
+    return frame.f_globals.get("__name__") == "contextlib"

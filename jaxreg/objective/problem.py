@@ -1,8 +1,18 @@
-"""The arguments that all pure functions share, with their shapes checked."""
+"""`Problem`, the checked arguments that all the pure functions share, and the checks themselves.
+
+The pure functions (`cost`, `solve`, `gradient_descent` and the like) work under `jit`, `vmap` and
+`grad`, where shapes are known but values are not. So `make_problem` raises an error for a wrong
+shape, whereas a wrong value only makes `Problem.valid` false, and the caller then returns NaN or
+the status INVALID_INPUT.
+
+X has m rows and n columns. The user's theta has shape (n + 1,) or (n + 1, targets or classes).
+Inside the package it is transposed, and always has shape (targets or classes, n + 1). Its first
+entry is the intercept, and the other n are called the slopes.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,30 +26,34 @@ from jaxreg.linalg.meshes import on_explicit_mesh, replicated
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily, as_family, family_name
-from jaxreg.objective.penalties import Banded, BasePenalty, PenaltyTerm, as_penalty
-from jaxreg.objective.penalties.banded import lam_layout
-from jaxreg.objective.penalties.grouping import Grouping
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm, as_penalty
+from jaxreg.objective.penalties.banded import lam_layout, ridge_for_group_lams
 
 A = TypeVar("A", bound=Array)
 
-# A softmax rounds its exponentials, their sum and their ratios. Taken from logs, it is rougher.
-_SOFTMAX_ROUNDINGS = 4
+# Class probabilities that miss a sum of 1 by up to this many eps are taken to be rounded. A softmax
+# rounds its exponentials, their sum and their ratios, and is rougher still if taken from logs.
+_SOFTMAX_ERROR_IN_EPS = 4
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
-    """All of J but theta and lam. Inside, theta has shape (targets or classes, n + 1)."""
+    """Everything that J depends on, except theta and lam. It is a pytree."""
 
-    rows: DeviceRows
+    rows: DeviceRows  # X, y, the weights and the offset, with y and the offset as 2-D arrays
     family: BaseFamily
     penalty: PenaltyTerm  # on the n slopes
-    bands: Array | None  # under `Banded`, each slope's group
+    # For a penalty with a lam for each group, the group number of each slope and the number of
+    # groups. For any other penalty, None and 1.
+    bands: Array | None
     groups: int = field(metadata={"static": True})
     intercept: bool = field(metadata={"static": True})
-    output_shape: tuple[int, ...] = field(metadata={"static": True})  # () for a 1-D y
-    weighted: bool = field(metadata={"static": True})  # if not, every weight is 1
-    # Whether the penalty has yet to be scaled; see `column_scales.py`.
+    # The shape of the user's theta after its first axis: (), (targets,) or (classes,).
+    output_shape: tuple[int, ...] = field(metadata={"static": True})
+    # Whether the user gave weights. If not, they are all 1.
+    weighted: bool = field(metadata={"static": True})
+    # Whether `standardize=True` has yet to be carried out, by `column_scales.py`.
     standardize: bool = field(metadata={"static": True})
 
     @property
@@ -48,235 +62,135 @@ class Problem:
 
     @property
     def target_shape(self) -> tuple[int, ...]:
-        """That of the separate fits. Classes are one fit, as are targets that a penalty joins."""
-        return () if self.family.n_outputs > 1 or self.penalty.traits.joint else self.output_shape
+        """(targets,) if each column of y is a separate fit, and () if there is only one fit.
+
+        The classes of a multinomial are one fit, and so are targets that the penalty ties together.
+        """
+        if self.family.n_outputs > 1 or self.penalty.traits.joint:
+            return ()
+        return self.output_shape
 
     @property
     def masked_penalty(self) -> PenaltyTerm:
-        """The penalty on all n + 1 coefficients, with the mask [0, factor_1, ..., factor_n]."""
+        """The penalty on all n + 1 coefficients, with a factor of 0 for the intercept."""
         return self.penalty.with_intercept()
 
     def hold_intercept(self, theta: Array) -> Array:
-        """theta, with theta_0 at 0 if there is no intercept."""
-        return theta if self.intercept else jnp.where(jnp.arange(theta.shape[-1]) > 0, theta, 0)
+        """Return theta, with theta_0 set to 0 if the problem has no intercept."""
+        if self.intercept:
+            return theta
+        is_slope = jnp.arange(theta.shape[-1]) > 0
+        return jnp.where(is_slope, theta, 0)
+
+    def to_user_layout(self, theta: Array) -> jax.Array:
+        """Convert (..., targets, n + 1) to the user's (..., n + 1, targets) or (..., n + 1)."""
+        if self.output_shape:
+            return jnp.swapaxes(theta, -1, -2)
+        return jnp.squeeze(theta, -2)
+
+    def for_target(self, target: Array) -> "Problem":
+        """Return the problem of one column of y. The column number may be traced."""
+
+        def column(values: Array) -> Array:
+            is_shared = values.shape[1] == 1
+            return values if is_shared else values[:, target, None]
+
+        y, offset = jax.tree.map(column, (self.rows.y, self.rows.offset))
+        return replace(self, rows=self.rows._replace(y=y, offset=offset), output_shape=())
+
+    def valid(self) -> Array:
+        """Return whether the targets, offsets, weights and penalty all hold allowed values."""
+        weights = self.rows.weights
+        offset = self.rows.offset
+        y_is_valid = self.family.allows(self.rows.y)
+        offset_is_valid = True if offset is None else jnp.isfinite(offset)
+        cell_is_valid = y_is_valid & offset_is_valid
+        if not self.weighted:
+            return cell_is_valid.all() & self.penalty.valid()
+
+        row_is_valid = cell_is_valid.all(1) | (weights == 0)
+        row_is_valid = row_is_valid & (weights >= 0) & (weights < np.inf)
+        return row_is_valid.all() & (weights.max() > 0) & self.penalty.valid()
 
     def folded(self) -> "Problem":
-        """With default weights as a constant, which XLA drops from the products."""
+        """Return the problem with default weights replaced by a constant array of ones.
+
+        Called inside a compiled function, this lets XLA drop the multiplications by the weights.
+        """
         if self.weighted:
             return self
-        return replace(self, rows=self.rows._replace(weights=jnp.ones_like(self.rows.weights)))
+        ones = jnp.ones_like(self.rows.weights)
+        return replace(self, rows=self.rows._replace(weights=ones))
 
     def without_junk(self) -> "Problem":
-        """With 0 in place of NaN and the like, which a row of weight 0 may hold.
+        """Return the problem with 0 in place of the junk (see `zero_junk`) in rows of weight 0.
 
-        X is cleaned whatever the weights are, so that a `vmap` over them shares it. A row that
-        has both junk and weight gets the weight NaN.
+        Junk in X is cleared whatever the weight of its row, so that a `vmap` over weights shares
+        one clean copy of X. A row that had junk in X and a nonzero weight is given the weight NaN,
+        which makes the problem invalid.
         """
         if not self.weighted:
             return self.folded()
-        rows, largest = self.rows, float(jnp.finfo(self.dtype).max) ** 0.5
-        sane, used = jnp.abs(rows.x) < largest, (rows.weights != 0)[:, None]
-        y, offset = jax.tree.map(
-            lambda a: jnp.where(used | (jnp.abs(a) < largest**0.5), a, 0), (rows.y, rows.offset)
-        )
-        weights = jnp.where(used[:, 0] & ~sane.all(1), jnp.nan, rows.weights)
-        clean = rows._replace(x=jnp.where(sane, rows.x, 0), y=y, weights=weights, offset=offset)
-        return replace(self, rows=clean)
+        rows = self.rows
 
-    def _laid_out(self, name: str, lam: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        groups = None if self.bands is None else self.groups
-        return lam.reshape(-1, *lam_layout(name, shape, self.target_shape, groups))
+        # From x_limit up, a square overflows. y and the offset are held to the root of that limit,
+        # which leaves room to multiply them by a value of X.
+        x_limit = float(jnp.finfo(self.dtype).max) ** 0.5
+        y_limit = x_limit**0.5
+        x_is_usable = jnp.abs(rows.x) < x_limit
+        has_weight = (rows.weights != 0)[:, None]
+
+        y = zero_junk(rows.y, has_weight, y_limit)
+        offset = None if rows.offset is None else zero_junk(rows.offset, has_weight, y_limit)
+        has_weighted_junk = has_weight[:, 0] & ~x_is_usable.all(1)
+        weights = jnp.where(has_weighted_junk, jnp.nan, rows.weights)
+        x = jnp.where(x_is_usable, rows.x, 0)
+        return replace(self, rows=rows._replace(x=x, y=y, weights=weights, offset=offset))
 
     def as_lam(self, lam: ArrayLike) -> jax.Array:
-        """With the axes (1 or groups, 1 or targets)."""
+        """Check the user's lam, and return it with shape (1 or groups, 1 or targets)."""
         lam = as_array("lam", lam, self.dtype)
-        return self._laid_out("lam", lam, lam.shape)[0]
+        return self._reshaped_lams("lam", lam, lam.shape)[0]
 
     def as_lams(self, lams: ArrayLike) -> jax.Array:
-        """The same for each of a first axis."""
+        """Check a sequence of lams, and return it with shape (lams, 1 or groups, 1 or targets)."""
         lams = as_array("lams", lams, self.dtype)
         if not lams.ndim or not len(lams):
             raise ValueError(
                 f"lams must be a non-empty array; got shape {lams.shape}. For one, pass [lam]."
             )
-        return self._laid_out("Each of lams", lams, lams.shape[1:])
+        return self._reshaped_lams("Each of lams", lams, lams.shape[1:])
+
+    def _reshaped_lams(self, name: str, lams: jax.Array, lam_shape: tuple[int, ...]) -> jax.Array:
+        groups = None if self.bands is None else self.groups
+        layout = lam_layout(name, lam_shape, self.target_shape, groups)
+        return lams.reshape(-1, *layout)
 
     def at(self, lam: Array) -> tuple["Problem", Array]:
-        """From `as_lam`, a column of lams. Those of groups become the factors of a ridge."""
+        """Return a problem and a lam of shape (1 or targets, 1), given a lam from `as_lam`.
+
+        Formulas and solvers know nothing of groups. If there is a lam for each group, those become
+        the factors of a ridge, and the lam that is returned is 1.
+        """
         if len(lam) == 1:
             return self, lam.T
-        if lam.shape[1] > 1:
-            raise ValueError(
-                "Only solve, sweep and cross_validate take a lam for each group and target. Here, "
-                "use jax.vmap over the targets."
-            )
-        return replace(self, penalty=PenaltyTerm(lam[self.bands, 0])), jnp.ones_like(lam[:1])
-
-    def for_target(self, target: Array) -> "Problem":
-        rows = self.rows
-        y, offset = jax.tree.map(
-            lambda a: a if a.shape[1] == 1 else a[:, target, None], (rows.y, rows.offset)
-        )
-        return replace(self, rows=rows._replace(y=y, offset=offset), output_shape=())
-
-    def valid(self) -> Array:
-        """Whether the weights, targets, offsets and penalty hold allowed values."""
-        weights, offset = self.rows.weights, self.rows.offset
-        ok = self.family.allows(self.rows.y) & (True if offset is None else jnp.isfinite(offset))
-        if not self.weighted:
-            return ok.all() & self.penalty.valid()
-        ok = (ok.all(1) | (weights == 0)) & (weights >= 0) & (weights < np.inf)
-        return ok.all() & (weights.max() > 0) & self.penalty.valid()
-
-    def to_user_layout(self, theta: Array) -> jax.Array:
-        """(..., targets, n + 1) as the user's (..., n + 1) or (..., n + 1, targets)."""
-        return jnp.swapaxes(theta, -1, -2) if self.output_shape else jnp.squeeze(theta, -2)
+        assert self.bands is not None
+        ridge = ridge_for_group_lams(lam, self.bands)
+        return replace(self, penalty=ridge), jnp.ones_like(lam[:1])
 
 
-def as_array(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
-    refuse_jax_sparse(name, value)
-    if isinstance(value, np.ndarray):
-        # JAX remembers an array that a float32 program has captured, and returns it rounded.
-        value = value.view()
-    try:
-        array = jnp.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be a dense array of numbers. "
-            "Frames, text labels, sparse matrices and streams go to jaxreg.fit."
-        ) from error
-    if jnp.iscomplexobj(array):
-        raise TypeError(f"{name} is complex. Pass real numbers.")
-    return on_explicit_mesh(array if dtype is None else array.astype(dtype))
+def zero_junk(values: Array, has_weight: Array, limit: float) -> jax.Array:
+    """Replace junk by 0 in the rows of weight 0. `has_weight` is a column that marks the others.
+
+    A row of weight 0 counts as deleted, so it may hold *junk*: NaN, infinity, or a number of size
+    `limit` or more, whose products could overflow. Multiplying by the weight would not remove
+    that, since 0 times NaN or infinity is NaN. The row's other values are kept, because the
+    derivative with respect to its weight depends on them.
+    """
+    return jnp.where(has_weight | (jnp.abs(values) < limit), values, 0)
 
 
-def working_dtype(*arrays: Array) -> np.dtype:
-    """The widest float type among the arrays, and float32 at least."""
-    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
-    return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
-
-
-def as_matrix(X: ArrayLike, *others: Array) -> jax.Array:
-    X = as_array("X", X)
-    if X.ndim != 2 or not len(X):
-        raise ValueError(
-            f"X must have shape (rows, columns) and at least one row; got {X.shape}. "
-            "For a single feature pass X[:, None]."
-        )
-    return X.astype(working_dtype(X, *others))
-
-
-def as_scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    value = as_array(name, value, dtype)
-    if value.ndim:
-        raise ValueError(
-            f"{name} must be one number; got shape {value.shape}. For many, use sweep or jax.vmap."
-        )
-    return value
-
-
-def as_offset(offset: A | None, rows: tuple[int, ...], columns: tuple[int, ...]) -> A | None:
-    """(m, 1) for an offset that all targets share, or (m, targets). `rows` are X's leading axes."""
-    if offset is None:
-        return None
-    if offset.shape not in (rows, (*rows, *columns)):
-        wanted = f"{rows} or {(*rows, *columns)}" if columns else rows
-        raise ValueError(f"offset must have shape {wanted}; got {offset.shape}.")
-    shape = math.prod(rows), math.prod(offset.shape[len(rows) :])
-    return namespace(offset).reshape(offset, shape)
-
-
-def leading_axes(shape: tuple[int, ...], n: int) -> tuple[int, ...]:
-    """Those of rows to predict, which lie on the last axis and have n numbers each."""
-    if shape[-1:] != (n,):
-        cure = " For a single feature pass X[:, None]." if n == 1 else ""
-        raise ValueError(
-            f"X has {shape[-1] if shape else 'no'} columns, but the model was fitted to {n}. "
-            f"theta holds the intercept too, so X must not hold a column of ones.{cure}"
-        )
-    return shape[:-1]
-
-
-def check_y_columns(family: BaseFamily, shape: tuple[int, ...]) -> None:
-    if family.y_columns and shape[1:] != (len(family.y_columns),):
-        raise ValueError(
-            f"The {family.name} family needs y with the columns {' and '.join(family.y_columns)}; "
-            f"got shape {shape}. Stack them, or with a frame pass a list of their names."
-        )
-
-
-def check_offset_counts(family: BaseFamily, offset: Array | None, row_axes: int = 1) -> None:
-    if family.n_outputs > 1 and offset is not None and offset.ndim == row_axes:
-        raise ValueError(
-            "A 1-D offset does nothing in a multinomial model: it raises all classes alike. "
-            f"Pass one column for each class, with shape (rows, {family.n_outputs})."
-        )
-
-
-def as_theta(theta: Array, n: int, columns: tuple[int, ...]) -> Array:
-    """The user's (n + 1, ...) as the (targets, n + 1) used inside."""
-    expected = f"theta must have shape {(n + 1, *columns)}"
-    if theta.shape[:1] != (n + 1,):
-        cure = " X must not hold a column of ones." if theta.shape[:1] == (n,) else ""
-        raise ValueError(
-            f"{expected}: the intercept, then one row for each of X's {n} columns; "
-            f"got {theta.shape}.{cure}"
-        )
-    if theta.shape[1:] != columns:
-        layout = "one column for each target or class" if columns else "flat for a single target"
-        cure = " For a flat theta, pass y.ravel()." if columns == (1,) else ""
-        raise ValueError(f"{expected}, {layout}; got {theta.shape}.{cure}")
-    return theta.reshape(n + 1, -1).T
-
-
-def _count_classes(labels: ArrayLike, y: Array, theta: Array | None) -> int | None:
-    """From one-hot columns, from the shape of theta, or from labels that are not traced."""
-    if y.ndim == 2:
-        return y.shape[1]
-    if theta is not None and theta.ndim == 2:
-        return theta.shape[1]
-    return None if is_traced(labels) else int(np.nanmax(np.asarray(labels))) + 1
-
-
-def _one_hot(y: jax.Array, classes: int, dtype: np.dtype) -> jax.Array:
-    if y.ndim == 1:
-        return y[:, None] == jnp.arange(classes)
-    if y.shape[1] != classes:
-        raise ValueError(f"y must hold class numbers, or have {classes} one-hot columns.")
-    rounded = jnp.issubdtype(y.dtype, jnp.floating) and y.dtype != dtype
-    return _summing_to_one(y, dtype) if rounded else y
-
-
-def _summing_to_one(chances: jax.Array, dtype: np.dtype) -> jax.Array:
-    """In a wider dtype, with each row rescaled that misses a sum of 1 by its rounding alone."""
-    slack = _SOFTMAX_ROUNDINGS * float(jnp.finfo(chances.dtype).eps)
-    chances = chances.astype(dtype)
-    total = jax.lax.stop_gradient(chances).sum(1, keepdims=True)
-    return chances / jnp.where(jnp.abs(total - 1) <= slack, total, 1)
-
-
-@kernel()
-def _heaviest_row(X: Array, weights: Array) -> Array:
-    """In a kernel, since JAX takes no index along an Explicit axis."""
-    return jax.lax.stop_gradient(X[weights.argmax()])
-
-
-def _as_weights(weights: ArrayLike | None, m: int, dtype: DTypeLike) -> jax.Array:
-    weights = jnp.ones(m, dtype) if weights is None else as_array("weights", weights, dtype)
-    if weights.shape != (m,):
-        raise ValueError(f"weights must have shape ({m},), one for each row; got {weights.shape}.")
-    return weights
-
-
-def as_y(family: BaseFamily, y: ArrayLike) -> jax.Array:
-    """A target of several columns, before JAX has rounded any that are on the host."""
-    on_host = not isinstance(y, jax.Array) and not is_traced(y)
-    return as_array("y", family.before_rounding(np.asarray(y, float)) if on_host else y)
-
-
-def given_family(family: str | BaseFamily, problem: Problem) -> BaseFamily:
-    """As the user gave it. The problem's own is made ready for its rows, and may not predict."""
-    return as_family(family, problem.family.n_outputs)
+# Building a problem from the user's arguments.
 
 
 def make_problem(
@@ -290,50 +204,271 @@ def make_problem(
     theta: ArrayLike | None = None,
     standardize: bool = False,
 ) -> tuple[Problem, Array]:
-    """The problem, and theta as it is used inside: zeros if none is given."""
+    """Check the arguments of a pure function, and return the problem and theta.
+
+    theta is returned with shape (targets or classes, n + 1). It is all zeros if none was given.
+    """
     check_aligned(X=X, y=y, weights=weights, offset=offset)
     family = family_name(family)
-    labels, y = y, as_array("y", y)
-    theta = None if theta is None else as_array("theta", theta)
-    X = as_matrix(X, y, *([] if theta is None else [theta]))
+    y_as_given = y
+    y = as_array("y", y)
+    if theta is None:
+        X = _as_matrix(X, y)
+    else:
+        theta = as_array("theta", theta)
+        X = _as_matrix(X, y, theta)
     m, n = X.shape
     if y.ndim not in (1, 2) or len(y) != m or not y.size:
         raise ValueError(f"y must have shape ({m},) or ({m}, targets) to match X; got {y.shape}.")
-    family = as_family(
-        family, _count_classes(labels, y, theta) if family == "multinomial" else None
-    )
+
+    # The family decides what the columns of y are: targets, classes, or parts of a single target,
+    # such as Cox's time and event.
+    classes = _count_classes(y_as_given, y, theta) if family == "multinomial" else None
+    family = as_family(family, classes)
     if family.n_outputs > 1:
         y = _one_hot(y, family.n_outputs, X.dtype)
     check_y_columns(family, y.shape)
-    y = as_y(family, labels) if family.y_columns else y
-    columns = () if family.y_columns else y.shape[1:]
-    offset = None if offset is None else as_array("offset", offset, X.dtype)
+    if family.y_columns:
+        y = as_y(family, y_as_given)
+    output_shape = () if family.y_columns else y.shape[1:]
+
+    if offset is not None:
+        offset = as_array("offset", offset, X.dtype)
     check_offset_counts(family, offset)
-    y, w = y.reshape(m, -1).astype(X.dtype), _as_weights(weights, m, X.dtype)
+    y = y.reshape(m, -1).astype(X.dtype)
+    w = _as_weights(weights, m, X.dtype)
+
     family = family.as_argument(X.dtype)
-    if family.couples_rows:  # it sorts them
-        y, w = map(replicated, (y, w))
-    rows = DeviceRows(
-        # Such a loss ignores a shift of X, and this one keeps the digits of a large mean.
-        x=X - _heaviest_row(X, w) if family.couples_rows else X,
-        y=family.fitted_part(y),
-        weights=w,
-        offset=as_offset(offset, (m,), columns),
-        layout=RowSplit(whole=True) if family.couples_rows else RowSplit.of(X),
-    )
+    if family.couples_rows:
+        # Such a family (Cox) sorts the rows, so each device needs all of y and the weights.
+        y = replicated(y)
+        w = replicated(w)
+    rows = _device_rows(X, y, w, as_offset(offset, (m,), output_shape), family)
+
     penalty = as_penalty(penalty)
     term = penalty.bind(n, X.dtype, namespace(*jax.tree.leaves(penalty)))
-    bands = Grouping.of(penalty.groups, n) if isinstance(penalty, Banded) else None
+    lam_groups = penalty.lam_groups(n)
+
     problem = Problem(
         rows=rows,
         family=family.for_rows(y, w),
         penalty=jax.tree.map(densified, term),
-        bands=None if bands is None else bands.member_of,
-        groups=1 if bands is None else len(bands.names),
+        bands=None if lam_groups is None else lam_groups.member_of,
+        groups=1 if lam_groups is None else len(lam_groups.names),
         intercept=bool(intercept) and not family.couples_rows,
-        output_shape=columns,
+        output_shape=output_shape,
         weighted=weights is not None,
         standardize=bool(standardize),
     )
-    start = np.zeros((n + 1, *columns)) if theta is None else theta
-    return problem, as_theta(start.astype(X.dtype), n, columns)
+    start = np.zeros((n + 1, *output_shape)) if theta is None else theta
+    return problem, as_theta(start.astype(X.dtype), n, output_shape)
+
+
+def given_family(family: str | BaseFamily, problem: Problem) -> BaseFamily:
+    """Return the family as the user gave it, for making predictions.
+
+    `problem.family` will not do for that, since it has been prepared for the training rows.
+    """
+    return as_family(family, problem.family.n_outputs)
+
+
+def _device_rows(
+    X: jax.Array, y: jax.Array, weights: jax.Array, offset: jax.Array | None, family: BaseFamily
+) -> DeviceRows:
+    """Bundle the rows, and record whether sums over them may be split into blocks and devices."""
+    if family.couples_rows:
+        # Such a loss is unchanged by a shift of X, and has no intercept. Subtracting one of the
+        # rows keeps a large mean from costing digits.
+        x = X - _heaviest_row(X, weights)
+        layout = RowSplit(whole=True)
+    else:
+        x = X
+        layout = RowSplit.of(X)
+    return DeviceRows(x=x, y=family.fitted_part(y), weights=weights, offset=offset, layout=layout)
+
+
+@kernel()
+def _heaviest_row(X: Array, weights: Array) -> Array:
+    # This is a kernel because, outside one, JAX refuses to index along an Explicit mesh axis.
+    return jax.lax.stop_gradient(X[weights.argmax()])
+
+
+def _count_classes(y_as_given: ArrayLike, y: Array, theta: Array | None) -> int | None:
+    """Infer the number of classes from a one-hot y, from theta, or else from the largest label.
+
+    Return None if only the labels could tell and they are traced, so that their values are unknown.
+    """
+    if y.ndim == 2:
+        return y.shape[1]
+    if theta is not None and theta.ndim == 2:
+        return theta.shape[1]
+    if is_traced(y_as_given):
+        return None
+    return int(np.nanmax(np.asarray(y_as_given))) + 1
+
+
+def _one_hot(y: jax.Array, classes: int, dtype: np.dtype) -> jax.Array:
+    """Return y with a column for each class, given class numbers or such columns already."""
+    if y.ndim == 1:
+        return y[:, None] == jnp.arange(classes)
+    if y.shape[1] != classes:
+        raise ValueError(f"y must hold class numbers, or have {classes} one-hot columns.")
+    if jnp.issubdtype(y.dtype, jnp.floating) and y.dtype != dtype:
+        return _widened_probabilities(y, dtype)
+    return y
+
+
+def _widened_probabilities(probabilities: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Cast class probabilities to a wider dtype, and rescale rows that miss 1 by rounding alone.
+
+    A row that sums to 1 as nearly as its own dtype allows would look invalid in the wider one.
+    """
+    tolerance = _SOFTMAX_ERROR_IN_EPS * float(jnp.finfo(probabilities.dtype).eps)
+    probabilities = probabilities.astype(dtype)
+    total = jax.lax.stop_gradient(probabilities).sum(1, keepdims=True)
+    is_rounding = jnp.abs(total - 1) <= tolerance
+    return probabilities / jnp.where(is_rounding, total, 1)
+
+
+# Converting and checking single arguments. `name` is what error messages call the argument.
+
+
+def as_array(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
+    """Convert an argument to a real, dense JAX array, or raise a TypeError that names it."""
+    refuse_jax_sparse(name, value)
+    if isinstance(value, np.ndarray):
+        # JAX remembers a NumPy array that a float32 program has captured, and would return it
+        # rounded. A view is a new object, which it does not recognize.
+        value = value.view()
+
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a dense array of numbers. "
+            "Frames, text labels, sparse matrices and streams go to jaxreg.fit."
+        ) from error
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} is complex. Pass real numbers.")
+
+    if dtype is not None:
+        array = array.astype(dtype)
+    return on_explicit_mesh(array)
+
+
+def as_scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    value = as_array(name, value, dtype)
+    if value.ndim:
+        raise ValueError(
+            f"{name} must be one number; got shape {value.shape}. For many, use sweep or jax.vmap."
+        )
+    return value
+
+
+def working_dtype(*arrays: Array) -> np.dtype:
+    """Return the widest float type among the arrays, and at least float32.
+
+    If none of them holds floats, return JAX's default float type.
+    """
+    floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    if not floats:
+        return jnp.result_type(float)
+    return jnp.result_type(jnp.float32, *floats)
+
+
+def _as_matrix(X: ArrayLike, *others: Array) -> jax.Array:
+    """Convert X to a matrix, in the working dtype of X and the other arrays."""
+    X = as_array("X", X)
+    if X.ndim != 2 or not len(X):
+        raise ValueError(
+            f"X must have shape (rows, columns) and at least one row; got {X.shape}. "
+            "For a single feature pass X[:, None]."
+        )
+    return X.astype(working_dtype(X, *others))
+
+
+def leading_axes(shape: tuple[int, ...], n: int) -> tuple[int, ...]:
+    """Check that an X to predict has n features on its last axis, and return its other axes."""
+    if shape[-1:] != (n,):
+        columns = shape[-1] if shape else "no"
+        cure = " For a single feature pass X[:, None]." if n == 1 else ""
+        raise ValueError(
+            f"X has {columns} columns, but the model was fitted to {n}. "
+            f"theta holds the intercept too, so X must not hold a column of ones.{cure}"
+        )
+    return shape[:-1]
+
+
+def as_y(family: BaseFamily, y: ArrayLike) -> jax.Array:
+    """Convert a single target that has several columns, such as Cox's time and event.
+
+    JAX may round float64 to float32, which could tie times that differ. So if y is not a JAX array
+    yet, the family may first recode it.
+    """
+    if not isinstance(y, jax.Array) and not is_traced(y):
+        y = family.before_rounding(np.asarray(y, float))
+    return as_array("y", y)
+
+
+def check_y_columns(family: BaseFamily, shape: tuple[int, ...]) -> None:
+    """Raise a ValueError if the family needs certain columns in y, and y has another shape."""
+    if family.y_columns and shape[1:] != (len(family.y_columns),):
+        raise ValueError(
+            f"The {family.name} family needs y with the columns {' and '.join(family.y_columns)}; "
+            f"got shape {shape}. Stack them, or with a frame pass a list of their names."
+        )
+
+
+def _as_weights(weights: ArrayLike | None, m: int, dtype: DTypeLike) -> jax.Array:
+    if weights is None:
+        return jnp.ones(m, dtype)
+    weights = as_array("weights", weights, dtype)
+    if weights.shape != (m,):
+        raise ValueError(f"weights must have shape ({m},), one for each row; got {weights.shape}.")
+    return weights
+
+
+@overload
+def as_offset(offset: A, rows: tuple[int, ...], columns: tuple[int, ...]) -> A: ...
+@overload
+def as_offset(offset: None, rows: tuple[int, ...], columns: tuple[int, ...]) -> None: ...
+def as_offset(offset: A | None, rows: tuple[int, ...], columns: tuple[int, ...]) -> A | None:
+    """Check an offset, and reshape it to (m, targets), or to (m, 1) if all the targets share it.
+
+    `rows` are the leading axes of X, and `columns` is () or (targets or classes,).
+    """
+    if offset is None:
+        return None
+    full_shape = (*rows, *columns)
+    if offset.shape not in (rows, full_shape):
+        allowed = f"{rows} or {full_shape}" if columns else rows
+        raise ValueError(f"offset must have shape {allowed}; got {offset.shape}.")
+
+    row_count = math.prod(rows)
+    column_count = math.prod(offset.shape[len(rows) :])
+    return namespace(offset).reshape(offset, (row_count, column_count))
+
+
+def check_offset_counts(family: BaseFamily, offset: Array | None, row_axes: int = 1) -> None:
+    """Raise a ValueError for an offset that all classes share, since it would have no effect."""
+    if family.n_outputs > 1 and offset is not None and offset.ndim == row_axes:
+        raise ValueError(
+            "A 1-D offset does nothing in a multinomial model: it raises all classes alike. "
+            f"Pass one column for each class, with shape (rows, {family.n_outputs})."
+        )
+
+
+def as_theta(theta: Array, n: int, columns: tuple[int, ...]) -> Array:
+    """Check that the user's theta is (n + 1, *columns), and return it as (targets, n + 1)."""
+    expected = f"theta must have shape {(n + 1, *columns)}"
+    if theta.shape[:1] != (n + 1,):
+        cure = " X must not hold a column of ones." if theta.shape[:1] == (n,) else ""
+        raise ValueError(
+            f"{expected}: the intercept, then one row for each of X's {n} columns; "
+            f"got {theta.shape}.{cure}"
+        )
+    if theta.shape[1:] != columns:
+        layout = "one column for each target or class" if columns else "flat for a single target"
+        cure = " For a flat theta, pass y.ravel()." if columns == (1,) else ""
+        raise ValueError(f"{expected}, {layout}; got {theta.shape}.{cure}")
+    return theta.reshape(n + 1, -1).T

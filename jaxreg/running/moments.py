@@ -1,4 +1,8 @@
-"""`Moments`: the public face of the running sums, and the checks of its arguments."""
+"""`Moments`, the public class for linear regression from running sums.
+
+Each method checks its arguments in Python, and then calls one of the compiled functions at the end
+of this file. The arithmetic is in `sums.py` and `fitting.py`.
+"""
 
 import math
 import operator
@@ -15,7 +19,7 @@ from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import Gaussian
-from jaxreg.objective.penalties import Banded, BasePenalty, PenaltyTerm, as_penalty
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm, as_penalty
 from jaxreg.objective.problem import as_array
 from jaxreg.parameters import documented
 from jaxreg.running import fitting
@@ -23,16 +27,27 @@ from jaxreg.running.sums import Sums
 from jaxreg.solvers.results import Solution
 from jaxreg.solvers.unpenalized import Unpenalized
 
-_PENALTY = "'l2', 'l1' or 'elasticnet', or an `L2`, `L1` or `ElasticNet` with factors and bounds."
-_STANDARDIZE = "Penalize the coefficients of columns scaled to unit sd, as `fit` does."
+_PENALTY_DOC = (
+    "'l2', 'l1' or 'elasticnet', or an `L2`, `L1` or `ElasticNet` object, which may have factors "
+    "and bounds."
+)
+_STANDARDIZE_DOC = (
+    "If True, penalize the coefficients of columns scaled to unit standard deviation, as `fit` "
+    "does. theta is still in the units of X."
+)
 
 
 class Moments(NamedTuple):
-    """Running sums of X and y, from which least squares is solved with no rows kept.
+    """Running sums of X and y, from which you can solve linear regression without keeping rows.
 
-    It is a pytree of arrays whose shapes never change, and each method returns a new one.
-    The sums hold X'X, so an ill-conditioned fit has fewer digits than `solve` gives on the rows.
-    Its status is then MAX_STEPS.
+    Start with `Moments.empty`, `add` each batch of rows, and call `solve` whenever you want the
+    fit to all the rows so far. A `Moments` is never changed in place: `add`, `merge` and `across`
+    return a new one. It is a pytree of arrays of fixed shapes, so it can be passed through
+    `jax.jit` or carried by `jax.lax.scan`.
+
+    The sums hold X'X, which squares the condition number of X. So with nearly collinear columns the
+    fit has fewer correct digits than `jaxreg.solve` gives on the rows. If it may miss the
+    tolerance for that reason, its status is MAX_STEPS.
 
     >>> sums = Moments.empty(1).add(jnp.array([[0.0]]), jnp.array([0.0]))
     >>> sums = sums.add(jnp.array([[2.0]]), jnp.array([4.0]))
@@ -40,55 +55,70 @@ class Moments(NamedTuple):
     [1.0, 1.0]
     """
 
-    # The rows are held in two parts, so that `across` can tell the rows that every device has a
-    # copy of from those that are one device's own. Pickles hold these fields.
+    # After `across`, every device holds a copy of the same rows. The next `across` must count those
+    # once, but add up the rows that each device has added since. So the rows are held in two parts,
+    # and the sums of all of them are `earlier.merged(latest)`. Pickles hold these fields.
     earlier: Sums
     latest: Sums
-    latest_is_own: jax.Array  # 1 if it was added on this device and not yet pooled, or else 0
+    latest_is_own: jax.Array  # 1 if `latest` is local to this device and not yet pooled, or else 0
 
     @classmethod
     @documented(
         features="The number of columns of X.",
-        targets="The number of columns of y. None is one number for each row.",
+        targets="The number of columns of y. Leave it at None if y has one number for each row.",
         dtype="float32 or float64. None is JAX's default. Rows are cast to it as they are added.",
     )
     @in_standard_modes
     def empty(
         cls, features: int, targets: int | None = None, dtype: DTypeLike | None = None
     ) -> "Moments":
-        """The sums of no rows."""
+        """Return a `Moments` that holds no rows yet."""
         n = operator.index(features)
-        shape = () if targets is None else (operator.index(targets),)
-        if not 1 <= n < SQUARE_LIMIT or min(shape, default=1) < 1:
+        target_shape = () if targets is None else (operator.index(targets),)
+        if not 1 <= n < SQUARE_LIMIT or min(target_shape, default=1) < 1:
             raise ValueError(
                 f"Moments takes from 1 to {SQUARE_LIMIT - 1:,} features, and 1 target or more; got "
                 f"{features} and {targets}. For more features, call solve on the rows."
             )
+
         dtype = jnp.result_type(float if dtype is None else dtype)
         if dtype not in (jnp.float32, jnp.float64):
             raise ValueError(f"dtype must be float32 or float64, to hold sums; got {dtype}.")
-        return cls(Sums.empty(n, shape, dtype), Sums.empty(n, shape, dtype), jnp.zeros((), dtype))
+
+        return cls(
+            earlier=Sums.empty(n, target_shape, dtype),
+            latest=Sums.empty(n, target_shape, dtype),
+            latest_is_own=jnp.zeros((), dtype),
+        )
 
     @property
     @in_standard_modes
     def weight(self) -> jax.Array:
-        """The total weight of the rows, after any decay."""
+        """The total weight of the rows, after any decay. By default it is the number of rows."""
         return self.earlier.weight.value + self.latest.weight.value
 
     @documented(
-        X="Rows of n features, along any leading axes, such as (batch, time, n).",
-        y="The targets, with the same leading axes, and a last one if `targets` was given.",
-        weights="A weight of 0 or more for each row, with the same leading axes. A row of weight 0 "
-        "may hold anything.",
-        decay="What multiplies the weight of all the earlier rows. 0 forgets them.",
+        X="The new rows, with the features on the last axis. There may be any number of leading "
+        "axes, as in (batch, time, features).",
+        y="The targets, with the same leading axes as X. If you passed `targets` to "
+        "`Moments.empty`, y has a last axis of that length.",
+        weights="A weight of 0 or more for each row, shaped as the leading axes of X. A row of "
+        "weight 0 is ignored even if it holds NaN, so weights can mask padding.",
+        decay="The weights of all earlier rows are multiplied by this before the new rows are "
+        "added. 1 keeps them as they are, and 0 forgets them.",
     )
     @in_standard_modes
     def add(
         self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None, decay: ArrayLike = 1.0
     ) -> "Moments":
-        """With these rows too. A bad value makes the sums invalid, until a decay of 0."""
+        """Return the sums with a batch of rows added.
+
+        A NaN or infinite value, or a negative weight or decay, raises no error but makes the sums
+        invalid. `solve` then reports INVALID_INPUT, until you start again by adding with `decay=0`.
+        """
         check_aligned(X=X, y=y, weights=weights)
         n, targets, dtype = _layout(self)
+
         X = as_array("X", X)
         if X.shape[-1:] != (n,):
             raise ValueError(f"X must have the {n} features on its last axis; got shape {X.shape}.")
@@ -97,12 +127,13 @@ class Moments(NamedTuple):
         if weights is not None:
             weights = _with_shape("weights", weights, rows, "X's leading axes")
         decay = _with_shape("decay", decay, (), "one number for all the earlier rows")
+
         return _added(self, X, y, weights, decay.astype(dtype))
 
-    @documented(other="Another `Moments` of the same shapes and dtype.")
+    @documented(other="Another `Moments` with the same features, targets and dtype.")
     @in_standard_modes
     def merge(self, other: "Moments") -> "Moments":
-        """The sums of the rows of both."""
+        """Return the sums of the rows of both, as if they had all been added to one `Moments`."""
         if not isinstance(other, Moments):
             raise TypeError(
                 f"merge takes a Moments; got {type(other).__name__}. For rows, use add."
@@ -117,44 +148,53 @@ class Moments(NamedTuple):
     @documented(axis_name="The name of an axis of `shard_map` or `pmap`, or a tuple of names.")
     @in_standard_modes
     def across(self, axis_name: Hashable) -> "Moments":
-        """The sums of the rows of all the devices along that axis, on each of them.
+        """Pool the rows of all the devices along an axis, and return the result on each device.
 
-        Rows that all of them already held count once. So `sums.add(X, y).across(axis)` can be
-        repeated at each step, with the same decay on every device.
+        Call it inside `shard_map` or `pmap`. Rows that every device already holds are counted only
+        once, so you can call `sums.add(X, y).across(axis)` at each step of a loop. Use the same
+        decay on every device.
         """
-        _layout(self)
-        is_first = jax.lax.axis_index(axis_name) == 0
-        earlier_counts = is_first | ~self.earlier.are_copies(axis_name)
-        latest_counts = is_first | (self.latest_is_own > 0) | ~self.latest.are_copies(axis_name)
-        earlier = self.earlier.kept_if(earlier_counts).across(axis_name)
-        latest = self.latest.kept_if(latest_counts).across(axis_name)
-        return _assembled(earlier, latest, latest_is_own=False)
+        _check_not_stacked(self)
+
+        # Rows that all the devices hold copies of are contributed by the first device alone.
+        is_first_device = jax.lax.axis_index(axis_name) == 0
+        include_earlier = is_first_device | ~self.earlier.are_copies(axis_name)
+        latest_is_local = self.latest_is_own > 0
+        include_latest = is_first_device | latest_is_local | ~self.latest.are_copies(axis_name)
+
+        earlier = self.earlier.kept_if(include_earlier).across(axis_name)
+        latest = self.latest.kept_if(include_latest).across(axis_name)
+        return _from_parts(earlier, latest, latest_is_local=False)
 
     @documented(
-        lam="The strength of the penalty, against the sum of the rows' losses. An array is many "
-        "lams, as in `sweep`, and a second axis gives each target its own.",
-        penalty=_PENALTY,
-        standardize=_STANDARDIZE,
+        lam="The strength of the penalty, weighed against the sum of the rows' losses. An array of "
+        "lams gives a fit for each, as in `sweep`. An array of shape (lams, targets) gives each "
+        "target its own lam.",
+        penalty=_PENALTY_DOC,
+        standardize=_STANDARDIZE_DOC,
     )
     @in_standard_modes
     def solve(
         self, lam: ArrayLike, penalty: str | BasePenalty = "l2", standardize: bool = False
     ) -> Solution:
-        """Linear regression on all the rows. With no rows, or a bad value, it is INVALID_INPUT.
+        """Fit a penalized linear regression to all the rows so far, and return a `Solution`.
 
-        It is differentiable in lam, in the penalty's numbers, and in all that was added.
+        If there are no rows, or the sums, lam or the penalty hold an invalid value, theta is NaN
+        and the status is INVALID_INPUT. You can differentiate the result with respect to lam, the
+        penalty's numbers, and everything that was passed to `add`.
         """
         layout = _layout(self)
-        term = _as_term(penalty, layout)
+        term = _as_penalty_term(penalty, layout)
         unpenalized = Unpenalized.of_penalty(term, lam)
-        found = _solve(self, term, _as_lam(lam, layout), bool(standardize), unpenalized)
-        return found._of_family(Gaussian())
+        solution = _solve(self, term, _as_lam(lam, layout), bool(standardize), unpenalized)
+        return solution._of_family(Gaussian())
 
     @documented(
-        theta="As from `solve`. A first axis of lams gives a cost for each.",
-        lam="One number, or one for each theta. At 0 the cost is half the mean squared error.",
-        penalty=_PENALTY,
-        standardize=_STANDARDIZE,
+        theta="The coefficients, shaped as `solve` returns them. If they have a first axis of "
+        "lams, you get a cost for each.",
+        lam="One number, or one for each theta. With 0, the cost is half the mean squared error.",
+        penalty=_PENALTY_DOC,
+        standardize=_STANDARDIZE_DOC,
     )
     @in_standard_modes
     def cost(
@@ -164,42 +204,58 @@ class Moments(NamedTuple):
         penalty: str | BasePenalty = "l2",
         standardize: bool = False,
     ) -> jax.Array:
-        """J on these rows. It is NaN with no rows, or a bad value.
+        """Return the cost J of the given coefficients on all the rows so far.
 
-        It is a difference of sums, so it cannot resolve a cost under eps times the variance of y.
+        To validate a fit, keep a second `Moments` of held-out rows, and call its `cost` with
+        `lam=0`. The result is NaN if there are no rows, or an input is invalid. It is computed as a
+        difference of sums, so a cost below machine epsilon times the variance of y is not accurate.
         """
         layout = _layout(self)
         theta = as_array("theta", theta, layout.dtype)
-        one = (layout.features + 1, *layout.targets)
-        if one not in (theta.shape, theta.shape[1:]):
+        single_shape = (layout.features + 1, *layout.targets)
+        if single_shape not in (theta.shape, theta.shape[1:]):
             raise ValueError(
-                f"theta must have shape {one}, with the intercept first, or one more first axis of "
-                f"lams; got {theta.shape}."
+                f"theta must have shape {single_shape}, with the intercept first, or one more "
+                f"first axis of lams; got {theta.shape}."
             )
+
         lams = _as_lam(lam, layout)
-        if lams.ndim and (theta.shape == one or len(lams) != len(theta)):
+        is_single_theta = theta.shape == single_shape
+        if lams.ndim and (is_single_theta or len(lams) != len(theta)):
             raise ValueError(f"lam must be one number, or one for each theta; got {lams.shape}.")
-        return _cost(self, theta, _as_term(penalty, layout), lams, bool(standardize))
+
+        return _cost(self, theta, _as_penalty_term(penalty, layout), lams, bool(standardize))
+
+
+# Checks of the arguments.
 
 
 class _Layout(NamedTuple):
+    """The shapes and dtype that were given to `Moments.empty`."""
+
     features: int
-    targets: tuple[int, ...]
+    targets: tuple[int, ...]  # the shape of one row of y
     dtype: str
 
 
-def _layout(moments: Moments) -> _Layout:
-    sums = moments.earlier
-    if jnp.ndim(sums.weight.value):
+def _check_not_stacked(moments: Moments) -> None:
+    weight = moments.earlier.weight.value
+    if jnp.ndim(weight):
         raise ValueError(
-            f"This Moments is a stack of shape {sums.weight.value.shape}, as from vmap or pmap. "
+            f"This Moments is a stack of shape {weight.shape}, as from vmap or pmap. "
             "Call its methods under jax.vmap, or pool it with across and pick one of the "
             "copies with jax.tree.map."
         )
+
+
+def _layout(moments: Moments) -> _Layout:
+    _check_not_stacked(moments)
+    sums = moments.earlier
     return _Layout(len(sums.x.pivot), sums.y.pivot.shape, sums.xx.value.dtype.name)
 
 
 def _with_shape(name: str, value: ArrayLike, shape: tuple[int, ...], meaning: str) -> jax.Array:
+    """Convert an argument that must have this shape. `meaning` explains the shape to the user."""
     array = as_array(name, value)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}: {meaning}. Got {array.shape}.")
@@ -216,70 +272,98 @@ def _as_lam(lam: ArrayLike, layout: _Layout) -> jax.Array:
     return array
 
 
-def _as_term(penalty: str | BasePenalty, layout: _Layout) -> PenaltyTerm:
-    given = as_penalty(penalty)
-    term = given.bind(layout.features, layout.dtype, namespace(*jax.tree.leaves(given)))
-    if isinstance(given, Banded) or not term.traits.elastic or term.traits.joint:
+def _as_penalty_term(penalty: str | BasePenalty, layout: _Layout) -> PenaltyTerm:
+    """Bind the penalty to the features, and refuse any but an elastic net with a single lam."""
+    penalty = as_penalty(penalty)
+    xp = namespace(*jax.tree.leaves(penalty))
+    term = penalty.bind(layout.features, layout.dtype, xp)
+    if penalty.has_lam_per_group or not term.traits.elastic or term.traits.joint:
         raise ValueError(
-            f"Moments serves the L2, L1 and elastic net penalties; got {given}. For others, call "
+            f"Moments serves the L2, L1 and elastic net penalties; got {penalty}. For others, call "
             "solve on the rows."
         )
     return term
 
 
-def _assembled(earlier: Sums, latest: Sums, latest_is_own: bool) -> Moments:
-    mark = jnp.asarray(latest_is_own, latest.weight.value.dtype)
-    return Moments(earlier, latest, varying_like(mark, latest))
+# The two parts of a `Moments`.
 
 
-def _parts(moments: Moments) -> tuple[Sums, Sums]:
-    """The rows that other devices may hold copies of, and those that are this one's own."""
-    earlier, latest, mark = moments
-    is_own = mark > 0
-    return earlier.merged(latest.kept_if(~is_own)), latest.kept_if(is_own)
+def _shared_and_local(moments: Moments) -> tuple[Sums, Sums]:
+    """Split the rows into those that other devices may hold too, and those of this device alone."""
+    earlier, latest, latest_is_own = moments
+    latest_is_local = latest_is_own > 0
+    shared = earlier.merged(latest.kept_if(~latest_is_local))
+    local = latest.kept_if(latest_is_local)
+    return shared, local
+
+
+def _from_parts(earlier: Sums, latest: Sums, latest_is_local: bool) -> Moments:
+    flag = jnp.asarray(latest_is_local, latest.weight.value.dtype)
+    return Moments(earlier, latest, varying_like(flag, latest))
+
+
+# The compiled functions.
 
 
 @kernel()
 def _added(
     moments: Moments, X: jax.Array, y: jax.Array, weights: jax.Array | None, decay: jax.Array
 ) -> Moments:
+    """Decay the sums, and add the rows to the part that is local to this device."""
     n, targets, dtype = _layout(moments)
+    shared, local = _shared_and_local(moments)
+    shared = shared.decayed(decay)
+    local = local.decayed(decay)
+
     m = math.prod(X.shape[:-1])
-    earlier, own = (part.decayed(decay) for part in _parts(moments))
     if m:
-        weights = None if weights is None else weights.reshape(m).astype(dtype)
+        if weights is not None:
+            weights = weights.reshape(m).astype(dtype)
         X = X.reshape(m, n).astype(dtype)
-        own = own.merged(Sums.of_rows(X, y.reshape(m, *targets).astype(dtype), weights))
-    return _assembled(earlier, own, may_differ_by_device(own))
+        y = y.reshape(m, *targets).astype(dtype)
+        local = local.merged(Sums.of_rows(X, y, weights))
+    return _from_parts(shared, local, may_differ_by_device(local))
 
 
 @kernel()
 def _merged(first: Moments, second: Moments) -> Moments:
-    earlier, own = map(Sums.merged, _parts(first), _parts(second))
-    return _assembled(earlier, own, may_differ_by_device(own))
+    first_shared, first_local = _shared_and_local(first)
+    second_shared, second_local = _shared_and_local(second)
+    shared = first_shared.merged(second_shared)
+    local = first_local.merged(second_local)
+    return _from_parts(shared, local, may_differ_by_device(local))
 
 
-def _by_lam(lam: Array) -> jax.Array:
-    """With the axes (lams, 1 or targets, 1)."""
-    return jnp.reshape(lam, (len(lam) if lam.ndim else 1, -1, 1))
+def _with_three_axes(lam: Array) -> jax.Array:
+    """Reshape the user's lam to (lams, 1 or targets, 1)."""
+    lam_count = len(lam) if lam.ndim else 1
+    return jnp.reshape(lam, (lam_count, -1, 1))
 
 
 @kernel("standardize", "unpenalized")
 def _solve(
     moments: Moments, penalty: PenaltyTerm, lam: Array, standardize: bool, unpenalized: Unpenalized
 ) -> Solution:
+    """Solve, and return the result with only the axes that the user's y and lam call for."""
     sums = moments.earlier.merged(moments.latest)
-    fits = fitting.solve(sums, penalty, _by_lam(lam), standardize, unpenalized)
-    fits = fits._replace(theta=fits.theta.mT if _layout(moments).targets else fits.theta[:, 0])
-    return fits if lam.ndim else jax.tree.map(lambda a: a[0], fits)
+    fits = fitting.solve(sums, penalty, _with_three_axes(lam), standardize, unpenalized)
+
+    theta = fits.theta.mT if _layout(moments).targets else fits.theta[:, 0]
+    fits = fits._replace(theta=theta)
+    if lam.ndim:
+        return fits
+    return jax.tree.map(lambda part: part[0], fits)
 
 
 @kernel("standardize")
 def _cost(
     moments: Moments, theta: Array, penalty: PenaltyTerm, lam: Array, standardize: bool
 ) -> jax.Array:
+    """Return J for a theta in the user's layout, with or without a first axis of lams."""
     n, targets, _ = _layout(moments)
     sums = moments.earlier.merged(moments.latest)
     thetas = theta.reshape(-1, n + 1, math.prod(targets)).mT
-    costs = fitting.cost(sums, thetas, penalty, _by_lam(lam), standardize)
-    return costs.reshape(theta.shape[: theta.ndim - 1 - len(targets)])
+    costs = fitting.cost(sums, thetas, penalty, _with_three_axes(lam), standardize)
+
+    lam_axes = theta.ndim - 1 - len(targets)
+    return costs.reshape(theta.shape[:lam_axes])

@@ -1,4 +1,10 @@
-"""The optimal slopes for some sums, by the solvers of `solve`. Shapes are as in `squares.py`."""
+"""The optimal slopes of a `CentredProblem`, found by the same solvers as `jaxreg.solve` uses.
+
+A ridge is solved in closed form from X'X. A lasso, or a penalty with bounds, goes to the iterative
+solver, which is given artificial rows with the same X'X and X'y. Neither solver can see the
+rounding in the sums themselves, so an estimate of its effect (`sensitivity.py`) is added to their
+verdict. `fitting.py` calls this, and the shapes are those of `cross_products.py`.
+"""
 
 from typing import NamedTuple
 
@@ -15,117 +21,164 @@ from jaxreg.objective.families import Gaussian
 from jaxreg.objective.penalties.elastic import least_norm
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Status, Tolerances
-from jaxreg.running.sensitivity import Inputs, cancellation, solve_error
-from jaxreg.running.squares import Squares
+from jaxreg.running.cross_products import CentredProblem
+from jaxreg.running.sensitivity import cancellation, solve_error
 from jaxreg.solvers.solve import solutions
 from jaxreg.solvers.unpenalized import Unpenalized
 
-# Each sum is wrong by a few eps, and the estimate of what that does is itself a random one.
-_MARGIN = 2
+# The error estimate is multiplied by this. It assumes an error of one eps where a sum may have a
+# few, and it comes from random probes. The exact value is a tuning choice.
+_SAFETY_FACTOR = 2
 
 
-class Optima(NamedTuple):
-    """All but the slopes have one entry for each lam, which is the worst of its targets."""
+class SlopeFits(NamedTuple):
+    """The slopes for each lam, with the solver's report on the worst of that lam's targets."""
 
-    slopes: Array
-    residual: Array
-    steps: Array
-    status: Array
-
-
-def _scaled_data(inputs: Inputs, limits: Tolerances) -> ScaledData:
-    """The sums are centred already, so there is no intercept. Rows are made only if needed."""
-    squares: Squares = inputs.squares
-    weight = squares.weight
-    x = Spread(mean=jnp.zeros_like(squares.diagonal), variance=squares.diagonal / weight)
-    y = Spread(mean=jnp.zeros_like(squares.yy), variance=squares.yy.clip(0) / weight)
-    scaling = Standardization.from_spreads(x, y, weight, intercept=False, centre_y=False)
-    inv_scale = scaling.inv_scale
-    gram = Gram(
-        zz=jnp.pad(squares.xx / weight, (1, 0)) * inv_scale * inv_scale[:, None],
-        zy=jnp.pad(squares.xy / weight, ((0, 0), (1, 0))) * inv_scale,
-        yy=y.variance,
-    )
-    return ScaledData(
-        read=lambda: ScaledRows(squares.as_rows(), scaling),
-        gram=gram,
-        scaling=scaling,
-        family=Gaussian(),
-        penalty=least_norm(inputs.penalty),
-        null_intercept=y.mean,
-        rows=len(squares.xx),
-        eps=epsilon(weight),
-        tolerances=limits,
-    )
+    slopes: Array  # (lams, targets, n)
+    residual: Array  # (lams,), the estimated relative error of the slopes
+    steps: Array  # (lams,)
+    status: Array  # (lams,)
 
 
-def _ridge(inputs: Inputs, limits: Tolerances) -> Optima:
-    data = _scaled_data(inputs, limits)
-    lam = jnp.where(inputs.penalty.penalized.any(), inputs.lam, 0)
-    fits = ridge.solve(data, lam / data.scaling.weight, goal=limits.tol)
-    return Optima(
-        slopes=(fits.theta * data.scaling.inv_scale)[..., 1:] + 0.0,  # no negative zeros
+def optimum(problem: CentredProblem, unpenalized: Unpenalized) -> SlopeFits:
+    """Solve a problem whose inputs are valid. The result is a constant to autodiff.
+
+    A fit that the rounding of the sums may have moved by more than the tolerance gets the status
+    MAX_STEPS, even if its solver converged.
+    """
+    problem = jax.lax.stop_gradient(problem)
+    tolerances = Tolerances.of(problem.lam.dtype, path=len(problem.lam) > 1)
+    if problem.penalty.traits.ridge:
+        fits = _solve_ridge(problem, tolerances)
+    else:
+        fits = _solve_iteratively(problem, tolerances, unpenalized)
+
+    # An ill-posed fit has a singular Hessian, so the estimate means nothing, and its status
+    # already warns the user.
+    error = _error_from_rounding(problem, fits, tolerances.tol)
+    is_unique = fits.status != Status.ILL_POSED
+    residual = jnp.where(is_unique, jnp.maximum(fits.residual, error), fits.residual)
+
+    # A larger status is a worse one, so `maximum` only ever downgrades CONVERGED.
+    misses_tolerance = ~(residual <= tolerances.tol)  # true for NaN too
+    status = jnp.maximum(fits.status, misses_tolerance * int(Status.MAX_STEPS))
+    return fits._replace(residual=residual, status=status.astype(jnp.int32))
+
+
+def _solve_ridge(problem: CentredProblem, tolerances: Tolerances) -> SlopeFits:
+    """Solve a ridge in closed form, on standardized columns, and return slopes in X's units."""
+    data = _standardized_data(problem, tolerances)
+    # If all the penalty's factors are 0, `least_norm` has replaced them, and lam must not act.
+    lam = jnp.where(problem.penalty.penalized.any(), problem.lam, 0)
+    fits = ridge.solve(data, lam / data.scaling.weight, goal=tolerances.tol)
+
+    theta = fits.theta * data.scaling.inv_scale
+    return SlopeFits(
+        slopes=theta[..., 1:] + 0.0,  # Adding 0 turns -0.0 into 0.0.
         residual=fits.residual.max((1, 2)),
         steps=fits.steps.max((1, 2)),
         status=optima.final_code(fits.code, fits.singular).max((1, 2)),
     )
 
 
-def _iterated(inputs: Inputs, limits: Tolerances, unpenalized: Unpenalized) -> Optima:
-    rows = inputs.squares.as_rows()
-    # In float32 the solver doubts a lasso that uses over half as many columns as there are rows.
-    # These rows are not those of the data, so zeros double them. `optimum` makes its own estimate.
-    padded = rows.pick(lambda a: jnp.concatenate([a, jnp.zeros_like(a)]))
-    problem = Problem(
-        rows=padded,
+def _standardized_data(problem: CentredProblem, tolerances: Tolerances) -> ScaledData:
+    """Return the problem in the form that `newton/ridge.py` takes.
+
+    That form has a first coefficient for the intercept. The products are centred already, so it is
+    held at 0, and they are padded with zeros for it. Rows are only built if the solver reads them.
+    """
+    products = problem.products
+    weight = products.weight
+    x = Spread(mean=jnp.zeros_like(products.diagonal), variance=products.diagonal / weight)
+    y = Spread(mean=jnp.zeros_like(products.yy), variance=products.yy.clip(0) / weight)
+    scaling = Standardization.from_spreads(x, y, weight, intercept=False, centre_y=False)
+
+    inv_scale = scaling.inv_scale
+    padded_xx = jnp.pad(products.xx / weight, (1, 0))
+    padded_xy = jnp.pad(products.xy / weight, ((0, 0), (1, 0)))
+    gram = Gram(
+        zz=padded_xx * inv_scale * inv_scale[:, None],
+        zy=padded_xy * inv_scale,
+        yy=y.variance,
+    )
+    return ScaledData(
+        read=lambda: ScaledRows(products.as_rows(), scaling),
+        gram=gram,
+        scaling=scaling,
         family=Gaussian(),
-        penalty=inputs.penalty,
+        penalty=least_norm(problem.penalty),
+        null_intercept=y.mean,
+        rows=len(products.xx),
+        eps=epsilon(weight),
+        tolerances=tolerances,
+    )
+
+
+def _solve_iteratively(
+    problem: CentredProblem, tolerances: Tolerances, unpenalized: Unpenalized
+) -> SlopeFits:
+    """Solve a penalty with kinks or bounds, as a regression on n artificial rows."""
+    # In float32 the solver distrusts a lasso that uses more columns than half the number of rows.
+    # That test says nothing about artificial rows, and `optimum` makes its own error estimate. So
+    # the rows are doubled with zeros, which changes neither X'X nor X'y.
+    rows = problem.products.as_rows()
+    padded_rows = rows.pick(lambda part: jnp.concatenate([part, jnp.zeros_like(part)]))
+
+    regression = Problem(
+        rows=padded_rows,
+        family=Gaussian(),
+        penalty=problem.penalty,
         bands=None,
         groups=1,
         intercept=False,
-        output_shape=inputs.squares.yy.shape,
+        output_shape=problem.products.yy.shape,
         weighted=False,
         standardize=False,
     )
-    fits = solutions(problem, inputs.lam.mT, limits, unpenalized)
-    return Optima(fits.theta[:, 1:].mT, fits.residual, fits.steps, fits.status)
+    fits = solutions(regression, problem.lam.mT, tolerances, unpenalized)
+    return SlopeFits(
+        slopes=fits.theta[:, 1:].mT,
+        residual=fits.residual,
+        steps=fits.steps,
+        status=fits.status,
+    )
 
 
-def _ridge_errors(inputs: Inputs, found: Optima, allowed: Array) -> Array:
-    """For each lam of a ridge, its `solve_error`, or a bound on that which is `allowed`."""
-    if inputs.lam.size == 1:
-        # The solver has made the same estimate, unless it went on to rows made from the sums.
-        return when(found.steps > 1, lambda: solve_error(inputs, found.slopes), found.residual)
-    least_lams = inputs.lam.min((1, 2))
-
-    # The error falls as lam grows, so that of the least lam serves all whose allowance it meets.
-    def bound_more(errors: Array) -> Array:
-        is_open = errors < 0
-        place = jnp.where(is_open, least_lams, jnp.inf).argmin()
-        lam = least_lams[place].reshape(1, 1, 1)
-        [error] = solve_error(inputs._replace(lam=lam), found.slopes[:1])
-        is_served = (least_lams == least_lams[place]) | (error <= allowed)
-        return jnp.where(is_open & is_served, error, errors)
-
-    # A negative error marks a lam that has none yet.
-    unknown: Array = -jnp.ones_like(found.residual)
-    return repeat(lambda errors: errors < 0, bound_more, unknown)
+def _error_from_rounding(problem: CentredProblem, fits: SlopeFits, tol: float) -> Array:
+    """Estimate, for each lam, the relative error that rounding in the sums causes in the slopes."""
+    amplification = _SAFETY_FACTOR * cancellation(problem, fits.slopes)
+    if problem.penalty.traits.ridge:
+        return amplification * _ridge_solve_errors(problem, fits, allowed=tol / amplification)
+    return amplification * solve_error(problem, fits.slopes)
 
 
-def optimum(inputs: Inputs, unpenalized: Unpenalized) -> Optima:
-    """For valid inputs. The residual and the status count the rounding of the sums."""
-    inputs = jax.lax.stop_gradient(inputs)
-    limits = Tolerances.of(inputs.lam.dtype, path=len(inputs.lam) > 1)
-    is_ridge = inputs.penalty.traits.ridge
-    found = _ridge(inputs, limits) if is_ridge else _iterated(inputs, limits, unpenalized)
-    growth = _MARGIN * cancellation(inputs, found.slopes)
-    if is_ridge:
-        error = growth * _ridge_errors(inputs, found, allowed=limits.tol / growth)
-    else:
-        error = growth * solve_error(inputs, found.slopes)
-    # A fit that is one of many has a singular Hessian, and has said so.
-    is_unique = found.status != Status.ILL_POSED
-    residual = jnp.where(is_unique, jnp.maximum(found.residual, error), found.residual)
-    is_rough = ~(residual <= limits.tol)
-    status = jnp.maximum(found.status, is_rough * int(Status.MAX_STEPS))
-    return found._replace(residual=residual, status=status.astype(jnp.int32))
+def _ridge_solve_errors(problem: CentredProblem, fits: SlopeFits, allowed: Array) -> Array:
+    """Return each lam's `solve_error`, or an upper bound on it that is no more than `allowed`.
+
+    Each estimate costs a factorization. But a ridge's error falls as lam grows, so the error at a
+    small lam is a bound for all larger ones. The loop works upwards from the smallest lam, and ends
+    once every lam has its own estimate or a good enough bound.
+    """
+    if problem.lam.size == 1:
+        # A solver that took one step has made the same estimate. One that took more has refined
+        # its answer on artificial rows, and its residual says nothing about the sums.
+        was_refined = fits.steps > 1
+        return when(was_refined, lambda: solve_error(problem, fits.slopes), fits.residual)
+
+    lams = problem.lam.min((1, 2))  # the smallest over the targets
+
+    def is_pending(errors: Array) -> Array:
+        return errors < 0
+
+    def estimate_smallest_pending(errors: Array) -> Array:
+        pending = is_pending(errors)
+        smallest = jnp.where(pending, lams, jnp.inf).argmin()
+        at_smallest = problem._replace(lam=lams[smallest].reshape(1, 1, 1))
+        # A ridge's Hessian does not depend on the slopes, so those of any lam will do.
+        [error] = solve_error(at_smallest, fits.slopes[:1])
+
+        is_settled = (lams == lams[smallest]) | (error <= allowed)
+        return jnp.where(pending & is_settled, error, errors)
+
+    all_pending: Array = -jnp.ones_like(fits.residual)
+    return repeat(is_pending, estimate_smallest_pending, all_pending)

@@ -1,13 +1,16 @@
-"""Weighted sums of X and y and of their products, about a pivot that follows the mean.
+"""Weighted sums of X, y and their products, which can be merged without losing digits.
 
-No large mean is ever squared, so none costs the sums any digits. To merge two sets of rows, each is
-moved to a common pivot. If the rows less their pivot grow by d, their sum s and their sum of
-products S become
+The textbook formula sum(x^2) - W mean^2, where W is the total weight, cancels badly when the mean
+is large. So the sums are those of the rows minus a *pivot*, a point that is kept near their mean.
+Two sets of rows are merged by moving both to a common pivot and adding. If moving the pivot adds d
+to every shifted row, their sum s and their sum of products S become
 
     s' = s + W d        S' = S + d s'^T + s d^T
 
-This holds for any pivot. So the pivots are constants to autodiff, and even a set of rows with no
-weight has its derivatives.
+This holds for any pivot, whether or not it is the mean. So autodiff may treat the pivots as
+constants, and even a set of rows with no weight, which has no mean, has derivatives.
+
+`Moments` (`moments.py`) holds two `Sums`. Pickles hold the fields of `Sums` and `Totals`.
 """
 
 from collections.abc import Hashable
@@ -21,37 +24,51 @@ from jax.typing import DTypeLike
 from jaxreg.linalg.arrays import ratio
 from jaxreg.linalg.compensated import Compensated
 from jaxreg.linalg.products import matmul
+from jaxreg.objective.problem import zero_junk
 
-# So many rows place the pivot of a batch with no weights, which saves a pass over the rest.
-_SAMPLE = 128
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples are spread evenly, whatever period the rows have
+# A pivot need only be near the mean. For a batch with no weights it is the mean of this many rows,
+# which saves a pass over the others. The exact number is a tuning choice.
+_PIVOT_SAMPLE_SIZE = 128
+# The sample is taken at multiples of the golden ratio, modulo 1. Unlike a fixed stride, those are
+# spread evenly whatever period the rows have.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+# In a row of weight 0, a value is junk from this power of the largest float upwards. The product
+# of two smaller values is far from overflow, so multiplying it by the weight gives 0 and not NaN.
+_JUNK_EXPONENT = 1 / 3
 
 
 class Totals(NamedTuple):
-    """The weighted sum of X or of y, less a pivot."""
+    """The first moment of X or of y: total = sum_i w_i (row_i - pivot)."""
 
     pivot: jax.Array
     total: jax.Array
 
     def mean(self, weight: jax.Array) -> jax.Array:
+        """Return the mean of rows with this total weight, or the pivot if the weight is 0."""
         return self.pivot + ratio(self.total, weight)
 
     def about(self, pivot: jax.Array, weight: jax.Array) -> "Totals":
+        """Return the totals of the same rows about another pivot."""
         return Totals(pivot, self.total + weight * (self.pivot - pivot))
 
 
 class Sums(NamedTuple):
-    """For n features. Where y has several targets, its sums have a last axis of them."""
+    """The weighted sums of a set of rows with n features, about the pivots in `x` and `y`.
 
-    weight: Compensated
+    The shapes below are for one target. With several, `y`, `xy` and `yy` gain a last axis of
+    targets. A `Compensated` sum carries its rounding error, so many small batches do not drift.
+    """
+
+    weight: Compensated  # ()
     x: Totals  # (n,)
-    y: Totals
+    y: Totals  # ()
     xx: Compensated  # (n, n)
     xy: Compensated  # (n,)
-    yy: Compensated  # each target's own sum of squares
+    yy: Compensated  # (). Products of different targets are not needed.
 
     @classmethod
     def empty(cls, n: int, targets: tuple[int, ...], dtype: DTypeLike) -> "Sums":
+        """Return the sums of no rows. `targets` is the shape of one row of y."""
         return cls(
             weight=Compensated.of(jnp.zeros((), dtype)),
             x=Totals(jnp.zeros(n, dtype), jnp.zeros(n, dtype)),
@@ -63,30 +80,53 @@ class Sums(NamedTuple):
 
     @classmethod
     def of_rows(cls, X: jax.Array, y: jax.Array, weights: jax.Array | None) -> "Sums":
-        """For X of shape (m, n). A negative weight makes the total weight NaN."""
+        """Return the sums of X, of shape (m, n), and y, of shape (m,) or (m, targets).
+
+        Compiled code cannot raise an error, so a negative weight makes the total weight NaN.
+        """
+        m, n = X.shape
         targets = y.shape[1:]
-        w = jnp.ones(len(X), X.dtype) if weights is None else weights
-        x_pivot, dx = _about_pivot(X, weights)
-        y_pivot, dy = _about_pivot(y.reshape(len(y), -1), weights)
+        w = jnp.ones(m, X.dtype) if weights is None else weights
+
+        x_pivot, dx = _subtract_pivot(X, weights)
+        y_pivot, dy = _subtract_pivot(y.reshape(m, -1), weights)
         weighted_dx = dx if weights is None else w[:, None] * dx
-        # One more column gives the totals of X from the same pass as its products with y.
-        products = matmul(dx.T, w[:, None] * jnp.pad(dy, ((0, 0), (0, 1)), constant_values=1))
+
+        # A column of ones beside y gives the totals of X from the same pass as X'y.
+        dy_and_ones = jnp.pad(dy, ((0, 0), (0, 1)), constant_values=1)
+        products = matmul(dx.T, w[:, None] * dy_and_ones)
+        x_total = products[:, -1]
+        xy = products[:, :-1].reshape(n, *targets)
+
+        weight = jnp.where((w >= 0).all(), w.sum(), jnp.nan)
+        y_total = matmul(w, dy).reshape(targets)
+        xx = matmul(weighted_dx.T, dx)
+        yy = matmul(w, dy**2).reshape(targets)
         return cls(
-            weight=Compensated.of(jnp.where((w >= 0).all(), w.sum(), jnp.nan)),
-            x=Totals(x_pivot, products[:, -1]),
-            y=Totals(y_pivot.reshape(targets), matmul(w, dy).reshape(targets)),
-            xx=Compensated.of(matmul(weighted_dx.T, dx)),
-            xy=Compensated.of(products[:, :-1].reshape(len(products), *targets)),
-            yy=Compensated.of(matmul(w, dy**2).reshape(targets)),
+            weight=Compensated.of(weight),
+            x=Totals(x_pivot, x_total),
+            y=Totals(y_pivot.reshape(targets), y_total),
+            xx=Compensated.of(xx),
+            xy=Compensated.of(xy),
+            yy=Compensated.of(yy),
         )
 
     def kept_if(self, condition: jax.Array) -> "Sums":
-        """These sums, or else empty ones."""
-        return jax.tree.map(lambda a: jnp.where(condition, a, 0), self)
+        """Return these sums if the condition holds, and empty sums otherwise."""
+        return jax.tree.map(lambda part: jnp.where(condition, part, 0), self)
 
     def decayed(self, decay: jax.Array) -> "Sums":
-        """With each row's weight times `decay`. At 0 even a NaN is forgotten."""
-        sums = jax.tree.map(lambda a: jnp.where((decay != 0) | jnp.isfinite(a), a, 0), self)
+        """Return the sums with every row's weight multiplied by `decay`.
+
+        A decay of 0 also forgets NaN and infinity. A negative decay makes the sums NaN.
+        """
+
+        def forget_non_finite(part: jax.Array) -> jax.Array:
+            # Finite values stay even at a decay of 0, since the derivative in decay needs them.
+            keep = (decay != 0) | jnp.isfinite(part)
+            return jnp.where(keep, part, 0)
+
+        sums = jax.tree.map(forget_non_finite, self)
         factor = jnp.where(decay >= 0, decay, jnp.nan)
         return Sums(
             weight=sums.weight.times(factor),
@@ -98,23 +138,31 @@ class Sums(NamedTuple):
         )
 
     def _about(self, x_pivot: jax.Array, y_pivot: jax.Array) -> "Sums":
-        """The same rows about other pivots. The products are fit only to be added to others."""
+        """Return the sums of the same rows about other pivots, by the formula at the top.
+
+        The changes to the products are left pending in their error terms. So the result must be
+        added to other sums, which applies the changes, before its values are read.
+        """
         x = self.x.about(x_pivot, self.weight.value)
         y = self.y.about(y_pivot, self.weight.value)
         dx = self.x.pivot - x_pivot
         dy = self.y.pivot - y_pivot
+
+        xx_change = outer(dx, x.total) + outer(self.x.total, dx)
+        xy_change = outer(dx, y.total) + outer(self.x.total, dy)
+        yy_change = dy * (y.total + self.y.total)
         return self._replace(
             x=x,
             y=y,
-            xx=self.xx.with_pending(outer(dx, x.total) + outer(self.x.total, dx)),
-            xy=self.xy.with_pending(outer(dx, y.total) + outer(self.x.total, dy)),
-            yy=self.yy.with_pending(dy * (y.total + self.y.total)),
+            xx=self.xx.with_pending(xx_change),
+            xy=self.xy.with_pending(xy_change),
+            yy=self.yy.with_pending(yy_change),
         )
 
     def merged(self, other: "Sums") -> "Sums":
-        weights = self.weight.value, other.weight.value
-        x_pivot = _common_pivot(self.x, other.x, *weights)
-        y_pivot = _common_pivot(self.y, other.y, *weights)
+        """Return the sums of both sets of rows."""
+        x_pivot = _common_pivot(self.x, other.x, self.weight.value, other.weight.value)
+        y_pivot = _common_pivot(self.y, other.y, self.weight.value, other.weight.value)
         first = self._about(x_pivot, y_pivot)
         second = other._about(x_pivot, y_pivot)
         return Sums(
@@ -127,64 +175,79 @@ class Sums(NamedTuple):
         )
 
     def across(self, axis: Hashable) -> "Sums":
-        """Those of all the devices along a mapped axis, merged."""
-        x_pivot = _pooled_pivot(self.x, self.weight.value, axis)
-        y_pivot = _pooled_pivot(self.y, self.weight.value, axis)
-        own = self._about(x_pivot, y_pivot)
+        """Return the merged sums of all the devices along an axis of `shard_map` or `pmap`."""
+        x_pivot = _pivot_across_devices(self.x, self.weight.value, axis)
+        y_pivot = _pivot_across_devices(self.y, self.weight.value, axis)
+        local = self._about(x_pivot, y_pivot)
         return Sums(
-            weight=own.weight.across(axis),
-            x=Totals(x_pivot, jax.lax.psum(own.x.total, axis)),
-            y=Totals(y_pivot, jax.lax.psum(own.y.total, axis)),
-            xx=own.xx.across(axis),
-            xy=own.xy.across(axis),
-            yy=own.yy.across(axis),
+            weight=local.weight.across(axis),
+            x=Totals(x_pivot, jax.lax.psum(local.x.total, axis)),
+            y=Totals(y_pivot, jax.lax.psum(local.y.total, axis)),
+            xx=local.xx.across(axis),
+            xy=local.xy.across(axis),
+            yy=local.yy.across(axis),
         )
 
     def are_copies(self, axis: Hashable) -> jax.Array:
-        """Whether all the devices along a mapped axis have the very same pivots, and so rows."""
+        """Return whether all the devices along a mapped axis hold copies of the same sums.
+
+        Only the pivots are compared, since different rows almost never have exactly the same means.
+        """
         pivots = jax.lax.stop_gradient(jnp.hstack([self.x.pivot, self.y.pivot]))
         return (jax.lax.pmax(pivots, axis) == jax.lax.pmin(pivots, axis)).all()
 
 
 def outer(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Of a vector with a vector or a number."""
-    return a.reshape(-1, *[1] * b.ndim) * b
+    """Return the outer product of a vector a with b, which is a vector or a number."""
+    new_axes = [1] * b.ndim
+    return a.reshape(-1, *new_axes) * b
 
 
-def _mean_of_rows(rows: jax.Array, weights: jax.Array) -> jax.Array:
-    """It is taken about one of the rows, so that a constant column's is exactly its value."""
-    heaviest = rows[weights.argmax()]
-    return jax.lax.stop_gradient(heaviest + ratio(matmul(weights, rows - heaviest), weights.sum()))
-
-
-def _about_pivot(rows: jax.Array, weights: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """A point near the mean of the rows, and the rows less that point.
-
-    Junk in a row of weight 0 becomes 0. Sane values stay, for the derivative in that weight.
-    """
+def _subtract_pivot(rows: jax.Array, weights: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """Choose a pivot near the mean of the rows. Return it, and the rows minus it."""
     if weights is None:
-        places = np.unique((np.arange(_SAMPLE) * _GOLDEN % 1 * len(rows)).astype(int))
-        pivot = _mean_of_rows(rows[places], jnp.ones(len(places), rows.dtype))
+        fractions = np.arange(_PIVOT_SAMPLE_SIZE) * _GOLDEN_RATIO % 1
+        sample = np.unique((fractions * len(rows)).astype(int))
+        pivot = _weighted_mean(rows[sample], jnp.ones(len(sample), rows.dtype))
     else:
-        sane = float(jnp.finfo(rows.dtype).max) ** (1 / 3)
-        rows = jnp.where((weights != 0)[:, None] | (jnp.abs(rows) < sane), rows, 0)
-        pivot = _mean_of_rows(rows, weights)
+        limit = float(jnp.finfo(rows.dtype).max) ** _JUNK_EXPONENT
+        has_weight = (weights != 0)[:, None]
+        rows = zero_junk(rows, has_weight, limit)
+        pivot = _weighted_mean(rows, weights)
     return pivot, rows - pivot
+
+
+def _weighted_mean(rows: jax.Array, weights: jax.Array) -> jax.Array:
+    """Return the mean of the rows, as a constant to autodiff.
+
+    It is measured from one of the rows, so that the mean of a constant column is exact.
+    """
+    heaviest_row = rows[weights.argmax()]
+    shift = ratio(matmul(weights, rows - heaviest_row), weights.sum())
+    return jax.lax.stop_gradient(heaviest_row + shift)
 
 
 def _common_pivot(
     first: Totals, second: Totals, first_weight: jax.Array, second_weight: jax.Array
 ) -> jax.Array:
-    """The mean of both. It is found from the heavier one's, so an empty side changes nothing."""
-    base = jnp.where(first_weight > second_weight, first.pivot, second.pivot)
-    total = first.about(base, first_weight).total + second.about(base, second_weight).total
-    return jax.lax.stop_gradient(Totals(base, total).mean(first_weight + second_weight))
+    """Return the mean of two sets of rows, as a constant to autodiff.
+
+    It is measured from the pivot of the heavier set, so that an empty set has no effect on it.
+    """
+    origin = jnp.where(first_weight > second_weight, first.pivot, second.pivot)
+    total = first.about(origin, first_weight).total + second.about(origin, second_weight).total
+    mean = Totals(origin, total).mean(first_weight + second_weight)
+    return jax.lax.stop_gradient(mean)
 
 
-def _pooled_pivot(own: Totals, weight: jax.Array, axis: Hashable) -> jax.Array:
-    """The mean over the devices."""
-    own, weight = jax.lax.stop_gradient((own, weight))
-    base = jax.lax.pmax(jnp.where(weight > 0, own.pivot, -jnp.inf), axis)
-    base = jnp.nan_to_num(base, neginf=0)
-    total = jax.lax.psum(own.about(base, weight).total, axis)
-    return Totals(base, total).mean(jax.lax.psum(weight, axis))
+def _pivot_across_devices(local: Totals, weight: jax.Array, axis: Hashable) -> jax.Array:
+    """Return the mean of the rows of all the devices, as a constant to autodiff."""
+    local, weight = jax.lax.stop_gradient((local, weight))
+
+    # All devices must measure from one origin near the data. The largest pivot among the devices
+    # that have rows will do, or 0 if no device has any.
+    candidate = jnp.where(weight > 0, local.pivot, -jnp.inf)
+    origin = jnp.nan_to_num(jax.lax.pmax(candidate, axis), neginf=0)
+
+    total = jax.lax.psum(local.about(origin, weight).total, axis)
+    return Totals(origin, total).mean(jax.lax.psum(weight, axis))

@@ -1,4 +1,15 @@
-"""MCP (Zhang, 2010) and SCAD (Fan and Li, 2001): a lasso that lets go of large coefficients."""
+"""MCP (Zhang, 2010) and SCAD (Fan and Li, 2001), which leave large coefficients unshrunk.
+
+Both are a sum over the coefficients of a function p(|b|), which is defined by its derivative:
+
+    p' = lam                                      up to |b| = knee * lam
+    p' = (gamma * lam - |b|) / (gamma - knee)     from there to |b| = gamma * lam
+    p' = 0                                        beyond
+
+MCP has knee = 0, and SCAD has knee = 1. So each is a lasso plus a smooth, concave correction.
+p is not proportional to lam, so it matters that the term is given the user's lam divided by the
+total weight W.
+"""
 
 from dataclasses import dataclass, field, replace
 from types import ModuleType
@@ -17,14 +28,15 @@ from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
+# With gamma at eps to this power, the concave correction is lost in rounding and p is the lasso.
+# An infinite gamma would give NaN at lam = 0.
+_LASSO_GAMMA_EXPONENT = -2
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FadingLasso(GeneralPenalty):
-    """Its slope is lam up to |b| = knee * lam, and then falls in a line to 0 at gamma * lam.
-
-    It is the L1 term less a smooth, convex rebate.
-    """
+class ConcaveTerm(GeneralPenalty):
+    """The term of MCP or SCAD. With `l1=None` it is the smooth correction alone."""
 
     gamma: Array
     knee: int = field(metadata=STATIC)
@@ -43,66 +55,104 @@ class FadingLasso(GeneralPenalty):
         return (self.gamma > self.knee + 1) & (self.gamma < np.inf)
 
     def _past_knee(self, theta: Array, lam: Lam) -> tuple[Array, Array]:
-        """How far |b| is past the knee, and the part of that in which the slope falls."""
+        """Return how far |b| is past the knee, and how much of that is in the curved part of p."""
         xp = namespace(theta, lam)
-        past = self.scale * theta * xp.sign(theta) - self.knee * lam
-        past, width = xp.where(past > 0, past, 0), (self.gamma - self.knee) * lam
-        return past, xp.where(past < width, past, width)
+        size = self.scale * theta * xp.sign(theta)
+        past_knee = size - self.knee * lam
+        past_knee = xp.where(past_knee > 0, past_knee, 0)
 
-    def _terms(self, theta: Array, lam: Lam) -> Array:
-        """Each coefficient's penalty, which is the same to the last digit beyond gamma * lam.
+        curved_width = (self.gamma - self.knee) * lam
+        curved_length = xp.where(past_knee < curved_width, past_knee, curved_width)
+        return past_knee, curved_length
 
-        Rounding there would pass for resistance, and hide that the classes are separable.
+    def _values_by_coefficient(self, theta: Array, lam: Lam) -> Array:
+        """Return p(|b|) for each coefficient.
+
+        |b| is capped at gamma * lam, so that beyond it p is constant to the last digit. Rounding
+        there would look like a penalty that resists, and would hide that the classes are separable.
         """
         xp = namespace(theta, lam)
-        size, flat_from = self.scale * theta * xp.sign(theta), self.gamma * lam
-        bend = self._past_knee(theta, lam)[1] ** 2 / (2 * (self.gamma - self.knee))
-        whole = lam * xp.where(size < flat_from, size, flat_from) - bend
-        return whole - lam * size if self.l1 is None else whole  # the smooth part has no L1 term
+        size = self.scale * theta * xp.sign(theta)
+        flat_from = self.gamma * lam
+        capped_size = xp.where(size < flat_from, size, flat_from)
+
+        _, curved_length = self._past_knee(theta, lam)
+        correction = curved_length**2 / (2 * (self.gamma - self.knee))
+        values = lam * capped_size - correction
+        if self.l1 is None:
+            return values - lam * size
+        return values
 
     def value(self, theta: Array, lam: Lam) -> Array:
-        return self._terms(theta, lam).sum(-1)
+        return self._values_by_coefficient(theta, lam).sum(-1)
 
     def change(self, theta: Array, step: Array, lam: Lam) -> Array:
-        return (self._terms(theta + step, lam) - self._terms(theta, lam)).sum(-1)
+        after = self._values_by_coefficient(theta + step, lam)
+        before = self._values_by_coefficient(theta, lam)
+        return (after - before).sum(-1)
 
     def gradient(self, theta: Array, lam: Lam) -> Array:
-        fall = self._past_knee(theta, lam)[1] / (self.gamma - self.knee)
-        return self._lasso.gradient(theta, lam) - namespace(theta).sign(theta) * self.scale * fall
+        _, curved_length = self._past_knee(theta, lam)
+        drop_in_slope = curved_length / (self.gamma - self.knee)
+        correction = namespace(theta).sign(theta) * self.scale * drop_in_slope
+        return self._lasso.gradient(theta, lam) - correction
 
     def curvature(self, theta: Array, gradient: Array, lam: Lam) -> Curvature:
-        past, falling = self._past_knee(theta, lam)
-        bends = ((past > 0) & (past == falling)).astype(theta.dtype)
-        return Curvature.of_diagonal(-bends * self.scale**2 / (self.gamma - self.knee))
-
-    def convexified(self, theta: Array, lam: Lam, wanted: Array) -> tuple[Self, Array | float]:
-        """The rebate gives way to its tangent (Zou and Li, 2008). A large gamma gives the lasso."""
-        gamma = namespace(theta, wanted).where(wanted, epsilon(theta) ** -2, self.gamma)
-        return replace(self, gamma=gamma), wanted * self.split()[0].gradient(theta, lam)
+        """p'' is -1 / (gamma - knee) in the curved part, and 0 elsewhere."""
+        past_knee, curved_length = self._past_knee(theta, lam)
+        in_curved_part = (past_knee > 0) & (past_knee == curved_length)
+        diagonal = -in_curved_part.astype(theta.dtype) * self.scale**2 / (self.gamma - self.knee)
+        return Curvature.of_diagonal(diagonal)
 
     def split(self) -> tuple[PenaltyTerm, PenaltyTerm]:
         return replace(self, l1=None), self._lasso
 
+    def convexified(self, theta: Array, lam: Lam, wanted: Array) -> tuple[Self, Array | float]:
+        """Replace the concave correction by its tangent at theta, which leaves a lasso.
+
+        This is the local linear approximation of Zou and Li (2008). `wanted` may be traced, so the
+        lasso cannot be a term of another class. It is this term with a huge gamma.
+        """
+        lasso_gamma = epsilon(theta) ** _LASSO_GAMMA_EXPONENT
+        gamma = namespace(theta, wanted).where(wanted, lasso_gamma, self.gamma)
+        correction, _ = self.split()
+        return replace(self, gamma=gamma), wanted * correction.gradient(theta, lam)
+
 
 class _Concave(BasePenalty):
+    """What `MCP` and `SCAD` share. They differ only in `knee`."""
+
     knee: ClassVar[int]
     gamma: Array | float
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
-        ones, gamma = xp.ones(n, dtype), xp.asarray(as_parameter("gamma", self.gamma), dtype)
-        if not (is_traced(self.gamma) or self.knee + 1 < self.gamma < np.inf):
+        gamma = xp.asarray(as_parameter("gamma", self.gamma), dtype)
+        # From this limit down, even least squares on one standardized column is not strictly
+        # convex. A traced gamma is checked later, by `ConcaveTerm.valid`.
+        limit = self.knee + 1
+        if not is_traced(self.gamma) and not limit < self.gamma < np.inf:
             raise ValueError(
-                f"{type(self).__name__}'s gamma must be one finite number above {self.knee + 1}; "
+                f"{type(self).__name__}'s gamma must be one finite number above {limit}; "
                 f"got {self.gamma}. A large one comes near the lasso."
             )
-        return FadingLasso.on(ones, l1=ones, gamma=gamma, knee=self.knee)
+        ones = xp.ones(n, dtype)
+        return ConcaveTerm.on_slopes(ones, l1=ones, gamma=gamma, knee=self.knee)
 
 
-@documented(gamma="Coefficients beyond gamma lam / W are not shrunk. It must be above 1.")
+@documented(
+    gamma="Coefficients larger than gamma lam / W are not shrunk. It must be above 1, and a large "
+    "value comes near the lasso."
+)
 class MCP(_Concave):
-    """The minimax concave penalty: W sum_j p(b_j), where p has the slope (lam / W - |b| / gamma)+.
+    """The minimax concave penalty, which selects columns but leaves large coefficients unshrunk.
 
-    It is not convex. The answer is the stationary point reached along the path from lam_max.
+        W sum_j p(|theta_j|),    where p(0) = 0 and p'(t) = max(lam / W - t / gamma, 0)
+
+    W is the total weight of the rows, which by default is their number. Near 0 the penalty is the
+    lasso, and from gamma lam / W onwards it is flat.
+
+    It is not convex, so the fit may not be the global minimum. You get the stationary point that
+    is reached by starting with all coefficients at 0 and lowering lam in small steps.
     """
 
     knee = 0
@@ -111,9 +161,20 @@ class MCP(_Concave):
         self.gamma = gamma
 
 
-@documented(gamma="Coefficients beyond gamma lam / W are not shrunk. It must be above 2.")
+@documented(
+    gamma="Coefficients larger than gamma lam / W are not shrunk. It must be above 2, and a large "
+    "value comes near the lasso."
+)
 class SCAD(_Concave):
-    """As `MCP`, but the slope stays at lam / W until |b| reaches lam / W."""
+    """The smoothly clipped absolute deviation penalty, a close relative of `MCP`.
+
+    It equals the lasso for coefficients up to lam / W in size, where W is the total weight of the
+    rows. Its slope then falls linearly, and from gamma lam / W onwards it is flat. So it selects
+    columns but leaves large coefficients unshrunk.
+
+    It is not convex, so the fit may not be the global minimum. You get the stationary point that
+    is reached by starting with all coefficients at 0 and lowering lam in small steps.
+    """
 
     knee = 1
 

@@ -1,4 +1,15 @@
-"""The elastic net with bounds, laid over the coefficients of one problem."""
+"""`PenaltyTerm`: a penalty as the solvers see it, with arrays over the coefficients of one problem.
+
+The class itself is the elastic net with bounds, which covers ridge and the lasso:
+
+    lam sum_j (l1_j |theta_j| + l2_j theta_j^2 / 2),    subject to lower_j <= theta_j <= upper_j
+
+It is also the interface of every other penalty, whose terms are subclasses (see `general.py`).
+
+A *kink* is a point at which the penalty has no derivative, as |theta_j| has none at 0. Coefficients
+lie on the last axis of theta, and any leading axes are separate fits. Each method runs on NumPy
+arrays or on JAX arrays, whichever it is given.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,17 +22,18 @@ import numpy as np
 from jaxreg.linalg.arrays import Array, absolute, namespace
 from jaxreg.objective.penalties.traits import Curvature, Traits
 
-# One number, or a column with one for each row of theta.
+# The strength of a penalty: one number, or an array that broadcasts against theta. That is usually
+# a column, with a lam for each fit.
 Lam = Array | float
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class PenaltyTerm:
-    """lam sum_j (l1_j |theta_j| + l2_j theta_j^2 / 2), with theta between two bounds.
+    """An elastic net with bounds. Each array has one entry for each coefficient.
 
-    Coefficients lie on the last axis. An absent part is None, so that it costs nothing and its
-    absence is known when a program is compiled. Other penalties are subclasses.
+    A part that is absent is None and not zeros. It then costs nothing, and its absence is known
+    when a program is compiled.
     """
 
     l2: Array
@@ -30,158 +42,242 @@ class PenaltyTerm:
 
     @cached_property
     def traits(self) -> Traits:
-        selects, bounded = self.l1 is not None, self.bounds is not None
-        return Traits("elastic net", selects=selects, bounded=bounded, elastic=True)
+        return Traits(
+            "elastic net",
+            selects=self.l1 is not None,
+            bounded=self.bounds is not None,
+            elastic=True,
+        )
 
     @property
     def size(self) -> int:
+        """The number of coefficients."""
         return len(self.l2)
 
     @property
     def kink(self) -> Array:
-        """The slope on either side of each coefficient's 0, for lam = 1."""
+        """How steeply the penalty rises as each coefficient leaves 0, for lam = 1."""
         return 0 * self.l2 if self.l1 is None else self.l1
 
     @property
     def penalized(self) -> Array:
-        """The coefficients on which lam has any effect."""
+        """A mask of the coefficients on which lam has any effect."""
         return self.l2 + self.kink > 0
 
     def valid(self) -> Array:
-        ok = (self.l2 >= 0) & (self.l2 < np.inf) & (self.kink >= 0) & (self.kink < np.inf)
+        """Return whether all weights are finite and 0 or more, and the bounds allow some value."""
+        l2_is_valid = (self.l2 >= 0) & (self.l2 < np.inf)
+        is_valid = l2_is_valid & (self.kink >= 0) & (self.kink < np.inf)
         if self.bounds is not None:
             lower, upper = self.bounds
-            ok &= (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
-        return namespace(ok).all(ok)
+            is_valid &= (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
+        return namespace(is_valid).all(is_valid)
 
-    # The ten questions that Newton's method asks.
+    # The ten questions that Newton's method asks. An argument named `gradient` is always the
+    # gradient of the loss alone at theta, without the penalty.
 
     def value(self, theta: Array, lam: Lam) -> Array:
-        total = self.l2 * theta * theta / 2
+        """Return the penalty of each fit. The bounds are not checked."""
+        terms = self.l2 * theta * theta / 2
         if self.l1 is not None:
-            # theta * sign(theta) has derivative 0 at 0, where abs has 1.
-            total += self.l1 * theta * namespace(theta).sign(theta)
-        return (lam * total).sum(-1)
+            # Autodiff gives theta * sign(theta) the derivative 0 at 0, where it gives abs 1.
+            terms += self.l1 * theta * namespace(theta).sign(theta)
+        return (lam * terms).sum(-1)
 
     def change(self, theta: Array, step: Array, lam: Lam) -> Array:
-        """value(theta + step) - value(theta), with no digits lost when the step is tiny."""
-        xp, total = namespace(theta, step), self.l2 * step * (theta + step / 2)
+        """Return value(theta + step) - value(theta), without losing digits if the step is tiny."""
+        xp = namespace(theta, step)
+        terms = self.l2 * step * (theta + step / 2)
         if self.l1 is not None:
             end = theta + step
-            total += self.l1 * xp.where(
-                theta * end > 0, xp.sign(end) * step, absolute(end) - absolute(theta)
+            keeps_sign = theta * end > 0
+            change_in_size = xp.where(
+                keeps_sign, xp.sign(end) * step, absolute(end) - absolute(theta)
             )
-        return (lam * total).sum(-1)
+            terms += self.l1 * change_in_size
+        return (lam * terms).sum(-1)
 
     def gradient(self, theta: Array, lam: Lam) -> Array:
-        """That of `value`, with sign(0) = 0."""
+        """Return the gradient of `value`, to which a kink contributes 0."""
         if self.l1 is None:
             return lam * self.l2 * theta
         return lam * (self.l2 * theta + self.l1 * namespace(theta).sign(theta))
 
     def curvature(self, theta: Array, gradient: Array, lam: Lam) -> Curvature:
+        """Return the Hessian of `value` at theta, ignoring the kinks."""
         return Curvature.of_diagonal(lam * self.l2)
 
     def clip(self, theta: Array) -> Array:
-        """The nearest point within the bounds."""
-        return theta if self.bounds is None else namespace(theta, self.l2).clip(theta, *self.bounds)
+        """Return the nearest point within the bounds."""
+        if self.bounds is None:
+            return theta
+        return namespace(theta, self.l2).clip(theta, *self.bounds)
 
     def prox(self, theta: Array, lam: Lam) -> Array:
-        """The proximal step for the kinks and bounds. `lam` includes the step length."""
+        """Return the proximal step of the non-smooth part of the penalty (see `split`).
+
+        That is the x that minimizes lam * part(x) + norm2(x - theta)^2 / 2. The caller multiplies
+        lam by the step length. Here it is soft thresholding, followed by clipping to the bounds.
+        """
         if self.l1 is not None:
             theta = theta - namespace(theta, lam).clip(theta, -lam * self.l1, lam * self.l1)
         return self.clip(theta)
 
     def violation(self, theta: Array, gradient: Array, lam: Lam) -> Array:
-        """That of the KKT conditions, given the loss's gradient: the least subgradient of J."""
-        xp, slope = namespace(theta, gradient), gradient + self.gradient(theta, lam)
+        """Return how far each coefficient is from meeting the optimality (KKT) conditions.
+
+        This is the subgradient of J that is nearest to 0, so it is all zeros at an optimum.
+        """
+        xp = namespace(theta, gradient)
+        subgradient = gradient + self.gradient(theta, lam)
         if self.l1 is not None:
+            # At 0, the L1 term can cancel any gradient up to lam * l1 in size.
             slack = lam * self.l1 * (theta == 0)
-            slope -= xp.minimum(xp.maximum(slope, -slack), slack)
+            subgradient -= xp.minimum(xp.maximum(subgradient, -slack), slack)
         if self.bounds is not None:
-            slope *= xp.where(slope > 0, theta > self.bounds[0], theta < self.bounds[1])
-        return slope
+            subgradient *= _can_descend(theta, subgradient, self.bounds)
+        return subgradient
 
     def active(self, theta: Array, lam: Lam) -> Array:
-        """The coefficients that can move either way, being at no kink and no bound."""
-        free = (theta != 0) | (self.l1 is None or lam * self.l1 == 0)
+        """Return the active set: a mask of the coefficients that are at no kink and no bound."""
+        has_no_kink = True if self.l1 is None else lam * self.l1 == 0
+        is_active = (theta != 0) | has_no_kink
         if self.bounds is not None:
-            free &= (theta > self.bounds[0]) & (theta < self.bounds[1])
-        return free
+            lower, upper = self.bounds
+            is_active &= (theta > lower) & (theta < upper)
+        return is_active
 
     def breakpoints(self, theta: Array, step: Array, lam: Lam) -> tuple[Array, Array]:
-        """The share of the step at which each coefficient meets a kink or bound, and its value."""
+        """Find the first kink or bound that each coefficient meets in the direction of the step.
+
+        Return the fraction of the step at which it gets there, which is infinite if it never does,
+        and the coefficient's value there.
+        """
         xp = namespace(theta, step)
         stop = xp.where(step > 0, np.inf, -np.inf).astype(step.dtype)
         if self.l1 is not None:
-            stop = xp.where((theta * step < 0) & (lam * self.l1 > 0), 0, stop)
+            heads_for_kink = (theta * step < 0) & (lam * self.l1 > 0)
+            stop = xp.where(heads_for_kink, 0, stop)
         stop = self.clip(stop)
-        return xp.where(step != 0, (stop - theta) / xp.where(step != 0, step, 1), np.inf), stop
+
+        nonzero_step = xp.where(step != 0, step, 1)
+        fraction = xp.where(step != 0, (stop - theta) / nonzero_step, np.inf)
+        return fraction, stop
 
     def critical_lams(self, theta: Array, gradient: Array) -> Array:
-        """For each coefficient at rest at theta, the lam below which the loss would move it."""
-        xp, size = namespace(theta, gradient), absolute(gradient)
-        if self.bounds is not None:
-            size *= xp.where(gradient > 0, theta > self.bounds[0], theta < self.bounds[1])
-        return size / (self.kink + np.finfo(size.dtype).tiny)
+        """Return, for each coefficient that is at a kink, the lam below which it would leave it.
 
-    # Its parts, and the same penalty on other coefficients.
+        At the null model, the largest of these is the lam at which a path starts.
+        """
+        gradient_size = absolute(gradient)
+        if self.bounds is not None:
+            gradient_size *= _can_descend(theta, gradient, self.bounds)
+        # `tiny` avoids a division by 0 where there is no kink.
+        return gradient_size / (self.kink + np.finfo(gradient_size.dtype).tiny)
+
+    # What proximal methods need besides.
 
     def split(self) -> tuple["PenaltyTerm", "PenaltyTerm"]:
-        """A smooth part, and the kinks and bounds that `prox` deals with."""
+        """Return the smooth part, and the non-smooth part, which has the kinks and bounds."""
         return PenaltyTerm(self.l2), replace(self, l2=0 * self.l2)
 
     def prox_metric(self, diagonal: Array) -> Array:
-        """The nearest diagonal above this one whose inverse `prox` can take as step lengths."""
+        """Raise a diagonal Hessian just enough that `prox` can take its inverse as step lengths.
+
+        An elastic net allows each coefficient its own step length, so it changes nothing.
+        """
         return diagonal
 
     def convexified(self, theta: Array, lam: Lam, wanted: Array) -> tuple[Self, Array | float]:
-        """If `wanted`, a convex bound on it: a penalty, and a slope to add to the loss's."""
+        """Where `wanted`, return a convex upper bound on the penalty that touches it at theta.
+
+        The bound is a penalty plus a linear term. The second result is the gradient of that term,
+        which the caller adds to the loss's. A convex penalty is its own bound.
+        """
         return self, 0.0
 
-    def _each(self, change: Callable[[Array], Array]) -> Self:
-        return jax.tree.map(change, self)
+    # The same penalty on rearranged or rescaled coefficients.
+
+    def _map_per_coefficient(self, function: Callable[[Array], Array]) -> Self:
+        """Apply a function to each array that has an entry for each coefficient."""
+        return jax.tree.map(function, self)
 
     def take(self, index: Array) -> Self:
-        return self._each(lambda part: namespace(part, index).asarray(part)[index])
+        """Return the penalty on theta[index], for when the other coefficients are held at 0."""
+        return self._map_per_coefficient(lambda part: namespace(part, index).asarray(part)[index])
 
     def with_intercept(self) -> Self:
-        """With theta_0 in front, which has no penalty and no bound."""
-        xp = namespace(self.l2)
-        padded = self._each(lambda a: namespace(a).concatenate([np.zeros(1, a.dtype), a]))
+        """Return the penalty with a coefficient added in front, which has no penalty or bound."""
+
+        def with_leading_zero(part: Array) -> Array:
+            return namespace(part).concatenate([np.zeros(1, part.dtype), part])
+
+        padded = self._map_per_coefficient(with_leading_zero)
         if padded.bounds is None:
             return padded
-        first, (lower, upper) = np.arange(padded.size) == 0, padded.bounds
-        bounds = xp.where(first, -np.inf, lower), xp.where(first, np.inf, upper)
-        return replace(padded, bounds=bounds)
+
+        xp = namespace(self.l2)
+        is_intercept = np.arange(padded.size) == 0
+        lower, upper = padded.bounds
+        lower = xp.where(is_intercept, -np.inf, lower)
+        upper = xp.where(is_intercept, np.inf, upper)
+        return replace(padded, bounds=(lower, upper))
 
     def reweighted(self, scale: Array) -> Self:
-        """The penalty of scale * theta, with the bounds still on theta."""
+        """Return the penalty of scale * theta. The bounds still apply to theta itself."""
         l1 = None if self.l1 is None else self.l1 * scale
         return replace(self, l2=self.l2 * scale**2, l1=l1)
 
     def for_solving(self, inv_scale: Array, classes: int) -> Self:
-        """For one class after another, each with an intercept, in units of `inv_scale`."""
-        xp, scaled = namespace(inv_scale, self.l2), self.with_intercept().reweighted(inv_scale)
+        """Return the penalty on the vector of coefficients that Newton's method works with.
+
+        That vector holds one class after another, each with its intercept first. Its entries belong
+        to standardized columns, and the raw coefficients are `inv_scale`, of shape (n + 1,), times
+        them. A coefficient whose `inv_scale` is 0 takes no part in the fit, and any bounds on it
+        become 0.
+        """
+        xp = namespace(inv_scale, self.l2)
+        scaled = self.with_intercept().reweighted(inv_scale)
+
         if scaled.bounds is not None:
-            live = inv_scale > 0
-            ends = (xp.where(live, end / xp.where(live, inv_scale, 1), 0) for end in scaled.bounds)
-            scaled = replace(scaled, bounds=(next(ends), next(ends)))
-        return scaled if classes == 1 else scaled._each(lambda a: namespace(a).tile(a, classes))
+            is_fitted = inv_scale > 0
+
+            def standardized(bound: Array) -> Array:
+                return xp.where(is_fitted, bound / xp.where(is_fitted, inv_scale, 1), 0)
+
+            lower, upper = scaled.bounds
+            scaled = replace(scaled, bounds=(standardized(lower), standardized(upper)))
+
+        if classes == 1:
+            return scaled
+        return scaled._map_per_coefficient(lambda part: namespace(part).tile(part, classes))
+
+
+def _can_descend(theta: Array, gradient: Array, bounds: tuple[Array, Array]) -> Array:
+    """Mark the coefficients that no bound stops from moving against the gradient."""
+    lower, upper = bounds
+    return namespace(theta, gradient).where(gradient > 0, theta > lower, theta < upper)
 
 
 def unbounded(penalty: PenaltyTerm) -> Array:
+    """Return a mask of the coefficients that have neither a lower nor an upper bound."""
     if penalty.bounds is None:
         return np.ones(penalty.size, bool)
-    return (penalty.bounds[0] == -np.inf) & (penalty.bounds[1] == np.inf)
+    lower, upper = penalty.bounds
+    return (lower == -np.inf) & (upper == np.inf)
 
 
 def least_norm(penalty: PenaltyTerm) -> PenaltyTerm:
-    """A ridge to stand in at lam = 0, where it only says which of many optima is meant."""
-    return PenaltyTerm(namespace(penalty.l2).where(penalty.l2.any(), penalty.l2, 1))
+    """Return a ridge to stand in for the penalty at lam = 0.
+
+    With collinear columns there are then many optima, and the one of least norm under this ridge
+    is meant. It keeps the penalty's L2 weights, or has equal weights if those are all 0.
+    """
+    xp = namespace(penalty.l2)
+    return PenaltyTerm(l2=xp.where(penalty.l2.any(), penalty.l2, 1))
 
 
 def stopped(penalty: PenaltyTerm, theta: Array, step: Array, lam: Lam) -> Array:
-    """theta + step, with each coefficient stopped at the first kink or bound that it meets."""
-    reach, stop = penalty.breakpoints(theta, step, lam)
-    return namespace(reach).where(reach <= 1, stop, theta + step)
+    """Return theta + step, with each coefficient stopped at the first kink or bound it meets."""
+    fraction, stop = penalty.breakpoints(theta, step, lam)
+    return namespace(fraction).where(fraction <= 1, stop, theta + step)

@@ -1,4 +1,12 @@
-"""What all penalties beyond the elastic net share. See docs/architecture.md for how to add one."""
+"""`GeneralPenalty`, the base class of every penalty term that is not an elastic net.
+
+Solvers rearrange the coefficients. They put the intercept in front, rescale the columns, lay the
+classes end to end, and pick out a working set. An elastic net is a sum over coefficients, so its
+factors are simply rearranged in the same way. Other penalties couple the coefficients, and must
+remember where each one came from and how it was scaled. This class keeps that record.
+
+docs/architecture.md says how to add a penalty.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,68 +18,95 @@ from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.segments import scattered, totals
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 
+# Marks a dataclass field as part of a pytree's structure, and not as one of its arrays.
 STATIC = {"static": True}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GeneralPenalty(PenaltyTerm):
-    """An L1 term, if there is one, plus a subclass's own term in scale * theta.
+    """A subclass's function of b = scale * theta, plus an L1 term if `l1` is not None.
 
-    The fields named in `per_coefficient` follow the coefficients as solvers pick, tile and scale
-    them. `label` says where each came from: 0 for the intercept, and from 1 for the slopes.
+    theta holds the coefficients as a solver sees them, and b as the user's formula sees them. The
+    inherited `l2` is all zeros, and there are no bounds.
     """
 
     scale: Array
+    # Where each coefficient came from: 0 for the intercept, and 1 to n for the slopes. Each further
+    # class continues the count. The group lasso gives all the members of a group the same label.
     label: Array
-    span: int = field(metadata=STATIC)  # the labels of one class
+    labels_per_class: int = field(metadata=STATIC)  # n + 1
     classes: int = field(default=1, metadata=STATIC)
 
+    # The fields that have an entry for each coefficient, and are rearranged with the coefficients.
     per_coefficient: ClassVar[tuple[str, ...]] = ("l2", "l1", "scale", "label")
 
     @classmethod
-    def on(cls, ones: Array, **fields: object) -> Self:
-        """For as many slopes as there are ones."""
-        layout = {"label": np.arange(len(ones)) + 1, "span": len(ones) + 1} | fields
-        return cls(l2=0 * ones, scale=ones, **layout)  # type: ignore[arg-type]
+    def on_slopes(cls, ones: Array, **fields: object) -> Self:
+        """Build the term on n unscaled slopes, given an array of n ones and any other fields."""
+        n = len(ones)
+        defaults = {"label": np.arange(n) + 1, "labels_per_class": n + 1}
+        return cls(l2=0 * ones, scale=ones, **(defaults | fields))  # type: ignore[arg-type]
 
     @property
     def _lasso(self) -> PenaltyTerm:
+        """The L1 term alone."""
         return PenaltyTerm(l2=self.l2, l1=self.l1)
 
     def change(self, theta: Array, step: Array, lam: Lam) -> Array:
+        """Subtract the two values. A subclass overrides this if it can avoid the cancellation."""
         return self.value(theta + step, lam) - self.value(theta, lam)
 
     def split(self) -> tuple[PenaltyTerm, PenaltyTerm]:
-        nothing = PenaltyTerm(self.l2)
-        return (nothing, self) if self.traits.kinked else (self, nothing)
+        """Count the whole penalty as the non-smooth part if it has kinks, and else as smooth."""
+        no_penalty = PenaltyTerm(self.l2)
+        if self.traits.kinked:
+            return no_penalty, self
+        return self, no_penalty
 
-    def _each(self, change: Callable[[Array], Array]) -> Self:
-        parts = {name: getattr(self, name) for name in self.per_coefficient}
-        return replace(self, **{k: change(a) for k, a in parts.items() if a is not None})  # type: ignore[arg-type]
+    def _map_per_coefficient(self, function: Callable[[Array], Array]) -> Self:
+        changed = {}
+        for name in self.per_coefficient:
+            values = getattr(self, name)
+            if values is not None:
+                changed[name] = function(values)
+        return replace(self, **changed)  # type: ignore[arg-type]
 
     def reweighted(self, scale: Array) -> Self:
         return replace(super().reweighted(scale), scale=self.scale * scale)
 
     def for_solving(self, inv_scale: Array, classes: int) -> Self:
-        tiled, each = super().for_solving(inv_scale, classes), len(inv_scale)
-        apart = 0 if self.traits.joint else self.span * np.arange(classes).repeat(each)
-        return replace(tiled, label=tiled.label + apart, classes=classes)
+        """Also give each class its own labels, unless the penalty ties the classes together."""
+        tiled = super().for_solving(inv_scale, classes)
+        class_of_coefficient = np.arange(classes).repeat(len(inv_scale))
+        label_shift = 0 if self.traits.joint else self.labels_per_class * class_of_coefficient
+        return replace(tiled, label=tiled.label + label_shift, classes=classes)
 
-    # For a term that is a function of all the slopes of a class.
+    # These two serve a penalty that is a function of the whole vector of a class's slopes.
 
-    def _slopes(self, theta: Array) -> Array:
-        """b, of shape (..., classes, n). Coefficients that have been left out are 0."""
-        whole = scattered(self.scale * theta, self.label, self.classes * self.span)
-        return whole.reshape(*theta.shape[:-1], self.classes, self.span)[..., 1:]
+    def _to_slopes(self, theta: Array) -> Array:
+        """Return b in its original order, with shape (..., classes, n).
 
-    def _picked(self, slopes: Array) -> Array:
-        """Each coefficient's entry of an array shaped as b is, with 0 for the intercept."""
-        whole = namespace(slopes).pad(slopes, [(0, 0)] * (slopes.ndim - 1) + [(1, 0)])
-        return whole.reshape(*slopes.shape[:-2], -1)[..., self.label]
+        A slope that the solver has left out of theta is 0.
+        """
+        flat = scattered(self.scale * theta, self.label, self.classes * self.labels_per_class)
+        by_class = flat.reshape(*theta.shape[:-1], self.classes, self.labels_per_class)
+        return by_class[..., 1:]
+
+    def _from_slopes(self, slopes: Array) -> Array:
+        """Rearrange an array of shape (..., classes, n) as theta is, with 0 for each intercept.
+
+        Unlike `_to_slopes`, this does not scale the values.
+        """
+        padding = [(0, 0)] * (slopes.ndim - 1) + [(1, 0)]
+        with_intercepts = namespace(slopes).pad(slopes, padding)
+        flat = with_intercepts.reshape(*slopes.shape[:-2], -1)
+        return flat[..., self.label]
 
 
 def with_their_groups(penalty: PenaltyTerm, chosen: np.ndarray) -> np.ndarray:
-    """The chosen coefficients, and those that share a label with one."""
+    """Extend a mask of coefficients to all those that share a group with a chosen one."""
     if not isinstance(penalty, GeneralPenalty):
         return chosen
-    return np.asarray(totals(1.0 * chosen, penalty.label, int(penalty.label.max()) + 1) > 0)
+    label_count = int(penalty.label.max()) + 1
+    chosen_in_group = totals(1.0 * chosen, penalty.label, label_count)
+    return np.asarray(chosen_in_group > 0)

@@ -1,10 +1,15 @@
-"""Penalties as users write them, before the number of columns is known."""
+"""Penalties as users write them: `BasePenalty`, and its subclasses `L2`, `L1` and `ElasticNet`.
+
+Such an object only stores its arguments. Once X is known, the fit calls use `for_columns` to
+resolve any arguments that name the columns of a table. Then `bind` turns the penalty into the
+`PenaltyTerm` (`elastic.py`) that the solvers use.
+"""
 
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from types import ModuleType
-from typing import ClassVar, Protocol, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,40 +21,53 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.objective.penalties.elastic import PenaltyTerm
 from jaxreg.parameters import documented
 
+if TYPE_CHECKING:
+    from jaxreg.objective.penalties.grouping import Grouping
+
 T = TypeVar("T")
+
+# One number for all the columns, one for each, or a dict by column name. None is the default.
 PerColumn: TypeAlias = ArrayLike | Mapping[str, float] | None
-DEFAULTS = {"factor": 1.0, "lower": -np.inf, "upper": np.inf}
+_PER_COLUMN_DEFAULTS = {"factor": 1.0, "lower": -np.inf, "upper": np.inf}
 
 
 class Columns(Protocol):
-    """How a table's columns became features."""
+    """How the columns of a table became features.
+
+    One column may become several features, as a categorical column becomes its indicators. Users
+    may give a penalty's arguments by column, whereas solvers need them by feature.
+    """
 
     @property
     def names(self) -> list[str]:
-        """Those of the features."""
+        """The name of each feature."""
 
     @property
     def owners(self) -> list[str]:
-        """The name of each feature's column."""
+        """For each feature, the name of the column that it came from."""
 
     def widened(self, values: T) -> T | np.ndarray:
-        """One value for each column becomes one for each feature. Anything else stays."""
+        """Repeat one value for each column into one for each feature. Leave other shapes alone."""
 
     def named(self, values: object) -> dict[str, object]:
-        """A mapping whose keys must be columns."""
+        """Return a mapping as a dict by column name, and raise if a key is not a column."""
 
     def per_feature(self, values: PerColumn, default: float) -> PerColumn:
-        """As `widened`, for numbers that may also be given by name."""
+        """Do as `widened` does, but also take a dict. Columns that it omits get the default."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Fixed:
-    """Arguments that are no arrays, and are compared by identity, as a pytree's structure."""
+class _StaticArguments:
+    """The arguments of a penalty that are not arrays, as part of its pytree structure.
+
+    JAX must hash and compare a structure. These values may be lists or dicts, which have no hash,
+    so they are compared by identity.
+    """
 
     values: dict[str, object]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Fixed) and self._key == other._key
+        return isinstance(other, _StaticArguments) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -59,38 +77,96 @@ class _Fixed:
         return tuple((name, id(value)) for name, value in self.values.items())
 
 
+# The pytree structure of a penalty: the names of its leaves, and its other arguments.
+_Structure: TypeAlias = tuple[tuple[str, ...], _StaticArguments]
+
+
 class BasePenalty:
-    """Its attributes are its arguments. It is a pytree of those that are not `static`."""
+    """The base class of the penalties that users write.
 
+    A penalty's instance attributes are exactly the arguments of its constructor, and pickles hold
+    them by name. Every subclass is a pytree, so a penalty can be an argument of a function under
+    `jit`, `vmap` or `grad`. A subclass must define `bind`.
+    """
+
+    # The arguments that are not numbers, and so are not leaves of the pytree.
     static: ClassVar[tuple[str, ...]] = ()
-    has_units: ClassVar[bool] = False  # the user has written it for coefficients in X's units
+    # Whether the user wrote the penalty for coefficients in the units of X. The fit calls then do
+    # not standardize by default.
+    has_units: ClassVar[bool] = False
+    # Whether each group of columns has its own lam. `lam_groups` then returns the groups.
+    has_lam_per_group: ClassVar[bool] = False
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node_class(cls)
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
+        """Check the arguments, and return the term on n slopes. `xp` is `numpy` or `jax.numpy`."""
+        raise NotImplementedError
 
-    def tree_flatten(self) -> tuple[list[object], tuple[tuple[str, ...], _Fixed]]:
-        leaves = {name: value for name, value in vars(self).items() if name not in self.static}
-        fixed = _Fixed({name: getattr(self, name) for name in self.static})
-        return list(leaves.values()), (tuple(leaves), fixed)
+    def selects(self) -> bool:
+        """Return whether the penalty sets some coefficients to exactly 0."""
+        return True
 
-    @classmethod
-    def tree_unflatten(
-        cls, structure: tuple[tuple[str, ...], _Fixed], leaves: list[object]
-    ) -> Self:
-        penalty, (names, fixed) = object.__new__(cls), structure
-        vars(penalty).update(zip(names, leaves, strict=True), **fixed.values)
-        return penalty
+    def for_columns(self, columns: Columns) -> Self:
+        """Return the penalty with arguments that were given by column or name put by feature."""
+        return self
+
+    def lam_groups(self, columns: Columns | int) -> "Grouping | None":
+        """Return the groups of features that share a lam, or None if one lam serves them all.
+
+        `columns` describes a table, or is the number of columns of a plain array.
+        """
+        return None
+
+    def without_infinite_factors(self, n: int) -> tuple[Self, np.ndarray]:
+        """Return the penalty with infinite factors set to 1, and a mask of their features.
+
+        An infinite factor holds a coefficient at 0. The caller does so by excluding the features.
+        """
+        factor = getattr(self, "factor", None)
+        factors = np.asarray(1 if factor is None else factor, float)
+        is_infinite = factors == np.inf
+        if not is_infinite.any():
+            return self, np.zeros(n, bool)
+        finite = copy(self).set_params(factor=np.where(is_infinite, 1, factors))
+
+        # A factor may belong to a group, or to all the features. To find the features, bind a
+        # penalty that has a factor of 0 wherever this one's is finite.
+        marker = copy(self).set_params(factor=1.0 * is_infinite)
+        excluded = marker.bind(n, np.float64, np).penalized
+        return finite, np.asarray(excluded)
 
     def __repr__(self) -> str:
         given = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
         return f"{type(self).__name__}({', '.join(given)})"
 
+    # What JAX needs of a pytree.
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node_class(cls)
+
+    def tree_flatten(self) -> tuple[list[object], _Structure]:
+        leaves = {name: value for name, value in vars(self).items() if name not in self.static}
+        static = _StaticArguments({name: getattr(self, name) for name in self.static})
+        return list(leaves.values()), (tuple(leaves), static)
+
+    @classmethod
+    def tree_unflatten(cls, structure: _Structure, leaves: list[object]) -> Self:
+        leaf_names, static = structure
+        # JAX may pass placeholders as leaves, so `__init__` and its checks are skipped.
+        penalty = object.__new__(cls)
+        vars(penalty).update(zip(leaf_names, leaves, strict=True))
+        vars(penalty).update(static.values)
+        return penalty
+
+    # What scikit-learn needs of an estimator's parameter.
+
     def get_params(self, deep: bool = True) -> dict[str, object]:
-        """With `set_params`, this lets scikit-learn search over `penalty__l1_ratio`."""
+        """Return the arguments by name, so that a search can vary `penalty__l1_ratio`, say."""
         return dict(vars(self))
 
     def set_params(self, **values: object) -> Self:
-        if unknown := values.keys() - vars(self).keys():
+        """Change some of the arguments in place, and return the penalty."""
+        unknown = values.keys() - vars(self).keys()
+        if unknown:
             raise ValueError(
                 f"{type(self).__name__} has no {', '.join(sorted(unknown))}. It takes "
                 f"{', '.join(vars(self))}; l1_ratio is ElasticNet's."
@@ -99,79 +175,78 @@ class BasePenalty:
         return self
 
     def __eq__(self, other: object) -> bool:
-        """A penalty that selects equals "l1", so that SelectFromModel keeps all its non-zeros."""
-        return other == "l1" and self.selects() if isinstance(other, str) else self is other
+        """Compare by identity, except that a penalty that selects is equal to the string "l1".
+
+        `SelectFromModel` keeps all the nonzero coefficients if `estimator.penalty == "l1"`, and
+        otherwise only those of above average size.
+        """
+        if isinstance(other, str):
+            return other == "l1" and self.selects()
+        return self is other
 
     __hash__ = object.__hash__
 
-    def selects(self) -> bool:
-        """Whether it sets coefficients to exactly 0."""
-        return True
-
-    def for_columns(self, columns: Columns) -> Self:
-        """With its arguments by feature, where they were given by column or by name."""
-        return self
-
-    def without_infinite_factors(self, n: int) -> tuple[Self, np.ndarray]:
-        """With 1 in their place, and which of the n features they hold at 0."""
-        factor = getattr(self, "factor", None)
-        infinite = np.asarray(1 if factor is None else factor, float) == np.inf
-        if not infinite.any():
-            return self, np.zeros(n, bool)
-        finite = copy(self).set_params(factor=np.where(infinite, 1, np.asarray(factor, float)))
-        marked = copy(self).set_params(factor=1.0 * infinite)
-        return finite, np.asarray(marked.bind(n, np.float64, np).penalized)
-
-    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
-        """The penalty on n slopes."""
-        raise NotImplementedError
-
 
 class _Elastic(BasePenalty):
+    """What `L2`, `L1` and `ElasticNet` share: a factor and two bounds for each column."""
+
     def __init__(
         self, *, factor: PerColumn = None, lower: PerColumn = None, upper: PerColumn = None
     ) -> None:
-        self.factor, self.lower, self.upper = factor, lower, upper
-
-    def selects(self) -> bool:
-        return bool(self.split(np.ones(()))[1])
-
-    def for_columns(self, columns: Columns) -> Self:
-        given = {
-            name: columns.per_feature(getattr(self, name), DEFAULTS[name]) for name in DEFAULTS
-        }
-        return copy(self).set_params(**given)
+        self.factor = factor
+        self.lower = lower
+        self.upper = upper
 
     def split(self, factor: Array) -> tuple[Array, Array | None]:
-        """Each coefficient's L2 and L1 weight."""
+        """Divide each factor into the weights of an L2 and an L1 term. The second may be None."""
         raise NotImplementedError
 
-    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
-        def column(name: str) -> Array:
-            given, default = getattr(self, name), DEFAULTS[name]
-            if isinstance(given, Mapping):
-                raise TypeError(
-                    f"The penalty's {name} names columns, which only the fit calls understand. "
-                    "Give one number for each column of X."
-                )
-            value = xp.asarray(default if given is None else given, dtype)
-            if value.shape not in ((), (n,)):
-                raise ValueError(
-                    f"The penalty's {name} has shape {value.shape}, but X has {n} columns. "
-                    "Give one number, or one for each column, and none for the intercept."
-                )
-            return xp.full(n, value)
+    def selects(self) -> bool:
+        _, l1 = self.split(np.ones(()))
+        return bool(l1)
 
-        l2, l1 = self.split(column("factor"))
+    def for_columns(self, columns: Columns) -> Self:
+        by_feature = {
+            name: columns.per_feature(getattr(self, name), default)
+            for name, default in _PER_COLUMN_DEFAULTS.items()
+        }
+        return copy(self).set_params(**by_feature)
+
+    def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
+        l2, l1 = self.split(self._as_vector("factor", n, dtype, xp))
         if self.lower is None and self.upper is None:
             return PenaltyTerm(l2=l2, l1=l1)
-        bounds = column("lower"), column("upper")
-        return PenaltyTerm(l2=l2, l1=l1, bounds=bounds)
+
+        lower = self._as_vector("lower", n, dtype, xp)
+        upper = self._as_vector("upper", n, dtype, xp)
+        return PenaltyTerm(l2=l2, l1=l1, bounds=(lower, upper))
+
+    def _as_vector(self, name: str, n: int, dtype: DTypeLike, xp: ModuleType) -> Array:
+        """Check the argument of this name, and return it with shape (n,)."""
+        given = getattr(self, name)
+        if isinstance(given, Mapping):
+            raise TypeError(
+                f"The penalty's {name} names columns, which only the fit calls understand. "
+                "Give one number for each column of X."
+            )
+
+        value = xp.asarray(_PER_COLUMN_DEFAULTS[name] if given is None else given, dtype)
+        if value.shape not in ((), (n,)):
+            raise ValueError(
+                f"The penalty's {name} has shape {value.shape}, but X has {n} columns. "
+                "Give one number, or one for each column, and none for the intercept."
+            )
+        return xp.full(n, value)
 
 
 @documented()
 class L2(_Elastic):
-    """Ridge: sum_j factor_j theta_j^2 / 2, with lower <= theta_j <= upper.
+    """The ridge penalty, which shrinks all the coefficients towards 0.
+
+        lam sum_j factor_j theta_j^2 / 2
+
+    The sum leaves out the intercept. `penalty="l2"` is the same as `L2()`. Use the class to give
+    columns different factors, or to keep each coefficient between `lower` and `upper`.
 
     >>> L2(factor=[0, 0, 1, 1])  # penalize only the last two columns
     L2(factor=[0, 0, 1, 1])
@@ -183,15 +258,30 @@ class L2(_Elastic):
 
 @documented()
 class L1(_Elastic):
-    """Lasso: sum_j factor_j |theta_j|, with lower <= theta_j <= upper."""
+    """The lasso penalty, which shrinks the coefficients and sets some of them to exactly 0.
+
+        lam sum_j factor_j |theta_j|
+
+    The sum leaves out the intercept. `penalty="l1"` is the same as `L1()`. Use the class to give
+    columns different factors, or to keep each coefficient between `lower` and `upper`.
+
+    >>> L1(lower=0)  # the non-negative lasso
+    L1(lower=0)
+    """
 
     def split(self, factor: Array) -> tuple[Array, Array | None]:
         return 0 * factor, factor
 
 
-@documented(l1_ratio="The share of the L1 term, from 0 to 1.")
+@documented(l1_ratio="The share r of the L1 term, from 0 (ridge) to 1 (lasso).")
 class ElasticNet(_Elastic):
-    """sum_j factor_j (r |theta_j| + (1 - r) theta_j^2 / 2), where r is `l1_ratio`."""
+    """The elastic net, a mix of the lasso and ridge penalties.
+
+        lam sum_j factor_j (r |theta_j| + (1 - r) theta_j^2 / 2)
+
+    r is `l1_ratio`, and the sum leaves out the intercept. Like the lasso, it sets some coefficients
+    to exactly 0. Unlike the lasso, it tends to keep or drop correlated columns together.
+    """
 
     def __init__(
         self,
