@@ -20,7 +20,7 @@ class Status(IntEnum):
 
     - CONVERGED: the estimated error of the coefficients is within the tolerance.
     - MAX_STEPS: the tolerance was not met, because the steps ran out or rounding allowed no better.
-    - DIVERGED: the iteration blew up, as it does when a learning rate is too large.
+    - DIVERGED: the cost grew or is not finite, as when a learning rate is too large.
     - ILL_POSED: there is no single optimum, as with collinear columns or separable classes and no
       penalty.
     - INVALID_INPUT: an argument holds a value that is not allowed, such as a negative weight.

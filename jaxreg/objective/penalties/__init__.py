@@ -9,6 +9,7 @@ value, gradient, proximal step and so on.
 - `elastic.py` has `PenaltyTerm`. It is the term of those three, and the base class of all others.
 - `traits.py` has the records in which a term describes itself and its Hessian to a solver.
 - `general.py` has what the terms other than the elastic net share.
+- `columns.py` says how the columns of a table map to features.
 - `grouping.py` turns the user's group labels into a group number for each feature.
 
 The other files each hold one kind of penalty:

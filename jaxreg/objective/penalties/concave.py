@@ -80,7 +80,7 @@ class ConcaveTerm(GeneralPenalty):
         correction = curved_length**2 / (2 * (self.gamma - self.knee))
         values = lam * capped_size - correction
         if self.l1 is None:
-            return values - lam * size
+            return values - lam * size  # the smooth part alone, without the lasso
         return values
 
     def value(self, theta: Array, lam: Lam) -> Array:
@@ -98,7 +98,7 @@ class ConcaveTerm(GeneralPenalty):
         return self._lasso.gradient(theta, lam) - correction
 
     def curvature(self, theta: Array, gradient: Array, lam: Lam) -> Curvature:
-        """p'' is -1 / (gamma - knee) in the curved part, and 0 elsewhere."""
+        """Return p'', which is -1 / (gamma - knee) in the curved part, and 0 elsewhere."""
         past_knee, curved_length = self._past_knee(theta, lam)
         in_curved_part = (past_knee > 0) & (past_knee == curved_length)
         diagonal = -in_curved_part.astype(theta.dtype) * self.scale**2 / (self.gamma - self.knee)
@@ -126,6 +126,7 @@ class _Concave(BasePenalty):
     gamma: Array | float
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
+        """Check gamma, and return the term on n slopes."""
         gamma = xp.asarray(as_parameter("gamma", self.gamma), dtype)
         # From this limit down, even least squares on one standardized column is not strictly
         # convex. A traced gamma is checked later, by `ConcaveTerm.valid`.

@@ -25,9 +25,10 @@ from jaxreg.linalg.arrays import Array, namespace, ratio
 from jaxreg.linalg.closures import ClosedFunction, OpenFunction, opened
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import UserCode, kernel, on_the_host
+from jaxreg.objective.penalties.columns import Columns
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import GeneralPenalty
-from jaxreg.objective.penalties.named import BasePenalty, Columns
+from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
@@ -167,7 +168,7 @@ class CustomTerm(GeneralPenalty):
         return Curvature.of_operator(unknown_diagonal, times)
 
     def prox_metric(self, diagonal: Array) -> Array:
-        """Give all of b the largest curvature of any entry, as the user's prox takes one step."""
+        """Give all of b the largest of its curvatures, since the prox has one step length."""
         largest = ratio(diagonal, self.scale**2).max(-1, keepdims=True)
         return namespace(diagonal).where(self.scale > 0, largest * self.scale**2, diagonal)
 

@@ -80,7 +80,7 @@ class PenaltyTerm:
         """Return the penalty of each fit. The bounds are not checked."""
         terms = self.l2 * theta * theta / 2
         if self.l1 is not None:
-            # Autodiff gives theta * sign(theta) the derivative 0 at 0, where it gives abs 1.
+            # This is |theta|. Written so, its derivative at 0 is 0, whereas that of `abs` is 1.
             terms += self.l1 * theta * namespace(theta).sign(theta)
         return (lam * terms).sum(-1)
 

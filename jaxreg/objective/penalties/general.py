@@ -77,8 +77,10 @@ class GeneralPenalty(PenaltyTerm):
     def for_solving(self, inv_scale: Array, classes: int) -> Self:
         """Also give each class its own labels, unless the penalty ties the classes together."""
         tiled = super().for_solving(inv_scale, classes)
-        class_of_coefficient = np.arange(classes).repeat(len(inv_scale))
-        label_shift = 0 if self.traits.joint else self.labels_per_class * class_of_coefficient
+        label_shift: Array | int = 0
+        if not self.traits.joint:
+            class_of_coefficient = np.arange(classes).repeat(len(inv_scale))
+            label_shift = self.labels_per_class * class_of_coefficient
         return replace(tiled, label=tiled.label + label_shift, classes=classes)
 
     # These two serve a penalty that is a function of the whole vector of a class's slopes.

@@ -23,10 +23,11 @@ from jax.typing import DTypeLike
 from jaxreg.linalg.arrays import Array, Operator, epsilon, is_traced, namespace, ratio
 from jaxreg.linalg.segments import totals
 from jaxreg.objective.families.base import as_parameter
+from jaxreg.objective.penalties.columns import Columns, PerColumn
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
 from jaxreg.objective.penalties.grouping import LABELS_DOC, Grouping, Labels
-from jaxreg.objective.penalties.named import BasePenalty, Columns, PerColumn
+from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
@@ -286,6 +287,7 @@ class GroupLasso(BasePenalty):
         )
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
+        """Return the term on n slopes, in which weight_g = (1 - r) factor_g sqrt(size_g)."""
         names, member_of = Grouping.of(self.groups, n)
         self._check_l1_ratio()
         factor = self._factor_of_each_group(names, dtype, xp)[member_of]

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jaxreg.linalg.arrays import Array
-from jaxreg.objective.penalties.named import Columns
+from jaxreg.objective.penalties.columns import Columns
 
 Labels: TypeAlias = Sequence[Hashable] | np.ndarray | Mapping[str, Hashable] | None
 LABELS_DOC = (

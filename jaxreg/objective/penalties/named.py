@@ -9,51 +9,20 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self, TypeAlias, TypeVar
+from typing import ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from numpy.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array
+from jaxreg.objective.penalties.columns import Columns, PerColumn
 from jaxreg.objective.penalties.elastic import PenaltyTerm
+from jaxreg.objective.penalties.grouping import Grouping
 from jaxreg.parameters import documented
 
-if TYPE_CHECKING:
-    from jaxreg.objective.penalties.grouping import Grouping
-
-T = TypeVar("T")
-
-# One number for all the columns, one for each, or a dict by column name. None is the default.
-PerColumn: TypeAlias = ArrayLike | Mapping[str, float] | None
 _PER_COLUMN_DEFAULTS = {"factor": 1.0, "lower": -np.inf, "upper": np.inf}
-
-
-class Columns(Protocol):
-    """How the columns of a table became features.
-
-    One column may become several features, as a categorical column becomes its indicators. Users
-    may give a penalty's arguments by column, whereas solvers need them by feature.
-    """
-
-    @property
-    def names(self) -> list[str]:
-        """The name of each feature."""
-
-    @property
-    def owners(self) -> list[str]:
-        """For each feature, the name of the column that it came from."""
-
-    def widened(self, values: T) -> T | np.ndarray:
-        """Repeat one value for each column into one for each feature. Leave other shapes alone."""
-
-    def named(self, values: object) -> dict[str, object]:
-        """Return a mapping as a dict by column name, and raise if a key is not a column."""
-
-    def per_feature(self, values: PerColumn, default: float) -> PerColumn:
-        """Do as `widened` does, but also take a dict. Columns that it omits get the default."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +78,7 @@ class BasePenalty:
         """Return the penalty with arguments that were given by column or name put by feature."""
         return self
 
-    def lam_groups(self, columns: Columns | int) -> "Grouping | None":
+    def lam_groups(self, columns: Columns | int) -> Grouping | None:
         """Return the groups of features that share a lam, or None if one lam serves them all.
 
         `columns` describes a table, or is the number of columns of a plain array.

@@ -18,9 +18,10 @@ from scipy.sparse.linalg import splu
 
 from jaxreg.linalg.arrays import Array, is_traced, namespace
 from jaxreg.linalg.products import matmul
+from jaxreg.objective.penalties.columns import Columns
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import GeneralPenalty
-from jaxreg.objective.penalties.named import BasePenalty, Columns
+from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
@@ -112,6 +113,7 @@ class Quadratic(BasePenalty):
         return type(self)(np.asarray(self.matrix)[np.ix_(*orders)])
 
     def bind(self, n: int, dtype: DTypeLike, xp: ModuleType = jnp) -> PenaltyTerm:
+        """Check P, and return its term. P stays a NumPy or SciPy matrix unless it is traced."""
         traced = is_traced(self.matrix)
         if sparse.issparse(self.matrix):
             matrix = sparse.csr_array(self.matrix)
