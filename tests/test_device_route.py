@@ -16,7 +16,7 @@ from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
 
 import jaxreg
-from jaxreg.design.device_matrix import DeviceMatrix
+from jaxreg.design.device import DeviceMatrix
 from jaxreg.linalg import programs
 from jaxreg.paths import plan
 from jaxreg.sklearn import GLMClassifierCV, GLMRegressor

@@ -1,7 +1,11 @@
 """A SciPy sparse matrix whose products run on the default JAX device. It is never made dense.
 
-Its entries are sent once. Their transpose, their squares and the entries of a working set are
-all found on the device.
+`DeviceSparseMatrix` is the `SparseMatrix` of `views.py` with its three products replaced, so a
+`HostDesign` uses it like any other view. The entries are sent to the device once, as triplets of
+value, row and column. The transpose, the squared entries and any subset of the columns are all
+derived from them there.
+
+Every array is padded with zeros to a power of two, so that few programs are compiled.
 """
 
 import sys
@@ -20,11 +24,16 @@ from jaxreg.design.views import SparseMatrix
 from jaxreg.linalg.arrays import Array, fetched
 from jaxreg.linalg.programs import kernel, room_for
 
-_GRAM_COLUMNS = 64  # A Gram matrix is built at most so many columns at a time.
+# A Gram matrix is built from dense strips of at most this many columns of x. Wider strips take more
+# memory and fewer calls. The exact value is a tuning choice.
+_MAX_STRIP_COLUMNS = 64
 
 
 class _Entries(NamedTuple):
-    """Padded with zeros. Those that a matrix holds are in the order of its columns."""
+    """A sparse matrix x in coordinate (COO) form. The padding consists of entries of value 0.
+
+    The entries that a `DeviceSparseMatrix` holds are sorted by column.
+    """
 
     values: jax.Array
     rows: jax.Array
@@ -33,49 +42,63 @@ class _Entries(NamedTuple):
     def transposed(self) -> "_Entries":
         return _Entries(values=self.values, rows=self.columns, columns=self.rows)
 
-    def width(self, rows: int) -> int:
-        """The most columns, a power of two, by which to multiply at once if they are so long."""
-        most = room_for(max(len(self.values), rows), self.values.dtype)
+    def vectors_at_once(self, length: int) -> int:
+        """Return how many dense vectors of this length to multiply at once, as a power of two."""
+        # Each vector needs a temporary number for each entry, or for each of its own elements.
+        most = room_for(max(len(self.values), length), self.values.dtype)
         return 1 << (most.bit_length() - 1)
 
-    def times(self, v: np.ndarray, rows: int, power: int = 1) -> np.ndarray:
-        """(x v)', where x has so many rows, and each entry is raised to the power."""
-        width = self.width(max(rows, len(v)))
-        parts = np.split(v.astype(self.values.dtype), range(width, v.shape[1], width), axis=1)
-        sums = [_product(self, _padded(part), power_of_two(rows), power) for part in parts]
-        pairs = zip(fetched(sums), parts, strict=True)
-        return np.vstack([found[:rows, : part.shape[1]].T for found, part in pairs])
+    def times(self, v: np.ndarray, n_rows: int, power: int = 1) -> np.ndarray:
+        """Return (x v)', where x has `n_rows` rows and each of its entries is raised to `power`."""
+        width = self.vectors_at_once(max(n_rows, len(v)))
+        boundaries = range(width, v.shape[1], width)
+        chunks = np.split(v.astype(self.values.dtype), boundaries, axis=1)
+
+        # All the products are started before any is fetched, so the host waits only once.
+        products = [_product(self, _padded(chunk), power_of_two(n_rows), power) for chunk in chunks]
+        unpadded = [
+            product[:n_rows, : chunk.shape[1]].T
+            for product, chunk in zip(fetched(products), chunks, strict=True)
+        ]
+        return np.vstack(unpadded)
 
 
 def _padded(a: np.ndarray) -> np.ndarray:
-    """With zeros up to a power of two on each axis, so that few programs are compiled."""
+    """Return the array, with zeros added up to a power of two on each axis."""
     return np.pad(a, [(0, power_of_two(size) - size) for size in a.shape])
 
 
-@kernel("rows", "power")
-def _product(x: _Entries, v: Array, rows: int, power: int = 1) -> jax.Array:
-    """Each entry adds its value, times the row of v that matches its column, to its own row."""
-    return jax.ops.segment_sum(x.values[:, None] ** power * v[x.columns], x.rows, rows)
+@kernel("n_rows", "power")
+def _product(x: _Entries, v: Array, n_rows: int, power: int = 1) -> jax.Array:
+    """Return x v. The entry at (i, j) adds its value times row j of v to row i of the result."""
+    terms = x.values[:, None] ** power * v[x.columns]
+    return jax.ops.segment_sum(terms, x.rows, n_rows)
 
 
-@kernel("width", "columns")
-def _gram_columns(x: _Entries, h: Array, first: int, width: int, columns: int) -> jax.Array:
-    """So many columns of x' diag(h) x, from the first that is named."""
-    # Entries of the other columns fall outside the block, and are dropped.
-    place = jnp.where(x.columns >= first, x.columns - first, width)
-    block = jnp.zeros((len(h), width), x.values.dtype)
-    block = block.at[x.rows, place].add(h[x.rows] * x.values, mode="drop")
-    return _product(x.transposed(), block, columns)
+@kernel("width", "n_columns")
+def _gram_strip(x: _Entries, h: Array, first: int, width: int, n_columns: int) -> jax.Array:
+    """Return columns `first` to `first + width - 1` of x' diag(h) x."""
+    # Make those columns of diag(h) x dense. Other entries fall outside the strip, and are dropped.
+    strip_column = jnp.where(x.columns >= first, x.columns - first, width)
+    strip = jnp.zeros((len(h), width), x.values.dtype)
+    strip = strip.at[x.rows, strip_column].add(h[x.rows] * x.values, mode="drop")
+    return _product(x.transposed(), strip, n_columns)
 
 
 @kernel("size")
-def _picked(x: _Entries, starts: Array, counts: Array, size: int) -> _Entries:
-    """The entries of some columns, from where each column starts in x and how many it has."""
-    ends = counts.cumsum()
-    place = jnp.arange(size)
-    column = jnp.searchsorted(ends, place, side="right").clip(max=len(ends) - 1)
-    source = starts[column] + place - (ends - counts)[column]
-    is_entry = place < ends[-1]
+def _select_columns(x: _Entries, starts: Array, counts: Array, size: int) -> _Entries:
+    """Return the matrix of some columns of x, padded to `size` entries.
+
+    Column j of the result has the counts[j] entries of x that begin at index starts[j].
+    """
+    new_ends = counts.cumsum()
+    new_starts = new_ends - counts
+    position = jnp.arange(size)
+
+    # For each position in the result, find its column, and then the entry of x that goes there.
+    column = jnp.searchsorted(new_ends, position, side="right").clip(max=len(new_ends) - 1)
+    source = starts[column] + position - new_starts[column]
+    is_entry = position < new_ends[-1]
     return _Entries(
         values=jnp.where(is_entry, x.values[source], 0),
         rows=x.rows[source],
@@ -85,45 +108,56 @@ def _picked(x: _Entries, starts: Array, counts: Array, size: int) -> _Entries:
 
 @dataclass(frozen=True)
 class DeviceSparseMatrix(SparseMatrix):
-    x: sparse.csr_array
-    # This finds the entries from those of the matrix that this one was made from, if any.
-    inherited: Callable[[], _Entries] | None = None
+    """A `SparseMatrix` that keeps a copy of its entries on the device, and multiplies there."""
 
-    fits_that_repay_picking = sys.maxsize  # Each number of columns would compile its own programs.
+    x: sparse.csr_array
+    # If this matrix was made from another, this function derives its entries from the other's.
+    entries_from_parent: Callable[[], _Entries] | None = None
+
+    # `matvec` never selects the columns in use, since each number of them would compile programs.
+    min_vectors_to_select_columns = sys.maxsize
 
     @cached_property
     def _entries(self) -> _Entries:
-        if self.inherited is not None:
-            return self.inherited()
+        """Return the entries on the device. They are sent, or derived, on first use."""
+        if self.entries_from_parent is not None:
+            return self.entries_from_parent()
         by_column = self.x.tocsc().tocoo()
-        parts = by_column.data, *by_column.coords
-        return _Entries._make(jax.device_put([_padded(part) for part in parts]))
+        rows, columns = by_column.coords
+        padded = [_padded(by_column.data), _padded(rows), _padded(columns)]
+        return _Entries._make(jax.device_put(padded))
 
     def scaled(self, centre: Array, inv_scale: Array) -> Self:
-        return replace(super().scaled(centre, inv_scale), inherited=lambda: self._entries)
+        view = super().scaled(centre, inv_scale)
+        return replace(view, entries_from_parent=lambda: self._entries)
 
     def take(self, columns: np.ndarray) -> Self:
-        return replace(self._of_columns(columns), inherited=lambda: self._entries_of(columns))
+        view = self._view_of_columns(columns)
+        return replace(view, entries_from_parent=lambda: self._entries_of_columns(columns))
 
-    def _entries_of(self, columns: np.ndarray) -> _Entries:
+    def _entries_of_columns(self, columns: np.ndarray) -> _Entries:
         counts = np.bincount(self.x.indices, minlength=self.shape[1])
         starts = counts.cumsum() - counts
         size = power_of_two(int(counts[columns].sum()))
-        return _picked(self._entries, _padded(starts[columns]), _padded(counts[columns]), size)
+        return _select_columns(
+            self._entries, _padded(starts[columns]), _padded(counts[columns]), size
+        )
 
-    def _times(self, slopes: np.ndarray) -> np.ndarray:
+    def _stored_matvec(self, slopes: np.ndarray) -> np.ndarray:
         return self._entries.times(slopes.T, self.shape[0])
 
-    def _back(self, s: np.ndarray, power: int = 1) -> np.ndarray:
+    def _stored_rmatvec(self, s: np.ndarray, power: int = 1) -> np.ndarray:
         return self._entries.transposed().times(s, self.shape[1], power)
 
-    def _gram(self, h: np.ndarray) -> np.ndarray:
+    def _stored_gram(self, h: np.ndarray) -> np.ndarray:
+        """Return x' diag(h) x on the host, fetching it from the device a strip at a time."""
         m, n = self.shape
         weights = jax.device_put(_padded(h.astype(self.x.dtype)))
-        size = power_of_two(n)
-        width = min(self._entries.width(m), _GRAM_COLUMNS, size)
+        padded_n = power_of_two(n)
+        width = min(self._entries.vectors_at_once(m), _MAX_STRIP_COLUMNS, padded_n)
+
         gram = np.empty((n, n))
         for first in range(0, n, width):
-            found = _gram_columns(self._entries, weights, first, width, size)
-            gram[first : first + width] = fetched(found)[:n, : n - first].T
+            strip = _gram_strip(self._entries, weights, first, width, padded_n)
+            gram[first : first + width] = fetched(strip)[:n, : n - first].T
         return gram

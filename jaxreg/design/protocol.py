@@ -1,4 +1,10 @@
-"""What solvers may ask of the data, wherever the rows are."""
+"""What solvers may ask of the data, wherever the rows are.
+
+`Rows` is all that Newton's method needs (`newton/losses.py`). A `Design` adds what the `fit` calls
+need before that, to choose their coordinates. `workflows/data/placement.py` picks one of three:
+`HostDesign`, `DeviceDesign` or `StreamDesign`. Compiled solvers use `ScaledRows`, which is only a
+`Rows`.
+"""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -11,6 +17,7 @@ from jaxreg.design.moments import Moments
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
 
+# Several sums over the rows that one pass computes together, such as a loss and its gradient.
 Sums: TypeAlias = tuple[Array, ...]
 
 
@@ -18,41 +25,60 @@ class Rows(Protocol):
     """Standardized rows with their targets and weights, read a block at a time."""
 
     def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
-        """That of `function(block, *args)`, which holds `outputs` numbers for each row."""
+        """Return the sum of `function(block, *args)` over all the blocks.
+
+        `outputs` is how many temporary numbers the function holds for each row. It sets the size
+        of a block.
+        """
 
     def blocks_at_hand(self, outputs: int, rough: bool = False) -> list[Block] | None:
-        """All the blocks, if a solver may keep so many numbers for each row between passes.
+        """Return all the blocks at once, or None if they can only be read through `sum`.
 
-        If they may be `rough`, they can be in float32.
+        A solver that gets them may keep `outputs` numbers for each row between passes. With
+        `rough`, it accepts blocks in float32.
         """
 
     def take(self, columns: np.ndarray) -> Self:
-        """The intercept's column, and these columns of X."""
+        """Return the same rows, with only the intercept's column and these columns of X."""
 
     def held_for_grams(self, columns: int) -> int:
-        """What Gram matrices of so many columns in all add to `outputs`."""
+        """Return what to add to `outputs` for Gram matrices that have so many columns in all."""
 
     def bucket(self, count: int) -> int:
-        """The size to pad an axis to, where each new shape would compile a program."""
+        """Return the size to which a caller should pad an axis of length `count`.
+
+        Where each new shape would compile a program, the sizes come from a short list. Elsewhere
+        this is `count` itself.
+        """
 
 
 class Design(Rows, Protocol):
-    """The rows of a fit call. Their sums are NumPy arrays."""
+    """The rows of a `fit` call, as a solver on the host sees them. Sums are NumPy arrays."""
 
     def moments(self, with_gram: bool, with_magnitudes: bool = False) -> Moments:
-        """Those of X and y as they were given."""
+        """Return the moments of X and y as the user gave them. Call this before standardizing.
+
+        `with_gram` adds X'X and X'y, and `with_magnitudes` adds each column's `Magnitudes`.
+        """
 
     def standardized(self, scaling: Standardization) -> Self:
-        """A view whose blocks are in these coordinates."""
+        """Return a design whose blocks are in these coordinates."""
 
     def for_fits(self, factors: np.ndarray) -> "Design":
-        """With a column of weights for each row of `factors`, which multiplies the rows' own."""
+        """Return a design for a batch of fits that weight the rows differently, such as folds.
+
+        `factors` has shape (fits, m). Each of its rows multiplies the present weights, so the new
+        weights have shape (m, fits).
+        """
 
 
 def added(parts: Iterable[Sums]) -> Sums:
-    """The host adds in float64, and holds one part at a time."""
+    """Return the total of the sums from several blocks, holding only one part at a time.
+
+    NumPy arrays are added in float64, whatever their dtype.
+    """
     total: Sums = ()
     for part in parts:
-        wide = [np.asarray(a, np.float64) if isinstance(a, np.ndarray) else a for a in part]
-        total = tuple(map(operator.add, total, wide) if total else wide)
+        widened = [np.asarray(a, np.float64) if isinstance(a, np.ndarray) else a for a in part]
+        total = tuple(map(operator.add, total, widened)) if total else tuple(widened)
     return total

@@ -1,4 +1,16 @@
-"""NumPy and SciPy matrices. Standardizing is a view: it acts on the products, and not on X."""
+"""Z as a view of a dense or sparse X on the host. Standardizing acts on the products, not on X.
+
+A standardized copy would double the memory of a large X, and centring would fill in a sparse one.
+So a view keeps a stored matrix x, and stands for
+
+    Z = [1, x + shift] * inv_scale.
+
+Each product with Z is a product with x, plus a correction of low rank for the shift. x is usually
+the user's X itself, and the shift is then minus the centre.
+
+`MatrixView` holds those corrections. Its subclasses, `DenseMatrix` and `SparseMatrix`, supply the
+products with x, in the methods named `_stored_...`. `block.py` documents the public products.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -7,35 +19,52 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy import sparse
 
-from jaxreg.design.host_matrix import PIECE, ExplicitMatrix, HostMatrix, Stored, densified, pieces
+from jaxreg.design.host_matrix import (
+    PIECE_CELLS,
+    ExplicitMatrix,
+    HostMatrix,
+    Stored,
+    densified,
+    pieces,
+)
 from jaxreg.design.magnitudes import Magnitudes, nearest_to_zero, sample_stride
-from jaxreg.design.moments import SAMPLE, sample_pivot
+from jaxreg.design.moments import PIVOT_SAMPLE_ROWS, sample_pivot
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import crossproduct, matmul
 
-# A view loses digits as the square of a column's mean over its sd. Past this, X is centred first.
-_FAR_FROM_ZERO = 2.0
-# Below this share of stored entries, a sparse product beats BLAS on the same rows made dense.
-_SPARSE_GRAM = 0.05
-# Past so many columns, a product first picks out those in use if they are under this share.
-_MANY_COLUMNS, _FEW_USED = 2048, 0.1
+# The corrections cancel, so a view's rounding error grows as the square of a column's mean over its
+# standard deviation. If that ratio is above this limit, a dense X is centred first.
+_MAX_MEAN_OVER_SD = 2.0
+# About this many rows are read to check that ratio, for which a rough estimate is enough.
+_MEAN_CHECK_ROWS = PIVOT_SAMPLE_ROWS // 4
+
+# Up to this share of nonzero cells, a sparse Gram product beats BLAS on the same rows made dense.
+_MAX_SPARSE_GRAM_DENSITY = 0.05
+
+# With more columns than this, `matvec` looks for the columns whose coefficients are not 0.
+_MANY_COLUMNS = 2048
+# If they are under this share, it copies them out and multiplies by them alone. Both values weigh
+# the cost of that copy against the product, and are tuning choices.
+_FEW_USED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class MatrixView(HostMatrix):
-    """Z = [1, x + shift] * inv_scale. Subclasses multiply by the stored x."""
+    """A `Matrix` that stands for Z = [1, x + shift] * inv_scale, without forming it."""
 
-    x: Stored
+    x: Stored  # (m, n)
     shift: np.ndarray  # (n,)
     inv_scale: np.ndarray  # (n + 1,)
 
-    fits_that_repay_picking: ClassVar[int] = 1
+    # `matvec` copies out the columns in use only if it has this many coefficient vectors.
+    min_vectors_to_select_columns: ClassVar[int] = 1
 
     @staticmethod
     def of(X: Stored) -> "MatrixView":
+        """Return the view that stands for [1, X]."""
         n = X.shape[1]
         if isinstance(X, np.ndarray):
-            return DenseMatrix(X, np.zeros(n), np.ones(n + 1))
+            return DenseMatrix(X, shift=np.zeros(n), inv_scale=np.ones(n + 1))
         return SparseMatrix.without_large_means(X)
 
     @property
@@ -49,181 +78,231 @@ class MatrixView(HostMatrix):
         return type(self)(self.x[part], self.shift, self.inv_scale)
 
     def take(self, columns: np.ndarray) -> HostMatrix:
-        return self._of_columns(columns)
+        return self._view_of_columns(columns)
 
-    def _of_columns(self, columns: np.ndarray) -> Self:
+    def _view_of_columns(self, columns: np.ndarray) -> Self:
         inv_scale = self.inv_scale[np.append(0, columns + 1)]
-        return type(self)(self._columns(columns), self.shift[columns], inv_scale)
+        return type(self)(self._stored_columns(columns), self.shift[columns], inv_scale)
 
     def matvec(self, theta: Array) -> np.ndarray:
-        if self.x.shape[1] > _MANY_COLUMNS and len(theta) >= self.fits_that_repay_picking:
+        """Return Z theta', by moving the scale into theta and the shift into its intercept."""
+        n = self.x.shape[1]
+        if n > _MANY_COLUMNS and len(theta) >= self.min_vectors_to_select_columns:
             used = np.flatnonzero(theta[:, 1:].any(0))
-            if len(used) < _FEW_USED * self.x.shape[1]:
+            if len(used) < _FEW_USED_SHARE * n:
                 return self.take(used).matvec(theta[:, np.append(0, used + 1)])
-        raw = np.multiply(theta, self.inv_scale)
-        eta = self._times(raw[:, 1:].astype(self.x.dtype))
-        eta += (raw[:, 0] + matmul(raw[:, 1:], self.shift))[:, None].astype(eta.dtype)
+
+        unscaled = np.multiply(theta, self.inv_scale)
+        slopes = unscaled[:, 1:]
+        eta = self._stored_matvec(slopes.astype(self.x.dtype))
+        intercepts = unscaled[:, 0] + matmul(slopes, self.shift)
+        eta += intercepts[:, None].astype(eta.dtype)
         return eta.T
 
     def rmatvec(self, s: Array) -> np.ndarray:
         total = s.sum(0, dtype=np.float64)[:, None]
-        slopes = self._back(np.asarray(s)) + total * self.shift
-        return np.concatenate([total, slopes], axis=1) * self.inv_scale
+        column_sums = self._stored_rmatvec(np.asarray(s)) + total * self.shift
+        return np.concatenate([total, column_sums], axis=1) * self.inv_scale
 
     def gram(self, h: Array) -> np.ndarray:
-        h, n = np.asarray(h), self.x.shape[1]
-        whole = np.empty((n + 1, n + 1))
-        whole[0, 0], first = h.sum(dtype=np.float64), self._back(h[:, None])[0]
-        whole[0, 1:] = whole[1:, 0] = edge = first + whole[0, 0] * self.shift
-        whole[1:, 1:] = self._gram(h)
+        """Return Z' diag(h) Z, from x' diag(h) x and a correction of rank 2."""
+        h = np.asarray(h)
+        n = self.x.shape[1]
+        total = h.sum(dtype=np.float64)
+        stored_sums = self._stored_rmatvec(h[:, None])[0]  # h' x
+        shifted_sums = stored_sums + total * self.shift  # h' (x + shift)
+
+        gram = np.empty((n + 1, n + 1))
+        gram[0, 0] = total
+        gram[0, 1:] = shifted_sums
+        gram[1:, 0] = shifted_sums
+        gram[1:, 1:] = self._stored_gram(h)
         if self.shift.any():
-            whole[1:, 1:] += matmul(np.c_[first, self.shift], np.array([self.shift, edge]))
-        whole *= self.inv_scale
-        whole *= self.inv_scale[:, None]
-        return whole
+            # This adds outer(stored_sums, shift) + outer(shift, shifted_sums).
+            left = np.c_[stored_sums, self.shift]
+            right = np.array([self.shift, shifted_sums])
+            gram[1:, 1:] += matmul(left, right)
+
+        gram *= self.inv_scale
+        gram *= self.inv_scale[:, None]
+        return gram
 
     def gram_diagonal(self, h: Array) -> np.ndarray:
+        """Return the weighted sums of Z^2, from (x + shift)^2 = x^2 + shift (2 x + shift)."""
         h = np.asarray(h)
-        total, slopes = h.sum(0, dtype=np.float64)[:, None], self._back(h, power=2)
+        total = h.sum(0, dtype=np.float64)[:, None]
+        squares = self._stored_rmatvec(h, power=2)
         if self.shift.any():
-            slopes = slopes + self.shift * (2 * self._back(h) + total * self.shift)
-        return np.concatenate([total, np.maximum(slopes, 0)], axis=1) * self.inv_scale**2
+            squares = squares + self.shift * (2 * self._stored_rmatvec(h) + total * self.shift)
+        # Cancellation can leave a sum of squares just below 0.
+        return np.concatenate([total, np.maximum(squares, 0)], axis=1) * self.inv_scale**2
 
     def explicit(self) -> np.ndarray:
-        z = np.empty((self.x.shape[0], self.x.shape[1] + 1), self.x.dtype)
+        m, n = self.x.shape
+        z = np.empty((m, n + 1), self.x.dtype)
         z[:, 0] = 1
         np.add(densified(self.x), self.shift, out=z[:, 1:], casting="same_kind")
         z *= self.inv_scale.astype(z.dtype)
         return z
 
-    def pivot(self, weights: np.ndarray) -> np.ndarray:
-        """A point about which sums of squares keep their digits."""
-        raise NotImplementedError
+    # `HostDesign.moments` calls the next three methods, on a view that is not yet standardized.
 
-    def magnitudes(self, weights: np.ndarray) -> Magnitudes:
-        """Those of X as it was given. They only choose coordinates, so any rows may serve."""
+    def pivot(self, weights: np.ndarray) -> np.ndarray:
+        """Return a point about which the columns' sums of squares keep their digits."""
         raise NotImplementedError
 
     def about(self, pivot: np.ndarray) -> HostMatrix:
-        """[1, X - pivot], for the `pivot` that it gave."""
+        """Return the matrix [1, X - pivot], for the point that `pivot` returned."""
         return self.scaled(pivot, self.inv_scale)
 
-    def _columns(self, columns: np.ndarray) -> Stored:
+    def magnitudes(self, weights: np.ndarray) -> Magnitudes:
+        """Return the `Magnitudes` of X. They only choose coordinates, so any rows may serve."""
         raise NotImplementedError
 
-    def _times(self, slopes: np.ndarray) -> np.ndarray:
-        """slopes x', of shape (q, m)."""
+    def _stored_columns(self, columns: np.ndarray) -> Stored:
+        """Return a copy of these columns of x."""
         raise NotImplementedError
 
-    def _back(self, s: np.ndarray, power: int = 1) -> np.ndarray:
-        """s' x, of shape (q, n), with each entry of x raised to the power."""
+    def _stored_matvec(self, slopes: np.ndarray) -> np.ndarray:
+        """Return slopes x', of shape (q, m)."""
         raise NotImplementedError
 
-    def _gram(self, h: np.ndarray) -> np.ndarray:
-        """x' diag(h) x."""
-        parts = pieces(*self.x.shape)
-        grams = (crossproduct(densified(self.x[at]) * np.sqrt(h[at])[:, None]) for at in parts)
-        return reduce(np.add, grams)
+    def _stored_rmatvec(self, s: np.ndarray, power: int = 1) -> np.ndarray:
+        """Return s' x, of shape (q, n), with each entry of x raised to the power."""
+        raise NotImplementedError
+
+    def _stored_gram(self, h: np.ndarray) -> np.ndarray:
+        """Return x' diag(h) x. By default that is a sum over dense pieces of the rows."""
+
+        def gram_of(piece: slice) -> np.ndarray:
+            return crossproduct(densified(self.x[piece]) * np.sqrt(h[piece])[:, None])
+
+        return reduce(np.add, map(gram_of, pieces(*self.x.shape)))
 
 
 class DenseMatrix(MatrixView):
+    """A view of a NumPy array."""
+
     def take(self, columns: np.ndarray) -> HostMatrix:
-        return ExplicitMatrix(self._of_columns(columns).explicit())
+        # Selecting columns copies them anyway, so the copy may as well be standardized.
+        return ExplicitMatrix(self._view_of_columns(columns).explicit())
 
     def pivot(self, weights: np.ndarray) -> np.ndarray:
-        if self.x.size >= PIECE:  # columns that already lie near 0 are used as they are
-            rows = np.flatnonzero(weights)
-            sample = self.x[rows[:: max(len(rows) // (SAMPLE // 4), 1)]]
-            if (abs(sample.mean(0)) <= _FAR_FROM_ZERO * sample.std(0)).all():
-                return np.zeros(self.x.shape[1], self.x.dtype)
+        # With a pivot of 0, a large X can be read in place.
+        if self.x.size >= PIECE_CELLS and self._all_columns_near_zero(weights):
+            return np.zeros(self.x.shape[1], self.x.dtype)
         return np.asarray(sample_pivot(self.x, weights))
 
-    def magnitudes(self, weights: np.ndarray) -> Magnitudes:
+    def _all_columns_near_zero(self, weights: np.ndarray) -> bool:
+        """Return whether a sample shows no column whose mean is large beside its spread."""
         rows = np.flatnonzero(weights)
-        sample = self.x[rows[:: sample_stride(len(rows), self.shape[1])]]
-        return Magnitudes.of(sample.astype(float))
+        stride = max(len(rows) // _MEAN_CHECK_ROWS, 1)
+        sample = self.x[rows[::stride]]
+        near_zero = abs(sample.mean(0)) <= _MAX_MEAN_OVER_SD * sample.std(0)
+        return bool(near_zero.all())
 
     def about(self, pivot: np.ndarray) -> HostMatrix:
         if not pivot.any():
             return self
+        # The pivot must be subtracted before any product is taken, or the digits are already lost.
         z = np.ones((len(self.x), len(pivot) + 1), self.x.dtype)
         np.subtract(self.x, pivot, out=z[:, 1:])
         return ExplicitMatrix(z)
 
-    def centred(self, pivot: np.ndarray) -> Self:
-        """The same X, stored as its difference from `pivot`."""
-        pivot = pivot.astype(self.x.dtype)
-        return replace(self, x=np.subtract(self.x, pivot, order="C"), shift=self.shift + pivot)
+    def magnitudes(self, weights: np.ndarray) -> Magnitudes:
+        rows = np.flatnonzero(weights)
+        stride = sample_stride(len(rows), self.shape[1])
+        sample = self.x[rows[::stride]]
+        return Magnitudes.of(sample.astype(float))
 
     def suits(self, centre: Array, inv_scale: Array) -> bool:
-        """Whether a view with this centre and scale would be accurate and quick."""
-        far = abs(self.shift - centre) * inv_scale[1:] > _FAR_FROM_ZERO
-        return self.x.flags.c_contiguous and not far.any()
+        """Return whether a view with this centre and scale would be both accurate and quick."""
+        far_from_zero = abs(self.shift - centre) * inv_scale[1:] > _MAX_MEAN_OVER_SD
+        return self.x.flags.c_contiguous and not far_from_zero.any()
 
-    def _columns(self, columns: np.ndarray) -> np.ndarray:
+    def centred_copy(self, centre: np.ndarray) -> Self:
+        """Return a view of the same matrix that stores x - centre, in C order."""
+        centre = centre.astype(self.x.dtype)
+        return replace(self, x=np.subtract(self.x, centre, order="C"), shift=self.shift + centre)
+
+    def _stored_columns(self, columns: np.ndarray) -> np.ndarray:
         return self.x.take(columns, axis=1)
 
-    def _times(self, slopes: np.ndarray) -> np.ndarray:
+    def _stored_matvec(self, slopes: np.ndarray) -> np.ndarray:
         return matmul(slopes, self.x.T)
 
-    def _back(self, s: np.ndarray, power: int = 1) -> np.ndarray:
+    def _stored_rmatvec(self, s: np.ndarray, power: int = 1) -> np.ndarray:
         return matmul(s.T, self.x if power == 1 else self.x**power)
 
-    def _gram(self, h: np.ndarray) -> np.ndarray:
-        return h[0] * crossproduct(self.x) if (h == h[0]).all() else super()._gram(h)
+    def _stored_gram(self, h: np.ndarray) -> np.ndarray:
+        # Equal weights need no weighted copy, and so no pieces.
+        if (h == h[0]).all():
+            return h[0] * crossproduct(self.x)
+        return super()._stored_gram(h)
 
 
 class SparseMatrix(MatrixView):
+    """A view of a SciPy matrix in compressed sparse row (CSR) form."""
+
     x: sparse.csr_array
-    fits_that_repay_picking = 2  # since that reads every entry
+
+    # Selecting columns reads every entry, so it costs as much as the product with one vector.
+    min_vectors_to_select_columns = 2
 
     @classmethod
     def without_large_means(cls, X: sparse.csr_array) -> Self:
-        """Only a column with no zeros can have a mean that dwarfs its spread. Centre those."""
-        x, (m, n) = sparse.csr_array(X), X.shape
-        if not x.has_canonical_format:
-            x = x.copy()
-            x.sum_duplicates()
-        if max(x.nnz, m, n) < 2**31:  # products then read a quarter less
-            x.indices, x.indptr = (a.astype(np.int32, copy=False) for a in (x.indices, x.indptr))
-        full = np.flatnonzero(np.bincount(x.indices, minlength=n) == m)
-        shift = np.zeros(n, x.dtype)
-        if m and len(full):  # about the value nearest to 0, since a wild cell would round the rest
-            sample = x[:: sample_stride(m, len(full))][:, full].toarray()
-            shift[full] = nearest_to_zero(sample)
-        if shift.any():
-            x = sparse.csr_array((x.data - shift[x.indices], x.indices, x.indptr), shape=(m, n))
-        # With millions of columns, even these two would count.
-        shift = shift.astype(np.float64) if shift.any() else np.broadcast_to(0.0, n)
-        return cls(x, shift, np.broadcast_to(1.0, n + 1))
+        """Return the view that stands for [1, X], with its full columns stored about a centre.
+
+        Only a column with no zeros can have a mean that dwarfs its spread. Centring such a column
+        adds no entries.
+        """
+        x = _canonical(X)
+        n = x.shape[1]
+        centre = _centres_of_full_columns(x)
+
+        # With millions of columns even the shift and the scale would count, so a constant is
+        # broadcast where it can be.
+        inv_scale = np.broadcast_to(1.0, n + 1)
+        if not centre.any():
+            return cls(x, np.broadcast_to(0.0, n), inv_scale)
+        x = sparse.csr_array((x.data - centre[x.indices], x.indices, x.indptr), shape=x.shape)
+        return cls(x, centre.astype(np.float64), inv_scale)
+
+    # The next three methods serve the sandwich errors in `inference/sparse_jackknife.py`.
 
     def quadratic_forms(self, matrix: np.ndarray) -> np.ndarray:
-        """z' matrix z for each row z of Z, where the matrix is symmetric."""
+        """Return z' matrix z for each row z of Z. The matrix must be symmetric."""
+        # Before scaling, a row of Z is c + [0, x], with the same c = [1, shift] for every row. So
+        # with A as the scaled matrix, the form is c'A c + 2 [0, x] A c + [0, x] A [0, x]'.
         scaled = matrix * self.inv_scale * self.inv_scale[:, None]
-        constant = np.append(1, self.shift)  # Each row is this plus [0, x], before it is scaled.
-        pull = matmul(scaled, constant)
+        constant = np.append(1, self.shift)
+        times_constant = matmul(scaled, constant)
+
         among_slopes = np.ascontiguousarray(scaled[1:, 1:])
-        parts = (self.x[piece] for piece in pieces(*self.shape))
-        squares = np.concatenate([x.multiply(x @ among_slopes).sum(1) for x in parts])
-        return np.asarray(constant @ pull + 2 * (self.x @ pull[1:]) + squares)
+        x_pieces = (self.x[piece] for piece in pieces(*self.shape))
+        quadratic = np.concatenate([x.multiply(x @ among_slopes).sum(1) for x in x_pieces])
+        linear = 2 * (self.x @ times_constant[1:])
+        return np.asarray(constant @ times_constant + linear + quadratic)
 
     def matvec_by_group(self, theta: np.ndarray, group: np.ndarray) -> np.ndarray:
-        """Each row of Z times the row of theta that belongs to its group."""
-        raw = theta * self.inv_scale
+        """Return Z[i] . theta[group[i]] for each row i, for theta of shape (groups, n + 1)."""
+        unscaled = theta * self.inv_scale
         entries = self.x.tocoo()
-        terms = entries.data * raw[group[entries.row], entries.col + 1]
-        constants = raw[:, 0] + matmul(raw[:, 1:], self.shift)
-        return constants[group] + np.bincount(entries.row, terms, len(group))
+        terms = entries.data * unscaled[group[entries.row], entries.col + 1]
+        intercepts = unscaled[:, 0] + matmul(unscaled[:, 1:], self.shift)
+        return intercepts[group] + np.bincount(entries.row, weights=terms, minlength=len(group))
 
     def rmatvec_by_group(self, s: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray:
-        """s' Z within each group, of shape (groups, n + 1)."""
-        members = sparse.csr_array((s, (group, np.arange(len(s)))), shape=(groups, len(s)))
-        total = members.sum(1)[:, None]
-        slopes = (members @ self.x).toarray() + total * self.shift
-        return np.concatenate([total, slopes], axis=1) * self.inv_scale
+        """Return the sum of s[i] Z[i] over the rows i of each group, with shape (groups, n + 1)."""
+        m = len(s)
+        s_by_group = sparse.csr_array((s, (group, np.arange(m))), shape=(groups, m))
+        total = s_by_group.sum(1)[:, None]
+        column_sums = (s_by_group @ self.x).toarray() + total * self.shift
+        return np.concatenate([total, column_sums], axis=1) * self.inv_scale
 
     def block_rows(self, wanted: int) -> int:
-        return self.x.shape[0]  # slicing would copy
+        """Return all the rows, because slicing a sparse matrix copies it."""
+        return self.x.shape[0]
 
     def pivot(self, weights: np.ndarray) -> np.ndarray:
         return self.shift
@@ -231,24 +310,51 @@ class SparseMatrix(MatrixView):
     def magnitudes(self, weights: np.ndarray) -> Magnitudes:
         return Magnitudes.of_sparse(self.x, self.shift)
 
-    def _columns(self, columns: np.ndarray) -> sparse.csr_array:
+    def _stored_columns(self, columns: np.ndarray) -> sparse.csr_array:
         return self.x[:, columns]
 
-    def _times(self, slopes: np.ndarray) -> np.ndarray:
+    def _stored_matvec(self, slopes: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray((self.x @ slopes.T).T)
 
-    def _back(self, s: np.ndarray, power: int = 1) -> np.ndarray:
-        x = self._transposed
+    def _stored_rmatvec(self, s: np.ndarray, power: int = 1) -> np.ndarray:
+        xt = self._transposed
         if power != 1:
-            x = sparse.csc_array((x.data**power, x.indices, x.indptr), shape=x.shape)
-        return (x @ s).T
+            xt = sparse.csc_array((xt.data**power, xt.indices, xt.indptr), shape=xt.shape)
+        return (xt @ s).T
 
     @cached_property
     def _transposed(self) -> sparse.csc_array:
-        """A view, which takes longer to make than a small product does."""
+        """Return x'. It copies nothing, but takes longer to make than a small product does."""
         return self.x.T
 
-    def _gram(self, h: np.ndarray) -> np.ndarray:
-        if self.x.nnz > _SPARSE_GRAM * self.x.shape[0] * self.x.shape[1]:
-            return super()._gram(h)
+    def _stored_gram(self, h: np.ndarray) -> np.ndarray:
+        m, n = self.x.shape
+        if self.x.nnz > _MAX_SPARSE_GRAM_DENSITY * m * n:
+            return super()._stored_gram(h)
         return (self.x.T @ self.x.multiply(h[:, None]).tocsr()).toarray()
+
+
+def _canonical(X: sparse.csr_array) -> sparse.csr_array:
+    """Return X with sorted indices and no duplicate entries. The user's matrix is not changed."""
+    x = sparse.csr_array(X)
+    if not x.has_canonical_format:
+        x = x.copy()
+        x.sum_duplicates()
+
+    # With 32-bit indices in place of 64-bit ones, a product reads a quarter less memory.
+    if max(x.nnz, *x.shape) <= np.iinfo(np.int32).max:
+        x.indices = x.indices.astype(np.int32, copy=False)
+        x.indptr = x.indptr.astype(np.int32, copy=False)
+    return x
+
+
+def _centres_of_full_columns(x: sparse.csr_array) -> np.ndarray:
+    """Return a typical value of each column that has an entry in every row, and 0 for the rest."""
+    m, n = x.shape
+    full_columns = np.flatnonzero(np.bincount(x.indices, minlength=n) == m)
+    centre = np.zeros(n, x.dtype)
+    if m and len(full_columns):
+        sampled_rows = x[:: sample_stride(m, len(full_columns))]
+        # The mean would not do: one huge outlier would set it, and round all the other cells away.
+        centre[full_columns] = nearest_to_zero(sampled_rows[:, full_columns].toarray())
+    return centre

@@ -1,8 +1,16 @@
-"""Iterative refinement of (Z' h Z + P) x = b that keeps the rows' part as an unknown of its own.
+"""Iterative refinement for (Z' h Z + P) x = g - Z' f, on the augmented system.
 
-With s = h Z x + f on the rows, the system is Z' s + P x = g (Bjorck, 1967). Where a fit nearly
-interpolates, s is a tiny difference of large terms, and 1 / lam magnifies its rounding. Each
-correction is therefore added to s as well as to x, so that s is never formed again by subtraction.
+`solvers/tangent.py` solves such systems to differentiate a fit. Z is the design matrix, h holds the
+loss's curvature at each row, and P is the Hessian of the penalty.
+
+The augmented system (Bjorck, 1967) has a second unknown s, with an entry for each row:
+
+    s = h Z x + f
+    Z' s + P x = g
+
+Where a fit nearly interpolates, s is a tiny difference of large terms, and a solve magnifies its
+rounding error by 1 / lam. So each correction is added to s as well as to x, and s is never formed
+again by subtraction.
 """
 
 from typing import NamedTuple
@@ -12,50 +20,66 @@ import jax.numpy as jnp
 from jaxreg.linalg.arrays import Array, Operator, dot, epsilon, largest
 from jaxreg.linalg.loops import repeat
 
-# Refinement ends when a round leaves more than this share of the last one's energy.
-_STALLED = 0.9
-# A good inverse needs two rounds. One whose jitter rivals the least eigenvalue needs tens.
-_MOST_ROUNDS = 100
+# Refinement has stalled when a round's energy is above this share of the previous round's. A lower
+# share would give up on slow convergence sooner. The exact value is a tuning choice.
+_STALL_RATIO = 0.9
+# A good inverse needs two rounds. If its jitter rivals the least eigenvalue, it needs tens.
+_MAX_ROUNDS = 100
 
 
 class Unknowns(NamedTuple):
+    """A solution of the augmented system."""
+
     s: Array  # (rows, outputs)
     x: Array  # (outputs, coefficients)
 
 
-class _Round(NamedTuple):
+class _Refinement(NamedTuple):
+    """The state of the refinement between two rounds."""
+
     unknowns: Unknowns
-    energy: Array
-    going: Array
-    number: Array
+    energy: Array  # |step . residual| in the last round, which estimates the squared error
+    unfinished: Array
+    round_number: Array  # of the next round, counted from 1
 
 
 class AugmentedSystem(NamedTuple):
-    to_rows: Operator  # h Z
-    from_rows: Operator  # Z'
-    penalty: Operator  # P
-    inverse: Operator  # close to that of Z' h Z + P
+    """The system, given by functions that apply its parts."""
+
+    to_rows: Operator  # x -> h Z x
+    from_rows: Operator  # s -> Z' s
+    penalty: Operator  # x -> P x
+    inverse: Operator  # an approximate inverse of Z' h Z + P
 
     def solve(self, f: Array, g: Array, beside: Array | float = 0.0) -> Unknowns:
-        """To half the digits of s, and of x or of what it is to be added `beside`."""
+        """Return s and x, each accurate to about half the digits of its dtype.
+
+        `f` has the shape of s, and `g` the shape of x. If the caller will add x to another array,
+        it can pass that array as `beside`. The accuracy of x is then relative to their sum.
+        """
         accuracy = epsilon(g) ** 0.5
 
-        def one_round(last: _Round) -> _Round:
+        def refine(last: _Refinement) -> _Refinement:
+            """Solve for the residual with the approximate inverse, and correct both unknowns."""
             s, x = last.unknowns
             residual = g - self.from_rows(s) - self.penalty(x)
-            step = self.inverse(residual)
-            change = self.to_rows(step)
-            new = Unknowns(s + change, x + step)
-            x_moves = largest(step) > accuracy * largest(new.x + beside)
-            s_moves = largest(change.T) > accuracy * largest(new.s.T)
-            energy = jnp.abs(dot(step, residual).sum())
-            gains = (energy < _STALLED * last.energy) & (last.number < _MOST_ROUNDS)
-            return _Round(new, energy, (x_moves | s_moves).any() & gains, last.number + 1)
+            x_step = self.inverse(residual)
+            s_step = self.to_rows(x_step)
+            new = Unknowns(s + s_step, x + x_step)
 
-        first = _Round(
+            x_changed = largest(x_step) > accuracy * largest(new.x + beside)
+            s_changed = largest(s_step.T) > accuracy * largest(new.s.T)
+            energy = jnp.abs(dot(x_step, residual).sum())
+            improving = energy < _STALL_RATIO * last.energy
+            worth_continuing = improving & (last.round_number < _MAX_ROUNDS)
+            unfinished = (x_changed | s_changed).any() & worth_continuing
+            return _Refinement(new, energy, unfinished, last.round_number + 1)
+
+        # With x = 0 and s = f the first equation holds, and every correction keeps it true.
+        start = _Refinement(
             unknowns=Unknowns(f, jnp.zeros_like(g)),
             energy=jnp.array(jnp.inf, g.dtype),
-            going=jnp.array(True),
-            number=jnp.array(1),
+            unfinished=jnp.array(True),
+            round_number=jnp.array(1),
         )
-        return repeat(lambda last: last.going, one_round, first).unknowns
+        return repeat(lambda last: last.unfinished, refine, start).unknowns

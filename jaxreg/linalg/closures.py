@@ -1,4 +1,16 @@
-"""Users' JAX functions as arguments of a program, with any traced values that they close over."""
+"""Wrappers that let a user's JAX function be an argument of a compiled program.
+
+A custom loss or penalty is a Python function, and `jit` takes only pytrees of arrays. There are two
+cases.
+
+* The function closes over nothing that is traced. `ClosedFunction` passes it as a static argument.
+* It closes over a traced value, as when a user differentiates a fit with respect to a parameter of
+  their loss. `opened` then converts it to an `OpenFunction`, a pytree that has those values as
+  leaves. This is known as closure conversion.
+
+The custom families and penalties in `objective/` are the callers. `meshes.py` explains the kinds of
+mesh axis that appear here.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -15,7 +27,7 @@ from jaxreg.linalg.programs import UserCode
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class ClosedFunction(UserCode):
-    """A function that closes over nothing traced. Equal ones share their programs."""
+    """A function that closes over nothing traced. Equal wrappers share compiled programs."""
 
     function: Callable[..., Array]
 
@@ -29,42 +41,52 @@ class ClosedFunction(UserCode):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class OpenFunction(UserCode):
-    """A function whose closed-over values are leaves, so that transformations reach them."""
+    """A traced function whose closed-over values are leaves, so `grad` and `vmap` act on them."""
 
-    values: list[Array]
-    examples: list[Array]  # of its arguments. The formula takes no other types.
-    formula: Jaxpr = field(metadata={"static": True})
+    values: list[Array]  # what the function closed over
+    example_args: list[Array]  # what it was traced with. The jaxpr accepts only these types.
+    jaxpr: Jaxpr = field(metadata={"static": True})
     explicit_axes: Axes = field(metadata={"static": True})  # of the mesh that it was traced on
 
     def functions(self) -> tuple[Hashable, ...]:
-        return (self.formula,)
+        return (self.jaxpr,)
 
     def _evaluate(self, values: list[Array], args: tuple[Array, ...]) -> Array:
-        return jaxpr_as_fun(ClosedJaxpr(self.formula, values))(*args)[0]
+        outputs = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, values))(*args)
+        return outputs[0]
 
     def __call__(self, *args: Array) -> Array:
-        args = varying_like(args, self.examples)
+        args = varying_like(args, self.example_args)
+
+        # A `kernel` turns Explicit axes to Auto, but the jaxpr needs the axes it was traced with.
         auto_axes = jax.sharding.get_abstract_mesh().auto_axes
-        turned = tuple(axis for axis in self.explicit_axes if axis in auto_axes)
-        if not turned:
+        axes_to_restore = tuple(axis for axis in self.explicit_axes if axis in auto_axes)
+        if not axes_to_restore:
             return self._evaluate(self.values, args)
-        as_traced = jax.sharding.explicit_axes(self._evaluate, axes=turned, in_sharding=jax.P())
-        return as_traced(self.values, args)
+        evaluate = jax.sharding.explicit_axes(
+            self._evaluate, axes=axes_to_restore, in_sharding=jax.P()
+        )
+        return evaluate(self.values, args)
 
 
 def opened(function: Callable[..., Array], *shapes: jax.ShapeDtypeStruct) -> OpenFunction | None:
-    """None if it closes over nothing that is traced."""
-    # Inside `shard_map`, its arguments may vary along any axis.
+    """Return the function as an `OpenFunction`, or None if it closes over nothing traced.
+
+    `shapes` gives the shape and dtype of each of the function's arguments.
+    """
+    example_args: list[Array] = [np.zeros(like.shape, like.dtype) for like in shapes]
+    # Inside `shard_map`, the real arguments may vary along any axis.
     manual_axes = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
-    examples: list[Array] = [np.zeros(like.shape, like.dtype) for like in shapes]
-    examples = varying(examples, manual_axes)
-    # A new function each time, or JAX would return the values that it found last time.
-    traced = jax.make_jaxpr(lambda *args: function(*args))(*examples)
+    example_args = varying(example_args, manual_axes)
+
+    # JAX caches a trace by the identity of the function. Without a new lambda each time, it would
+    # return the values that the function closed over when it was last traced.
+    traced = jax.make_jaxpr(lambda *args: function(*args))(*example_args)
     if not is_traced(traced.consts):
         return None
     return OpenFunction(
         values=list(traced.consts),
-        examples=examples,
-        formula=traced.jaxpr,
+        example_args=example_args,
+        jaxpr=traced.jaxpr,
         explicit_axes=mesh_of(traced.consts).explicit_axes,
     )

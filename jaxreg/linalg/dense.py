@@ -1,4 +1,12 @@
-"""Dense factorizations, by SciPy's LAPACK for NumPy arrays and by JAX for the rest."""
+"""Dense factorizations and solves that take either NumPy or JAX arrays.
+
+NumPy arrays go to SciPy's LAPACK, and JAX arrays to `lapack.py`. A "stack" is a batch of matrices,
+of shape (q, p, p). A failed Cholesky factorization or eigendecomposition gives NaN on both paths,
+because compiled code cannot raise an error.
+
+LAPACK reads a matrix by columns, while NumPy and JAX store it by rows. So a symmetric matrix is
+passed as its transpose, which is the same matrix in the order that needs no copy.
+"""
 
 from collections.abc import Callable
 
@@ -12,94 +20,136 @@ from scipy.linalg.lapack import dposv, dpotrf, dtrtri
 from jaxreg.linalg import lapack
 from jaxreg.linalg.arrays import Array, namespace
 
-_SMALL = 64  # reading the whole of a matrix of this size costs next to nothing
+# Up to this size, reading a whole matrix to find its diagonal costs next to nothing.
+_MAX_MASKED_DIAGONAL = 64
 
 
 def diagonal_of(matrices: Array) -> Array:
-    """JAX's own `diagonal` is a gather, which takes longer to compile and less time to run."""
-    if isinstance(matrices, np.ndarray) or matrices.shape[-1] > _SMALL:
+    """Return the diagonal of a matrix, or of each matrix in a stack."""
+    size = matrices.shape[-1]
+    if isinstance(matrices, np.ndarray) or size > _MAX_MASKED_DIAGONAL:
         return matrices.diagonal(0, -2, -1)
-    return jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), matrices, 0).sum(-1)
+
+    # JAX's `diagonal` is a gather. A masked sum is slower to run, but quicker to compile.
+    on_diagonal = jnp.eye(size, dtype=bool)
+    return jnp.where(on_diagonal, matrices, 0).sum(-1)
 
 
 def masked(matrices: Array, kept: Array, diagonal: Array) -> Array:
-    """For each row of `kept`, a matrix with this diagonal and only those rows and columns."""
+    """Return a new stack, with zeros in the rows and columns that are not kept.
+
+    `kept` holds flags of shape (q, p), and `matrices` broadcasts to (q, p, p). The rows of
+    `diagonal` replace the whole diagonals, in the kept entries and in the others.
+    """
+    size = kept.shape[1]
     if namespace(matrices, kept, diagonal) is jnp:
-        rest = jnp.where(kept[:, None] & kept[..., None], matrices, 0)
-        return jnp.where(jnp.eye(kept.shape[1], dtype=bool), diagonal[..., None], rest)
-    stack = np.empty((*kept.shape, kept.shape[1]))
+        both_kept = kept[:, None] & kept[..., None]
+        off_diagonal = jnp.where(both_kept, matrices, 0)
+        return jnp.where(jnp.eye(size, dtype=bool), diagonal[..., None], off_diagonal)
+
+    stack = np.empty((*kept.shape, size))
     stack[:] = matrices
-    stack[~kept] = stack.mT[~kept] = 0
+    dropped = ~kept
+    stack[dropped] = 0
+    stack.mT[dropped] = 0
+    # This `einsum` returns the diagonals as a view that can be written to.
     np.einsum("fii->fi", stack)[:] = diagonal
     return stack
 
 
-def _for_each(routine: Callable[..., Array], *stacks: Array) -> Array:
-    if len(stacks[0]) == 1:  # which is quicker to compile
-        return routine(*(stack[0] for stack in stacks))[None]
+def _map_over_stack(routine: Callable[..., Array], *stacks: Array) -> Array:
+    """Return `jax.vmap(routine)(*stacks)`. One matrix skips `vmap`, which compiles more slowly."""
+    if len(stacks[0]) == 1:
+        elements = [stack[0] for stack in stacks]
+        return routine(*elements)[None]
     return jax.vmap(routine)(*stacks)
 
 
 def cholesky(stack: Array) -> Array:
-    """Lower triangular factors, with NaN for one that fails. The host overwrites the stack."""
+    """Return the lower Cholesky factor of each matrix, or NaN if it is not positive definite.
+
+    A NumPy stack must be in float64 and in C order, as `masked` returns it. It is overwritten, and
+    the upper triangles of the result are not cleared.
+    """
     if not isinstance(stack, np.ndarray):
-        return _for_each(lapack.cholesky, stack.mT)  # LAPACK reads by column, so this is no copy
-    failed = [dpotrf(matrix, True, False, True)[1] for matrix in stack.mT]
-    stack[np.flatnonzero(failed)] = np.nan
-    return stack.mT
+        return _map_over_stack(lapack.cholesky, stack.mT)
+
+    roots = stack.mT
+    for matrix in roots:
+        _, failed = dpotrf(matrix, lower=True, clean=False, overwrite_a=True)
+        if failed:
+            matrix[:] = np.nan
+    return roots
 
 
 def solve_triangular(roots: Array, rhs: Array, transposed: bool) -> Array:
-    """With each factor from `cholesky`, or its transpose, for one row of `rhs`."""
+    """Solve with each factor from `cholesky`, or with its transpose, for its row of `rhs`."""
     if not isinstance(roots, np.ndarray):
-        return _for_each(lapack.solve_backward if transposed else lapack.solve_forward, roots, rhs)
+        routine = lapack.solve_backward if transposed else lapack.solve_forward
+        return _map_over_stack(routine, roots, rhs)
+
+    # The arguments after the row are incx, offx, lower and trans.
     pairs = zip(roots, rhs, strict=True)
     return np.array([dtrsv(root, row, 1, 0, True, transposed) for root, row in pairs])
 
 
 def solve(stack: Array, rhs: Array) -> Array:
-    """By LU, for each matrix of the stack and one row of `rhs`."""
+    """Solve with each matrix of the stack for its row of `rhs`, by LU factorization."""
     if namespace(stack, rhs) is jnp:
-        return _for_each(lapack.solve, stack, rhs)
+        return _map_over_stack(lapack.solve, stack, rhs)
     return np.linalg.solve(stack, rhs[..., None])[..., 0]
 
 
 def solve_upper(matrix: Array, rhs: Array) -> Array:
-    """With one upper triangular matrix, for each column of `rhs`."""
+    """Solve with one upper triangular matrix, for each column of `rhs`."""
     if namespace(matrix, rhs) is jnp:
         return lapack.solve_backward(matrix.T, rhs)
     return dtrsm(1.0, matrix, rhs)
 
 
 def solve_positive(matrix: Array, rhs: Array) -> Array:
-    """By Cholesky, for each column of `rhs`. The result is NaN if the matrix is not positive."""
+    """Solve with one symmetric matrix for each column of `rhs`, by Cholesky factorization.
+
+    The result is NaN if the matrix is not positive definite.
+    """
     if namespace(matrix, rhs) is jnp:
         root = lapack.cholesky(matrix.T)
         return lapack.solve_backward(root, lapack.solve_forward(root, rhs))
+
     _, solution, failed = dposv(matrix.T, rhs, lower=True)
     return rhs * np.nan if failed else solution
 
 
 def inverse_root(matrix: Array) -> Array:
-    """The upper triangular B with B' matrix B = I, or NaN if the matrix is not positive."""
+    """Return the upper triangular B with B' matrix B = I, the inverse of the Cholesky factor L'.
+
+    The result is NaN if the matrix is not positive definite.
+    """
     if not isinstance(matrix, np.ndarray):
-        eye = jnp.eye(len(matrix), dtype=matrix.dtype)
-        return lapack.solve_forward(lapack.cholesky(matrix.T), eye).T
+        identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+        root = lapack.cholesky(matrix.T)
+        return lapack.solve_forward(root, identity).T
+
     root, failed = dpotrf(matrix.T, lower=True)
-    return matrix * np.nan if failed else dtrtri(root, lower=True, overwrite_c=True)[0].T
+    if failed:
+        return matrix * np.nan
+    inverse, _ = dtrtri(root, lower=True, overwrite_c=True)
+    return inverse.T
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
-    """Rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
+    """Return a symmetric matrix's eigenvalues, in rising order, and its eigenvectors as columns."""
     if not isinstance(matrix, np.ndarray):
         return lapack.eigh(matrix.T)
-    if not np.isfinite(matrix).all():  # as in JAX, and where SciPy would raise
+
+    if not np.isfinite(matrix).all():
+        # SciPy would raise an error here, whereas JAX returns NaN.
         return matrix[0] * np.nan, matrix * np.nan
     return scipy.linalg.eigh(matrix.T, driver="evd", check_finite=False)
 
 
 def qr(matrix: Array) -> tuple[Array, Array]:
-    """The thin QR factorization."""
+    """Return Q and R of the thin QR factorization."""
     if not isinstance(matrix, np.ndarray):
         return lapack.qr(matrix)
     return scipy.linalg.qr(matrix, mode="economic", check_finite=False)

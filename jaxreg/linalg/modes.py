@@ -1,4 +1,10 @@
-"""jaxreg's own code under a caller's strict modes."""
+"""A decorator that lets jaxreg run when its caller has turned on JAX's strict modes.
+
+A user can make JAX raise an error on implicit broadcasting, on implicit changes of dtype, or on
+implicit transfers to a device. jaxreg does all three on purpose. Once shapes have been checked, its
+formulas broadcast and multiply by flags as in NumPy, and each call sends its defaults to the
+device.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -11,16 +17,15 @@ T = TypeVar("T")
 
 
 def in_standard_modes(function: Callable[P, T]) -> Callable[P, T]:
-    """With JAX's standard promotion and no transfer guard, whatever the caller has set.
+    """Make a function run with JAX's default promotion rules, and with no transfer guard.
 
-    The formulas broadcast and multiply by flags as NumPy does, once shapes have been checked, and
-    each call sends its defaults to the device. Every pure function needs this decorator. So does
-    every `custom_jvp` or `custom_vmap` rule that computes, since JAX may trace it after the
+    Every public function that users may call under `jit` needs this decorator. So does every
+    `custom_jvp` or `custom_vmap` rule that computes, since JAX may trace a rule after the public
     function has returned.
     """
 
     @wraps(function)
-    def relaxed(*args: P.args, **kwargs: P.kwargs) -> T:
+    def with_default_modes(*args: P.args, **kwargs: P.kwargs) -> T:
         with (
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
@@ -28,4 +33,4 @@ def in_standard_modes(function: Callable[P, T]) -> Callable[P, T]:
         ):
             return function(*args, **kwargs)
 
-    return relaxed
+    return with_default_modes

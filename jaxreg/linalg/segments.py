@@ -1,4 +1,4 @@
-"""Sums within groups, and other indexing that NumPy and JAX spell differently."""
+"""Sums within groups, and scattering, which NumPy and JAX spell differently."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,23 +7,35 @@ from jaxreg.linalg.arrays import Array, namespace
 
 
 def totals(values: Array, label: Array, labels: int | None = None) -> Array:
-    """For each entry of the last axis, the sum of those with its label.
+    """Replace each entry of the last axis by the sum of all the entries that have its label.
 
-    By default, labels go from 0 to the size of that axis.
+    For example, values [1, 2, 4] with `label` [0, 1, 0] give [5, 2, 5].
+
+    Args:
+        values: An array of shape (..., p).
+        label: The group of each entry, as p integers from 0 to `labels` - 1.
+        labels: The number of groups. The default is p + 1.
     """
-    labels = labels or len(label) + 1
+    n_labels = labels or len(label) + 1
     if namespace(values, label) is jnp:
-        sums = jnp.zeros((*values.shape[:-1], labels), values.dtype)
-        return sums.at[..., label].add(values)[..., label]
-    bins = (label + labels * np.arange(values.size // max(len(label), 1))[:, None]).ravel()
-    return np.bincount(bins, values.ravel()).take(bins).reshape(values.shape)
+        zeros = jnp.zeros((*values.shape[:-1], n_labels), values.dtype)
+        group_sums = zeros.at[..., label].add(values)
+        return group_sums[..., label]
+
+    # `bincount` takes only one axis, so each row of the values gets its own range of bins.
+    n_rows = values.size // max(len(label), 1)
+    first_bins = n_labels * np.arange(n_rows)[:, None]
+    bins = (label + first_bins).ravel()
+    bin_sums = np.bincount(bins, values.ravel())
+    return bin_sums.take(bins).reshape(values.shape)
 
 
 def scattered(values: Array, places: Array, size: int) -> Array:
-    """Zeros of that size on the last axis, with the values in their places."""
-    shape = *values.shape[:-1], size
+    """Return zeros with a last axis of length `size`, and the values at the indices `places`."""
+    shape = (*values.shape[:-1], size)
     if namespace(values, places) is jnp:
         return jnp.zeros(shape, values.dtype).at[..., places].set(values)
-    whole = np.zeros(shape, values.dtype)
-    whole[..., places] = values
-    return whole
+
+    result = np.zeros(shape, values.dtype)
+    result[..., places] = values
+    return result

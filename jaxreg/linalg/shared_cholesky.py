@@ -1,8 +1,9 @@
-"""Cholesky factors of many principal submatrices of one matrix, on the host.
+"""A shortcut for `cholesky.Factors` on the host, for systems that share one matrix.
 
-The supports of neighbouring lams of a lasso differ in few entries. With the common entries first,
-all their factors begin alike. So that part is factored once, and each system factors only its own
-part of the Schur complement. That makes a lasso path on 1,500 x 10,000 over twice as fast.
+The supports of a lasso at neighbouring lams differ in few entries. If the entries that are free in
+every system are put first, all the Cholesky factors begin alike. So that part is factored once, and
+each system factors only its own part of the Schur complement. That makes a lasso path on
+1,500 x 10,000 over twice as fast.
 """
 
 from typing import NamedTuple
@@ -17,60 +18,88 @@ from jaxreg.linalg.products import crossproduct, matmul
 
 
 def _solve_rows(root: Array, rows: Array, transposed: bool) -> np.ndarray:
-    """With a lower triangular factor or its transpose, for each of the rows."""
-    return np.asarray(dtrsm(1.0, root, rows.T, lower=True, trans_a=transposed).T)
+    """Solve with one lower triangular factor, or its transpose, for each of the rows."""
+    columns = dtrsm(1.0, root, rows.T, lower=True, trans_a=transposed)
+    return np.asarray(columns.T)
 
 
 class SharedFactors(NamedTuple):
-    """It answers as `Factors` does. Each factor is [[root, 0], [edge, own_root]]."""
+    """Cholesky factors with a common leading block. They are used as `Factors` are.
 
-    common: np.ndarray  # the entries that are free in every system
-    rest: np.ndarray  # those that are free in some
-    root: Array
-    edge: np.ndarray  # (rest, common)
-    own_roots: Array
-    free: Array
+    With the `common` entries first and the `rest` after them, the factor of system i is
+
+        [ common_root    0              ]
+        [ coupling       schur_roots[i] ]
+    """
+
+    common: np.ndarray  # the indices of the entries that are free in every system
+    rest: np.ndarray  # the indices of the entries that are free in only some systems
+    common_root: Array  # (common, common)
+    coupling: np.ndarray  # (rest, common)
+    schur_roots: Array  # (q, rest, rest), each system's factor of the Schur complement
+    free: Array  # (q, p). This and the next two fields are as in `Factors`.
     pivots: Array
     flat: Array
 
     @classmethod
     def of(cls, matrix: Array, diagonal: Array, free: Array, jitter: Array) -> "SharedFactors":
-        """For a stack of one matrix. The systems must have the same diagonal."""
-        in_all = free.all(0)
-        common = np.flatnonzero(in_all)
-        rest = np.flatnonzero(free.any(0) & ~in_all)
-        raised = diagonal[0] * (1 + jitter.max())
+        """Factor one system for each row of `free`, as `Factors.of` does.
 
-        whole = np.asarray(matrix[0])
-        corner = whole.take(common, 0).take(common, 1)
-        np.fill_diagonal(corner, raised[common])
-        [root] = dense.cholesky(corner[None])
-        rows = whole.take(rest, 0)
-        edge = _solve_rows(root, rows.take(common, 1), transposed=False)
+        `matrix` has shape (1, p, p), and all the rows of `diagonal` must be equal. Every system
+        gets the largest of the jitters.
+        """
+        free_in_all = free.all(0)
+        common = np.flatnonzero(free_in_all)
+        rest = np.flatnonzero(free.any(0) & ~free_in_all)
+        jittered = diagonal[0] * (1 + jitter.max())
+        shared = np.asarray(matrix[0])
 
-        complement = rows.take(rest, 1)
-        np.fill_diagonal(complement, raised[rest])
-        complement -= crossproduct(edge.T)
-        own_diagonal = np.where(free[:, rest], complement.diagonal(), 1)
-        own_roots = dense.cholesky(dense.masked(complement, free[:, rest], own_diagonal))
+        # Factor the leading columns, which are the same for every system.
+        common_block = shared.take(common, 0).take(common, 1)
+        np.fill_diagonal(common_block, jittered[common])
+        [common_root] = dense.cholesky(common_block[None])
+        rest_rows = shared.take(rest, 0)
+        coupling = _solve_rows(common_root, rest_rows.take(common, 1), transposed=False)
+
+        # Each system factors the Schur complement on its own free entries.
+        schur = rest_rows.take(rest, 1)
+        np.fill_diagonal(schur, jittered[rest])
+        schur -= crossproduct(coupling.T)
+        rest_is_free = free[:, rest]
+        schur_diagonals = np.where(rest_is_free, schur.diagonal(), 1)
+        schur_roots = dense.cholesky(dense.masked(schur, rest_is_free, schur_diagonals))
 
         pivots = np.ones(free.shape)
-        pivots[:, common] = root.diagonal() ** 2
-        pivots[:, rest] = dense.diagonal_of(own_roots) ** 2
-        flat = is_flat(pivots, raised, jitter.max()) & free
-        return cls(common, rest, root, edge, own_roots, free, pivots, flat)
+        pivots[:, common] = common_root.diagonal() ** 2
+        pivots[:, rest] = dense.diagonal_of(schur_roots) ** 2
+        flat = is_flat(pivots, jittered, jitter.max()) & free
+        return cls(common, rest, common_root, coupling, schur_roots, free, pivots, flat)
 
     def solve(self, rhs: Array, noise: Array) -> Array:
+        """Solve each system for its row of `rhs`, whose rounding error is `noise`."""
+        forward = self._solve_forward(rhs)
+        forward *= above_noise(forward, self.pivots, self.flat, noise)
+        return self._solve_backward(forward)
+
+    def _solve_forward(self, rhs: Array) -> np.ndarray:
+        """Return L^-1 rhs, by block forward substitution."""
         common = self.common
         rest = self.rest
-        half = np.zeros(rhs.shape)
-        half[:, common] = _solve_rows(self.root, rhs[:, common], transposed=False)
-        left = (rhs[:, rest] - matmul(half[:, common], self.edge.T)) * self.free[:, rest]
-        half[:, rest] = dense.solve_triangular(self.own_roots, left, transposed=False)
-        half *= above_noise(half, self.pivots, self.flat, noise)
+        forward = np.zeros(rhs.shape)
+        forward[:, common] = _solve_rows(self.common_root, rhs[:, common], transposed=False)
 
-        solution = np.zeros(rhs.shape)
-        solution[:, rest] = dense.solve_triangular(self.own_roots, half[:, rest], transposed=True)
-        left = half[:, common] - matmul(solution[:, rest], self.edge)
-        solution[:, common] = _solve_rows(self.root, left, transposed=True)
-        return solution
+        remainder = rhs[:, rest] - matmul(forward[:, common], self.coupling.T)
+        remainder = remainder * self.free[:, rest]
+        forward[:, rest] = dense.solve_triangular(self.schur_roots, remainder, transposed=False)
+        return forward
+
+    def _solve_backward(self, forward: np.ndarray) -> np.ndarray:
+        """Return L'^-1 forward, by block back substitution."""
+        common = self.common
+        rest = self.rest
+        x = np.zeros(forward.shape)
+        x[:, rest] = dense.solve_triangular(self.schur_roots, forward[:, rest], transposed=True)
+
+        remainder = forward[:, common] - matmul(x[:, rest], self.coupling)
+        x[:, common] = _solve_rows(self.common_root, remainder, transposed=True)
+        return x

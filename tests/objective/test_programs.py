@@ -40,7 +40,7 @@ def compiles(caplog):
 def _little_room(monkeypatch):
     monkeypatch.setattr(programs, "_SHAPES_KEPT", 2)
     monkeypatch.setattr(programs, "_UNCLAIMED_KEPT", 2)
-    programs._shelves.clear()
+    programs._caches.clear()
 
 
 @pytest.mark.parametrize("call", [cost, mapped_cost])
