@@ -1,6 +1,16 @@
-"""The least-squares cost from X'X: the same iterates, at n^2 a step instead of m n.
+"""The least-squares cost from X'X, which makes a step of descent cost n^2 instead of m n.
 
-The quadratic is expanded about its minimum, so that a nearly exact fit keeps its digits.
+The mean squared loss is a quadratic in theta, so its second-order Taylor expansion about any point
+is exact. With d = theta - origin, and g the gradient at the origin,
+
+    loss(theta) = loss(origin) + g'd + ((d_0 + mean(X)'d_1..n)^2 + d_1..n' cov(X) d_1..n) / 2.
+
+Two choices avoid cancellation. The origin is the unpenalized minimum, so the small loss of a nearly
+exact fit is not a difference of large terms. And the means of X are kept apart from its
+covariances, so a column whose mean is far from 0 keeps its digits.
+
+`first_order.py` calls `from_gram` when there are enough steps to repay forming X'X. The iterates
+are the same, up to rounding.
 """
 
 from functools import partial
@@ -13,7 +23,7 @@ from jaxreg.descent.steps import SplitCost
 from jaxreg.design.block import Block
 from jaxreg.design.device_moments import device_gram, summarize
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
-from jaxreg.design.standardization import Standardization
+from jaxreg.design.standardization import Gram, Standardization
 from jaxreg.linalg.arrays import Array, epsilon
 from jaxreg.linalg.batching import in_turns
 from jaxreg.linalg.cholesky import Factors
@@ -23,74 +33,125 @@ from jaxreg.linalg.products import matmul
 from jaxreg.objective.problem import Problem
 from jaxreg.solvers.memory import fits_at_once
 
+# Cholesky's rounding error grows as size * eps. So that collinear columns can be factored too, the
+# diagonal is raised by the share _JITTER_FACTOR * (size + _JITTER_EXTRA_SIZE) * eps. The exact
+# values are a tuning choice: they move the origin, about which the expansion is exact anyway.
+_JITTER_FACTOR = 16
+_JITTER_EXTRA_SIZE = 10
+
 
 class _Expansion(NamedTuple):
-    """The mean loss to second order, which is exact."""
+    """The terms of the expansion in the module's docstring, in the units of X."""
 
-    best: Array  # theta at about the minimum
-    least: Array  # the loss there
-    gradient: Array
-    mean: Array  # of [0, X]
-    # Turns a move from `best` into the change in the mean of eta, then its covariances with X.
-    # Keeping the two apart keeps the digits of a column whose mean is far from 0.
-    response: Array
-
-
-_Arguments = tuple[Array, _Expansion, Array]
+    origin: Array  # (targets, n + 1), close to the unpenalized minimum
+    loss: Array  # at the origin
+    gradient: Array  # of the loss, at the origin
+    column_means: Array  # (n + 1,), with 0 in the intercept's place
+    # (n + 1, n + 1). The first entry of d @ moments is the change that d makes in the mean of eta.
+    # The other entries are cov(X) d_1..n.
+    moments: Array
 
 
-def _at_point(block: Block, theta: Array) -> tuple[Array, Array]:
-    errors, w = block.X.matvec(theta) - block.y, block.weights
-    return matmul(w, errors**2).sum() / 2, block.X.rmatvec(w[:, None] * errors)
-
-
-def _expand(problem: Problem) -> _Expansion:
-    rows = problem.rows.net_of_offset()
-    x, y, *_ = summarize(jax.lax.stop_gradient(rows))
-    scaling = Standardization.centring(x.mean, y.mean)._replace(weight=rows.weights.sum())
-    centred, pivot = ScaledRows(rows, scaling), jnp.pad(x.mean, (1, 0))
-    gram = device_gram(centred)
-    zz, zy, _ = jax.lax.stop_gradient(gram)
-    jitter = 16 * (len(zz) + 10) * epsilon(zz)
-    system = Factors.of(zz[None], diagonal_of(zz), diagonal_of(zz[None]) > 0, jitter)
-    best = jnp.nan_to_num(jax.vmap(system.solve)(zy[:, None])[:, 0])
-    least, gradient = sum_blocks(_at_point, centred, best, outputs=len(best))
-    drift = jnp.asarray(gram.zz[0])  # 1, then 0s, but with the derivative of the means
-    covariance = jnp.subtract(gram.zz, drift * drift[:, None])
-    return _Expansion(
-        best=scaling.to_original(best),
-        least=least,
-        gradient=gradient + gradient[:, :1] * pivot,
-        mean=(pivot + drift).at[0].set(0),
-        response=covariance.at[:, 0].set(pivot + drift).at[0, 1:].set(0),
-    )
-
-
-def _value_and_gradient(theta: Array, about: _Expansion, ridge: Array) -> tuple[Array, Array]:
-    away, is_intercept = theta - about.best, jnp.arange(theta.shape[1]) == 0
-    change = matmul(away, about.response)
-    terms = jnp.where(is_intercept, change, away) * change / 2
-    terms += away * about.gradient + ridge * theta**2 / 2
-    value = about.least + matmul(terms, jnp.ones_like(about.mean)).sum()  # XLA's quickest sum
-    return value, about.gradient + change + change[:, :1] * about.mean + ridge * theta
-
-
-@jax.custom_jvp
-def _cost(theta: Array, about: _Expansion, ridge: Array) -> Array:
-    return _value_and_gradient(theta, about, ridge)[0]
-
-
-@_cost.defjvp
-@in_standard_modes
-def _cost_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[Array, Array]:
-    """Value and gradient share one product, where `jax.grad` would make two."""
-    (theta, *rest), (dtheta, *drest) = primals, tangents
-    (value, gradient), (change, _) = jax.jvp(partial(_value_and_gradient, theta), rest, drest)
-    return value, change + (gradient * dtheta).sum()
+_CostArguments = tuple[Array, _Expansion, Array]
 
 
 def from_gram(cost: SplitCost, problem: Problem) -> SplitCost:
-    """The same cost, with no pass over the rows."""
-    about = in_turns(_expand, problem, fits_at_once(problem))
+    """Return the same cost in a form that does not read the rows.
+
+    The loss must be least squares, and the smooth part of the penalty a ridge.
+    """
+    expansion = in_turns(_expand, problem, fits_at_once(problem))
     ridge = cost.lam * problem.masked_penalty.l2
-    return cost._replace(smooth=lambda theta: _cost(problem.hold_intercept(theta), about, ridge))
+
+    def smooth(theta: Array) -> Array:
+        return _smooth_cost(problem.hold_intercept(theta), expansion, ridge)
+
+    return cost._replace(smooth=smooth)
+
+
+def _expand(problem: Problem) -> _Expansion:
+    """Return the expansion of the problem's loss. It is differentiable in X, y and the weights."""
+    rows = problem.rows.net_of_offset()
+
+    # The centre and the origin are only reference points, so autodiff holds them constant.
+    x_spread, y_spread, *_ = summarize(jax.lax.stop_gradient(rows))
+    centring = Standardization.centring(x_spread.mean, y_spread.mean)
+    centring = centring._replace(weight=rows.weights.sum())
+    centred_rows = ScaledRows(rows, centring)
+    centre = jnp.pad(x_spread.mean, (1, 0))
+
+    gram = device_gram(centred_rows)
+    origin = _approximate_minimum(jax.lax.stop_gradient(gram))
+    loss, gradient = sum_blocks(_loss_and_gradient, centred_rows, origin, outputs=len(origin))
+
+    # The means of [1, X - centre] are 1 and then zeros, but they carry the derivative of mean(X).
+    centred_means = jnp.asarray(gram.zz[0])
+    covariance = jnp.subtract(gram.zz, centred_means * centred_means[:, None])
+
+    # The origin and the gradient go from the centred columns back to those of X.
+    origin = centring.to_original(origin)
+    gradient = gradient + gradient[:, :1] * centre
+
+    column_means = (centre + centred_means).at[0].set(0)
+    moments = covariance.at[:, 0].set(centre + centred_means)
+    moments = moments.at[0, 1:].set(0)
+    return _Expansion(origin, loss, gradient, column_means, moments)
+
+
+def _approximate_minimum(gram: Gram) -> Array:
+    """Solve each target's unpenalized normal equation by Cholesky. Returns (targets, n + 1)."""
+    jitter = _JITTER_FACTOR * (len(gram.zz) + _JITTER_EXTRA_SIZE) * epsilon(gram.zz)
+    matrices = gram.zz[None]
+    diagonal = diagonal_of(gram.zz)
+    varies = diagonal_of(gram.zz[None]) > 0
+    factors = Factors.of(matrices, diagonal, varies, jitter)
+
+    solutions = jax.vmap(factors.solve)(gram.zy[:, None])
+    # If the factorization has failed, 0 is still a valid origin.
+    return jnp.nan_to_num(solutions[:, 0])
+
+
+def _loss_and_gradient(block: Block, theta: Array) -> tuple[Array, Array]:
+    """Return one block of rows' share of the loss, and of its gradient."""
+    errors = block.X.matvec(theta) - block.y
+    loss = matmul(block.weights, errors**2).sum() / 2
+    gradient = block.X.rmatvec(block.weights[:, None] * errors)
+    return loss, gradient
+
+
+def _value_and_gradient(theta: Array, expansion: _Expansion, ridge: Array) -> tuple[Array, Array]:
+    """Return the loss plus sum_j ridge_j theta_j^2 / 2, and the gradient of that."""
+    move = theta - expansion.origin
+    is_intercept = jnp.arange(theta.shape[1]) == 0
+    product = matmul(move, expansion.moments)
+
+    # The first term squares the change in the mean of eta. The rest add up to d' cov(X) d.
+    terms = jnp.where(is_intercept, product, move) * product / 2
+    terms += move * expansion.gradient + ridge * theta**2 / 2
+
+    # XLA runs a product with ones more quickly than a sum along the axis.
+    ones = jnp.ones_like(expansion.column_means)
+    value = expansion.loss + matmul(terms, ones).sum()
+
+    gradient = expansion.gradient + product
+    gradient += product[:, :1] * expansion.column_means
+    gradient += ridge * theta
+    return value, gradient
+
+
+@jax.custom_jvp
+def _smooth_cost(theta: Array, expansion: _Expansion, ridge: Array) -> Array:
+    value, _ = _value_and_gradient(theta, expansion, ridge)
+    return value
+
+
+@_smooth_cost.defjvp
+@in_standard_modes
+def _smooth_cost_jvp(primals: _CostArguments, tangents: _CostArguments) -> tuple[Array, Array]:
+    """Let the value and its gradient in theta share one matrix product. Autodiff would make two."""
+    theta, *parameters = primals
+    theta_tangent, *parameter_tangents = tangents
+
+    at_theta = partial(_value_and_gradient, theta)
+    (value, gradient), (value_tangent, _) = jax.jvp(at_theta, parameters, parameter_tangents)
+    return value, value_tangent + (gradient * theta_tangent).sum()

@@ -1,4 +1,11 @@
-"""An optax optimizer in place of the plain step."""
+"""A step of descent by an optax optimizer, in place of the plain step.
+
+An optimizer expects a smooth function. Under an L1 penalty or bounds, this module follows OWL-QN
+(Andrew and Gao, 2007). The optimizer is given the subgradient of least norm in place of the
+gradient, and its step is then projected, so that a coefficient stops at 0 or at its bound.
+
+optax is imported only when an optimizer is used.
+"""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,84 +20,113 @@ if TYPE_CHECKING:
     import optax
 
 
+def optimizer_step(
+    cost: SplitCost,
+    theta: Array,
+    optimizer: "optax.GradientTransformation",
+    state: "optax.OptState",
+) -> tuple[Array, Array, "optax.OptState"]:
+    """Return theta after one step, J before that step, and the optimizer's new state."""
+    value, subgradient = _value_and_subgradient(cost, theta)
+
+    # Adam and its kin take the root of a squared gradient, whose derivative at 0 is NaN. So the
+    # entries that are exactly 0 are made constants to autodiff.
+    subgradient = jnp.where(subgradient == 0, jax.lax.stop_gradient(subgradient), subgradient)
+
+    project = partial(_project, cost, theta, subgradient)
+
+    # An optimizer with a line search, such as L-BFGS, evaluates this at its trial points.
+    @jax.custom_jvp
+    def projected_cost(trial: Array) -> Array:
+        return cost.value(project(trial))
+
+    @projected_cost.defjvp
+    def projected_cost_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        [trial] = primals
+        [tangent] = tangents
+        projected = project(trial)
+        trial_value, trial_subgradient = _value_and_subgradient(cost, projected)
+
+        # The cost does not change along a coefficient that the projection has stopped.
+        is_free = projected == trial
+        return trial_value, (trial_subgradient * is_free * tangent).sum()
+
+    update, state = _update(optimizer, state, theta, subgradient, value, projected_cost)
+    return project(theta + update), value, state
+
+
+def _value_and_subgradient(cost: SplitCost, theta: Array) -> tuple[Array, Array]:
+    """Return J and its subgradient of least norm, which is the gradient wherever J is smooth."""
+    smooth_value, gradient = jax.value_and_grad(cost.smooth)(theta)
+    value = smooth_value + cost.nonsmooth_value(theta)
+    return value, cost.nonsmooth.violation(theta, gradient, cost.lam)
+
+
+def _project(cost: SplitCost, theta: Array, subgradient: Array, trial: Array) -> Array:
+    """Return the trial point, with no coefficient past a 0 or a bound on its way from theta."""
+    penalty = cost.nonsmooth
+    if not penalty.traits.kinked:
+        return trial
+
+    # A coefficient that rests at 0 or at a bound may only leave it downhill.
+    is_active = penalty.active(theta, cost.lam)
+    goes_downhill = (trial - theta) * subgradient < 0
+    may_move = is_active | goes_downhill
+
+    share_of_step, breakpoint_value = penalty.breakpoints(theta, trial - theta, cost.lam)
+    stopped = jnp.where(share_of_step <= 1, breakpoint_value, trial)
+    return jnp.where(may_move, stopped, theta)
+
+
 def _update(
     optimizer: "optax.GradientTransformation",
-    memory: "optax.OptState",
+    state: "optax.OptState",
     theta: Array,
     gradient: Array,
     value: Array,
     value_fn: object,
 ) -> tuple[Array, "optax.OptState"]:
+    """Return the optimizer's update and state. It is offered all that a line search needs."""
     import optax
 
-    return optax.with_extra_args_support(optimizer).update(
-        gradient, memory, theta, value=value, grad=gradient, value_fn=value_fn
+    optimizer = optax.with_extra_args_support(optimizer)
+    return optimizer.update(gradient, state, theta, value=value, grad=gradient, value_fn=value_fn)
+
+
+def _dummy_update(optimizer: "optax.GradientTransformation", theta: Array) -> Array:
+    """Return a first update on a made-up cost. It is only traced, to inspect the optimizer."""
+    state = optimizer.init(theta)
+    update, _ = _update(
+        optimizer, state, theta, gradient=theta, value=theta.sum(), value_fn=jnp.sum
     )
-
-
-def _first_update(optimizer: "optax.GradientTransformation", theta: Array) -> Array:
-    return _update(optimizer, optimizer.init(theta), theta, theta, theta.sum(), jnp.sum)[0]
+    return update
 
 
 def holds_tracers(optimizer: "optax.GradientTransformation", theta: Array) -> bool:
-    """As when its rate is mapped or differentiated. It cannot then be a constant of a program."""
-    return is_traced(jax.make_jaxpr(partial(_first_update, optimizer))(theta).consts)
+    """Return whether the optimizer closes over traced values.
+
+    It does when the caller maps or differentiates over its learning rate. It then cannot be a
+    static argument of `jit`.
+    """
+    traced_update = jax.make_jaxpr(partial(_dummy_update, optimizer))(theta)
+    return is_traced(traced_update.consts)
 
 
 def check_optimizer(optimizer: "optax.GradientTransformation", theta: Array) -> None:
-    """Try one update, on shapes alone."""
+    """Raise a TypeError unless the optimizer can update theta. This runs on shapes alone."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.1); got {optimizer!r}.")
 
-    def attempt(theta: Array) -> None:
-        if jnp.shape(_first_update(optimizer, theta)) != theta.shape:
+    def try_update(theta: Array) -> None:
+        update = _dummy_update(optimizer, theta)
+        if jnp.shape(update) != theta.shape:
             raise ValueError("its update does not have the shape of the gradient")
 
     try:
-        jax.eval_shape(attempt, theta)
+        jax.eval_shape(try_update, theta)
     except Exception as error:
         raise TypeError(
-            f"gradient_descent cannot serve this optimizer ({error}). It passes theta as one "
-            "array, with J, its mean gradient and `value_fn`. For one that needs more, such as "
-            "optax.lookahead, write your own loop around jaxreg.gradient."
+            f"gradient_descent cannot serve this optimizer ({error}). It gives an optimizer theta "
+            "as one array, the cost, its gradient and `value_fn`. If yours needs more, as "
+            "optax.lookahead does, write your own loop around jaxreg.gradient."
         ) from error
-
-
-def optimizer_step(
-    cost: SplitCost,
-    theta: Array,
-    optimizer: "optax.GradientTransformation",
-    memory: "optax.OptState",
-) -> tuple[Array, Array, "optax.OptState"]:
-    """The next theta, J at this one, and the optimizer's state.
-
-    Under L1 a coefficient stops at 0, as in Andrew and Gao's OWL-QN (2007).
-    """
-
-    def value_and_slope(point: Array) -> tuple[Array, Array]:
-        smooth, gradient = jax.value_and_grad(cost.smooth)(point)
-        return smooth + cost.rest(point), cost.kinks.violation(point, gradient, cost.lam)
-
-    value, slope = value_and_slope(theta)
-
-    def project(point: Array) -> Array:
-        if not cost.kinks.traits.kinked:
-            return point
-        leaves = cost.kinks.active(theta, cost.lam) | ((point - theta) * slope < 0)
-        reach, stop = cost.kinks.breakpoints(theta, point - theta, cost.lam)
-        return jnp.where(leaves, jnp.where(reach <= 1, stop, point), theta)
-
-    @jax.custom_jvp
-    def projected_cost(point: Array) -> Array:
-        return cost.value(project(point))
-
-    @projected_cost.defjvp
-    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        point = project(primals[0])
-        value, slope = value_and_slope(point)
-        return value, (slope * (point == primals[0]) * tangents[0]).sum()
-
-    # Where the slope is held at 0, a root of its square, as in Adam, would make derivatives NaN.
-    slope = jnp.where(slope == 0, jax.lax.stop_gradient(slope), slope)
-    update, memory = _update(optimizer, memory, theta, slope, value, projected_cost)
-    return project(theta + update), value, memory

@@ -1,4 +1,9 @@
-"""How many fits may run at once: those of a caller's `vmap`, and targets and lams on a card."""
+"""How many fits may run at once, so that their temporary arrays stay within a budget.
+
+A plain `vmap` gives each of its elements a copy of every temporary, which can exhaust the memory.
+So the solvers split a batch into chunks that run in turn (`linalg/batching.py`). The functions here
+estimate the numbers that one fit holds, and `room_for` converts that to the width of a chunk.
+"""
 
 from collections.abc import Callable
 
@@ -7,51 +12,90 @@ from jaxreg.linalg.programs import on_cpu, room_for
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.objective.problem import Problem
 
-# A fit holds about so many arrays of each size: that of X, of its Hessian, and of eta.
-_COPIES_OF_X, _SQUARES, _PREDICTORS = 3, 8, 6
-# On a CPU, a fit with so many numbers gains nothing from company, if it has its own X or its own
-# factorization of more than so many coefficients.
-_FILLS_A_CPU, _LARGE = 2**15, 128
+# A fit, or its derivative, holds about this many arrays of the size of its Hessian.
+HESSIAN_SIZED_ARRAYS = 8
+
+# A fit that cannot share X with the others holds about this many arrays of its size.
+_X_SIZED_ARRAYS = 3
+
+# A fit holds about this many arrays of the size of eta, and as many of the size of theta.
+_ETA_SIZED_ARRAYS = 6
+
+# On a CPU, batching helps small fits only. A fit runs alone if it holds more than _MAX_CPU_NUMBERS,
+# and either has its own X or factors a matrix of more than _MAX_CPU_COEFFICIENTS. The exact values
+# are a tuning choice.
+_MAX_CPU_NUMBERS = 2**15
+_MAX_CPU_COEFFICIENTS = 128
 
 
-def fits_at_once(problem: Problem, lams: int = 1, factors: bool = True) -> Callable[[Problem], int]:
-    """As a function of which arrays differ from fit to fit.
+def fits_at_once(
+    problem: Problem, lams: int = 1, factorizes: bool = True
+) -> Callable[[Problem], int]:
+    """Return a function that says how many elements of a caller's `vmap` may run at once.
 
-    Least squares shares all its work on X unless the weights differ. Other families weigh the rows
-    anew for each fit's Hessian, in work that `factors` one. On a card that work takes turns of its
-    own, so the fits still share their other passes over X.
+    That function is given the problem with a bool in place of each array, which is True if the
+    `vmap` maps over that array. Each element solves `lams` lams. `factorizes` says whether the work
+    builds and factors a Hessian.
     """
-    (m, n), outputs, classes = problem.rows.shape, problem.rows.y.shape[1], problem.family.n_outputs
-    size, dtype = min(min(n, 2 * m) + 1, SQUARE_LIMIT // classes) * classes, problem.dtype
-    one_factor = on_cpu() or (problem.family.quadratic and problem.penalty.traits.ridge)
-    squares = 1 if one_factor else lams * outputs // classes
-    small = factors * squares * _SQUARES * size**2 + _PREDICTORS * (m + n) * outputs * lams
-    can_share = not factors or (n <= m and (problem.family.quadratic or not on_cpu()))
+    m, n = problem.rows.shape
+    outputs = problem.rows.y.shape[1]
+    classes = problem.family.n_outputs
+    dtype = problem.dtype
 
-    def width(mapped: Problem) -> int:
-        shared = can_share and not any((mapped.rows.x, mapped.rows.weights))
-        numbers = small + (0 if shared else _COPIES_OF_X * m * n * classes)
-        alone = on_cpu() and factors and (size > _LARGE or mapped.rows.x) and numbers > _FILLS_A_CPU
-        return 1 if alone else room_for(numbers, dtype)
+    # A wide problem is reduced to about 2 m columns, and no matrix is larger than SQUARE_LIMIT.
+    columns = min(n, 2 * m) + 1
+    hessian_size = min(columns, SQUARE_LIMIT // classes) * classes
+
+    private_numbers = _ETA_SIZED_ARRAYS * (m + n) * outputs * lams
+    if factorizes:
+        private_numbers += _hessians_held(problem, lams) * HESSIAN_SIZED_ARRAYS * hessian_size**2
+
+    # Least squares shares all its work on X. Other families weigh the rows anew for each Hessian.
+    # On an accelerator that step takes turns of its own (`hessians_at_once`), so X is still shared.
+    can_share_x = not factorizes or (n <= m and (problem.family.quadratic or not on_cpu()))
+
+    def width(is_mapped: Problem) -> int:
+        numbers = private_numbers
+        if not can_share_x or is_mapped.rows.x or is_mapped.rows.weights:
+            numbers += _X_SIZED_ARRAYS * m * n * classes
+
+        has_large_private_work = hessian_size > _MAX_CPU_COEFFICIENTS or is_mapped.rows.x
+        if on_cpu() and factorizes and has_large_private_work and numbers > _MAX_CPU_NUMBERS:
+            return 1
+        return room_for(numbers, dtype)
 
     return width
 
 
-def side_by_side(problem: ScaledProblem, m: int, factored: int, lams: int = 1) -> int:
-    """How many such problems to solve under one `vmap`, each at so many lams.
+def _hessians_held(problem: Problem, lams: int) -> int:
+    """Return how many Hessians one call holds at a time, over all its lams and targets."""
+    # A CPU solves the targets in turn, and one factorization serves all the fits of a linear ridge.
+    if on_cpu() or (problem.family.quadratic and problem.penalty.traits.ridge):
+        return 1
+    return lams * problem.rows.y.shape[1] // problem.family.n_outputs
 
-    Each fit has a matrix of so many `factored` coefficients.
 
-    A card waits for the host at each turn of a loop, so the problems should share their turns. A
-    CPU gains more by letting each one stop as soon as it is done.
+def problems_at_once(problem: ScaledProblem, m: int, hessian_size: int, lams: int = 1) -> int:
+    """Return how many problems like this one, with m rows, the solver should map over at once.
+
+    Each is solved at `lams` lams, and each fit factors a matrix of `hessian_size` coefficients.
+
+    An accelerator waits for the host at each turn of a loop, so the problems should share their
+    turns. A CPU gains more by letting each problem stop as soon as it has converged.
     """
     if on_cpu():
         return 1
-    size = min(factored, SQUARE_LIMIT)
-    one_fit = _SQUARES * size**2 + _PREDICTORS * (m * problem.loss.classes + problem.size)
-    return room_for(lams * one_fit, problem.null.dtype)
+
+    matrix_numbers = HESSIAN_SIZED_ARRAYS * min(hessian_size, SQUARE_LIMIT) ** 2
+    vector_numbers = _ETA_SIZED_ARRAYS * (m * problem.loss.classes + problem.size)
+    return room_for(lams * (matrix_numbers + vector_numbers), problem.null.dtype)
 
 
 def hessians_at_once(problem: ScaledProblem, m: int) -> int | None:
-    """Each weighs its own copy of the rows. On a CPU, `fits_at_once` has left room for them all."""
-    return None if on_cpu() else room_for(_COPIES_OF_X * m * problem.size, problem.null.dtype)
+    """Return how many Hessians a `vmap` may build at once. Each needs a weighted copy of X.
+
+    On a CPU this is None, for no limit, since `fits_at_once` has left room for them all.
+    """
+    if on_cpu():
+        return None
+    return room_for(_X_SIZED_ARRAYS * m * problem.size, problem.null.dtype)

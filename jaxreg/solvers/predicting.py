@@ -1,8 +1,12 @@
-"""What lets a result predict: its theta, and the inverse link of the family that was fitted.
+"""The methods that let a `Solution` or a `Descent` predict.
 
-The link is kept in the result's type, as a subclass for each link. So the result is still a plain
-named tuple of arrays. JAX, and any library that rebuilds such a tuple from its fields, keeps the
-link without knowing of it.
+To predict, a result needs the inverse link of the family that was fitted. The link cannot be a
+field, since every field must be an array. Nor can it be an attribute of the instance, since JAX and
+other libraries rebuild a named tuple from its type and its fields alone.
+
+So the link is stored in the type. `linked` makes a subclass for each link, such as
+`Solution[binomial]`, and the link then survives `jit`, `vmap` and `jax.tree.map`. A link is either
+the name of a built-in family or the user's own mean function.
 """
 
 import pickle
@@ -25,19 +29,21 @@ from jaxreg.objective.families.custom import elementwise
 from jaxreg.objective.problem import as_array, check_offset_counts
 from jaxreg.parameters import documented
 
-# A subclass lives only as long as its results do, so a discarded `Family` is not kept.
+# The subclass for each (result type, link). The references are weak, so that a subclass lives only
+# as long as its results do, and a `Family` that the user has discarded is not kept alive.
 _subclasses: WeakValueDictionary[tuple[type, InverseLink], type] = WeakValueDictionary()
 
 
 class Predicting:
-    """For a named tuple with a `theta` and a `status`.
+    """A mixin for a named tuple that has the fields `theta` and `status`.
 
-    The status has one entry for each fit. So its axes, from `sweep` or `vmap`, are the ones that
-    come before the intercept's in theta.
+    `sweep` and `vmap` add leading axes to both. The status of a single fit is a scalar, so its
+    number of dimensions says how many axes of theta come before that of the coefficients.
     """
 
     __slots__ = ()
     _inverse_link: ClassVar[InverseLink | None] = None
+
     if TYPE_CHECKING:
 
         @property
@@ -46,73 +52,123 @@ class Predicting:
         @property
         def status(self) -> jax.Array: ...
 
-    def _of_family(self, family: BaseFamily) -> Self:
-        """The same result, which now predicts as that family does."""
-        return cast(Self, linked(type(self), family.inverse_link, tuple(self)))  # type: ignore[arg-type]
-
-    def _part_of_theta(self, part: int | slice) -> jax.Array:
-        return self.theta[(slice(None),) * jnp.ndim(self.status) + (part,)]
-
     @property
     @in_standard_modes
     def intercept(self) -> jax.Array:
+        """The intercept, theta_0, of each fit."""
         return self._part_of_theta(0)
 
     @property
     @in_standard_modes
     def coef(self) -> jax.Array:
+        """The coefficients of the columns of X, which are theta without its intercept."""
         return self._part_of_theta(slice(1, None))
 
-    def _named_family(self) -> BaseFamily:
-        """One with this link. A link of the user's own is applied to the gaussian's eta."""
-        link = self._inverse_link
-        return as_family(link if isinstance(link, str) else "gaussian", self.theta.shape[-1])
-
-    @documented(X="One row of n features, or many along any leading axes.")
+    @documented(X="One row of n features, or many rows along any leading axes.")
     @in_standard_modes
     def linear_predictor(self, X: ArrayLike, offset: ArrayLike | None = None) -> jax.Array:
-        """eta, with the axes of any lams, then X's leading axes, then any targets or classes."""
+        """Return eta = intercept + X @ coef + offset, before the inverse link is applied.
+
+        The result's axes are those of the lams after `sweep`, then the leading axes of X, and then
+        any axis of targets or classes.
+        """
         check_aligned(X=X, offset=offset)
-        family = self._named_family()
+        family = self._built_in_family()
         X = as_array("X", X)
         offset = None if offset is None else as_array("offset", offset)
         check_offset_counts(family, offset, row_axes=X.ndim - 1)
-        of_theta: Callable[[jax.Array], jax.Array]
-        of_theta = partial(cost.linear_predictor, X=X, family=family, offset=offset)
-        for _ in range(jnp.ndim(self.status)):
-            of_theta = jax.vmap(of_theta)
-        return of_theta(as_array("theta", self.theta))
 
-    @documented(X="One row of n features, or many along any leading axes.")
+        eta_from_theta: Callable[[jax.Array], jax.Array]
+        eta_from_theta = partial(cost.linear_predictor, X=X, family=family, offset=offset)
+        for _ in range(jnp.ndim(self.status)):
+            eta_from_theta = jax.vmap(eta_from_theta)
+        return eta_from_theta(as_array("theta", self.theta))
+
+    @documented(X="One row of n features, or many rows along any leading axes.")
     @in_standard_modes
     def predict(self, X: ArrayLike, offset: ArrayLike | None = None) -> jax.Array:
-        """The mean of y under the family that was fitted, with the axes of `linear_predictor`."""
+        """Return the predicted mean of y for each row, under the family that was fitted.
+
+        For a classifier that is a probability. The axes are those of `linear_predictor`.
+        """
         link = self._inverse_link
         if link is None:
             raise ValueError(
-                "This result does not know its family. It was made by hand, pickled by an earlier "
-                "release, or pickled with a mean function that cannot be. Call "
+                "This result does not know its family. It was made by hand, or pickled by an "
+                "earlier release, or its mean function could not be pickled. Call "
                 "jaxreg.predict(result.theta, X, family=...)."
             )
+
         eta = self.linear_predictor(X, offset)
-        mean = (
-            self._named_family().mean(eta) if isinstance(link, str) else elementwise(link, 0, eta)
-        )
-        return jnp.asarray(mean)
+        if isinstance(link, str):
+            return jnp.asarray(self._built_in_family().mean(eta))
+        return jnp.asarray(elementwise(link, 0, eta))
+
+    def _of_family(self, family: BaseFamily) -> Self:
+        """Return the same result, with the family's inverse link attached."""
+        return cast(Self, linked(type(self), family.inverse_link, self._field_values()))
+
+    def _field_values(self) -> tuple[object, ...]:
+        return tuple(cast(tuple[object, ...], self))
+
+    def _part_of_theta(self, part: int | slice) -> jax.Array:
+        """Index theta along its axis of coefficients."""
+        leading_axes = (slice(None),) * jnp.ndim(self.status)
+        return self.theta[(*leading_axes, part)]
+
+    def _built_in_family(self) -> BaseFamily:
+        """Return the family that the link names. For any other link, the gaussian gives eta."""
+        link = self._inverse_link
+        name = link if isinstance(link, str) else "gaussian"
+        return as_family(name, self.theta.shape[-1])
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as a call to `linked`, since the subclass cannot be imported by its name."""
         link = self._inverse_link
-        return linked, (_public_type(type(self)), link if _can_be_pickled(link) else None, (*self,))  # type: ignore[misc]
+        if not _can_be_pickled(link):
+            link = None
+        return linked, (_public_type(type(self)), link, self._field_values())
+
+    # By default a copy goes through `__reduce__`, which would drop a link that cannot be pickled.
 
     def __copy__(self) -> Self:
-        """By default a copy goes through `__reduce__`, which could lose the link."""
         return self
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        return type(self)(*deepcopy((*self,), memo))  # type: ignore[misc]
+        return type(self)(*deepcopy(self._field_values(), memo))
+
+
+def linked(kind: type[Predicting], link: InverseLink | None, fields: tuple[object, ...]) -> object:
+    """Return a result of the type `kind` that holds these fields and predicts through this link.
+
+    Pickles name this function, so it must keep its name, its module and its arguments.
+    """
+    kind = _public_type(kind)
+    if link is None:
+        return kind(*fields)
+
+    subclass = _subclasses.get((kind, link))
+    if subclass is None:
+        subclass = _subclasses.setdefault((kind, link), _new_subclass(kind, link))
+    return subclass(*fields)
+
+
+def _new_subclass(kind: type[Predicting], link: InverseLink) -> type:
+    """Return a subclass that looks like `kind` to the user, and holds the link."""
+    link_name = getattr(link, "__name__", link)
+    members = {
+        "__slots__": (),
+        "__module__": kind.__module__,
+        "__qualname__": f"{kind.__name__}[{link_name}]",
+        "__doc__": kind.__doc__,
+        # A bare function would become a method, and be passed the result as its first argument.
+        "_inverse_link": link if isinstance(link, str) else staticmethod(link),
+    }
+    return type(kind.__name__, (kind,), members)
 
 
 def _public_type(kind: type[Predicting]) -> type[Predicting]:
+    """Return `Solution` or `Descent`, given that class or a subclass that `linked` has made."""
     return kind if kind._inverse_link is None else kind.__bases__[0]
 
 
@@ -122,21 +178,3 @@ def _can_be_pickled(link: InverseLink | None) -> bool:
     except (pickle.PicklingError, AttributeError, TypeError):
         return False
     return True
-
-
-def linked(kind: type[Predicting], link: InverseLink | None, fields: tuple[object, ...]) -> object:
-    """A result of that kind with that link. Pickles name this function, so it must stay."""
-    kind = _public_type(kind)
-    if link is None:
-        return kind(*fields)
-    subclass = _subclasses.get((kind, link))
-    if subclass is None:
-        members = {
-            "__slots__": (),
-            "__module__": kind.__module__,
-            "__qualname__": f"{kind.__name__}[{getattr(link, '__name__', link)}]",
-            "__doc__": kind.__doc__,
-            "_inverse_link": link if isinstance(link, str) else staticmethod(link),
-        }
-        subclass = _subclasses.setdefault((kind, link), type(kind.__name__, (kind,), members))
-    return subclass(*fields)

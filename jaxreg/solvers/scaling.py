@@ -1,6 +1,15 @@
-"""A pure function's problem in standardized coordinates, which are constants to autodiff."""
+"""A pure function's problem in standardized coordinates.
+
+The solvers always work on Z = [1, (X - centre) * inv_scale], whose columns are centred and of unit
+scale, since that keeps the Hessian well conditioned. The penalty is converted to match, so the
+optimum does not change. This has nothing to do with the user's `standardize=True`, which changes
+the penalty (`objective/column_scales.py`).
+
+Any centre and scale would give the same answer, so autodiff treats them as constants.
+"""
 
 from dataclasses import replace
+from typing import cast
 
 import jax
 
@@ -15,29 +24,43 @@ from jaxreg.objective.status import Tolerances
 
 
 def fitted_rows(problem: Problem) -> DeviceRows:
-    return problem.rows.net_of_offset() if problem.family.shift_invariant else problem.rows
+    """Return the rows, with any offset subtracted from y if the loss depends only on eta - y."""
+    if problem.family.shift_invariant:
+        return problem.rows.net_of_offset()
+    return problem.rows
 
 
 def scaled(problem: Problem, limits: Tolerances, revive: bool = False) -> tuple[ScaledData, Array]:
-    """From one pass over the rows, which also shows whether X and y are finite.
+    """Return the standardized problem, and whether X and y are finite.
 
-    With `revive`, constant columns may have coefficients too.
+    A constant column normally gets an inverse scale of 0, which holds its coefficient at 0. With
+    `revive` it gets 1 instead, which a derivative in X needs.
     """
-    family, rows = problem.family, fitted_rows(problem)
-    x, y, offset, weight = summary = summarize(jax.lax.stop_gradient(rows))
-    scaling = Standardization.from_spreads(x, y, weight, problem.intercept, family.shift_invariant)
+    family = problem.family
+    rows = fitted_rows(problem)
+
+    summary = summarize(jax.lax.stop_gradient(rows))
+    x_spread, y_spread, offset_summary, total_weight = summary
+    scaling = Standardization.from_spreads(
+        x_spread, y_spread, total_weight, problem.intercept, family.shift_invariant
+    )
+
     if family.saturates:
+        # Under such a loss an outlying row may lose all its curvature. So a heavy-tailed column is
+        # centred among its typical values, and not at its mean.
         magnitudes = device_magnitudes(jax.lax.stop_gradient(rows))
-        scaling = scaling.for_heavy_tails(magnitudes, x)
+        scaling = scaling.for_heavy_tails(magnitudes, x_spread)
     if revive or problem.penalty.traits.moves_constant_columns:
         scaling = scaling.revived()
+
+    null_intercept = family.null_intercept(y_spread.mean - scaling.y_centre, offset_summary)
     data = ScaledData(
         read=lambda: ScaledRows(rows, scaling),
         gram=None,
         scaling=scaling,
         family=family,
         penalty=problem.penalty,
-        null_intercept=problem.intercept * family.null_intercept(y.mean - scaling.y_centre, offset),
+        null_intercept=problem.intercept * null_intercept,
         rows=(rows.weights > 0).sum() if problem.weighted else rows.shape[0],
         eps=epsilon(rows.y),
         tolerances=limits,
@@ -46,9 +69,14 @@ def scaled(problem: Problem, limits: Tolerances, revive: bool = False) -> tuple[
 
 
 def for_solving(data: ScaledData, with_gram: bool) -> ScaledData:
-    """With Z'Z, after which the rows are seldom read, or else with Z itself."""
-    source: ScaledRows = data.read()  # type: ignore[assignment]
+    """Return the data with what many iterations would reuse computed once.
+
+    With `with_gram` that is Z'Z, after which the rows are seldom read. Otherwise it is Z itself, if
+    there is room for a copy.
+    """
+    rows = cast(ScaledRows, data.read())
     if with_gram:
-        return replace(data, gram=device_gram(source))
-    held = source.held()
-    return replace(data, read=lambda: held)
+        return replace(data, gram=device_gram(rows))
+
+    stored_rows = rows.held()
+    return replace(data, read=lambda: stored_rows)

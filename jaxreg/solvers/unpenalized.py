@@ -1,7 +1,12 @@
-"""The coefficients that a penalty with kinks, bounds or groups leaves free.
+"""Coefficients that the penalty leaves free, because lam is 0 or their factors are.
 
-A compiled program must be ready for them, unless the caller's lams and factors show that there
-are none.
+Free columns may be collinear, and the optimum is then one of many. The solvers report that, and
+return the optimum of least norm. A ridge's factorization does so by itself. Any other penalty needs
+the extra step in `with_least_norm`.
+
+Code for such cases takes time to compile and memory to reserve, even if it never runs. So before
+tracing, `Unpenalized.of` looks at the lams and factors that the caller gave, and records which
+cases can arise. Values that are traced cannot be looked at, and must be provided for in full.
 """
 
 from dataclasses import replace
@@ -23,92 +28,148 @@ from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Status
 
-# Where it is not known how many columns are free, so many are searched for collinear ones. A
+# Where the number of free columns is unknown, at most this many are searched for collinearity. The
 # program reserves the memory of their matrices whether it needs them or not.
-_MOST_UNKNOWN_COLUMNS = 1024
-# Past so many coefficients, the matrices of a factorization dwarf the data of many classes.
-_COSTLY_FACTOR = 1024
+_MAX_UNKNOWN_FREE_COLUMNS = 1024
 
-
-def needs_fallback(problem: Problem, lams: ArrayLike) -> bool:
-    """Whether to compile a factorization behind conjugate gradients.
-
-    A large model of many classes does without, if a ridge surely holds every slope. Its optimum is
-    then unique, and conjugate gradients bound their error by that ridge.
-    """
-    penalty = problem.penalty
-    classes = problem.family.n_outputs
-    large = classes > 1 and classes * (penalty.size + 1) > _COSTLY_FACTOR
-    if not (large and penalty.traits.ridge) or is_traced((lams, penalty)):
-        return True
-    return not (np.all(np.asarray(lams)) and jax.device_get(penalty).penalized.all())
+# In a multinomial model with more coefficients than this, the matrices of a factorization take far
+# more memory than the data. The exact value is a tuning choice.
+_COSTLY_FACTORIZATION_SIZE = 1024
 
 
 class Unpenalized(NamedTuple):
-    """What a program must be ready for. It is a static argument."""
+    """The cases of free coefficients that a program provides for. It is a static argument."""
 
-    all_columns: bool = False  # at a lam of 0, which a ridge's solver then serves
-    some_columns: int = 0  # room for so many that may be collinear, with the intercept
-    fallback: bool = True  # a factorization, behind conjugate gradients
+    # Whether a penalty that is not a ridge may vanish altogether, as it does at lam = 0.
+    lam_may_be_zero: bool = False
+    # How many columns, with the intercept, `with_least_norm` can search. 0 skips that step.
+    max_free_columns: int = 0
+    # Whether conjugate gradients have a factorization to fall back on. See `needs_fallback`.
+    fallback: bool = True
 
     @classmethod
     def of(cls, problem: Problem, lams: ArrayLike) -> "Unpenalized":
+        """Return the cases that can arise, for lams as the caller gave them."""
         if problem.penalty.traits.ridge:
             return cls(fallback=needs_fallback(problem, lams))
         return cls.of_penalty(problem.penalty, lams)
 
     @classmethod
     def of_penalty(cls, penalty: PenaltyTerm, lams: ArrayLike) -> "Unpenalized":
-        """For any family. A ridge's solver deals with its free columns by itself."""
+        """Return the cases that can arise under any family. This always keeps the fallback."""
         if penalty.traits.ridge:
             return cls()
-        may_be_zero = is_traced(lams) or not np.all(np.asarray(lams))
-        if is_traced(penalty) or (may_be_zero and penalty.traits.bounded):
-            room = min(penalty.size + 1, _MOST_UNKNOWN_COLUMNS)
-            return cls(all_columns=not penalty.traits.bounded, some_columns=room)
-        free = int(np.count_nonzero(~jax.device_get(penalty).penalized))
-        room = min(power_of_two(free + 1), penalty.size + 1, SQUARE_LIMIT) if free > 1 else 0
-        vanishes = (may_be_zero or free == penalty.size) and not penalty.traits.bounded
-        return cls(all_columns=vanishes, some_columns=room)
+
+        # Bounds still apply at lam = 0, so a bounded penalty never vanishes altogether. Which of
+        # its columns are then free depends on the answer.
+        bounded = penalty.traits.bounded
+        all_columns = penalty.size + 1
+        has_zero_lam = is_traced(lams) or not np.all(np.asarray(lams))
+
+        if is_traced(penalty) or (has_zero_lam and bounded):
+            max_free_columns = min(all_columns, _MAX_UNKNOWN_FREE_COLUMNS)
+            return cls(lam_may_be_zero=not bounded, max_free_columns=max_free_columns)
+
+        is_penalized = jax.device_get(penalty).penalized
+        free_slopes = int(np.count_nonzero(~is_penalized))
+        max_free_columns = 0
+        if free_slopes > 1:
+            # Rounding up lets similar penalties share one compiled program.
+            max_free_columns = min(power_of_two(free_slopes + 1), all_columns, SQUARE_LIMIT)
+
+        may_vanish = has_zero_lam or free_slopes == penalty.size
+        return cls(lam_may_be_zero=may_vanish and not bounded, max_free_columns=max_free_columns)
 
 
-def _whitening(squares: ScaledProblem, free: Array, room: int) -> tuple[Array, Whitening]:
-    """Of so many columns, the free ones first. Those that only fill the room have a ridge."""
-    chosen = jnp.sort(jnp.argsort(~free)[:room])
-    part = replace(squares.restricted(chosen), live=free[None, chosen])
-    return chosen, collinear.whitening(part)
+def needs_fallback(problem: Problem, lams: ArrayLike) -> bool:
+    """Return whether to compile a factorization for the fits on which conjugate gradients fail.
 
+    Only a large multinomial model does without, and only if a ridge is known to penalize every
+    slope. Its optimum is then unique, and the ridge bounds the error of conjugate gradients.
+    """
+    penalty = problem.penalty
+    classes = problem.family.n_outputs
+    is_costly = classes > 1 and classes * (penalty.size + 1) > _COSTLY_FACTORIZATION_SIZE
+    if not (is_costly and penalty.traits.ridge):
+        return True
 
-def _moved(problem: ScaledProblem, fit: Outcome, chosen: Array, columns: Whitening) -> Outcome:
-    theta = collinear.of_least_norm(problem, fit.theta, chosen, columns.excess)
-    tied = columns.singular & (fit.code[0] == Status.CONVERGED)
-    return choose(tied, fit._replace(theta=theta, singular=fit.singular | True), fit)
+    if is_traced((lams, penalty)):
+        return True
+    has_zero_lam = not np.all(np.asarray(lams))
+    return has_zero_lam or not jax.device_get(penalty).penalized.all()
 
 
 def with_least_norm(
-    data: ScaledData, problem: ScaledProblem, lams: Array, found: Outcome, room: int
+    data: ScaledData, problem: ScaledProblem, lams: Array, fits: Outcome, max_columns: int
 ) -> Outcome:
-    """One target's fits. Those with collinear free columns become `singular`, at least norm."""
-    squares = data.squares()
+    """Return one target's fits, each moved to least norm if its free columns are collinear.
 
-    def within_bounds(fit: tuple[Array, Outcome]) -> Outcome:
-        lam, outcome = fit
-        free = collinear.free_columns(problem, lam > 0)
-        free &= collinear.movable_columns(problem, outcome.theta)
-        return when(
-            free[1:].sum() > 1,
-            lambda: _moved(problem, outcome, *_whitening(squares, free, room)),
-            outcome,
-        )
+    The fits that are moved are marked as `singular`. At most `max_columns` are searched.
+    """
+    least_squares = data.squares()
+    if problem.penalty.traits.bounded:
+        return _least_norm_within_bounds(problem, least_squares, lams, fits, max_columns)
 
-    if problem.penalty.traits.bounded:  # each fit has its own free columns
-        return jax.lax.map(within_bounds, (lams, found))
+    # Without bounds, all the fits have the same free columns, and share one search.
     free = jnp.asarray(collinear.free_columns(problem, in_force=True))
 
-    def all_at_once() -> Outcome:
-        chosen, columns = _whitening(squares, free, room)
-        residual, code = collinear.with_hidden_error(problem, columns, found.residual, found.code)
-        fits = found._replace(residual=residual, code=code)
-        return jax.vmap(lambda fit: _moved(problem, fit, chosen, columns))(fits)
+    def move_all() -> Outcome:
+        columns, whitening = _search_free_columns(least_squares, free, max_columns)
 
-    return when(free[1:].sum() > 1, all_at_once, found)
+        # Columns that are only nearly collinear leave an error that the solver could not see.
+        residual, code = collinear.with_hidden_error(problem, whitening, fits.residual, fits.code)
+        checked = fits._replace(residual=residual, code=code)
+        return jax.vmap(lambda fit: _move_to_least_norm(problem, fit, columns, whitening))(checked)
+
+    return when(_may_be_collinear(free), move_all, fits)
+
+
+def _least_norm_within_bounds(
+    problem: ScaledProblem,
+    least_squares: ScaledProblem,
+    lams: Array,
+    fits: Outcome,
+    max_columns: int,
+) -> Outcome:
+    """Search each fit separately, since a column is not free in a fit where a bound holds it."""
+
+    def move_one(lam_and_fit: tuple[Array, Outcome]) -> Outcome:
+        lam, fit = lam_and_fit
+        free = collinear.free_columns(problem, lam > 0)
+        free &= collinear.movable_columns(problem, fit.theta)
+
+        def move() -> Outcome:
+            columns, whitening = _search_free_columns(least_squares, free, max_columns)
+            return _move_to_least_norm(problem, fit, columns, whitening)
+
+        return when(_may_be_collinear(free), move, fit)
+
+    return jax.lax.map(move_one, (lams, fits))
+
+
+def _may_be_collinear(free: Array) -> Array:
+    """Return whether two slopes are free. One standardized column cannot repeat the intercept."""
+    return free[1:].sum() > 1
+
+
+def _search_free_columns(
+    least_squares: ScaledProblem, free: Array, max_columns: int
+) -> tuple[Array, Whitening]:
+    """Return the indices of `max_columns` columns, and the null space of the free ones among them.
+
+    Shapes are fixed, so other columns pad the list. They are held at 0 and take no part.
+    """
+    free_first = jnp.argsort(~free)
+    columns = jnp.sort(free_first[:max_columns])
+    on_free_columns = replace(least_squares.restricted(columns), live=free[None, columns])
+    return columns, collinear.whitening(on_free_columns)
+
+
+def _move_to_least_norm(
+    problem: ScaledProblem, fit: Outcome, columns: Array, whitening: Whitening
+) -> Outcome:
+    """Return a converged fit without its component in the null space, and any other unchanged."""
+    theta = collinear.of_least_norm(problem, fit.theta, columns, whitening.excess)
+    is_one_of_many = whitening.singular & (fit.code[0] == Status.CONVERGED)
+    moved = fit._replace(theta=theta, singular=fit.singular | True)
+    return choose(is_one_of_many, moved, fit)

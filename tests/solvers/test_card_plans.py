@@ -113,7 +113,7 @@ def test_the_targets_of_a_lasso_are_factored_together(card):
 def test_neighbouring_lams_of_a_wide_lasso_are_factored_together(card, monkeypatch):
     card(2**33)
     # The larger supports then outgrow their working sets, and share a batch with some that do not.
-    monkeypatch.setattr("jaxreg.solvers.driver._CROWDED", 0.1)
+    monkeypatch.setattr("jaxreg.solvers.driver._MAX_SUPPORT_SHARE", 0.1)
     X, y = problem(m=30, n=200)
     lams = np.geomspace(20, 1, 24)
     lasso = partial(jaxreg.sweep, lams=lams, penalty="l1")
