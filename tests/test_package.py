@@ -11,8 +11,8 @@ import jaxreg
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxreg").rglob("*.py"))
 LAYERS = [
-    "extras", "wording",
-    "parameters", "linalg", "design", "objective", "notices", "newton", "solvers", "descent",
+    "extras", "wording", "notices",
+    "parameters", "linalg", "design", "objective", "newton", "solvers", "descent",
     "running", "paths",
     "inference", "tables", "plots", "data", "scoring", "model", "workflows", "sklearn", "cli",
 ]  # fmt: skip

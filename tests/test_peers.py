@@ -1,4 +1,4 @@
-"""Each peer's model at the lam that docs/objective.md converts to."""
+"""Each peer's model at the lam that docs/other-libraries.md converts to."""
 
 import numpy as np
 import pytest

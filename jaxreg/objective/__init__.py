@@ -19,5 +19,4 @@ What the pure functions share with the fit calls (`fit`, `fit_path` and `fit_cv`
 
 - `folds.py`, `metrics.py` and `leverage.py` serve cross-validation.
 - `alignment.py` refuses pandas objects whose rows do not line up.
-- `notices.py` issues warnings that point at the user's line of code.
 """

@@ -255,7 +255,7 @@ def make_problem(
         penalty=jax.tree.map(densified, term),
         bands=None if lam_groups is None else lam_groups.member_of,
         groups=1 if lam_groups is None else len(lam_groups.names),
-        intercept=bool(intercept) and not family.couples_rows,
+        intercept=bool(intercept) and family.has_intercept,
         output_shape=output_shape,
         weighted=weights is not None,
         standardize=bool(standardize),

@@ -72,8 +72,8 @@ class Regression:
 
     @cached_property
     def scaling(self) -> Standardization:
-        """A loss that couples the rows ignores a shift in eta, so its columns are centred too."""
-        centred, centre_y = self.intercept or self.family.couples_rows, self.family.shift_invariant
+        """A family with no intercept ignores a shift in eta, so its columns are centred too."""
+        centred, centre_y = self.intercept or not self.family.has_intercept, self.family.shift_invariant
         scaling = Standardization.of(self.moments, self.penalty.size, centred, centre_y)
         if self.moments.magnitudes is not None:
             n = self.penalty.size

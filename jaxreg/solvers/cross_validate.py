@@ -141,7 +141,7 @@ class _UserLoss:
 
 
 def _as_metric(metric: str | Callable[[Array, Array], Array], family: BaseFamily) -> Metric:
-    if callable(metric) and not family.couples_rows:
+    if callable(metric) and not family.is_survival:
         return Metric("metric", by_row=_UserLoss(metric))
 
     if metric not in metrics.BUILT_IN:

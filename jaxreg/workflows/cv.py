@@ -176,8 +176,8 @@ def _check_candidate(data: Dataset, spec: Spec, validation: Validation) -> None:
     if validation.relax and not traits.selects:
         raise ValueError(
             f"{option('relax', True)} refits the columns that a penalty selects, and the "
-            f"{spec.penalty_in_words} penalty selects none. Use the lasso or another built-in "
-            "penalty that does."
+            f"{spec.penalty_in_words} penalty selects none. Use a built-in penalty that sets "
+            "coefficients to 0, such as the lasso."
         )
     if validation.splits is None:
         leave_one_out.check(data, spec, validation)

@@ -15,7 +15,7 @@ from jaxreg.data import inputs
 from jaxreg.objective import cost as objective
 from jaxreg.objective.alignment import check_aligned
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import Banded, BasePenalty, as_penalty
+from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.objective.problem import make_problem
 from jaxreg.parameters import documented
 
@@ -144,7 +144,7 @@ def check_gradient(
     """
     inputs.refuse_tracers(X, y, lam, weights, offset)
     check_aligned(X=X, y=y, weights=weights, offset=offset)
-    is_banded = isinstance(as_penalty(penalty), Banded)
+    is_banded = as_penalty(penalty).has_lam_per_group
     matrix, lam = inputs.as_matrix(X), inputs.as_lams("lam", lam, None if is_banded else 0)
     X = np.asarray(matrix.toarray() if inputs.is_sparse(matrix) else matrix)
     w, y = inputs.as_weights(weights, len(X)), inputs.numbers("y", y)

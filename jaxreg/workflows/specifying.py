@@ -12,9 +12,8 @@ import numpy as np
 from jaxreg.data.by_name import TableColumns
 from jaxreg.data.encoding import Encoding
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.penalties import Banded, BasePenalty, PenaltyTerm, as_penalty
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm, as_penalty
 from jaxreg.objective.penalties.elastic import unbounded
-from jaxreg.objective.penalties.grouping import Grouping
 from jaxreg.tables.schema import Schema
 from jaxreg.workflows.options import Options
 from jaxreg.workflows.spec import Spec
@@ -31,19 +30,11 @@ def specify(options: Options, encoding: Encoding) -> Spec:
         given_penalty=given,
         penalty=penalty,
         excluded=excluded,
-        lam_groups=_lam_groups(given, columns, encoding.features),
+        lam_groups=given.lam_groups(columns),
         standardize=_standardize(options.standardize, encoding, given),
         tol=options.tol,
         max_steps=options.max_steps,
     )
-
-
-def _lam_groups(penalty: BasePenalty, columns: TableColumns, features: int) -> Grouping | None:
-    if not isinstance(penalty, Banded):
-        return None
-    if not features:
-        raise ValueError("The banded penalty needs some columns in X. Use 'l2'.")
-    return Grouping.of_columns(penalty.groups, columns)
 
 
 def _standardize(asked: bool | None, encoding: Encoding, penalty: BasePenalty) -> bool | None:

@@ -83,3 +83,17 @@ def test_events_as_people_code_them():
     for name, events in (("status", frame.e + 1), ("right_censored", 1 - frame.e)):
         with pytest.raises(ValueError, match="Which value is the event"):
             fit(frame.drop(columns="e").assign(**{name: events}), ["time", name], family="cox")
+
+
+def test_a_missing_group_label_from_pandas_is_named():
+    pandas = pytest.importorskip("pandas")
+    with pytest.raises(ValueError, match="no gaps"):
+        jaxreg.fit(np.eye(3), np.arange(3.0), penalty=jaxreg.GroupLasso([0, pandas.NA, 1]))
+
+
+def test_a_warning_points_at_a_script_in_a_folder_that_is_named_like_the_package():
+    script = f"{jaxreg.__path__[0]}_demo/script.py"
+    call = compile("jaxreg.fit([[0, 0], [1, 1], [2, 2]], [0, 1, 3], lam=0)", script, "exec")
+    with pytest.warns(jaxreg.ConvergenceWarning) as seen:
+        exec(call, {"jaxreg": jaxreg})
+    assert seen[0].filename == script

@@ -18,7 +18,7 @@ _COMMON = ["fit", "predict", "score", "get_params", "set_params"]
 _REGRESSOR = _FITTED, _COMMON
 _CLASSIFIER = [*_FITTED, "classes_"], [*_COMMON, "predict_proba", "decision_function"]
 _FIT = ["intercept", "coef", "theta", "status", "residual", "feature_names"]
-_MEMBERS = {  # attributes and methods, as docs/api.md and docs/tables.md list them
+_MEMBERS = {  # attributes and methods, as docs/api.md and docs/scikit-learn.md list them
     "Model": ([*_FIT, "lam", "classes", "cv"], ["predict", "classify", "summary", "save"]),
     "Path": ([*_FIT, "lams"], ["plot", "__getitem__", "__len__"]),
     "cv": (["lams", "mean", "se", "lam_min", "lam_1se", "metric", "method", "path"], ["plot"]),

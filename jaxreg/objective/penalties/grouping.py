@@ -74,5 +74,6 @@ def _is_label(value: Hashable) -> bool:
     """Return whether a value can name a group, as a list, None or NaN cannot."""
     if value is None or np.ndim(value):  # type: ignore[arg-type]
         return False
-    is_nan = value != value
-    return not is_nan
+    # NaN differs from itself, and a comparison with pandas' NA gives NA, which is no truth value.
+    equals_itself = value == value
+    return isinstance(equals_itself, bool | np.bool_) and bool(equals_itself)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from jaxreg.extras import require
-from jaxreg.objective.notices import users_frame
+from jaxreg.notices import users_frame
 from jaxreg.tables.formulas import expressions, monotone, operators
 from jaxreg.tables.formulas.transforms import FUNCTIONS, STATEFUL, added
 from jaxreg.tables.text import listing, no_such_column, printable

@@ -47,9 +47,10 @@ def refusal_for_gaps(data: Dataset) -> str:
     if not names:
         return ""
     return (
-        f"The column(s) {listing(names, 8)} have gaps. A filled gap is no data, and errors that "
-        "take it for data find effects where there are none. Fit the complete rows, as from "
-        "dropna(), or drop those columns. If a missing category is a level, give it a name."
+        f"The column(s) {listing(names, 8)} have gaps (missing values). Standard errors would "
+        "treat the filled-in values as observed, and could show effects that are not there. Fit "
+        "the complete rows, as from dropna(), or drop those columns. If a missing category is a "
+        "real level, give it a label."
     )
 
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxreg.model.model import CrossValidation, Model
-from jaxreg.objective.penalties import Banded, BasePenalty, as_penalty
+from jaxreg.objective.penalties import BasePenalty, as_penalty
 from jaxreg.workflows.assessment import residuals
 from jaxreg.workflows.banded.search import search
 from jaxreg.workflows.banded.spec import BandedSpec
@@ -33,7 +33,7 @@ _SIMPLICITY = np.array([3.0, 2.0, 1.0])
 
 
 def check_is_alone(penalties: Sequence[str | BasePenalty]) -> None:
-    if len(penalties) > 1 and any(isinstance(as_penalty(each), Banded) for each in penalties):
+    if len(penalties) > 1 and any(as_penalty(each).has_lam_per_group for each in penalties):
         raise ValueError(
             "The banded penalty cannot be one of a list: its many lams are tuned on the folds, so "
             "its score there is optimistic. Compare it with the others on a separate test set."

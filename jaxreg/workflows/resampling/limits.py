@@ -42,12 +42,15 @@ def of_draws(full: Solved, scheme: Scheme, some_failed: bool) -> Limits:
     penalty = full.spec.penalty
     is_biased = penalty.traits.bounded or bool(full.lam.any() and penalty.penalized.any())
     if is_biased and scheme.method == "subsample":
-        cure = "For limits, use method='bootstrap' or fit(covariance=...)."
-        return Limits(refusal=f"The penalty biases the draws. {cure}")
+        return Limits(
+            refusal="The penalty biases the draws, so subsamples give no confidence limits. Use "
+            "method='bootstrap', or fit(covariance=...)."
+        )
     if is_biased:
         return _jackknife(full, "The penalty biases the draws")
     if some_failed or scheme.units < _FEW_UNITS:
-        return _jackknife(full, "The draws are too few or too alike")
+        few_units = f"fewer than {_FEW_UNITS} rows or groups"
+        return _jackknife(full, f"Percentiles are unreliable with failed draws or {few_units}")
     return PERCENTILES
 
 
@@ -61,7 +64,7 @@ def _jackknife(full: Solved, cause: str) -> Limits:
         )
     if not has_spare_rows(data, full.spec):
         return Limits(
-            refusal=f"{cause}, and there are too few rows for an unpenalized fit to correct them. "
+            refusal=f"{cause}, and there are too few rows for the limits of an unpenalized fit. "
             "Use .selected, or a permutation test."
         )
     errors = Errors("sandwich", data.groups).of_fit(data, full.spec, full.fits, full.lam)

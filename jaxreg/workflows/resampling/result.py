@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.model.assessment import Table, named_rows, tail, wald_columns
 from jaxreg.model.coefficients import Coefficients
 from jaxreg.model.model import Model
-from jaxreg.objective.notices import warn
+from jaxreg.notices import warn
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
 from jaxreg.plots import fits as plots

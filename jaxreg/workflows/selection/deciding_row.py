@@ -52,8 +52,8 @@ def warn_of_any(trial: Trial, best: np.ndarray) -> None:
         return
     warn(
         f"One held-out row decides the choice of lam: {wording.row(position)}, which lies far from "
-        f"the others in {data.encoding.names[column]!r}. The others do better at another "
-        "lam. Correct or drop the row, or transform the column."
+        f"the others in {data.encoding.names[column]!r}. Without that row, another lam would "
+        "score best. Correct or drop the row, or transform the column."
     )
 
 
