@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxreg
 from jaxreg import (
     MCP,
     GroupLasso,
@@ -86,9 +87,8 @@ def test_events_as_people_code_them():
 
 
 def test_a_missing_group_label_from_pandas_is_named():
-    pandas = pytest.importorskip("pandas")
     with pytest.raises(ValueError, match="no gaps"):
-        jaxreg.fit(np.eye(3), np.arange(3.0), penalty=jaxreg.GroupLasso([0, pandas.NA, 1]))
+        fit(np.eye(3), np.arange(3.0), penalty=GroupLasso([0, pd.NA, 1]))
 
 
 def test_a_warning_points_at_a_script_in_a_folder_that_is_named_like_the_package():
