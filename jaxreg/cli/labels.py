@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from jaxreg.tables.cells import literal
-from jaxreg.tables.files import TableFile
+from jaxreg.tables.files.cells import literal
+from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.labels import GAP_WORDS, appearance, code_of, plain_form
 from jaxreg.tables.survey import MOST_LEVELS
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 from jaxreg.cli.reading import opened
 from jaxreg.cli.rows import has_data
-from jaxreg.tables import workbooks
-from jaxreg.tables.cells import Spelling
-from jaxreg.tables.files import TableFile
+from jaxreg.tables.files import workbooks
+from jaxreg.tables.files.cells import Spelling
+from jaxreg.tables.files.table_file import TableFile
 from jaxreg.workflows.results.model import Model
 
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
-from jaxreg.tables.sheets import encoding_of
+from jaxreg.tables.files.delimited import encoding_of
 
 pytest.importorskip("duckdb")
 RNG = np.random.default_rng(0)

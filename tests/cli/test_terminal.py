@@ -9,7 +9,7 @@ import pytest
 
 from jaxreg.__main__ import main
 from jaxreg.cli import predicting
-from jaxreg.tables.files import TableFile
+from jaxreg.tables.files.table_file import TableFile
 from jaxreg.workflows import progress
 
 pytest.importorskip("duckdb")

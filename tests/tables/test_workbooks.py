@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from jaxreg.tables import workbooks
+from jaxreg.tables.files import workbooks
 
 pytestmark = pytest.mark.filterwarnings("error")
 CELLS = [["x", "y"], ["1", "2.5"]]

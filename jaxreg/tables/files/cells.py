@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxreg.tables import amounts
+from jaxreg.tables.files import amounts
 from jaxreg.tables.labels import GAP_WORDS, WHOLE_NUMBER
 from jaxreg.tables.survey import ERROR_CELL, FEW_WORDS, NUMBER, holds_numbers
 from jaxreg.tables.suspects import TOTAL_LABEL

@@ -4,9 +4,9 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from jaxreg.tables.header import Header
+from jaxreg.tables.files.delimited import Row
+from jaxreg.tables.files.header import Header
 from jaxreg.tables.labels import appearance
-from jaxreg.tables.sheets import Row
 from jaxreg.tables.survey import NUMBER
 
 NOTE_MARK = r"^[*†]|:([ ,]|$)"  # as in "* rounded" and "Source: our survey"

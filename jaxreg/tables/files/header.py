@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.tables.files.delimited import COMMENT, TITLE_ROWS, Row
 from jaxreg.tables.labels import appearance
-from jaxreg.tables.sheets import COMMENT, TITLE_ROWS, Row
 from jaxreg.tables.text import listing
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from xml.etree import ElementTree
 
 from jaxreg.extras import require
+from jaxreg.tables.files.delimited import TITLE_ROWS, Row
 from jaxreg.tables.labels import appearance
-from jaxreg.tables.sheets import TITLE_ROWS, Row
 from jaxreg.tables.text import listing
 
 if TYPE_CHECKING:

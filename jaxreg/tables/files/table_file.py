@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from jaxreg.extras import require
-from jaxreg.tables import amounts, footnotes, sheets, workbooks
-from jaxreg.tables.cells import Profile, Spelling, as_code, as_double, literal, quoted
-from jaxreg.tables.header import Header, body, find_header
+from jaxreg.tables.files import amounts, delimited, footnotes, workbooks
+from jaxreg.tables.files.cells import Profile, Spelling, as_code, as_double, literal, quoted
+from jaxreg.tables.files.delimited import Row
+from jaxreg.tables.files.header import Header, body, find_header
 from jaxreg.tables.labels import appearance
-from jaxreg.tables.sheets import Row
 from jaxreg.tables.text import no_such_column
 
 if TYPE_CHECKING:
@@ -97,9 +97,9 @@ class TableFile:
             sheet = workbooks.read(self.path, layout.sheet, name, layout.skip or 0, decimal)
             rows: Iterator[Row] = iter(sheet.rows)
         else:
-            self.encoding = layout.encoding or sheets.encoding_of(self.path)
-            rows = sheets.text_rows(self.path, self.encoding, name, layout.skip)
-        sample = list(itertools.islice(rows, sheets.SAMPLE))
+            self.encoding = layout.encoding or delimited.encoding_of(self.path)
+            rows = delimited.text_rows(self.path, self.encoding, name, layout.skip)
+        sample = list(itertools.islice(rows, delimited.SAMPLE))
         header = find_header(sample, name, layout.header, fixed=layout.skip is not None)
         self._with_fractions = {header.names[at] for at in sheet.with_fractions}
         self._with_dates = {header.names[at] for at in sheet.with_dates}
