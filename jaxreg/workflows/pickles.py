@@ -9,7 +9,7 @@ from jaxreg.linalg.compensated import Compensated
 from jaxreg.objective import families, penalties
 from jaxreg.running.moments import Moments
 from jaxreg.running.sums import Sums, Totals
-from jaxreg.tables.cells import Spelling
+from jaxreg.tables.files.cells import Spelling
 from jaxreg.tables.formulas.evaluation import Evaluator
 from jaxreg.tables.formulas.formula import Factor, Formula
 from jaxreg.tables.formulas.schema import FormulaSchema

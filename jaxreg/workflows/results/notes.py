@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Self
 
-from jaxreg.tables.cells import Spelling
+from jaxreg.tables.files.cells import Spelling
 from jaxreg.workflows.results.archive import Header
 
 
