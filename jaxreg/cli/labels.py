@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from jaxreg.tables.files.cells import literal
+from jaxreg.tables.files.sql import literal
 from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.labels import GAP_WORDS, appearance, code_of, plain_form
 from jaxreg.tables.survey import MOST_LEVELS

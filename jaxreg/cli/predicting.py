@@ -18,7 +18,7 @@ from jaxreg.cli.reading import BATCH_ROWS, named_columns
 from jaxreg.cli.report import check_outputs, note
 from jaxreg.extras import require
 from jaxreg.objective.metrics import predicts_a_quantity
-from jaxreg.tables.files.cells import quoted
+from jaxreg.tables.files.sql import quoted
 from jaxreg.tables.files.table_file import PARQUET
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable, replacing

@@ -12,8 +12,10 @@ from jaxreg.cli.formulas import NamedColumns
 from jaxreg.cli.labels import count_labels, refuse_gap_words, respelled, usual_spellings
 from jaxreg.cli.rows import has_target
 from jaxreg.objective.families import family_name
-from jaxreg.tables.files.cells import Spelling, as_code, literal
-from jaxreg.tables.files.table_file import Layout, TableFile
+from jaxreg.tables.files.cells import Spelling
+from jaxreg.tables.files.sql import as_code, literal
+from jaxreg.tables.files.staging import Layout
+from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.frames import as_category, column_values
 from jaxreg.tables.labels import code_of, refuse_lookalikes
 from jaxreg.tables.text import listing

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from jaxreg.tables.files.cells import as_code, literal, quoted
 from jaxreg.tables.files.footnotes import NOTE_MARK
+from jaxreg.tables.files.sql import as_code, literal, quoted
 from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.labels import appearance, code_of
 from jaxreg.tables.survey import MONTH

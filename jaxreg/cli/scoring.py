@@ -11,7 +11,7 @@ from jaxreg.cli.new_tables import needed_columns, opened_for, typed_for
 from jaxreg.cli.reading import event_and_value
 from jaxreg.cli.report import check_outputs, drawn, note, print_json
 from jaxreg.cli.rows import has_target
-from jaxreg.tables.files.cells import literal
+from jaxreg.tables.files.sql import literal
 from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.workflows.data.roles import Roles

@@ -1,62 +1,90 @@
-"""When two labels are the same, and when they only look it."""
+"""When two labels are the same, and when they only look the same.
+
+A label is the text of a value in a column of categories, classes, groups or strata. Real tables
+spell one label in several ways, so labels are compared in one of these normal forms:
+
+    code_of      ignores a needless decimal point        "1.0"         ->  "1"
+    plain_form   ignores spacing and invisible marks     " New  York"  ->  "New York"
+    appearance   ignores those, case and homoglyphs      " New  York"  ->  "new york"
+    looks_of     ignores all of these, for any value     1.0           ->  "1"
+
+Labels with the same plain form are one label. Labels with only the same appearance are
+"lookalikes". They may be a slip ("Paris" and "paris") or may truly differ (the genotypes "AA" and
+"Aa"), so the user is asked.
+"""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 from numbers import Number
 
-# A whole number with a decimal point, as a column of codes is written once it has had a gap.
+# Matches "12.0" and "-3.00", and captures "12" and "-3". A column of integer codes is written like
+# that once it has had a gap, because pandas then stores it as floats.
 WHOLE_NUMBER = r"^(-?\d+)\.0+$"
-# In a text column these may be real values, such as Namibia's code, so there they stay.
+
+# These words mark a gap (a missing value) in a column of numbers. In a column of text they are
+# kept, since they may be real values: NA is Namibia's country code.
 GAP_WORDS = ("na", "n/a", "#n/a", "nan", "null")
-# Cyrillic and Greek letters, and marks of punctuation, that print as ASCII does.
-_TWINS = str.maketrans(
-    "\u0430\u0435\u043e\u0440\u0441\u0445\u03bf\u2018\u2019\u2010\u2013\u2212", "aeopcxo''---"
+
+# Homoglyphs are characters that print as others do. This maps the common ones to ASCII.
+_HOMOGLYPHS_TO_ASCII = str.maketrans(
+    "\u0430\u0435\u043e\u0440\u0441\u0445"  # Cyrillic letters
+    "\u03bf"  # the Greek omicron
+    "\u2018\u2019"  # curly quotes
+    "\u2010\u2013\u2212",  # the hyphen, en dash and minus sign
+    "aeopcxo''---",
 )
+
+# Unicode's category of invisible formatting characters, such as the zero-width space.
+_INVISIBLE = "Cf"
 
 
 def label_of(value: object) -> str:
-    return code_of(str(value)) if isinstance(value, Number) else str(value)
+    """Return a value as a label. The numbers 1 and 1.0 both give "1"."""
+    if isinstance(value, Number):
+        return code_of(str(value))
+    return str(value)
 
 
 def code_of(label: str) -> str:
-    """ "1" for "1.0"."""
+    """Return "1" for "1.0". A label that is not such a whole number is returned unchanged."""
     return re.sub(WHOLE_NUMBER, r"\1", label)
 
 
 def plain_form(text: str) -> str:
-    """The same for texts that differ only in spacing, invisible marks or accents' bytes."""
+    """Return the text with single spaces, no invisible marks, and one encoding of each accent."""
     if not text.isascii():
-        normal = unicodedata.normalize("NFC", text)
-        text = "".join(c for c in normal if unicodedata.category(c) != "Cf")
+        composed = unicodedata.normalize("NFC", text)
+        text = "".join(char for char in composed if unicodedata.category(char) != _INVISIBLE)
     return " ".join(text.split())
 
 
 def appearance(text: str) -> str:
-    """The same for those that also differ in letter case, or in characters that print alike."""
+    """Return the plain form in lower case, with homoglyphs replaced by ASCII."""
     if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).casefold().translate(_TWINS)
+        folded = unicodedata.normalize("NFKC", text).casefold()
+        text = folded.translate(_HOMOGLYPHS_TO_ASCII)
     return plain_form(text).lower()
 
 
 def looks_of(value: object) -> str:
-    """The same for values that print as one label, such as 1, 1.0 and " 1"."""
+    """Return a key that is shared by all values that print as one label, as 1, 1.0 and " 1" do."""
     return code_of(appearance(label_of(value)))
 
 
-def lookalikes(labels: Iterable[object]) -> tuple[str, str] | None:
-    seen: dict[str, str] = {}
-    for label in labels:
-        if isinstance(label, str) and (first := seen.setdefault(appearance(label), label)) != label:
-            return first, label
-    return None
-
-
 def refuse_lookalikes(owner: str, labels: Iterable[object], cure: str = "rename one") -> None:
-    """`cure` says how to keep the labels apart."""
-    if pair := lookalikes(labels):
-        raise ValueError(
-            f"{owner} has labels that differ only in letter case, spaces or Unicode form: "
-            f"{pair[0]!a} and {pair[1]!a}. Spell them one way if they are the same, and else "
-            f"{cure}."
-        )
+    """Raise an error if two different labels have the same appearance.
+
+    `owner` begins the message, as in "The column 'city'". `cure` says how to keep the two apart.
+    """
+    first_spellings: dict[str, str] = {}
+    for label in labels:
+        if not isinstance(label, str):
+            continue
+        first = first_spellings.setdefault(appearance(label), label)
+        if first != label:
+            raise ValueError(
+                f"{owner} has labels that differ only in letter case, spaces or Unicode form: "
+                f"{first!a} and {label!a}. Spell them one way if they are the same, and else "
+                f"{cure}."
+            )

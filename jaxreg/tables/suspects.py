@@ -1,4 +1,15 @@
-"""What a table may hold besides its data: a row of totals, and columns of row numbers."""
+"""Two things that an exported table may hold besides its data, and that would ruin a fit.
+
+A row of totals is an outlier that outweighs all the other rows. It shows as a last row with a label
+such as "Total", or as a row whose value in some columns is the sum of all the other rows' values.
+
+A column of row numbers predicts y whenever the rows were sorted by y. It shows by its name, or by
+counting up from 0 or 1.
+
+`survey.Survey` feeds each batch of rows to `Suspects`, which keeps only running statistics. The
+thresholds below are tuning choices: each trades a missed fault against a good table that is
+refused.
+"""
 
 import re
 from collections import Counter
@@ -6,155 +17,228 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxreg.tables.patterns import TOTAL_LABEL
 from jaxreg.tables.text import listing
 from jaxreg.wording import either
 
-TARGET = None  # y's key among the columns
-TOTAL_LABEL = r"(grand |sub)?(totals?|sum|average|mean):?"
+# The key under which y is kept among the columns. No column can have this name.
+TARGET = None
+
+# The names under which R and pandas save an index: "row.names", "Unnamed: 0", "__index_level_0__".
 _INDEX_NAME = r"row[._ ]?names?|unnamed: 0(\.\d+)?|__index_level_\d+__"
-# A column that counts up under such a name is there on purpose. R calls its row numbers X.
-_TIME = "trend|time|step|period|hour|day|week|month|quarter|year|yr|trial|dose|rank"
-_TREND_NAME = rf"[xt]|x?\d+|.*({_TIME}|\bage).*"
-_ROUNDING = 1e-3  # a printed total may be off by this share
-# In fewer rows than these, chance can make several columns add up, or y, or any one column.
-_FEW_ROWS, _ENOUGH_ROWS, _MANY_ROWS = 4, 10, 30
-# Values that keep doubling add up to the last. Their squared shares of it add up to a third.
-_DOUBLING = (0.33, 0.34)
-_EVEN = 0.2  # in a column that is more concentrated, a few large values may add up by chance
-_NEAR = 0.01  # a printed mean may be off by this share of the range
-_FOOTER = 3  # rows
-_MOST_SKIPPED = 0.2  # the share of row numbers that may be missing, as when rows were dropped
+# A column that counts up under a name like these is there on purpose: "t", "x1", "3", "week_no" or
+# "patient age". The word boundary keeps "page" from matching.
+_TREND_WORDS = "trend|time|step|period|hour|day|week|month|quarter|year|yr|trial|dose|rank"
+_TREND_NAME = rf"[xt]|x?\d+|.*({_TREND_WORDS}|\bage).*"
+# R's read.csv gives this name to a column of row numbers, so a capital X is no trend.
+_R_INDEX_NAME = "X"
+
+# A printed total may be off by this share of itself, from rounding.
+_TOTAL_TOLERANCE = 1e-3
+# A printed mean may be off by this share of the column's range.
+_MEAN_TOLERANCE = 0.01
+# Summary rows are expected in the first row, or among this many last rows.
+_FOOTER_ROWS = 3
+
+# Among few values, one may be the sum of the others by chance. So a column needs this many nonzero
+# values before its sum counts at all, if the sum is in the first row or the footer,
+_MIN_VALUES_AT_AN_END = 4
+# or this many, if the sum is anywhere else.
+_MIN_VALUES_ANYWHERE = 10
+# A sum in y is evidence enough, without one in any other column, if y has this many nonzero values.
+_MIN_VALUES_IN_TARGET_ALONE = 10
+# A feature needs more, since each of the many features has its own chance to add up.
+_MIN_VALUES_IN_FEATURE_ALONE = 30
+# In a column that is more concentrated than this, a few large values may add up by chance.
+_MAX_CONCENTRATION = 0.2
+# In 1, 2, 4, 8, ... the last value is nearly the sum of the others, and yet is no total. The
+# concentration of such a column is 1/4 + 1/16 + ... = 1/3, which these two values bracket.
+_DOUBLING_CONCENTRATION = (0.33, 0.34)
+
+# A shorter column may well count up by chance.
+_MIN_NUMBERED_ROWS = 10
+# This share of the row numbers may be absent, as when some rows were deleted.
+_MAX_SKIPPED_SHARE = 0.2
 
 
 @dataclass
-class _Run:
-    """What is kept of a column of numbers, whose gaps count as 0."""
+class _ColumnStatistics:
+    """Running statistics of a column of numbers, in which gaps count as 0."""
 
     rows: int = 0
+    nonzeros: int = 0
     total: float = 0.0
-    squares: float = 0.0
-    last: float = -np.inf
-    largest: float = 0.0  # the value of the greatest magnitude
-    place: int = 0  # and its row
-    non_zeros: int = 0
+    sum_of_squares: float = 0.0
     low: float = np.inf
     high: float = -np.inf
-    whole: bool = True
-    rising: bool = True
+    last: float = -np.inf
+    largest: float = 0.0  # the value of the greatest magnitude, which is the candidate for a total
+    largest_row: int = 0
+    all_whole: bool = True
+    increasing: bool = True
 
     def add(self, values: np.ndarray) -> None:
+        """Take in the column's next values, of which there must be at least one."""
         values = np.where(np.isfinite(values), values, 0)
-        at = int(abs(values).argmax())
-        if abs(values[at]) > abs(self.largest):
-            self.largest, self.place = values[at], self.rows + at
-        self.non_zeros += int(np.count_nonzero(values))
-        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
-        self.whole = self.whole and bool((values == values.round()).all())
-        self.rising = self.rising and bool((np.diff(values, prepend=self.last) > 0).all())
-        self.rows, self.total = self.rows + len(values), self.total + values.sum()
-        self.last, self.squares = values[-1], self.squares + values @ values
+
+        row = int(abs(values).argmax())
+        if abs(values[row]) > abs(self.largest):
+            self.largest = values[row]
+            self.largest_row = self.rows + row
+
+        if self.all_whole:
+            self.all_whole = bool((values == values.round()).all())
+        if self.increasing:
+            self.increasing = bool((np.diff(values, prepend=self.last) > 0).all())
+
+        self.rows += len(values)
+        self.nonzeros += int(np.count_nonzero(values))
+        self.total += values.sum()
+        self.sum_of_squares += values @ values
+        self.low = min(self.low, values.min())
+        self.high = max(self.high, values.max())
+        self.last = values[-1]
 
     @property
     def has_total(self) -> bool:
-        """With or without a row of means. In a short table it must be at an end."""
-        if self.non_zeros < (_FEW_ROWS if self.at_an_end else _ENOUGH_ROWS):
+        """Whether the largest value is the sum of the others, apart from any row of means."""
+        min_values = _MIN_VALUES_AT_AN_END if self.largest_is_at_an_end else _MIN_VALUES_ANYWHERE
+        if self.nonzeros < min_values:
             return False
-        rest = self.total / self.largest - 2
-        adds_up = min(abs(rest), abs(rest - 1 / (self.rows - 2))) <= _ROUNDING
-        doubles = _DOUBLING[0] < self.concentration < _DOUBLING[1]
-        return adds_up and (self.non_zeros < _ENOUGH_ROWS or not doubles)
+
+        # Data with the sum S, and a row that holds S, add up to 2 S. A row of means adds a further
+        # S / (rows - 2).
+        excess = self.total / self.largest - 2
+        excess_beside_means = excess - 1 / (self.rows - 2)
+        adds_up = min(abs(excess), abs(excess_beside_means)) <= _TOTAL_TOLERANCE
+
+        lower, upper = _DOUBLING_CONCENTRATION
+        keeps_doubling = lower < self.concentration < upper
+        return adds_up and (self.nonzeros < _MIN_VALUES_ANYWHERE or not keeps_doubling)
 
     @property
-    def at_an_end(self) -> bool:
-        return not 0 < self.place < self.rows - _FOOTER
+    def largest_is_at_an_end(self) -> bool:
+        return self.largest_row == 0 or self.largest_row >= self.rows - _FOOTER_ROWS
 
     @property
     def concentration(self) -> float:
-        """The sum of the other values' squared shares of the largest."""
-        return self.squares / self.largest**2 - 1
+        """The sum of (value / largest)^2 over the other values: 1/k if k equal values add up."""
+        return self.sum_of_squares / self.largest**2 - 1
 
-    def shows_total_alone(self, rows: int) -> bool:
-        """Values of both signs add up to the largest far more often by chance."""
-        one_sign, even = self.low * self.high >= 0, self.concentration < _EVEN
-        return self.at_an_end and self.non_zeros >= rows and one_sign and even
+    def total_is_conclusive(self, min_values: int) -> bool:
+        """Return whether this column's total is evidence enough, without any other column's."""
+        # Values of both signs add up to the largest far more often by chance.
+        has_one_sign = self.low * self.high >= 0
+        is_even = self.concentration < _MAX_CONCENTRATION
+        is_long = self.nonzeros >= min_values
+        return self.largest_is_at_an_end and is_long and has_one_sign and is_even
 
     @property
     def ends_with_its_mean(self) -> bool:
         mean = self.total / self.rows
-        return self.low < self.high and abs(self.last - mean) <= _NEAR * (self.high - self.low)
+        tolerance = _MEAN_TOLERANCE * (self.high - self.low)
+        return self.low < self.high and abs(self.last - mean) <= tolerance
 
     @property
     def counts_rows(self) -> bool:
-        """From 0 or 1: in order with few skipped, or in any order with none."""
-        if self.rows < _ENOUGH_ROWS or not self.whole or self.low < 0:
+        """Whether the values number the rows: in any order, or in order with a few skipped."""
+        if self.rows < _MIN_NUMBERED_ROWS or not self.all_whole or self.low < 0:
             return False
-        complete = self.low <= 1 and self.high - self.low + 1 == self.rows
-        complete = complete and 2 * self.total == self.rows * (self.low + self.high)
-        return complete or (self.rising and self.high * (1 - _MOST_SKIPPED) <= self.rows)
+
+        # Shuffled row numbers have the range and the sum of the arithmetic series low, ..., high.
+        is_permutation = (
+            self.low <= 1
+            and self.high - self.low + 1 == self.rows
+            and 2 * self.total == self.rows * (self.low + self.high)
+        )
+        skips_few = self.high * (1 - _MAX_SKIPPED_SHARE) <= self.rows
+        return is_permutation or (self.increasing and skips_few)
 
 
 def has_total(values: np.ndarray) -> bool:
-    run = _Run()
-    run.add(values)
-    return run.has_total
+    """Return whether one of the values seems to be the sum of the others."""
+    statistics = _ColumnStatistics()
+    statistics.add(values)
+    return statistics.has_total
 
 
 class Suspects:
+    """The evidence for totals and row numbers, gathered one batch of rows at a time."""
+
     def __init__(self) -> None:
-        self.runs: dict[str | None, _Run] = {}
+        self.statistics: dict[str | None, _ColumnStatistics] = {}
         self.last_labels: dict[str, str] = {}
 
     def add_numbers(self, name: str | None, values: np.ndarray) -> None:
+        """Take in the next values of a column of numbers, or of y if the name is `TARGET`."""
         if len(values):
-            self.runs.setdefault(name, _Run()).add(values)
+            self.statistics.setdefault(name, _ColumnStatistics()).add(values)
 
-    def add_labels(self, name: str, last: object) -> None:
-        self.last_labels[name] = str(last)
+    def set_last_label(self, name: str, label: object) -> None:
+        self.last_labels[name] = str(label)
 
     def refuse_totals(self, counts: dict[str, Counter[str]]) -> None:
-        """`counts` has each of a frame's columns, with how often each label occurs in it."""
-        if sign := self._sign_of_totals(counts):
+        """Raise an error for a row of totals. `counts` has each column's counts of its labels."""
+        evidence = self._evidence_from_labels(counts) or self._evidence_from_sums()
+        if evidence:
             raise ValueError(
-                f"There seems to be a row of totals, which would outweigh all the others: {sign}. "
-                "Remove that row."
+                "There seems to be a row of totals, which would outweigh all the others: "
+                f"{evidence}. Remove that row."
             )
 
-    def refuse_indexes(self, names: list[str], alone: bool) -> None:
-        """A column that is `alone` is there on purpose, as for a trend."""
-        if found := [name for name in names if self._numbers_rows(name) and not alone]:
+    def refuse_row_numbers(self, names: list[str]) -> None:
+        """Raise an error if any of the named columns seems to number the rows."""
+        indexes = [name for name in names if self._holds_row_numbers(name)]
+        if indexes:
+            drop = either("Drop them", "Pass them to --drop")
             raise ValueError(
-                f"These columns look like row numbers, which give y away if the rows are sorted: "
-                f"{listing(found)}. {either('Drop them', 'Pass them to --drop')}. To fit a trend, "
-                "call the column 'trend', or name it in a formula."
+                "These columns look like row numbers, which give y away if the rows are sorted: "
+                f"{listing(indexes)}. {drop}. To fit a trend, call the column 'trend', or name it "
+                "in a formula."
             )
 
-    def _numbers_rows(self, name: str) -> bool:
+    def _holds_row_numbers(self, name: str) -> bool:
         if re.fullmatch(_INDEX_NAME, name, re.IGNORECASE):
             return True
-        counts = name in self.runs and self.runs[name].counts_rows
-        return counts and (name == "X" or not re.fullmatch(_TREND_NAME, name, re.IGNORECASE))
+        if name not in self.statistics or not self.statistics[name].counts_rows:
+            return False
+        return name == _R_INDEX_NAME or not re.fullmatch(_TREND_NAME, name, re.IGNORECASE)
 
-    def _sign_of_totals(self, counts: dict[str, Counter[str]]) -> str | None:
-        runs = self.runs.values()
-        has_means = 2 * sum(run.ends_with_its_mean or run.has_total for run in runs) > len(runs)
+    def _evidence_from_labels(self, counts: dict[str, Counter[str]]) -> str | None:
+        """Return a phrase for the message if the last row, and no other, has a total's label."""
+        columns = self.statistics.values()
+        summarized = sum(column.ends_with_its_mean or column.has_total for column in columns)
+        most_are_summarized = 2 * summarized > len(columns)
+
         for name, label in self.last_labels.items():
-            is_rating = label.strip().lower() == "average" and not has_means
-            is_total = re.fullmatch(TOTAL_LABEL, label.strip(), re.IGNORECASE) and not is_rating
-            if is_total and counts[name][label] == 1:
+            # "Average" is also a common rating, so it counts only if the numbers bear it out.
+            if label.strip().lower() == "average" and not most_are_summarized:
+                continue
+            if re.fullmatch(TOTAL_LABEL, label.strip(), re.IGNORECASE) and counts[name][label] == 1:
                 return f"the last row is labelled {label!r}"
-        by_row: dict[int, list[str | None]] = {}
-        for column, run in self.runs.items():
-            if run.has_total:
-                by_row.setdefault(run.place, []).append(column)
-        for place, sums in by_row.items():
-            if self._is_no_chance(sums):
-                where = ", ".join("the target" if n is TARGET else repr(n) for n in sums[:5])
-                return f"row {place + 1:,} (from 1) is the sum of the others in {where}"
         return None
 
-    def _is_no_chance(self, sums: list[str | None]) -> bool:
-        """That these columns have a total in one row."""
-        if len(sums) > 1 and (TARGET in sums or 2 * len(sums) >= len(self.runs)):
+    def _evidence_from_sums(self) -> str | None:
+        """Return a phrase for the message if one row holds sums that chance would not explain."""
+        names_by_row: dict[int, list[str | None]] = {}
+        for name, column in self.statistics.items():
+            if column.has_total:
+                names_by_row.setdefault(column.largest_row, []).append(name)
+
+        for row, names in names_by_row.items():
+            if self._are_conclusive(names):
+                shown = ["the target" if name is TARGET else repr(name) for name in names[:5]]
+                return f"row {row + 1:,} (from 1) is the sum of the others in {', '.join(shown)}"
+        return None
+
+    def _are_conclusive(self, names: list[str | None]) -> bool:
+        """Return whether totals in the same row of these columns are too much for chance."""
+        at_least_half = 2 * len(names) >= len(self.statistics)
+        if len(names) > 1 and (TARGET in names or at_least_half):
             return True
-        fewest = {name: _ENOUGH_ROWS if name is TARGET else _MANY_ROWS for name in sums}
-        return any(self.runs[name].shows_total_alone(rows) for name, rows in fewest.items())
+
+        for name in names:
+            needed = _MIN_VALUES_IN_TARGET_ALONE if name is TARGET else _MIN_VALUES_IN_FEATURE_ALONE
+            if self.statistics[name].total_is_conclusive(needed):
+                return True
+        return False

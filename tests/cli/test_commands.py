@@ -211,7 +211,7 @@ def test_names_that_differ_only_in_case(run):
 
 
 def test_a_file_of_many_batches(run, monkeypatch):
-    monkeypatch.setattr("jaxreg.tables.files.table_file._CELLS_AT_ONCE", 64)
+    monkeypatch.setattr("jaxreg.tables.files.staging.CELLS_PER_BATCH", 64)
     assert_allclose(
         theta_of(run("fit t.csv --target price --lam 2 --json", CLEAN)), TRUTH, atol=1e-8
     )

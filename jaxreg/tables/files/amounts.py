@@ -1,80 +1,109 @@
-"""SQL for numbers as spreadsheets show them: percentages, money, thousands and durations."""
+"""SQL for numbers as spreadsheets show them: "12%", "$1,250.50", "(300)" or "1 200 €".
+
+`cells.py` tries these for a column whose cells are not all plain numbers. The regular expressions
+here are run by DuckDB, inside SQL strings. An argument called `value` or `cell` is SQL for a cell's
+text, and `decimal` is the decimal mark, "." or ",".
+"""
 
 from typing import TYPE_CHECKING, NamedTuple
+
+from jaxreg.tables.files.sql import aggregate, in_any_row
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
 
-_SPACE = "[ \u00a0\u202f]"
+_SPACE = "[ \u00a0\u202f]"  # an ordinary space, or one of the two that do not break a line
 _UNIT = "[%$€£¥₹]"
-_POINT = r"\W*([\d,]*\.(\d\d?|\d{4,})|(0?|[\d,]{4,})\.\d+)\W*"  # that cannot mark thousands
-_DURATION = r"(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?"
+_UNICODE_MINUS = r"\x{2212}"
+# Any sign of a negative amount, as in "-5" or the accountant's "(5)".
+_NEGATIVE = f"[-({_UNICODE_MINUS}]"
+# A cell in which a comma must mark thousands: "1,234,567", "1,234.5", or "$1,234", since dollars
+# and pounds are written with a decimal point.
+_COMMA_MARKS_THOUSANDS = ",.*[,.]|[$£]"
+
+# The next three match whole cells. Their \W* allows for a sign, a unit and padding.
+# A cell in which a point cannot mark thousands.
+_POINT_MARKS_DECIMALS = (
+    r"\W*("
+    r"[\d,]*\.(\d\d?|\d{4,})"  # It is not followed by exactly three digits: 1.25 or 1.2500.
+    r"|(0?|[\d,]{4,})\.\d+"  # It does not follow a first group of digits: 0.250 or 1234.250.
+    r")\W*"
+)
+# A cell in which it could mark either, such as "1.250".
+_POINT_IS_AMBIGUOUS = r"\W*[1-9]\d{0,2}\.\d{3}\W*"
+# A cell that makes thousands plausible in its column: a number in the hundreds, or one in euros.
+_HINTS_AT_THOUSANDS = r"\W*[1-9]\d\d\W*|.*€.*"
 
 
 class Amounts(NamedTuple):
-    sql: str
-    unit: str  # a percent sign or a currency, or empty
+    """How to read a column of amounts."""
+
+    sql: str  # for the column as numbers. A percentage becomes a share, so that 5% is 0.05.
+    unit: str  # a percent sign, a currency, or empty
     has_commas: bool
-    doubtful: bool  # whether each comma could as well be a decimal mark
+    commas_are_ambiguous: bool  # whether every comma could as well be a decimal mark, as in 1,250
 
 
-def _pattern(decimal: str) -> str:
-    """A minus may stand on either side of a currency, and accounts write brackets for it."""
-    marks = ("[.]" if decimal == "," else ",", _SPACE, "''")  # the last is one apostrophe in SQL
-    grouped = "|".join(rf"[1-9]\d{{0,2}}({mark}\d{{3}})+" for mark in marks)
+def _amount_pattern(decimal: str) -> str:
+    """Return a regular expression for a whole cell that holds an amount."""
+    point_or_comma = "[.]" if decimal == "," else ","
+    apostrophe = "''"  # It is doubled because the pattern goes inside an SQL string.
+    thousands_marks = (point_or_comma, _SPACE, apostrophe)
+
+    # 1,234,567 or 1 234 567 or 1'234'567
+    grouped = "|".join(rf"[1-9]\d{{0,2}}({mark}\d{{3}})+" for mark in thousands_marks)
+    # 1,234.5 or 1234 or .5
     digits = rf"(({grouped}|\d+)([{decimal}]\d*)?|[{decimal}]\d+)"
-    amount = f"({_UNIT}{_SPACE}?{digits}|{digits}({_SPACE}?{_UNIT})?)"
-    return rf"[-+\x{{2212}}]?{amount}|\({amount}\)|{_UNIT}{_SPACE}?-{digits}"
+    # $12 or 12 % or 12
+    unsigned = f"({_UNIT}{_SPACE}?{digits}|{digits}({_SPACE}?{_UNIT})?)"
+
+    signed = f"[-+{_UNICODE_MINUS}]?{unsigned}"  # -$12
+    bracketed = rf"\({unsigned}\)"  # ($12)
+    minus_after_unit = f"{_UNIT}{_SPACE}?-{digits}"  # $-12
+    return f"{signed}|{bracketed}|{minus_after_unit}"
 
 
-def find(table: "DuckDBPyRelation", value: str, decimal: str) -> Amounts | None:
-    """None unless each cell is an amount, and all that are not 0 have one unit."""
-    digits = f"replace(regexp_replace({value}, '[^0-9{decimal}]', '', 'g'), ',', '.')"
-    size, unit = f"try_cast({digits} AS DOUBLE)", f"regexp_extract({value}, '{_UNIT}')"
-    matched, units, has_commas, settled = table.aggregate(
-        f"bool_and(regexp_full_match({value}, '{_pattern(decimal)}')), "
-        f"list(DISTINCT {unit}) FILTER ({size} > 0), bool_or(contains({value}, ',')), "
-        rf"bool_or(regexp_matches({value}, ',.*[,.]|[$£]'))"
-    ).fetchall()[0]
-    if not matched or len(units or []) > 1:
+def read_amounts(table: "DuckDBPyRelation", value: str, decimal: str) -> Amounts | None:
+    """Return how to read the column, or None unless all its cells are amounts in one unit."""
+    # Only the digits and the decimal mark are kept, so that '-$1,234.5' gives 1234.5.
+    digits = f"regexp_replace({value}, '[^0-9{decimal}]', '', 'g')"
+    magnitude = f"try_cast(replace({digits}, ',', '.') AS DOUBLE)"
+    unit_of_cell = f"regexp_extract({value}, '{_UNIT}')"
+
+    # A zero is often written without its unit, so only the other cells' units are listed.
+    all_are_amounts, units, has_commas, commas_mark_thousands = aggregate(
+        table,
+        f"bool_and(regexp_full_match({value}, '{_amount_pattern(decimal)}'))",
+        f"list(DISTINCT {unit_of_cell}) FILTER ({magnitude} > 0)",
+        f"bool_or(contains({value}, ','))",
+        f"bool_or(regexp_matches({value}, '{_COMMA_MARKS_THOUSANDS}'))",
+    )
+    if not all_are_amounts or len(units or []) > 1:
         return None
-    percent = units == ["%"] or (units is None and _any(table, f"contains({value}, '%')"))
-    sign = rf"(CASE WHEN regexp_matches({value}, '[-(\x{{2212}}]') THEN -1 ELSE 1 END)"
+
+    if units is None:  # Every amount is 0.
+        unit = "%" if in_any_row(table, f"contains({value}, '%')") else ""
+    else:
+        unit = "".join(units)
+    divisor = 100 if unit == "%" else 1
+    sign = f"(CASE WHEN regexp_matches({value}, '{_NEGATIVE}') THEN -1 ELSE 1 END)"
+
     return Amounts(
-        sql=f"({sign} * {size} / {100 if percent else 1})",
-        unit="%" if percent else "".join(units or []),
+        sql=f"({sign} * {magnitude} / {divisor})",
+        unit=unit,
         has_commas=has_commas,
-        doubtful=has_commas and not settled,
+        commas_are_ambiguous=has_commas and not commas_mark_thousands,
     )
 
 
-def _any(table: "DuckDBPyRelation", condition: str) -> bool:
-    return bool(table.aggregate(f"bool_or({condition})").fetchall()[0][0])
+def evidence_on_points(cell: str) -> str:
+    """Return an SQL aggregate that tells what the points in a column mean.
 
-
-def points(cell: str) -> str:
-    """A record: whether a point must mark decimals; a cell in which one may well mark thousands.
-
-    That is so of 1.250 beside 999, or in euros.
+    It gives a pair. The first part is whether some point must mark decimals. The second is a cell
+    whose point may well mark thousands, such as "1.250" beside "999", or NULL if there is none.
     """
-    three = rf"regexp_full_match({cell}, '\W*[1-9]\d{{0,2}}\.\d{{3}}\W*')"
-    hint = rf"regexp_full_match({cell}, '\W*[1-9]\d\d\W*|.*€.*')"
-    return (
-        f"row(bool_or(regexp_full_match({cell}, '{_POINT}')), "
-        f"CASE WHEN bool_or({hint}) THEN first({cell}) FILTER ({three}) END)"
-    )
-
-
-def are_durations(table: "DuckDBPyRelation", value: str) -> bool:
-    """With seconds in all or in none, since 59:59 beside 1:00:01 is no number of hours."""
-    with_seconds = f"regexp_matches({value}, ':.*:')"
-    mixed = _any(table, with_seconds) and _any(table, f"NOT {with_seconds}")
-    return not (mixed or _any(table, f"NOT regexp_full_match({value}, '{_DURATION}')"))
-
-
-def as_days(value: str) -> str:
-    """From 26:30, 26:30:00 or 1 day, 2:30:00."""
-    days, hours, minutes, seconds = (
-        f"('0' || regexp_extract({value}, '{_DURATION}', {at}))::DOUBLE" for at in range(1, 5)
-    )
-    return f"({days} + ({hours} * 3600 + {minutes} * 60 + {seconds}) / 86400)"
+    marks_decimals = f"regexp_full_match({cell}, '{_POINT_MARKS_DECIMALS}')"
+    is_ambiguous = f"regexp_full_match({cell}, '{_POINT_IS_AMBIGUOUS}')"
+    hints = f"regexp_full_match({cell}, '{_HINTS_AT_THOUSANDS}')"
+    example = f"CASE WHEN bool_or({hints}) THEN first({cell}) FILTER ({is_ambiguous}) END"
+    return f"row(bool_or({marks_decimals}), {example})"

@@ -1,4 +1,9 @@
-"""A text file as rows of text cells."""
+"""A delimited text file, such as CSV or TSV, as rows of text cells.
+
+The encoding, the separator and the style of quoting are found from the start of the file, and
+Python's csv module then splits the lines. `staging.py` is the caller. The "expected" name is one
+that the header should hold, such as the target's. It helps to tell the header from a title.
+"""
 
 import codecs
 import csv
@@ -15,61 +20,56 @@ from typing import BinaryIO, NamedTuple
 from jaxreg.extras import require
 from jaxreg.tables.labels import appearance
 
-SAMPLE = 200  # rows that are read to find the separator and the header
-TITLE_ROWS = 100  # of those, how many may stand above the header
-_SEPARATORS = "\t;|, "  # of two that fit equally, the earlier is less likely to be part of a cell
-_LONGEST_CELL = 2**24
-# Excel saves these. Almost any bytes are valid Windows-1252, so that comes last.
+# This many rows are read to find the separator and the header. The header must be among the first
+# half of them, so that the table's rows outnumber those of any title.
+SAMPLE_ROWS = 200
+MAX_TITLE_ROWS = 100
+
+# Of two separators that fit equally well the earlier wins, as it is less likely to be in a cell.
+_SEPARATORS = "\t;|, "
+# The csv module's limit, 2**17 characters, would refuse a file for one long cell of free text.
+_MAX_CELL_LENGTH = 2**24
+# Excel saves text in these. Almost any bytes are valid Windows-1252, so that comes last.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_HEAD = 2**23  # bytes that are read to tell which
-# A first cell such as #, #id or #12 belongs to the table.
+# Only this much of a file is read to find its encoding, which bounds the time that it takes.
+_ENCODING_SAMPLE_BYTES = 2**23
+
+# The start of a comment, such as "# exported on Monday", perhaps after a quote. A line is part of
+# the table if a digit follows the "#", as in "#12", or if further cells do, as in "#id,age".
 COMMENT = re.compile(r'"?#(?!\d|\w*"?[,;\t|].*\w)')
 
 
 class Row(NamedTuple):
-    line: int
+    """One row of a text file or a sheet."""
+
+    line: int  # the line on which it starts, counted from 1
     cells: list[str]
 
-
-def _split(
-    lines: Iterable[str], separator: str, above: int = 0, **dialect: object
-) -> Iterator[Row]:
-    """`above` counts the file's lines before these."""
-    lines = (line.strip(" \n") + "\n" for line in lines) if separator == " " else lines
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)  # type: ignore[arg-type]
-    line = above
-    try:
-        for cells in reader:
-            yield Row(line + 1, cells)
-            line = above + reader.line_num
-    except csv.Error as error:
-        raise ValueError(
-            f"Line {line + 1} cannot be read ({error}). Close its quotes, and double any inside."
-        ) from error
+    @property
+    def is_blank(self) -> bool:
+        return not any(map(str.strip, self.cells))
 
 
-def _separator(sample: list[str], expected: str | None) -> str:
-    """The one that shows the expected name as a cell, and gives most rows one width."""
+class _SeparatorScore(NamedTuple):
+    """How well a separator fits. Scores compare as tuples, so the earlier fields matter more."""
 
-    def fitness(separator: str) -> tuple[bool, bool, bool, float]:
-        rows = [row.cells for row in _split(sample, separator) if "".join(row.cells).strip()]
-        [(width, count)] = Counter(map(len, rows or [[]])).most_common(1)
-        named = expected is not None and any(
-            appearance(expected) in map(appearance, cells) and len(cells) >= width - 1
-            for cells in rows[:TITLE_ROWS]
-        )
-        share = count / max(len(rows), 1)
-        return named, width > 1, separator != " " and share > 0.5, share
-
-    return max(_SEPARATORS, key=fitness)
+    shows_expected_name: bool
+    gives_several_columns: bool
+    fits_most_rows: bool  # never so for a space, which occurs inside cells too
+    share_of_usual_width: float
 
 
 def encoding_of(path: pathlib.Path) -> str:
-    """The first of the encodings in which the start of the file is valid."""
-    with _reading(path) as stream:
-        head = stream.read(_HEAD)
-    if len(head) == _HEAD:  # it must end with a whole character, in UTF-16 too
-        head = head[: (head.rfind(b"\n") + 1) // 2 * 2]
+    """Return the first of UTF-8, UTF-16 and Windows-1252 in which the file's start is valid."""
+    with _opened(path) as stream:
+        head = stream.read(_ENCODING_SAMPLE_BYTES)
+    if len(head) == _ENCODING_SAMPLE_BYTES:
+        # The sample must end with a whole character: at a line's end, and for UTF-16 at an even
+        # number of bytes.
+        line_end = head.rfind(b"\n") + 1
+        head = head[: line_end - line_end % 2]
+
+    # An infinite threshold accepts each encoding that can decode the bytes, however odd the text.
     normalizer = require("charset_normalizer", "files")
     matches = normalizer.from_bytes(
         head, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
@@ -78,8 +78,38 @@ def encoding_of(path: pathlib.Path) -> str:
     return min(valid, key=_ENCODINGS.index, default="utf_8")
 
 
+def text_rows(
+    path: pathlib.Path, encoding: str, expected: str | None, skip: int | None
+) -> Iterator[Row]:
+    """Yield the file's rows after `skip` lines, or if that is None, after any leading comments."""
+    csv.field_size_limit(_MAX_CELL_LENGTH)
+    with _opened(path) as stream:
+        if codecs.lookup(encoding).name == "utf-8":
+            encoding = "utf-8-sig"  # This drops the byte order mark that Excel writes.
+
+        with io.TextIOWrapper(stream, encoding) as file:
+            lines: Iterator[str] = itertools.islice(file, skip, None)
+            if skip is None:
+                skip, lines = _skip_comments(lines)
+
+            sample = list(itertools.islice(lines, SAMPLE_ROWS))
+            separator = max(_SEPARATORS, key=lambda each: _score(each, sample, expected))
+            sample_text = "".join(sample)
+            yield from _split(
+                itertools.chain(sample, lines),
+                separator,
+                lines_above=skip,
+                strict=separator == " " or not _has_padded_quotes(sample_text, separator),
+                escape="\\" if _has_escaped_quotes(sample_text, separator) else None,
+            )
+
+
 @contextmanager
-def _reading(path: pathlib.Path) -> Iterator[BinaryIO]:
+def _opened(path: pathlib.Path) -> Iterator[BinaryIO]:
+    """Yield the file's bytes, and explain any error in reading or decoding them.
+
+    Arrow opens it, because Arrow also decompresses a file such as data.csv.gz.
+    """
     try:
         with require("pyarrow", "files").input_stream(path) as stream:
             yield stream
@@ -90,39 +120,84 @@ def _reading(path: pathlib.Path) -> Iterator[BinaryIO]:
         ) from error
 
 
-def _past_comments(lines: Iterator[str]) -> tuple[int, Iterator[str]]:
-    """How many lines of comments come first, and the rest. The last stays, as NumPy's header."""
-    block = []
+def _skip_comments(lines: Iterator[str]) -> tuple[int, Iterator[str]]:
+    """Return how many leading lines to skip as comments, and the lines after those.
+
+    The last comment is kept, because NumPy's savetxt writes its header as a comment.
+    """
+    consumed = []
     last_comment = 0
     for line in lines:
-        block.append(line)
+        consumed.append(line)
         if COMMENT.match(line):
-            last_comment = len(block) - 1
+            last_comment = len(consumed) - 1
         elif line.strip():
             break
-    return last_comment, itertools.chain(block[last_comment:], lines)
+    return last_comment, itertools.chain(consumed[last_comment:], lines)
 
 
-def text_rows(
-    path: pathlib.Path, encoding: str, expected: str | None, skip: int | None
+def _score(separator: str, sample: list[str], expected: str | None) -> _SeparatorScore:
+    """Return how well the separator splits the sample's lines into a table."""
+    rows = [row.cells for row in _split(sample, separator) if not row.is_blank]
+    widths = Counter(len(cells) for cells in rows or [[]])
+    [(usual_width, count)] = widths.most_common(1)
+    share = count / max(len(rows), 1)
+
+    # A header may be one cell short, since R gives its column of row names no name.
+    possible_headers = (cells for cells in rows[:MAX_TITLE_ROWS] if len(cells) >= usual_width - 1)
+    shows_name = expected is not None and any(
+        holds_name(cells, expected) for cells in possible_headers
+    )
+    return _SeparatorScore(
+        shows_expected_name=shows_name,
+        gives_several_columns=usual_width > 1,
+        fits_most_rows=separator != " " and share > 0.5,
+        share_of_usual_width=share,
+    )
+
+
+def holds_name(cells: Iterable[str], name: str) -> bool:
+    """Return whether one of the cells is that name, apart from letter case and spacing."""
+    return appearance(name) in map(appearance, cells)
+
+
+def _has_padded_quotes(text: str, separator: str) -> bool:
+    """Return whether spaces follow a closing quote, as in `"a" ,1`, which strict CSV forbids."""
+    return re.search(rf'" +({re.escape(separator)}|\n)', text) is not None
+
+
+def _has_escaped_quotes(text: str, separator: str) -> bool:
+    r"""Return whether quotes inside a cell are written as R writes them: `"a \"big\" dog"`.
+
+    A backslash and a quote do not count at the end of a cell, as in the path `"C:\data\"`. Nor do
+    they count if the text has `\""`, which may be a backslash before an ordinary doubled quote.
+    """
+    inside_a_cell = re.search(rf'\\"[^{re.escape(separator)}\n]', text)
+    return inside_a_cell is not None and '\\""' not in text
+
+
+def _split(
+    lines: Iterable[str],
+    separator: str,
+    lines_above: int = 0,
+    strict: bool = False,
+    escape: str | None = None,
 ) -> Iterator[Row]:
-    """The rows after `skip` lines, or if that is None, after any comments."""
-    csv.field_size_limit(_LONGEST_CELL)
-    with _reading(path) as stream:
-        is_utf_8 = codecs.lookup(encoding).name == "utf-8"
-        with io.TextIOWrapper(stream, "utf-8-sig" if is_utf_8 else encoding) as file:
-            lines: Iterator[str] = itertools.islice(file, skip, None)
-            if skip is None:
-                skip, lines = _past_comments(lines)
-            sample = list(itertools.islice(lines, SAMPLE))
-            separator, text = _separator(sample, expected), "".join(sample)
-            mark = re.escape(separator)
-            escaped = re.search(rf'\\"[^{mark}\n]', text) and '\\""' not in text  # as R writes
-            rows = _split(
-                itertools.chain(sample, lines),
-                separator,
-                above=skip,
-                strict=separator == " " or not re.search(rf'" +({mark}|\n)', text),
-                escapechar="\\" if escaped else None,
-            )
-            yield from rows
+    """Yield the rows in these lines. `lines_above` counts the file's lines before them."""
+    if separator == " ":
+        # Spaces that only align the columns would otherwise add an empty cell at a line's end.
+        lines = (line.strip(" \n") + "\n" for line in lines)
+    reader = csv.reader(
+        lines, delimiter=separator, skipinitialspace=True, strict=strict, escapechar=escape
+    )
+
+    # A quoted cell may span several lines, so the reader is asked how many it has consumed.
+    line = lines_above + 1
+    try:
+        for cells in reader:
+            yield Row(line, cells)
+            line = lines_above + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"Line {line} cannot be read ({error}). Close its quotes, and double any inside."
+        ) from error

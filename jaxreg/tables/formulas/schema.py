@@ -1,4 +1,14 @@
-"""A table's columns through a formula. Gaps, dates and levels are read as for any frame."""
+"""The schema of a model whose features are made by a formula.
+
+A frame becomes X in two steps. `_cleaned` reads the formula's columns as `Schema` would: dates
+become days, gaps are filled, and labels are matched with the training levels. The `Evaluator` then
+runs the formula on those columns. See `tables/schema.py` for the words column, feature, level and
+term.
+
+A formula has two kinds of category. A "labelled" column holds labels, and its `Column` has the
+levels. A "coded" column holds numbers that `C(column)` takes for the codes of levels. It remains a
+column of numbers to the other terms, so its levels are kept by the `Evaluator`.
+"""
 
 import importlib.util
 import re
@@ -18,91 +28,127 @@ from jaxreg.tables.formulas.formula import (
     INTERCEPT,
     Factor,
     Formula,
-    is_monotone,
+    is_monotone_curve,
     label,
     values_named,
 )
 from jaxreg.tables.formulas.state import packed
 from jaxreg.tables.formulas.unseen import Unseen, corrections
 from jaxreg.tables.frames import Frame, as_numbers, is_frame, series_of
-from jaxreg.tables.schema import Column, Correction, Notify, Schema
+from jaxreg.tables.schema import GAP_LABEL, Column, Correction, Notify, Schema
 from jaxreg.tables.survey import is_id_like
 from jaxreg.tables.text import listing, no_such_column
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Record: TypeAlias = dict[str, Any]  # JSON
-_FEW_VALUES = 12  # so few numbers are shown one by one, as levels are
-_LEARNED = ("transforms", "levels", "all_levels", "mended")
+Record: TypeAlias = dict[str, Any]  # an object in a model file's JSON
+
+# A column with at most this many distinct numbers has its effect shown at each, as a category has.
+# The exact value is a tuning choice.
+_MAX_DISCRETE_VALUES = 12
 
 
 @dataclass
 class FormulaSchema(Schema):
-    """`columns` are those of the table. The features are made from them, term by term."""
+    """A schema whose terms are a formula's. Its `columns` are those of the table that they use."""
 
     evaluator: Evaluator
-    made: dict[str, list[str]]  # each term's features
+    made: dict[str, list[str]]  # the names of each term's features
 
     @classmethod
     def learned(
         cls, formula: Formula, plain: Schema, frame: Frame, weights: np.ndarray, all_levels: bool
     ) -> Self:
-        """From the rows that have weight. `plain` has the formula's columns."""
+        """Return the schema that a formula learns from the frame's rows of positive weight.
+
+        `plain` is the schema that its columns would have without a formula. `all_levels` is as in
+        `Evaluator`.
+        """
         used = weights > 0
         columns = [
             replace(column, reference=bool(column.levels))
             for column in plain.columns
             if column.name in formula.columns
         ]
-        for column in (column for column in columns if column.levels is None):
+        for column in columns:
+            if column.levels is not None:
+                continue
             values = as_numbers(series_of(frame)[column.name])[used]
-            if coded := column.name in formula.coded_columns:
+            is_coded = column.name in formula.coded_columns
+            if is_coded:
                 _check_codes(column, values)
-            _keep_to_real_values(column, values, weights[used], coded)
-        blank = Evaluator(
-            formula=formula, labelled=_labelled(columns), transforms=packed({}), levels=packed({}),
-            all_levels=all_levels, mended=True,
-        )  # fmt: skip
-        found = blank.of(cls(columns, blank, {})._cleaned(frame, used, None)[0])
-        evaluator = replace(blank, transforms=found.transforms, levels=found.levels)
-        return cls(columns, evaluator, found.made)
+            _set_typical_values(column, values, weights[used], is_coded)
+
+        untrained = Evaluator(
+            formula=formula,
+            labelled=_labelled(columns),
+            transforms=packed({}),
+            levels=packed({}),
+            all_levels=all_levels,
+            mended=True,
+        )
+        data, _ = cls(columns, untrained, made={})._cleaned(frame, used, unseen=None)
+        evaluated = untrained.of(data)
+        trained = replace(untrained, transforms=evaluated.transforms, levels=evaluated.levels)
+        return cls(columns, trained, evaluated.made)
 
     def record(self) -> Record:
-        """With `columns`, all that `restored` needs."""
-        learned = {name: getattr(self.evaluator, name) for name in _LEARNED}
-        formula = self.formula
-        return {"text": formula.text, "terms": formula.terms, "features": self.made, **learned}
+        """Return what a model file holds of the schema, besides its columns."""
+        return {
+            "text": self.formula.text,
+            "terms": self.formula.terms,
+            "features": self.made,
+            "transforms": self.evaluator.transforms,
+            "levels": self.evaluator.levels,
+            "all_levels": self.evaluator.all_levels,
+            "mended": self.evaluator.mended,
+        }
 
     @classmethod
     def restored(cls, columns: list[Column], record: Record, scope: dict[str, object]) -> Self:
+        """Return the schema that a `record` describes. `scope` is as in `Formula`."""
         formula = Formula(
             text=record["text"],
             terms=[tuple(Factor(*factor) for factor in term) for term in record["terms"]],
             columns=[column.name for column in columns],
             scope=scope,
         )
-        record = {"all_levels": False, "mended": False} | record  # formats 1 and 2 lack these
-        learned = {name: record[name] for name in _LEARNED}
-        evaluator = Evaluator(formula=formula, labelled=_labelled(columns), **learned)
+        evaluator = Evaluator(
+            formula=formula,
+            labelled=_labelled(columns),
+            transforms=record["transforms"],
+            levels=record["levels"],
+            # Model files of formats 1 and 2 lack these two.
+            all_levels=record.get("all_levels", False),
+            mended=record.get("mended", False),
+        )
         return cls(columns, evaluator, record["features"])
 
     def check_sound(self) -> None:
-        """That what was restored makes the features that it names, where that can be tried."""
+        """Raise an error if a restored formula does not make the features that its file names."""
+        # These two fail if their parts of the file are malformed.
         names = self.names
         self.evaluator.known_levels()
-        # A spline that is told to refuse may well refuse the typical row.
+
+        # A spline with extrapolation="raise" may well refuse the row on which the formula is tried.
         if not importlib.util.find_spec("formulaic") or "raise" in self.formula.text:
             return
-        if [n for own in self._names_from(self.evaluator).values() for n in own] != names:
+        names_by_term = self._feature_names_from(self.evaluator)
+        names_made = [name for term_names in names_by_term.values() for name in term_names]
+        if names_made != names:
             raise ValueError("its formula does not make its features")
 
-    def _names_from(self, evaluator: Evaluator) -> dict[str, list[str]]:
-        """Each term's features, from a row of means and first levels."""
-        typical = {c.name: c.levels[:1] if c.levels else [np.nan] for c in self.columns}
-        frame = require("pandas", "formulas").DataFrame(typical, index=[0])
+    def _feature_names_from(self, evaluator: Evaluator) -> dict[str, list[str]]:
+        """Return the names of each term's features, by evaluating one made-up row."""
+        # The row has each category's first level, and gaps that will be filled with the means.
+        row = {
+            column.name: column.levels[:1] if column.levels else [np.nan] for column in self.columns
+        }
+        frame = require("pandas", "formulas").DataFrame(row, index=[0])
         with warnings.catch_warnings(action="ignore"):
-            return evaluator.of(self._cleaned(frame, np.ones(1, bool), None)[0]).made
+            data, _ = self._cleaned(frame, np.ones(1, bool), unseen=None)
+            return evaluator.of(data).made
 
     @property
     def formula(self) -> Formula:
@@ -118,186 +164,282 @@ class FormulaSchema(Schema):
 
     @property
     def has_gaps(self) -> bool:
-        """A filled value passes through the transforms, so folds cannot fill it again."""
+        """False: filled values have passed through the transforms, so X cannot be refilled."""
         return False
 
     @property
+    def categories(self) -> list[Column]:
+        """The labelled columns and the coded ones."""
+        coded = self.formula.coded_columns
+        return [
+            column
+            for column in self.columns
+            if column.levels or (column.name in coded and self._known_codes(column))
+        ]
+
+    @property
     def nonnegative(self) -> np.ndarray:
-        marks = super().nonnegative
-        for term in filter(is_monotone, self.formula.terms):
-            marks[self.features[label(term)]] = True
-        return marks
+        """A mask of the features of monotone curves, whose coefficients must be 0 or more."""
+        mask = super().nonnegative
+        for term in self.formula.terms:
+            if any(is_monotone_curve(factor) for factor in term):
+                mask[self.features[label(term)]] = True
+        return mask
 
     def terms_of(self, column: Column) -> list[str]:
         return [label(term) for term in self.formula.terms if column.name in values_named([term])]
 
-    def along(self, varied: Column, values: np.ndarray) -> np.ndarray | csr_array:
-        pandas, columns = require("pandas", "formulas"), {}
-        for column in self.columns:
-            own = values if column is varied else np.full(len(values), column.typical)
-            columns[column.name] = column.as_given(own, gap=None)
-        return self.encode(pandas.DataFrame(columns))[0]
-
     def was_asked_for(self, name: str) -> bool:
-        return re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", self.formula.text) is not None
-
-    def spare_features(self, free: np.ndarray, present: np.ndarray, intercept: bool) -> list[int]:
-        """Those that the wholly free terms would lack, were they a formula of their own."""
-        evaluator, places = self.evaluator, self.features
-        terms = [t for t in self.formula.terms if t == INTERCEPT or free[places[label(t)]].all()]
-        if not (evaluator.all_levels and evaluator.known_levels() and set(terms) - {INTERCEPT}):
-            return []
-        spare: list[int] = []
-        for term, names in self._names_from(evaluator.reduced(terms)).items():
-            kept, own = ([n.replace("[T.", "[") for n in a] for a in (names, self.made[term]))
-            if set(kept) <= set(own):
-                spare += places[term][~np.isin(own, kept)].tolist()
-            elif len(kept) == len(own) - 1:  # the cells of a:b, beside an intercept alone
-                spare.append(places[term][0])
-        return spare
-
-    def for_new_rows(
-        self, frame: Frame, unseen: Notify
-    ) -> tuple[np.ndarray | csr_array, list[Correction]]:
-        rows = np.ones(frame.shape[0], bool)
-        if not rows.any():
-            return self.encode(frame)[0], []
-        data, new = self._cleaned(frame, rows, unseen)
-        X = self._matrix(data, rows)
-        return X, list(corrections(self.evaluator, self.features, data, X, new))
-
-    @property
-    def categories(self) -> list[Column]:
-        coded = self.formula.coded_columns
-        return [c for c in self.columns if c.levels or (c.name in coded and self._codes(c))]
-
-    def _places(self, column: Column, frame: Frame) -> np.ndarray:
-        """Each row's place among the levels of one of the `categories`, or -1 for none."""
-        series = series_of(frame)[column.name]
-        if column.levels:
-            return column.places(series, None)
-        codes = require("pandas", "formulas").Index(self._codes(column))
-        return np.asarray(codes.get_indexer(column.numbers(series, False)))
-
-    def guessed_cells(self, frame: Frame, training_rows: int) -> dict[str, np.ndarray]:
-        coded = (column for column in self.categories if not column.levels)
-        unseen = {column.name: self._places(column, frame) < 0 for column in coded}
-        return super().guessed_cells(frame, training_rows) | unseen
-
-    def level_totals(
-        self, values: np.ndarray, X: np.ndarray | csr_array, table: object, position: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        """The levels are read from the table, since the features may code them in any way."""
-        assert is_frame(table)
-        totals = {}
-        for column in self.categories:
-            places = self._places(column, table)[position].clip(0)
-            count = len(column.levels or self._codes(column))
-            totals[column.name] = np.transpose([np.bincount(places, v, count) for v in values.T])
-        return totals
+        """Return whether the formula spells out the name, and does not just include it by a dot."""
+        # For the name "id", this matches in "y ~ log(id)", but not in "y ~ width + id.2".
+        whole_name = rf"(?<![\w.]){re.escape(name)}(?![\w.])"
+        return re.search(whole_name, self.formula.text) is not None
 
     def encode(
         self, frame: Frame, used: np.ndarray | bool = True, unseen: Notify | None = None
     ) -> tuple[np.ndarray | csr_array, None]:
+        """Return X for the frame, and None (see `has_gaps`). Only the `used` rows are evaluated."""
         rows = np.broadcast_to(used, frame.shape[0])
         if not rows.any():
             return np.zeros((len(rows), len(self.names))), None
-        return self._matrix(self._cleaned(frame, rows, unseen)[0], rows), None
+        data, _ = self._cleaned(frame, rows, unseen)
+        return self._matrix(data, rows), None
 
-    def _matrix(self, data: "DataFrame", rows: np.ndarray) -> np.ndarray | csr_array:
-        X, made, *_ = self.evaluator.of(data)
-        if made != self.made:
-            raise ValueError(
-                "The formula now gives other features than it did in training. Check that each of "
-                "its functions treats new rows as it treated those."
-            )
-        self._check_finite(X, np.flatnonzero(rows))
-        # A row of weight 0 may hold anything, so another stands in until it is dropped.
-        X = X if rows.all() else X[rows.cumsum() - 1]
-        return np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X
+    def for_new_rows(
+        self, frame: Frame, unseen: Notify
+    ) -> tuple[np.ndarray | csr_array, list[Correction]]:
+        """Return X for rows to predict, and the corrections for any unseen labels in them."""
+        if frame.shape[0] == 0:
+            X, _ = self.encode(frame)
+            return X, []
 
-    def _check_finite(self, X: np.ndarray | csr_array, position: np.ndarray) -> None:
-        for j in np.flatnonzero(~np.isfinite(X.sum(0)))[:1]:
-            values = X[:, j] if isinstance(X, np.ndarray) else X[:, [j]].toarray()[:, 0]
-            row = np.isfinite(values).argmin()
-            raise ValueError(
-                f"The formula's {self.names[j]!r} is {values[row]} at "
-                f"{wording.row(position[row])}. Correct the row, or use a transform that suits all "
-                "the values, such as log1p."
-            )
+        rows = np.ones(frame.shape[0], bool)
+        data, unseen_labels = self._cleaned(frame, rows, unseen)
+        X = self._matrix(data, rows)
+        return X, list(corrections(self.evaluator, self.features, data, X, unseen_labels))
 
     def _cleaned(
         self, frame: Frame, rows: np.ndarray, unseen: Notify | None
     ) -> tuple["DataFrame", dict[str, Unseen]]:
-        """The columns by their aliases, and where those that are lenient hold no level."""
-        pandas, series, clean, new = require("pandas", "formulas"), series_of(frame), {}, {}
+        """Return the rows in a mask as the `Evaluator` takes them, and where labels are unseen.
+
+        Both results are keyed by the columns' aliases. The first level stands in for an unseen
+        label. The second result lists only the columns that are `lenient`, and so need a
+        correction.
+        """
+        pandas = require("pandas", "formulas")
+        series = series_of(frame)
+        data = {}
+        unseen_labels = {}
+
         for column in self.columns:
             if column.name not in series:
                 raise no_such_column(column.name, series)
-            name = alias(column.name)
+
+            key = alias(column.name)
             if column.levels is not None:
-                labels = ["(missing)" if level is None else level for level in column.levels]
-                places = column.places(series[column.name], unseen)[rows]
-                clean[name] = pandas.Categorical.from_codes(places.clip(0), labels)
-                levels, unknown = pandas.Categorical(labels, labels), places < 0
+                labels = column.level_labels
+                indices = column.places(series[column.name], unseen)[rows]
+                data[key] = pandas.Categorical.from_codes(indices.clip(0), labels)
+                levels = pandas.Categorical(labels, categories=labels)
+                is_unseen = indices < 0
             else:
-                clean[name] = values = column.numbers(series[column.name], rows)[rows]
+                values = column.numbers(series[column.name], rows)[rows]
                 gaps = np.isnan(values)
-                values[gaps] = np.nan if column.fill is None else column.fill
+                if column.fill is not None:
+                    values[gaps] = column.fill
+                data[key] = values
                 if column.name not in self.formula.coded_columns:
                     continue
-                name = alias(column.name, coded=True)
-                clean[name], levels, unknown = self._as_codes(column, values, gaps, unseen)
-            if column.lenient and unknown.any():
-                new[name] = Unseen(rows=unknown, levels=pandas.Series(levels), column=column)
-        return pandas.DataFrame(clean, index=range(rows.sum()), copy=False), new
 
-    def _codes(self, column: Column) -> list[float | str]:
-        """The levels of a column of numbers that C() takes for codes."""
-        return self.evaluator.known_levels().get(self.formula.coded_columns[column.name], [])
+                # A coded column appears a second time, under the alias that C() reads.
+                key = alias(column.name, coded=True)
+                levels = self._known_codes(column)
+                data[key], is_unseen = _as_codes(column, values, gaps, levels, unseen)
 
-    def _as_codes(
-        self, column: Column, values: np.ndarray, gaps: np.ndarray, unseen: Notify | None
-    ) -> tuple[np.ndarray, list[float | str], np.ndarray]:
-        """Numbers for C(), its levels, and the rows that hold none. The first stands in there."""
-        levels = self._codes(column)
-        new = (~np.isin(values, levels) | (gaps & column.lenient)) & bool(levels)
-        if new.any():
-            if unseen is not None:
-                found = np.unique(np.where(gaps, np.nan, values)[new])
-                shown = listing("(missing)" if np.isnan(v) else f"{v:g}" for v in found)
-                unseen(column.unseen_message(shown, levels[0]))
-            values = np.where(new, levels[0], values)
-        return values.astype(int) if (values % 1 == 0).all() else values, levels, new
+            if column.lenient and is_unseen.any():
+                unseen_labels[key] = Unseen(is_unseen, pandas.Series(levels), column)
+
+        return pandas.DataFrame(data, index=range(rows.sum()), copy=False), unseen_labels
+
+    def _known_codes(self, column: Column) -> list[float | str]:
+        """Return the levels of a coded column. The list is empty until they have been learned."""
+        factor_code = self.formula.coded_columns[column.name]
+        return self.evaluator.known_levels().get(factor_code, [])
+
+    def _matrix(self, data: "DataFrame", rows: np.ndarray) -> np.ndarray | csr_array:
+        """Return X with a row for each entry of the mask `rows`. `data` holds the marked rows."""
+        evaluated = self.evaluator.of(data)
+        if evaluated.made != self.made:
+            raise ValueError(
+                "The formula gives other features than it did in training. Check that each of its "
+                "functions treats new rows as it treated the training rows."
+            )
+        X = evaluated.X
+        del evaluated  # X is copied below, and the original can then be freed.
+        self._check_finite(X, np.flatnonzero(rows))
+
+        # An unmarked row has no weight and may hold anything. A copy of a marked row stands in for
+        # it until it is dropped.
+        if not rows.all():
+            X = X[rows.cumsum() - 1]
+        return np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X
+
+    def _check_finite(self, X: np.ndarray | csr_array, frame_rows: np.ndarray) -> None:
+        """Raise an error for a value such as log(0). X's rows are the frame's at `frame_rows`."""
+        bad_features = np.flatnonzero(~np.isfinite(X.sum(0)))
+        if not len(bad_features):
+            return
+
+        feature = bad_features[0]
+        values = X[:, feature] if isinstance(X, np.ndarray) else X[:, [feature]].toarray()[:, 0]
+        row = np.isfinite(values).argmin()
+        raise ValueError(
+            f"The formula's {self.names[feature]!r} is {values[row]} at "
+            f"{wording.row(frame_rows[row])}. Correct the row, or use a transform that suits all "
+            "the values, such as log1p."
+        )
+
+    def along(self, varied: Column, values: np.ndarray) -> np.ndarray | csr_array:
+        """Return X for rows in which one column takes these values, and the others are typical."""
+        pandas = require("pandas", "formulas")
+        columns = {}
+        for column in self.columns:
+            encoded = values if column is varied else np.full(len(values), column.typical)
+            columns[column.name] = column.as_given(encoded, gap=None)
+        X, _ = self.encode(pandas.DataFrame(columns))
+        return X
+
+    def spare_features(self, free: np.ndarray, present: np.ndarray, intercept: bool) -> list[int]:
+        """Return the indices of the redundant features in the terms with no penalty or bounds.
+
+        formulaic knows which levels to drop to give a formula full rank. So those terms are
+        evaluated as a formula of their own, and the features that this lacks are the spare ones.
+        """
+        free_terms = [
+            term
+            for term in self.formula.terms
+            if term == INTERCEPT or free[self.features[label(term)]].all()
+        ]
+        has_redundant_levels = self.evaluator.all_levels and self.evaluator.known_levels()
+        if not has_redundant_levels or all(term == INTERCEPT for term in free_terms):
+            return []
+
+        spare: list[int] = []
+        full_rank = self._feature_names_from(self.evaluator.reduced(free_terms))
+        for term, full_rank_names in full_rank.items():
+            needed = _without_treatment_marks(full_rank_names)
+            names = _without_treatment_marks(self.made[term])
+            if set(needed) <= set(names):
+                spare += self.features[term][~np.isin(names, needed)].tolist()
+            elif len(needed) == len(names) - 1:
+                # For a:b beside only an intercept, formulaic picks a basis with other names. It has
+                # one feature fewer, and any one cell of a:b can go.
+                spare.append(self.features[term][0])
+        return spare
+
+    def guessed_cells(self, frame: Frame, training_rows: int) -> dict[str, np.ndarray]:
+        """Return the masks that `Schema` does, but with unseen codes for each coded column."""
+        coded = [column for column in self.categories if not column.levels]
+        unseen_codes = {column.name: self._level_indices(column, frame) < 0 for column in coded}
+        return super().guessed_cells(frame, training_rows) | unseen_codes
+
+    def level_totals(
+        self, values: np.ndarray, X: np.ndarray | csr_array, table: object, position: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Return the sums that `Schema` does, but from the table: X may code levels in any way."""
+        assert is_frame(table)
+        totals = {}
+        for column in self.categories:
+            indices = self._level_indices(column, table)[position].clip(0)
+            level_count = len(column.levels or self._known_codes(column))
+            sums = [np.bincount(indices, weights, minlength=level_count) for weights in values.T]
+            totals[column.name] = np.transpose(sums)
+        return totals
+
+    def _level_indices(self, column: Column, frame: Frame) -> np.ndarray:
+        """Return each row's level index in a labelled or coded column, or -1 if it is unseen."""
+        series = series_of(frame)[column.name]
+        if column.levels:
+            return column.places(series, unseen=None)
+        codes = require("pandas", "formulas").Index(self._known_codes(column))
+        return np.asarray(codes.get_indexer(column.numbers(series, used=False)))
 
 
 def _labelled(columns: list[Column]) -> list[str]:
     return [column.name for column in columns if column.levels is not None]
 
 
-def _keep_to_real_values(
-    column: Column, values: np.ndarray, weights: np.ndarray, coded: bool
+def _without_treatment_marks(names: list[str]) -> list[str]:
+    """Return "g[b]" for "g[T.b]", formulaic's name for b's indicator beside a reference level."""
+    return [name.replace("[T.", "[") for name in names]
+
+
+def _as_codes(
+    column: Column,
+    values: np.ndarray,
+    gaps: np.ndarray,
+    levels: list[float | str],
+    unseen: Notify | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a coded column's numbers as C() takes them, and a mask of the unseen ones.
+
+    `values` has been filled at the `gaps`. `levels` is empty in training, when nothing is unseen.
+    """
+    is_unseen = np.zeros(len(values), bool)
+    if levels:
+        is_unseen = ~np.isin(values, levels)
+        if column.lenient:
+            is_unseen |= gaps  # The mean that filled a gap may happen to equal a code.
+
+    if is_unseen.any():
+        if unseen is not None:
+            new_codes = np.unique(np.where(gaps, np.nan, values)[is_unseen])
+            shown = listing(GAP_LABEL if np.isnan(code) else f"{code:g}" for code in new_codes)
+            unseen(column.unseen_message(shown, levels[0]))
+        values = np.where(is_unseen, levels[0], values)
+
+    # With integers, a feature is named C(zip)[3] and not C(zip)[3.0].
+    if (values % 1 == 0).all():
+        values = values.astype(int)
+    return values, is_unseen
+
+
+def _set_typical_values(
+    column: Column, values: np.ndarray, weights: np.ndarray, is_coded: bool
 ) -> None:
-    """In place. A term such as I(pools > 0) or I(rooms == 2) would misread a mean or a fraction."""
-    if not (known := np.isfinite(values)).any():
+    """Set, in place, the values at which a column's effect is shown, to numbers that occur.
+
+    A term such as I(pools > 0) or I(rooms == 2) would misread a mean or a fraction. So the typical
+    value is the weighted mode if the column is discrete, and else the weighted median.
+    """
+    finite = np.isfinite(values)
+    if not finite.any():
         return
-    distinct, places = np.unique(values[known], return_inverse=True)
-    shares = np.bincount(places, weights[known])
-    few = coded or len(distinct) <= _FEW_VALUES
-    typical = shares.argmax() if few else shares.cumsum().searchsorted(shares.sum() / 2)
-    column.values, column.typical = distinct.tolist() if few else None, float(distinct[typical])
+    distinct, index_of_row = np.unique(values[finite], return_inverse=True)
+    value_weights = np.bincount(index_of_row, weights[finite])
+
+    if is_coded or len(distinct) <= _MAX_DISCRETE_VALUES:
+        column.values = distinct.tolist()
+        typical = value_weights.argmax()
+    else:
+        column.values = None
+        typical = value_weights.cumsum().searchsorted(value_weights.sum() / 2)
+    column.typical = float(distinct[typical])
     column.whole = bool((distinct % 1 == 0).all())
 
 
 def _check_codes(column: Column, values: np.ndarray) -> None:
-    """For a column of numbers that C() takes for levels."""
+    """Raise an error if a column of numbers cannot serve as the codes of levels in C()."""
     declare = wording.either("Give it a categorical type", "Pass it to --categorical")
     if column.missing:
         raise ValueError(
             f"The column {column.name!r} has gaps, and a mean is no level for C(). {declare}, "
             "which makes the gap a level of its own."
         )
-    if is_id_like(distinct := len(np.unique(values)), len(values)):
+
+    distinct = len(np.unique(values))
+    if is_id_like(distinct, len(values)):
         raise ValueError(
             f"C({column.name}) would have {distinct:,} levels for {len(values):,} rows. Leave out "
             f"C() if it is a quantity. {declare} if it does hold codes."

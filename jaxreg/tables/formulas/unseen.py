@@ -1,4 +1,13 @@
-"""A term's features for a row with an unseen label: their average over the column's levels."""
+"""Predictions for rows whose label was unseen in training, under a formula.
+
+Such a row gets the average of the features that it would have at each known level. For a plain
+category that is the same for all rows. In a term such as `region:income` it depends on the row's
+other columns, so the term is evaluated again at each level.
+
+X is first made with the first level in the place of each unseen label. This module then returns the
+difference from the average, as `Correction`s. That class explains "cases" and "empty" levels.
+`FormulaSchema.for_new_rows` is the caller.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,46 +23,20 @@ from jaxreg.tables.schema import Column, Correction
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
-_ROWS_AT_ONCE = 2**17
+# Cases times levels may be a great many rows. They are evaluated in batches, to bound the memory.
+_ROWS_PER_BATCH = 2**17
 
 
 class Unseen(NamedTuple):
-    rows: np.ndarray  # a mask. Those rows hold the first level for now.
+    """Where one column holds unseen labels, and the levels over which to average there."""
+
+    rows: np.ndarray  # a mask
     levels: "Series"
     column: Column
 
     @property
     def levels_with_events(self) -> "Series":
         return self.levels[self.column.has_events(len(self.levels))]
-
-
-def _averaged(evaluator: Evaluator, cases: "DataFrame", varied: dict[str, "Series"]) -> csr_array:
-    """Each case's features, averaged over all the combinations of the varied columns' levels."""
-    sizes = [len(levels) for levels in varied.values()]
-    count, total = math.prod(sizes), None
-    for start in range(0, len(cases) * count, _ROWS_AT_ONCE):
-        at = np.arange(start, min(start + _ROWS_AT_ONCE, len(cases) * count))
-        case, *places = np.unravel_index(at, (len(cases), *sizes))
-        rows = cases.iloc[case].reset_index(drop=True)
-        for (name, levels), place in zip(varied.items(), places, strict=True):
-            rows[name] = levels.iloc[place].reset_index(drop=True)
-        shares = csr_array((np.full(len(at), 1 / count), (case, at - start)), (len(cases), len(at)))
-        part = shares @ csr_array(evaluator.of(rows).X)
-        total = part if total is None else total + part
-    return csr_array(total)
-
-
-def _averages(
-    evaluator: Evaluator, cases: "DataFrame", varied: dict[str, Unseen]
-) -> tuple[csr_array, csr_array]:
-    """Each case's average over the levels that have events, and the way to that of the others."""
-    kept = {name: unseen.levels_with_events for name, unseen in varied.items()}
-    with_events = _averaged(evaluator, cases, kept)
-    empty_part = 1 - math.prod(len(kept[name]) / len(varied[name].levels) for name in varied)
-    if not empty_part:
-        return with_events, csr_array(with_events.shape)
-    whole = _averaged(evaluator, cases, {name: unseen.levels for name, unseen in varied.items()})
-    return with_events, (whole - with_events) / empty_part
 
 
 def corrections(
@@ -63,23 +46,95 @@ def corrections(
     X: np.ndarray | csr_array,
     unseen: dict[str, Unseen],
 ) -> Iterator[Correction]:
-    """`X` holds the features of `data`, and `features` each term's places in it."""
+    """Yield a correction for each term, and each set of its columns that are unseen together.
+
+    X holds the features of `data`, and `features` has each term's indices in X. The keys of
+    `unseen` are the aliases of columns.
+    """
     for term in evaluator.formula.terms:
-        names = evaluator.aliases(term)
-        if term == INTERCEPT or not (open_ := [name for name in names if name in unseen]):
+        aliases = evaluator.aliases(term)
+        unseen_in_term = {alias: unseen[alias] for alias in aliases if alias in unseen}
+        if term == INTERCEPT or not unseen_in_term:
             continue
-        own = np.isin(np.arange(X.shape[1]), features[label(term)])
-        patterns, which = np.unique([unseen[n].rows for n in open_], axis=1, return_inverse=True)
-        for number in np.flatnonzero(patterns.any(0)):
-            rows = np.flatnonzero(which == number)
-            # Rows that agree in the term's columns are one case.
-            case = data.iloc[rows].groupby(names, observed=True, sort=False).ngroup().to_numpy()
-            first = rows[np.unique(case, return_index=True)[1]]
-            varied = {n: unseen[n] for n in np.array(open_)[patterns[:, number]].tolist()}
-            average, to_empty = _averages(evaluator, data.iloc[first], varied)
+
+        in_term = np.isin(np.arange(X.shape[1]), features[label(term)])
+        for rows, varied in _rows_by_unseen_columns(unseen_in_term):
+            # Rows that agree in the term's columns are one case. Only the first is evaluated.
+            groups = data.iloc[rows].groupby(aliases, observed=True, sort=False)
+            case_of_row = groups.ngroup().to_numpy()
+            _, first_of_case = np.unique(case_of_row, return_index=True)
+            case_rows = rows[first_of_case]
+
+            average, to_empty = _averages(evaluator, data.iloc[case_rows], varied)
+            ones = np.ones(len(rows))
+            share_with_events = math.prod(1 - each.column.empty_share for each in varied.values())
             yield Correction(
-                pick=csr_array((np.ones(len(rows)), (rows, case)), (len(data), len(first))),
-                change=csr_array((average - csr_array(X[first])) * own),
-                to_empty=csr_array(to_empty * own),
-                empty_share=1 - math.prod(1 - each.column.empty_share for each in varied.values()),
+                pick=csr_array((ones, (rows, case_of_row)), shape=(len(data), len(case_rows))),
+                change=csr_array((average - csr_array(X[case_rows])) * in_term),
+                to_empty=csr_array(to_empty * in_term),
+                empty_share=1 - share_with_events,
             )
+
+
+def _rows_by_unseen_columns(
+    unseen: dict[str, Unseen],
+) -> Iterator[tuple[np.ndarray, dict[str, Unseen]]]:
+    """Yield the indices of rows that have unseen labels in the same columns, and those columns.
+
+    For the term a:b, there may be rows with an unseen a, rows with an unseen b, and rows with both.
+    """
+    masks = [column.rows for column in unseen.values()]  # (columns, rows)
+    patterns, pattern_of_row = np.unique(masks, axis=1, return_inverse=True)
+    for index, pattern in enumerate(patterns.T):
+        if pattern.any():
+            aliases = [alias for alias, is_unseen in zip(unseen, pattern, strict=True) if is_unseen]
+            rows = np.flatnonzero(pattern_of_row == index)
+            yield rows, {alias: unseen[alias] for alias in aliases}
+
+
+def _averages(
+    evaluator: Evaluator, cases: "DataFrame", varied: dict[str, Unseen]
+) -> tuple[csr_array, csr_array]:
+    """Return each case's average over the levels with events, and the step to the empty levels'.
+
+    Both have shape (cases, features).
+    """
+    nonempty_levels = {alias: unseen.levels_with_events for alias, unseen in varied.items()}
+    nonempty_average = _average_features(evaluator, cases, nonempty_levels)
+
+    all_levels = {alias: unseen.levels for alias, unseen in varied.items()}
+    nonempty_shares = (len(nonempty_levels[alias]) / len(all_levels[alias]) for alias in varied)
+    empty_fraction = 1 - math.prod(nonempty_shares)
+    if not empty_fraction:
+        return nonempty_average, csr_array(nonempty_average.shape)
+
+    # If a fraction f of the combinations of levels is empty, overall = (1 - f) nonempty + f empty.
+    overall_average = _average_features(evaluator, cases, all_levels)
+    return nonempty_average, (overall_average - nonempty_average) / empty_fraction
+
+
+def _average_features(
+    evaluator: Evaluator, cases: "DataFrame", varied: dict[str, "Series"]
+) -> csr_array:
+    """Return each case's features, averaged over all combinations of the varied columns' levels."""
+    level_counts = [len(levels) for levels in varied.values()]
+    combinations = math.prod(level_counts)
+    grid_shape = (len(cases), *level_counts)
+    grid_size = len(cases) * combinations
+
+    total = None
+    for start in range(0, grid_size, _ROWS_PER_BATCH):
+        # Each point of the grid is a case and a level of each varied column. It becomes one row.
+        points = np.arange(start, min(start + _ROWS_PER_BATCH, grid_size))
+        case_indices, *level_indices = np.unravel_index(points, grid_shape)
+        rows = cases.iloc[case_indices].reset_index(drop=True)
+        for (alias, levels), indices in zip(varied.items(), level_indices, strict=True):
+            rows[alias] = levels.iloc[indices].reset_index(drop=True)
+
+        # Multiplying by this matrix adds each row's share to the average of its case.
+        shares = np.full(len(points), 1 / combinations)
+        shape = (len(cases), len(points))
+        averaging = csr_array((shares, (case_indices, points - start)), shape=shape)
+        part = averaging @ csr_array(evaluator.of(rows).X)
+        total = part if total is None else total + part
+    return csr_array(total)
