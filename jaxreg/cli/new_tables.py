@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from jaxreg.cli.reading import opened
 from jaxreg.cli.rows import has_data
 from jaxreg.model.model import Model
-from jaxreg.tables import workbooks
-from jaxreg.tables.cells import Spelling
-from jaxreg.tables.files import TableFile
+from jaxreg.tables.files import workbooks
+from jaxreg.tables.files.cells import Spelling
+from jaxreg.tables.files.table_file import TableFile
 
 
 def needed_columns(model: Model) -> dict[str, str]:

@@ -19,8 +19,8 @@ from jaxreg.cli.report import check_outputs, note
 from jaxreg.extras import require
 from jaxreg.model.model import Model, load
 from jaxreg.objective.metrics import predicts_a_quantity
-from jaxreg.tables.cells import quoted
-from jaxreg.tables.files import PARQUET
+from jaxreg.tables.files.sql import quoted
+from jaxreg.tables.files.table_file import PARQUET
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.text import printable, replacing
 from jaxreg.workflows.progress import Bar, progress

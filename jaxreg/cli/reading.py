@@ -14,8 +14,10 @@ from jaxreg.cli.rows import has_target
 from jaxreg.data.survival import check_event_name
 from jaxreg.model.context import Context
 from jaxreg.objective.families import family_name
-from jaxreg.tables.cells import Spelling, as_code, literal
-from jaxreg.tables.files import Layout, TableFile
+from jaxreg.tables.files.cells import Spelling
+from jaxreg.tables.files.sql import as_code, literal
+from jaxreg.tables.files.staging import Layout
+from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.frames import as_category, column_values
 from jaxreg.tables.labels import code_of, refuse_lookalikes
 from jaxreg.tables.text import listing

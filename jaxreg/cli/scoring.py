@@ -15,8 +15,8 @@ from jaxreg.data.roles import Roles
 from jaxreg.model import calibration, scoring, summary
 from jaxreg.model.model import Model, load
 from jaxreg.scoring.metrics import comparable
-from jaxreg.tables.cells import literal
-from jaxreg.tables.files import TableFile
+from jaxreg.tables.files.sql import literal
+from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.workflows.progress import progress
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from jaxreg.model.archive import Header
-from jaxreg.tables.cells import Spelling
+from jaxreg.tables.files.cells import Spelling
 
 
 @dataclass(frozen=True, kw_only=True)
