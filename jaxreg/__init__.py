@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jaxreg._public import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = [  # noqa: F405, RUF022
     "cost", "gradient", "hand_gradient", "predict", "gradient_step", "gradient_descent",
     "normal_equation", "solve", "sweep", "cross_validate", "Descent", "Solution", "Status",

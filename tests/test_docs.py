@@ -46,7 +46,8 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
         run_python_examples(page)
     finally:
         jax.config.update("jax_enable_x64", False)
-    for command in re.findall(r"^jaxreg .*", page.read_text(), re.MULTILINE):
+    shell = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    for command in re.findall(r"^jaxreg .*", shell, re.MULTILINE):
         monkeypatch.setattr(sys, "argv", shlex.split(command))
         with pytest.raises(SystemExit) as exit_:
             main()
@@ -74,6 +75,11 @@ def test_docstring_examples():
             module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
             result = doctest.testmod(module, extraglobs={"jnp": jnp, "np": np})
             assert result.attempted and not result.failed, path
+
+
+def test_the_changelog_opens_with_this_version():
+    headings = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert headings[0] == jaxreg.__version__
 
 
 def test_the_reference_lists_every_public_name():

@@ -19,6 +19,7 @@ from jaxreg.paths import homotopy
 from jaxreg.paths.driver import _Path
 from jaxreg.paths.reweighted import Reweighted
 from jaxreg.workflows.banded.least_squares import BandedSquares
+from jaxreg.workflows.selection import out_of_fold
 from jaxreg.workflows.spec import Spec
 from tests.conditions import newton_error
 from tests.reference import problem
@@ -77,6 +78,16 @@ def test_the_residuals_of_a_ridge_need_no_second_fit_of_its_folds(spy):
     X, y = problem(n=40)
     jaxreg.fit_cv(X, np.c_[y, y**2], LAMS, per_target=True)
     assert all(data.whole is None for _, data, *_ in single_fits)
+
+
+@pytest.mark.parametrize("cv", [5, "loo"])
+def test_predictions_and_intervals_share_one_pass_over_the_held_out_rows(cv, spy):
+    X, y = problem()
+    without = jaxreg.fit_cv(X, y, LAMS, cv=cv)
+    passes = spy(out_of_fold, "predict")
+    model = jaxreg.fit_cv(X, y, LAMS, cv=cv, predictions=True)
+    assert len(passes) == 1
+    np.testing.assert_allclose(model.interval(X), without.interval(X))
 
 
 def test_the_draws_of_a_wide_ridge_share_one_span(spy):

@@ -162,6 +162,18 @@ def test_a_path_pickled_in_format_3_keeps_its_exposure():
     assert_allclose(path.predict(pd.DataFrame(saved["rows"])), saved["predictions"])
 
 
+def test_a_formula_path_pickled_in_format_2_predicts_as_it_did():
+    saved = json.loads((DATA / "v2-formula-cv.json").read_text())
+    cv = pickle.loads((DATA / "v2-formula-cv.pickle").read_bytes())
+    assert_allclose(cv.path.predict(pd.DataFrame(saved["rows"])), saved["predictions"])
+
+
+def test_banded_scores_pickled_in_format_3_keep_their_groups():
+    cv = pickle.loads((DATA / "v3-banded-cv.pickle").read_bytes())
+    assert cv._bands.names == ["a", "k"]
+    assert_equal(cv._bands.lams[0], cv.lam_min)
+
+
 def test_damage_is_reported(tmp_path):
     whole, path = (DATA / "v1.jaxreg").read_bytes(), tmp_path / "model"
     for damaged in (b"", b"a,b\n1,2", whole[:-30], whole[:200] + b"x" + whole[201:]):

@@ -125,6 +125,18 @@ class FormulaSchema(Schema):
         )
         return cls(columns, evaluator, record["features"])
 
+    def __setstate__(self, state: Record) -> None:
+        """A `Path` that was pickled in format 2 has the evaluator's fields in its schema."""
+        if "evaluator" not in state:
+            formula = state["formula"]
+            record = state | {
+                "text": formula.text,
+                "terms": formula.terms,
+                "features": state["made"],
+            }
+            state = vars(self.restored(state["columns"], record, formula.scope))
+        vars(self).update(state)
+
     def check_sound(self) -> None:
         """Raise an error if a restored formula does not make the features that its file names."""
         # These two fail if their parts of the file are malformed.
