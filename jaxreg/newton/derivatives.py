@@ -1,6 +1,19 @@
-"""The loss and its derivatives on one block of rows, by hand.
+"""The loss and its derivatives on one block of rows, by the chain rule.
 
-theta has shape (fits, classes, n + 1), and eta (fits, rows, classes).
+With standardized rows z_i, weights w_i and eta_i = z_i' theta + offset_i:
+
+    loss     = sum_i w_i loss(eta_i, y_i)
+    gradient = sum_i w_i loss'(eta_i, y_i) z_i
+    Hessian  = sum_i w_i loss''(eta_i, y_i) z_i z_i'
+
+The family supplies loss, loss' and loss''. With several classes, loss'' is a small matrix for each
+row. For Cox's model it couples the rows as well.
+
+theta has shape (fits, classes, n + 1), and eta has shape (fits, rows, classes). `block.X` acts as
+the block's rows of Z, with the column of ones.
+
+`RowLoss` in `losses.py` adds these results over the blocks. A function that it sums returns a
+tuple of arrays, even if there is only one.
 """
 
 from collections.abc import Callable
@@ -13,46 +26,54 @@ from jaxreg.linalg.arrays import Array, dot, epsilon, namespace
 from jaxreg.linalg.products import matmul, weighted_totals
 from jaxreg.objective.families import BaseFamily
 
-_IN_CACHE = 2**17  # numbers, in the columns of a Hessian that the host builds at once
+# When the host builds a Hessian column by column, it takes as many columns at once as give this
+# many numbers over the rows (1 MB), so that they stay in cache.
+_NUMBERS_IN_CACHE = 2**17
+
+# A row is saturated if its curvature is below this power of eps, so that half of its digits are
+# lost in a sum with ordinary rows.
+_SATURATION_POWER = 0.5
 
 
 class Response(NamedTuple):
-    """Which column of y is fitted, and how."""
+    """Which column of y is fitted, by which family, and under which row weights."""
 
     family: BaseFamily
-    target: int | Array | None  # None is all of them
-    spread: Array | float  # of that column
+    target: int | Array | None  # the index of the column; None means all of them
+    spread: Array | float  # the standard deviation of that column, which scales the damping
     weighting: Array | None = None  # each fit's column of weights, if the block has several
-    bulk: Array | None = None  # as in `Standardization`
+    bulk: Array | None = None  # see `outliers.py`; None if no column of X is heavy-tailed
 
     @property
-    def keeps_small_chances(self) -> bool:
-        """Whether 1 - p must keep its digits as p nears 1, since a wild cell will multiply it."""
+    def needs_accurate_complement(self) -> bool:
+        """Whether 1 - p must keep its digits as a class's probability p nears 1.
+
+        It must if an outlier in X may multiply it.
+        """
         return self.bulk is not None and self.family.n_outputs > 1
 
     def weights(self, block: Block) -> Array:
-        """Shaped to multiply eta."""
-        weights = block.weights
-        return (weights if self.weighting is None else weights.T[self.weighting])[..., None]
+        """Return the block's row weights, shaped to multiply eta."""
+        if self.weighting is None:
+            return block.weights[..., None]
+        return block.weights.T[self.weighting][..., None]
 
     def column(self, a: Array) -> Array:
-        """This response's part of y or of the offset."""
-        whole = self.target is None or a.shape[1] in (1, self.family.n_outputs)
-        return a if whole else a[:, self.target][:, None]
+        """Return this response's part of y or of the offset, as (rows, classes or 1)."""
+        if self.target is None or a.shape[1] in (1, self.family.n_outputs):
+            return a
+        return a[:, self.target][:, None]
 
 
-def times(block: Block, theta: Array) -> Array:
-    fits, classes, size = theta.shape
-    product = block.X.matvec(theta.reshape(fits * classes, size))
-    return product.T.reshape(fits, classes, -1).swapaxes(1, 2)
-
-
-def as_columns(s: Array) -> Array:
-    return s.swapaxes(1, 2).reshape(-1, s.shape[1]).T
+# The linear predictor.
 
 
 def predictor(block: Block, response: Response, theta: Array) -> Array:
-    """eta. A row of weight 0 must not overflow: the host sets it to 0, and JAX drops it later."""
+    """Return eta = Z theta + offset.
+
+    A row of weight 0 must not spoil a sum, even if its loss overflows. The host sets its eta to 0
+    here. JAX drops its values later, in `_zero_where_unweighted`.
+    """
     eta = times(block, theta)
     if block.offset is not None:
         eta += response.column(block.offset)
@@ -61,118 +82,27 @@ def predictor(block: Block, response: Response, theta: Array) -> Array:
     return eta
 
 
-def _counted(values: Array, weights: Array) -> Array:
+def times(block: Block, theta: Array) -> Array:
+    """Return Z theta in the shape of eta, by one matrix product for all fits and classes."""
+    fits, classes, width = theta.shape
+    product = block.X.matvec(theta.reshape(fits * classes, width))
+    return product.T.reshape(fits, classes, -1).swapaxes(1, 2)
+
+
+def as_columns(s: Array) -> Array:
+    """Reshape (fits, rows, classes) to (rows, fits * classes), ready for a product with Z'."""
+    return s.swapaxes(1, 2).reshape(-1, s.shape[1]).T
+
+
+def _zero_where_unweighted(values: Array, weights: Array) -> Array:
+    """Set JAX values to 0 in the rows of weight 0, since 0 times an overflow would be NaN."""
     xp = namespace(values)
-    return values if xp is np else xp.where(weights > 0, values, 0)
+    if xp is np:
+        return values
+    return xp.where(weights > 0, values, 0)
 
 
-def _likeliest(eta: Array) -> Array:
-    """Marks one class in each row."""
-    return eta.argmax(-1)[..., None] == np.arange(eta.shape[-1])
-
-
-def with_small_chances(response: Response, eta: Array, slope: Array) -> Array:
-    """The loss's slopes in eta sum to 0 over the classes. That gives the likeliest one's digits."""
-    if not response.keeps_small_chances:
-        return slope
-    return slope - _likeliest(eta) * slope.sum(-1, keepdims=True)
-
-
-def first_order(block: Block, response: Response, theta: Array, eta: Array) -> tuple[Array, Array]:
-    """The loss and its gradient, sum_i w_i loss'(eta_i, y_i) z_i."""
-    w, (loss, slope) = (
-        response.weights(block),
-        response.family.loss_and_gradient(eta, response.column(block.y)),
-    )
-    slope = _counted(with_small_chances(response, eta, slope), w)
-    slope *= w
-    return weighted_totals(_counted(loss, w), w[..., 0]), block.X.rmatvec(as_columns(slope))
-
-
-class RowHessians(NamedTuple):
-    """The weighted Hessian in eta."""
-
-    diagonal: Array
-    coupling: Array | None  # see `BaseFamily.coupling`
-    times: Callable[[Array], Array]
-
-
-def row_hessians(block: Block, response: Response, eta: Array, damping: Array) -> RowHessians:
-    family, y, w = response.family, response.column(block.y), response.weights(block)
-    diagonal = w * _counted(family.damped_curvature(eta, y, damping, response.spread), w)
-    if family.couples_rows:
-        among_rows = family.hessian_operator(eta, y)
-        return RowHessians(diagonal, None, lambda change: w * among_rows(change))
-    if (chances := family.coupling(eta)) is None:
-        return RowHessians(diagonal, None, lambda change: diagonal * change)
-    coupling = _counted(chances, w) * w**0.5
-    uncoupled = diagonal + coupling**2
-
-    def among_classes(change: Array) -> Array:
-        return uncoupled * change - coupling * dot(coupling, change)
-
-    if not response.keeps_small_chances:
-        return RowHessians(diagonal, coupling, among_classes)
-    likeliest = _likeliest(eta)
-
-    def beside_likeliest(change: Array) -> Array:
-        """The loss ignores a shift of all classes, so the likeliest can be held still."""
-        product = among_classes(change - (likeliest * change).sum(-1, keepdims=True))
-        return product - likeliest * product.sum(-1, keepdims=True)
-
-    return RowHessians(diagonal, coupling, beside_likeliest)
-
-
-def hessian_product(block: Block, rows: RowHessians, v: Array) -> tuple[Array]:
-    return (block.X.rmatvec(as_columns(rows.times(times(block, v)))),)
-
-
-def hessian_product_at(
-    block: Block, response: Response, theta: Array, damping: Array, v: Array
-) -> tuple[Array]:
-    eta = predictor(block, response, theta)
-    return hessian_product(block, row_hessians(block, response, eta, damping), v)
-
-
-def hessian_edges(block: Block, rows: RowHessians) -> tuple[Array, Array]:
-    """For each class: the Hessian's diagonal, and the row of its intercept."""
-    diagonal = as_columns(rows.diagonal)
-    return block.X.gram_diagonal(diagonal), block.X.rmatvec(diagonal)
-
-
-def hessian_edges_at(
-    block: Block, response: Response, theta: Array, damping: Array
-) -> tuple[Array, Array]:
-    eta = predictor(block, response, theta)
-    return hessian_edges(block, row_hessians(block, response, eta, damping))
-
-
-def _by_columns(block: Block, rows: RowHessians, entries: Array | None) -> Array:
-    """One Hessian from its products with unit vectors, for a loss that couples the rows."""
-    (m, n), xp = block.X.shape, namespace(rows.diagonal)
-    entries = np.arange(n + 1) if entries is None else entries
-    width, parts = max(_IN_CACHE // m, 1) if xp is np else len(entries), []
-    for start in range(0, len(entries), width):
-        units = entries[start : start + width, None, None] == xp.arange(n + 1)
-        parts.append(hessian_product(block, rows, units.astype(block.y.dtype))[0][:, entries])
-    return xp.concatenate(parts)
-
-
-def hessians(block: Block, response: Response, rows: RowHessians, entries: Array | None) -> Array:
-    """Each fit's, among some entries of its theta or all."""
-    (fits, m, classes), size = rows.diagonal.shape, block.X.shape[1] + 1
-    if response.family.couples_rows:
-        return _by_columns(block, rows, entries)[None]
-    if fits == 1:
-        coupling = None if rows.coupling is None else rows.coupling[0]
-        return block.X.class_gram(rows.diagonal[0], coupling, entries)[None]
-    pairs = rows.diagonal  # the weight of each row between two classes
-    if classes > 1:
-        eye = namespace(pairs).eye(classes, dtype=pairs.dtype)[:, None, None]
-        pairs = rows.times(eye).transpose(1, 0, 3, 2)
-    grams = block.X.grams(pairs.reshape(-1, m).T).reshape(fits, classes, classes, size, size)
-    grams = grams.swapaxes(2, 3).reshape(fits, classes * size, -1)
-    return grams if entries is None else grams[:, entries][:, :, entries]
+# The loss and its gradient.
 
 
 def evaluation(
@@ -183,28 +113,202 @@ def evaluation(
     damping: Array | None,
     entries: Array | None,
 ) -> tuple[Array, ...]:
-    """The loss and gradient by a formula like `first_order`, and with `damping` the Hessians."""
+    """Return the loss and its gradient, and if `damping` is given the Hessians among `entries`.
+
+    `formula` is `loss_and_gradient`, or a function like it.
+    """
     eta = predictor(block, response, theta)
-    found = formula(block, response, theta, eta)
+    loss, gradient = formula(block, response, theta, eta)
     if damping is None:
-        return found
-    return *found, hessians(block, response, row_hessians(block, response, eta, damping), entries)
+        return loss, gradient
+
+    rows = row_hessians(block, response, eta, damping)
+    return loss, gradient, _hessian_matrices(block, response, rows, entries)
+
+
+def loss_and_gradient(
+    block: Block, response: Response, theta: Array, eta: Array
+) -> tuple[Array, Array]:
+    """Return the loss, of shape (fits,), and its gradient, with a row for each fit and class.
+
+    theta is unused here. It is passed for the formula that finds the gradient by autodiff.
+    """
+    weights = response.weights(block)
+    loss, derivative = response.family.loss_and_gradient(eta, response.column(block.y))
+
+    derivative = _zero_where_unweighted(with_small_chances(response, eta, derivative), weights)
+    derivative *= weights
+
+    total_loss = weighted_totals(_zero_where_unweighted(loss, weights), weights[..., 0])
+    return total_loss, block.X.rmatvec(as_columns(derivative))
+
+
+def with_small_chances(response: Response, eta: Array, slope: Array) -> Array:
+    """Return the loss's derivatives in eta, `slope`, with the likeliest class's made accurate.
+
+    For that class, p - y loses its digits as p nears 1. But a row's derivatives sum to 0 over the
+    classes, so it can be replaced by minus the sum of the others, which are small and accurate.
+    """
+    if not response.needs_accurate_complement:
+        return slope
+    return slope - _is_likeliest(eta) * slope.sum(-1, keepdims=True)
+
+
+def _is_likeliest(eta: Array) -> Array:
+    """Mark the one class in each row that has the largest eta."""
+    return eta.argmax(-1)[..., None] == np.arange(eta.shape[-1])
+
+
+# The Hessian with respect to eta.
+
+
+class RowHessians(NamedTuple):
+    """The weighted Hessian of the loss with respect to eta. Its arrays have eta's shape."""
+
+    diagonal: Array
+    coupling: Array | None  # u such that a row's Hessian is -u u' off its diagonal, if it is not 0
+    times: Callable[[Array], Array]  # its product with a change in eta
+
+
+def row_hessians(block: Block, response: Response, eta: Array, damping: Array) -> RowHessians:
+    """Return the damped Hessian of each row's weighted loss with respect to its eta."""
+    family = response.family
+    y = response.column(block.y)
+    weights = response.weights(block)
+    diagonal = weights * _zero_where_unweighted(
+        family.damped_curvature(eta, y, damping, response.spread), weights
+    )
+
+    if family.couples_rows:
+        across_rows = family.hessian_operator(eta, y)
+        return RowHessians(diagonal, None, lambda change: weights * across_rows(change))
+
+    probabilities = family.coupling(eta)
+    if probabilities is None:
+        return RowHessians(diagonal, None, lambda change: diagonal * change)
+
+    # A multinomial row's Hessian is w (diag(p) - p p'), a diagonal less a matrix of rank one.
+    coupling = _zero_where_unweighted(probabilities, weights) * weights**0.5
+    diagonal_part = diagonal + coupling**2
+
+    def across_classes(change: Array) -> Array:
+        return diagonal_part * change - coupling * dot(coupling, change)
+
+    if not response.needs_accurate_complement:
+        return RowHessians(diagonal, coupling, across_classes)
+    is_likeliest = _is_likeliest(eta)
+
+    def across_classes_accurately(change: Array) -> Array:
+        # The loss ignores a common shift of the classes, so the likeliest can be held still. Its
+        # part of the product then follows from the others', as in `with_small_chances`.
+        product = across_classes(change - (is_likeliest * change).sum(-1, keepdims=True))
+        return product - is_likeliest * product.sum(-1, keepdims=True)
+
+    return RowHessians(diagonal, coupling, across_classes_accurately)
+
+
+def saturated_weight(block: Block, response: Response, theta: Array) -> tuple[Array]:
+    """Return the total weight of the rows whose curvature has all but vanished."""
+    eta = predictor(block, response, theta)
+    y = response.column(block.y)
+    saturated = response.family.hessian_diagonal(eta, y) < epsilon(eta) ** _SATURATION_POWER
+    return ((response.weights(block) * saturated).sum(),)
+
+
+# The Hessian with respect to theta, without its matrix.
+
+
+def hessian_product(block: Block, rows: RowHessians, v: Array) -> tuple[Array]:
+    """Return H v = Z' (rows' Hessians) Z v, for v of theta's shape."""
+    by_row = as_columns(rows.times(times(block, v)))
+    return (block.X.rmatvec(by_row),)
+
+
+def hessian_product_at(
+    block: Block, response: Response, theta: Array, damping: Array, v: Array
+) -> tuple[Array]:
+    """Return `hessian_product` at theta, for a caller that has not stored the rows' Hessians."""
+    eta = predictor(block, response, theta)
+    return hessian_product(block, row_hessians(block, response, eta, damping), v)
+
+
+def diagonal_and_intercept_row(block: Block, rows: RowHessians) -> tuple[Array, Array]:
+    """Return the diagonal and the intercept's row of each class's own block of the Hessian."""
+    curvature = as_columns(rows.diagonal)
+    return block.X.gram_diagonal(curvature), block.X.rmatvec(curvature)
+
+
+def diagonal_and_intercept_row_at(
+    block: Block, response: Response, theta: Array, damping: Array
+) -> tuple[Array, Array]:
+    """Return `diagonal_and_intercept_row` at theta, without stored Hessians of the rows."""
+    eta = predictor(block, response, theta)
+    return diagonal_and_intercept_row(block, row_hessians(block, response, eta, damping))
+
+
+# The Hessian with respect to theta, as a matrix.
+
+
+def _hessian_matrices(
+    block: Block, response: Response, rows: RowHessians, entries: Array | None
+) -> Array:
+    """Return each fit's Hessian among `entries`, or among all the coefficients if that is None."""
+    fits, n_rows, classes = rows.diagonal.shape
+    width = block.X.shape[1] + 1
+
+    if response.family.couples_rows:
+        return _hessian_by_columns(block, rows, entries)[None]
+    if fits == 1:
+        coupling = None if rows.coupling is None else rows.coupling[0]
+        return block.X.class_gram(rows.diagonal[0], coupling, entries)[None]
+
+    # Each fit's block between two classes is a weighted Z'Z. One call computes all of them.
+    pair_weights = rows.diagonal
+    if classes > 1:
+        xp = namespace(pair_weights)
+        unit_changes = xp.eye(classes, dtype=pair_weights.dtype)[:, None, None]
+        pair_weights = rows.times(unit_changes).transpose(1, 0, 3, 2)  # (fits, class, class, rows)
+    grams = block.X.grams(pair_weights.reshape(-1, n_rows).T)
+
+    grams = grams.reshape(fits, classes, classes, width, width)
+    grams = grams.swapaxes(2, 3).reshape(fits, classes * width, -1)
+    return grams if entries is None else grams[:, entries][:, :, entries]
+
+
+def _hessian_by_columns(block: Block, rows: RowHessians, entries: Array | None) -> Array:
+    """Return one fit's Hessian from its products with unit vectors.
+
+    A loss that couples the rows needs this, since its Hessian is no weighted Z'Z.
+    """
+    xp = namespace(rows.diagonal)
+    n_rows, n_columns = block.X.shape
+    if entries is None:
+        entries = np.arange(n_columns + 1)
+    at_once = max(_NUMBERS_IN_CACHE // n_rows, 1) if xp is np else len(entries)
+
+    parts = []
+    for start in range(0, len(entries), at_once):
+        unit_vectors = entries[start : start + at_once, None, None] == xp.arange(n_columns + 1)
+        [product] = hessian_product(block, rows, unit_vectors.astype(block.y.dtype))
+        parts.append(product[:, entries])
+    return xp.concatenate(parts)
 
 
 def hessian_in_basis(
     block: Block, response: Response, theta: Array, damping: Array, basis: Array
 ) -> tuple[Array]:
-    """basis H basis' for one fit, without forming H, which keeps its small eigenvalues."""
-    u, eta = times(block, basis), predictor(block, response, theta)
-    bent = row_hessians(block, response, eta, damping).times(u)
-    return (matmul(bent.reshape(len(u), -1), u.reshape(len(u), -1).T),)
+    """Return B' H B for one fit, where `basis` holds the columns of B in the place of fits.
+
+    It forms Z B first and never forms H, which would lose its small eigenvalues to rounding.
+    """
+    z_basis = times(block, basis)
+    eta = predictor(block, response, theta)
+    weighted = row_hessians(block, response, eta, damping).times(z_basis)
+
+    size = len(z_basis)
+    return (matmul(weighted.reshape(size, -1), z_basis.reshape(size, -1).T),)
 
 
 def column_gram(block: Block) -> tuple[Array]:
+    """Return Z'Z under the row weights alone, with no curvature."""
     return (block.X.gram(block.weights),)
-
-
-def saturated_weight(block: Block, response: Response, theta: Array) -> tuple[Array]:
-    eta, w = predictor(block, response, theta), response.weights(block)
-    faded = response.family.hessian_diagonal(eta, response.column(block.y)) < epsilon(eta) ** 0.5
-    return ((w * faded).sum(),)

@@ -1,4 +1,19 @@
-"""Which Hessian the step uses. Only this depends on the size of the problem."""
+"""Which form of Hessian Newton's method uses. Only this depends on the size of the problem.
+
+A driver describes its data by a `Setting`, calls `methods`, and hands a `Method` to the iteration.
+There are three kinds:
+
+own matrices, for a small problem
+    The pass that gives each fit's gradient gives its Hessian too. Convergence is quadratic.
+a shared matrix, for a middling one
+    The batch has one factored Hessian, which is rebuilt when it serves badly (`sharing.py`).
+    Anderson acceleration makes up for some of the difference.
+products, for a large one
+    Each fit runs conjugate gradients on its own Hessian, and no matrix is formed.
+
+The limits on size below trade the time to form and factor a matrix against that of more passes
+over the rows. Their exact values are tuning choices.
+"""
 
 from functools import partial
 from typing import NamedTuple, cast
@@ -12,129 +27,211 @@ from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Build
 from jaxreg.newton.state import Point
 
-# Up to so many coefficients and multiplications, each fit builds its own Hessian in each pass.
-_OWN_SIZE, _OWN_FLOPS = 64, 2e6
-_OWN_STREAMED = 128  # where reading the rows takes longer than any arithmetic on them
-# Past so many coefficients, conjugate gradients are tried before a factorization.
-_FACTORED, _FACTORED_ON_A_PATH = 512, 1024
-_ROTATED = 256  # up to this size, an eigendecomposition that makes a factor exact in lam is cheap
-_LONG_RUN = 2000  # products in one solve, where there is nothing to fall back on
-# A pass costs as much as so many columns of a Hessian: to read X, and for each fit.
-_COLUMNS_READ, _COLUMNS_A_FIT = 10, 4
-_CHEAP = 3  # iterations: a batch that starts with a stale Hessian loses about so many
-_MOST_PRICE = 20  # keeps slow fits from using up their steps
+# Each fit builds its own matrix in each pass, up to this many entries and multiplications.
+_MAX_OWN_MATRIX_SIZE = 64
+_MAX_OWN_MATRIX_MULTIPLICATIONS = 2e6
+
+# Streamed rows take longer to read than any arithmetic on them, so there the limit is higher.
+_MAX_OWN_MATRIX_SIZE_STREAMED = 128
+
+# Past this many entries, conjugate gradients are tried before a factorization. On a path, one
+# factorization serves many lams, so the limit is higher.
+_MAX_FACTORED_SIZE = 512
+_MAX_FACTORED_SIZE_ON_A_PATH = 1024
+
+# Up to this size, the eigendecomposition that makes a factorization exact in lam is cheap.
+_MAX_ROTATED_SIZE = 256
+
+# One solve by conjugate gradients may take this many products if there is nothing to fall back on.
+_MAX_PATIENT_PRODUCTS = 2000
+
+# Otherwise it may take one for every so many entries, which costs about as much as a factorization.
+_ENTRIES_PER_PRODUCT = 4
+
+# In exact arithmetic, conjugate gradients end within one product for each entry. An accurate
+# inverse allows them this many, since rounding slows them down.
+_INVERSE_PRODUCTS_PER_ENTRY = 10
+
+# The time of an iteration, counted in columns of a Hessian: this many to read X, and this many
+# more for each fit in the batch.
+_COLUMNS_PER_READ = 10
+_COLUMNS_PER_FIT = 4
+
+# A batch that starts with the last batch's Hessian loses about this many iterations.
+_ITERATIONS_LOST_TO_STALENESS = 3
+
+# The price of a Hessian is capped, so that a slow fit asks for one before it has used up its steps.
+_MAX_PRICE = 20
 
 
 class Setting(NamedTuple):
-    """What a driver knows of the data, beside the problem."""
+    """What a driver knows of its data and its task, beyond the `ScaledProblem`."""
 
-    rows: int
-    fits: int  # that will be asked for in all
-    gram: bool = False  # the loss is least squares from X'X
-    sparse: bool = False
-    streamed: bool = False
+    rows: int  # the number of rows of X
+    fits: int  # how many will be asked for in all, over every batch
+    gram: bool = False  # the loss is least squares from Z'Z
+    sparse: bool = False  # X is a sparse matrix
+    streamed: bool = False  # X is read anew in each pass
     unpenalized: bool = False  # lam is 0
-    compiled: bool = False  # so lam and the penalty's factors are not known, and may be 0
+    compiled: bool = False  # lam and the penalty's factors are traced, and so may be 0
     fallback: bool = True  # conjugate gradients may give up, and leave the fit to a factorization
 
     def has_own_hessians(self, problem: ScaledProblem) -> bool:
-        traits, size = problem.penalty.traits, problem.size
-        # Only a whitened Hessian resolves collinear columns, and that is built for one fit.
-        whitened = traits.ridge and (self.unpenalized or self.compiled)
-        if self.fits > 1 and (whitened or problem.family.couples_rows):
+        """Return whether each fit should build its own Hessian matrix in each pass."""
+        size = problem.size
+        several_fits = self.fits > 1
+
+        # Only a whitened Hessian resolves collinear columns that no penalty holds. That form is
+        # built for one fit at a time, and so is the matrix of a loss that couples the rows.
+        needs_whitening = problem.penalty.traits.ridge and (self.unpenalized or self.compiled)
+        if several_fits and (needs_whitening or problem.family.couples_rows):
             return False
+
         if self.gram:
-            return self.fits == 1 or size <= _OWN_SIZE // 2
+            # The matrix is at hand, so only its factorization for each fit takes time.
+            return self.fits == 1 or size <= _MAX_OWN_MATRIX_SIZE // 2
         if self.streamed:
-            return size <= _OWN_STREAMED
-        width = problem.loss.classes * min(size, problem.width) if self.fits > 1 else size
-        return size <= _OWN_SIZE and (self.rows * width**2 <= _OWN_FLOPS)
+            return size <= _MAX_OWN_MATRIX_SIZE_STREAMED
+
+        # A batch computes every class's block for each column in use, and not only its entries.
+        side = problem.loss.classes * min(size, problem.width) if several_fits else size
+        multiplications = self.rows * side**2
+        return size <= _MAX_OWN_MATRIX_SIZE and multiplications <= _MAX_OWN_MATRIX_MULTIPLICATIONS
 
 
 class Method(NamedTuple):
+    """How the iteration gets its Hessian. The fields after `price` concern only a shared one."""
+
     build: Build
-    own_matrices: bool = False  # each pass gives each fit's Hessian
-    price: float | None = None  # that of a shared Hessian, in iterations; None if there is none
-    constant: bool = False  # it is right for every fit and every theta
-    accelerated: bool = False
-    refreshes: bool = True  # if not, the driver has built the only shared Hessian
-    at_once: int | None = None  # how many shared Hessians a `vmap` may build; None is all
+    own_matrices: bool = False  # each pass gives each fit's Hessian matrix
+    price: float | None = None  # what a shared Hessian costs, in iterations; None if there is none
+    constant: bool = False  # it is exact for every fit at every theta
+    accelerated: bool = False  # steps get Anderson's correction
+    refreshes: bool = True  # if not, the driver has built the only one that will be used
+    at_once: int | None = None  # how many of them a `vmap` may build at a time; None is all
 
     @property
     def eager(self) -> bool:
-        """Whether each new batch is worth a new shared Hessian."""
-        return self.price is not None and self.price < _CHEAP and not self.constant
-
-
-def factored(problem: ScaledProblem, batch: int) -> Method:
-    traits, family = problem.penalty.traits, problem.family
-    rotate = batch > 1 and (problem.size <= _ROTATED or family.quadratic)
-    constant = family.quadratic and not traits.ridge
-    return Method(
-        build=partial(Whitened.of, rotate=rotate) if traits.ridge else Matrices.of,
-        price=min(problem.size / (_COLUMNS_READ + _COLUMNS_A_FIT * batch), _MOST_PRICE),
-        constant=constant,
-        accelerated=not (constant or family.needs_damping or traits.known_by_prox),
-    )
-
-
-def by_products(problem: ScaledProblem, setting: Setting, patient: bool) -> Method:
-    many_classes = problem.loss.classes > 1 and problem.width <= SQUARE_LIMIT // 2
-    suits_axes = many_classes and problem.penalty.traits.ridge and not setting.sparse
-    axes = principal_axes(problem) if suits_axes else None
-    limit = _LONG_RUN if patient else problem.size // 4  # about the price of a factorization
-    return Method(partial(Products.of, axes=axes, limit=limit, patient=patient))
+        """Whether a shared Hessian is so cheap that each new batch should start with a new one."""
+        if self.price is None or self.constant:
+            return False
+        return self.price < _ITERATIONS_LOST_TO_STALENESS
 
 
 def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method]:
-    """The one to try, for so many fits at a time, and any to fall back on where it fails."""
-    traits, size = problem.penalty.traits, problem.size
-    if size > SQUARE_LIMIT:
+    """Return the method to try for `batch` fits at a time, and any to fall back on if it fails."""
+    traits = problem.penalty.traits
+
+    if problem.size > SQUARE_LIMIT:
         if traits.known_by_prox:
             raise ValueError(
                 f"A Penalty with a prox serves up to {SQUARE_LIMIT:,} coefficients; this model has "
-                f"{size:,}. Use a built-in penalty, or fewer columns."
+                f"{problem.size:,}. Use a built-in penalty, or fewer columns."
             )
-        return [by_products(problem, setting, patient=True)]
+        return [_by_products(problem, setting, patient=True)]
+
     shared = factored(problem, batch)
     if setting.has_own_hessians(problem):
-        if traits.ridge and setting.fits == 1:
+        if not traits.ridge:
+            return [Method(Matrices.of, own_matrices=True)]
+        if setting.fits == 1:
             return [Method(shared.build, own_matrices=True)]
-        return [Method(Matrices.of, own_matrices=True), *[shared] * traits.ridge]
-    dense_path = setting.fits > 1 and not setting.sparse
-    # Products need the rows at hand. Only a factor tells collinear or separating free columns.
-    must_factor = setting.gram or setting.streamed or setting.unpenalized or traits.known_by_prox
-    must_factor |= not setting.compiled and bool(
-        (problem.is_slope & ~problem.penalty.penalized).any()
-    )
-    # A Hessian that never changes is built once for all the lams of a path.
-    repaid = dense_path and (shared.constant or size <= _FACTORED_ON_A_PATH)
-    if must_factor or repaid or size <= _FACTORED:
+        # A ridge gives up on plain Cholesky if its columns are nearly collinear.
+        return [Method(Matrices.of, own_matrices=True), shared]
+
+    if _must_factor(problem, setting) or _is_worth_factoring(problem, setting, shared):
         return [shared]
     if not setting.fallback:
-        return [by_products(problem, setting, patient=True)]
-    return [by_products(problem, setting, patient=False), shared]
+        return [_by_products(problem, setting, patient=True)]
+    return [_by_products(problem, setting, patient=False), shared]
+
+
+def _must_factor(problem: ScaledProblem, setting: Setting) -> bool:
+    """Return whether conjugate gradients cannot serve this problem."""
+    # Products need the rows at hand, and a penalty that has a Hessian.
+    if setting.gram or setting.streamed or problem.penalty.traits.known_by_prox:
+        return True
+
+    # Only a factorization shows that unpenalized columns are collinear, or that they separate. A
+    # compiled driver learns of such columns as it runs, and then falls back on one.
+    if setting.unpenalized:
+        return True
+    if setting.compiled:
+        return False
+    return bool((problem.is_slope & ~problem.penalty.penalized).any())
+
+
+def _is_worth_factoring(problem: ScaledProblem, setting: Setting, shared: Method) -> bool:
+    """Return whether a shared matrix is likely to be quicker than conjugate gradients."""
+    if problem.size <= _MAX_FACTORED_SIZE:
+        return True
+    # A Hessian that never changes is built once for all the lams of a path, whatever its size.
+    dense_path = setting.fits > 1 and not setting.sparse
+    return dense_path and (shared.constant or problem.size <= _MAX_FACTORED_SIZE_ON_A_PATH)
+
+
+def factored(problem: ScaledProblem, batch: int) -> Method:
+    """Return the method in which `batch` fits share one Hessian matrix."""
+    traits = problem.penalty.traits
+    family = problem.family
+
+    build: Build = Matrices.of
+    if traits.ridge:
+        rotate = batch > 1 and (problem.size <= _MAX_ROTATED_SIZE or family.quadratic)
+        build = partial(Whitened.of, rotate=rotate)
+
+    # A whitened Hessian includes the ridge, and so depends on lam even for least squares.
+    constant = family.quadratic and not traits.ridge
+
+    # Anderson's method needs a step that is a smooth function of theta, apart from known kinks.
+    smooth = not (family.needs_damping or traits.known_by_prox)
+
+    columns_per_iteration = _COLUMNS_PER_READ + _COLUMNS_PER_FIT * batch
+    return Method(
+        build=build,
+        price=min(problem.size / columns_per_iteration, _MAX_PRICE),
+        constant=constant,
+        accelerated=smooth and not constant,
+    )
+
+
+def _by_products(problem: ScaledProblem, setting: Setting, patient: bool) -> Method:
+    """Return the method of conjugate gradients. Unless it is `patient`, it gives up if slow."""
+    # The principal axes need a dense matrix of the columns, which pays if several classes use it.
+    affordable = problem.width <= SQUARE_LIMIT // 2 and not setting.sparse
+    use_axes = affordable and problem.loss.classes > 1 and problem.penalty.traits.ridge
+    axes = principal_axes(problem) if use_axes else None
+
+    limit = _MAX_PATIENT_PRODUCTS if patient else problem.size // _ENTRIES_PER_PRODUCT
+    return Method(partial(Products.of, axes=axes, limit=limit, patient=patient))
 
 
 def hessian_by_products(
     problem: ScaledProblem, theta: Array, active: Array, accuracy: float
 ) -> tuple[Operator, Operator]:
-    """J's Hessian at one fit, among the `active` entries: the product with it, and its inverse."""
+    """Return two functions, which multiply by the Hessian of J at one fit and by its inverse.
+
+    Both act on the `active` entries. The inverse runs conjugate gradients to the relative
+    `accuracy`. They serve to differentiate an optimum when there are too many entries to factor.
+    """
+    # Only theta and the damping are read. The cost and the gradient are placeholders.
     point = Point(theta, cost=problem.lam, gradient=theta, damping=0 * problem.lam)
-    method = by_products(problem, Setting(rows=0, fits=1), patient=True)
+    method = _by_products(problem, Setting(rows=0, fits=1), patient=True)
     hessian = cast(Products, method.build(problem, point))
-    curvature, centring = problem.penalty.curvature(theta, theta, problem.lam), problem.centring()
+
+    curvature = problem.penalty.curvature(theta, point.gradient, problem.lam)
+    remove_common_shift = problem.centring()
     precondition = hessian.preconditioner(problem, curvature, active)
 
     def times(v: Array) -> Array:
         product = hessian.times(active * v) + curvature.times(active * v)
         return namespace(product).where(active, product, v)
 
-    def inverse(b: Array) -> Array:
-        b = centring(active * b)
-        enough = accuracy**2 * dot(b, precondition(b))
-        return conjugate_gradients(
-            times, b, precondition, lambda s: s.size <= enough, 10 * b.shape[1]
-        ).x
+    def inverse(rhs: Array) -> Array:
+        rhs = remove_common_shift(active * rhs)
+        goal = accuracy**2 * dot(rhs, precondition(rhs))
+        limit = _INVERSE_PRODUCTS_PER_ENTRY * rhs.shape[1]
+        end = conjugate_gradients(times, rhs, precondition, lambda cg: cg.size <= goal, limit)
+        return end.x
 
     return times, inverse

@@ -1,4 +1,8 @@
-"""From standardized answers to the user's: which of many optima, and whether to say so."""
+"""From the solver's answers to the user's: the coefficients' units, and the final status.
+
+Both drivers call these functions after their fits have ended, so that they agree on which of many
+optima to return, and on when to report ILL_POSED.
+"""
 
 import numpy as np
 
@@ -10,38 +14,69 @@ from jaxreg.objective.status import SEPARABLE, Status
 
 
 def restored(theta: Array, scaling: Standardization, penalty: PenaltyTerm, classes: int) -> Array:
-    """Coefficients of shape (lams, targets or classes, n + 1) in the units of X and y.
+    """Return standardized coefficients in the units of X and y.
 
-    Bounds may hold those of a constant column away from 0. Classes are shifted to least norm.
+    theta has shape (lams, targets or classes, n + 1), and `penalty` is in the units of X. Where a
+    common shift of the classes would not change J, the shift of least norm is taken.
     """
-    xp, traits, half = namespace(theta), penalty.traits, classes // 2
-    slopes = penalty.clip(theta[..., 1:] * scaling.inv_scale[1:] + 0.0)  # no negative zeros
+    xp = namespace(theta)
+    traits = penalty.traits
+
+    # Adding 0.0 turns -0.0 into 0.0. The clip moves the slope of a constant column, which was held
+    # at 0, into its bounds.
+    slopes = penalty.clip(theta[..., 1:] * scaling.inv_scale[1:] + 0.0)
     if traits.elastic and traits.selects and not traits.bounded and classes % 2 == 0:
-        # Under L1, any shift that keeps 0 between the two middle classes costs the same.
-        ranked = xp.sort(slopes, axis=1)
-        shift = xp.clip(ranked.mean(1), ranked[:, half - 1], ranked[:, half])
-        slopes -= (shift * ((penalty.l2 == 0) & (penalty.kink > 0)))[:, None]
-    first = theta[..., 0] + scaling.y_centre - matmul(slopes, scaling.centre)
-    first = first - first.mean(1, keepdims=True) if classes > 1 else first
-    return xp.concatenate([(first * scaling.inv_scale[0] + 0.0)[..., None], slopes], axis=-1)
+        slopes -= _least_norm_shift(slopes, penalty, classes)[:, None]
+
+    intercepts = theta[..., 0] + scaling.y_centre - matmul(slopes, scaling.centre)
+    if classes > 1:
+        intercepts = intercepts - intercepts.mean(1, keepdims=True)
+    intercepts = intercepts * scaling.inv_scale[0] + 0.0  # 0 if the model has no intercept
+    return xp.concatenate([intercepts[..., None], slopes], axis=-1)
+
+
+def _least_norm_shift(slopes: Array, penalty: PenaltyTerm, classes: int) -> Array:
+    """Return what to subtract from each column's slopes in all of an even number of classes.
+
+    A pure L1 penalty is least when 0 is a median of those slopes. Any value between the two middle
+    slopes is a median, so all those shifts tie. The one nearest to the mean gives the least norm.
+    """
+    xp = namespace(slopes)
+    half = classes // 2
+    ordered = xp.sort(slopes, axis=1)
+    shift = xp.clip(ordered.mean(1), ordered[:, half - 1], ordered[:, half])
+    pure_l1 = (penalty.l2 == 0) & (penalty.kink > 0)
+    return shift * pure_l1
 
 
 def has_too_few_rows(penalty: PenaltyTerm, live: Array, lam: Array, rows: Array | int) -> Array:
-    """More unpenalized coefficients than rows, which no Hessian need have shown."""
-    every, unpenalized = live[1:].sum(), (live[1:] & ~penalty.penalized).sum()
-    free = namespace(lam, live).where(lam > 0, unpenalized, every)
-    return (free > 0) & (free + live[0] > rows) & (not penalty.traits.bounded)
+    """Mark the lams at which there are more unpenalized coefficients than rows.
+
+    The optimum is then one of many, whether or not a Hessian has shown it. `live` marks the n + 1
+    coefficients that are not held at 0. Bounds may make the optimum unique, so they are exempt.
+    """
+    xp = namespace(lam, live)
+    live_slopes = live[1:].sum()
+    slopes_without_factor = (live[1:] & ~penalty.penalized).sum()
+    unpenalized_slopes = xp.where(lam > 0, slopes_without_factor, live_slopes)
+
+    has_intercept = live[0]
+    too_many = unpenalized_slopes + has_intercept > rows
+    return (unpenalized_slopes > 0) & too_many & (not penalty.traits.bounded)
 
 
 def with_separation_shared(code: Array, lam: Array, penalty: PenaltyTerm) -> Array:
-    """For fits along the first axis. Under a convex penalty, an optimum exists at all lams or none.
+    """Return the codes with every fit SEPARABLE if one with lam > 0 is. Lams are the first axis.
 
-    Far out on a ray, one fit may have lost to rounding what another has seen.
+    Under a convex penalty, a ray that escapes the penalty at one positive lam escapes it at all.
+    But far out on the ray, one fit may have lost to rounding what another has seen.
     """
-    seen = ((code == SEPARABLE) & (lam > 0)).any(0) & penalty.traits.convex
-    return namespace(seen).where(seen, SEPARABLE, code)
+    separable = ((code == SEPARABLE) & (lam > 0)).any(0) & penalty.traits.convex
+    return namespace(separable).where(separable, SEPARABLE, code)
 
 
 def final_code(code: Array, one_of_many: Array) -> Array:
+    """Return the codes with ILL_POSED for each fit that converged to one of many optima."""
     ill_posed = (code == Status.CONVERGED) & one_of_many
-    return namespace(ill_posed).where(ill_posed, int(Status.ILL_POSED), code).astype(np.int32)
+    code = namespace(ill_posed).where(ill_posed, int(Status.ILL_POSED), code)
+    return code.astype(np.int32)

@@ -1,7 +1,18 @@
-"""A ridge with far more columns than rows: the same problem, exactly, in few columns.
+"""A ridge with far more columns than rows, as exactly the same problem in few columns.
 
-The penalized coefficients lie in the span of the rows (Hastie and Tibshirani, 2004, "Efficient
-quadratic regularization for expression arrays").
+At the optimum, the penalized coefficients lie in the span of the rows, whatever the loss (Hastie
+and Tibshirani, 2004, "Efficient quadratic regularization for expression arrays"). Let Z have m
+rows and n columns, let D hold the ridge's factors, and take the QR factorization
+
+    (Z D^(-1/2))' = Q R,    with Q of shape (n, m).
+
+With theta = D^(-1/2) Q b, the predictions are Z theta = R' b, and the penalty is theta' D theta =
+b' b. So a plain ridge on the m columns of R' gives b, and b gives theta.
+
+A column whose factor is 0, or nearly so, cannot be divided by it. Such columns are *kept* as they
+are, beside those of R'. Together they are the *narrow* columns.
+
+Both drivers make a `RowSpan`, fit its `x` as they would any data, and `expand` the answer.
 """
 
 from typing import NamedTuple
@@ -14,66 +25,94 @@ from jaxreg.linalg import dense
 from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
 from jaxreg.linalg.products import matmul
 
-# A column whose penalty is under this share of the typical one would drown the others.
-_WEAK = 1e-2
+# A column whose factor is under this fraction of a typical one is kept. Divided by the root of so
+# small a factor, it would swamp the others in the QR factorization.
+_WEAK_PENALTY_FRACTION = 1e-2
+
+# A row of R counts as 0 if it is within this many rounding errors, for each row of Z, of R's
+# largest entry. Centring leaves one such row, and repeated rows of Z leave more.
+_RANK_ROUNDING_ERRORS = 10
 
 
 def weakest_columns(ridge: Array, live: Array, rows: int) -> Array:
-    """Those that stay as they are, such as the unpenalized. A compiled count is the most."""
+    """Return the indices of the columns to keep: at most `rows`, with the smallest factors.
+
+    The host keeps only those that are far below the rest, such as the unpenalized. A compiled
+    program needs a fixed count, so it always keeps `rows` of them.
+    """
     xp = namespace(ridge, live)
     strength = xp.where(live, ridge, np.inf)
-    if xp is not np:  # on a CPU, top_k is quick in float32 alone
-        return jax.lax.top_k(-xp.log(strength).astype(np.float32), rows)[1]
+    if xp is not np:
+        # On a CPU, top_k is quick only in float32. The log keeps the factors within its range.
+        _, weakest = jax.lax.top_k(-xp.log(strength).astype(np.float32), rows)
+        return weakest
+
     order = np.argsort(strength)
-    typical = strength[order[min(rows, len(order) - 1)]]
-    return order[
-        : np.count_nonzero((strength[order[:rows]] <= _WEAK * typical) & live[order[:rows]])
-    ]
+    candidates = order[:rows]
+    next_weakest = order[min(rows, len(order) - 1)]
+    is_weak = strength[candidates] <= _WEAK_PENALTY_FRACTION * strength[next_weakest]
+    return order[: np.count_nonzero(is_weak & live[candidates])]
 
 
 def priors(ridge: Array, inv_scale: Array, kept: Array, eps: float) -> Array:
-    """1 / ridge for the columns that are not kept, and else 0.
+    """Return each column's prior variance, 1 / ridge, or 0 if the column is `kept`.
 
-    More free columns than rows have no unique fit. The kept ones will then be found singular.
+    If more columns are unpenalized than can be kept, the others get a ridge the size of rounding.
+    Such a problem has no unique optimum, and the fit will find its kept columns singular.
     """
-    rest = ~(kept[:, None] == np.arange(len(ridge))).any(0)
-    return ratio(1.0, rest * namespace(ridge).where(ridge > 0, ridge, eps * inv_scale**2))
+    is_kept = (kept[:, None] == np.arange(len(ridge))).any(0)
+    positive_ridge = namespace(ridge).where(ridge > 0, ridge, eps * inv_scale**2)
+    return ratio(1.0, ~is_kept * positive_ridge)
 
 
 class RowSpan(NamedTuple):
-    x: Array  # the narrow columns: those kept, then the span of the rest
-    ridge: Array  # their penalty factors
-    lift: Array  # (narrow columns, n) turns their coefficients into standardized ones
-    metric: Array  # (n,) under which the rows of `lift` are orthonormal
-    scaling: Standardization
+    """The narrow problem, and the map between its coefficients and those of X."""
+
+    x: Array  # (m, narrow) the kept columns of Z, and then R'
+    ridge: Array  # (narrow,) their penalty factors
+    lift: Array  # (narrow, n) turns their coefficients into those of Z
+    metric: Array  # (n,) the diagonal inner product under which the rows of `lift` are orthonormal
+    scaling: Standardization  # of X
 
     @classmethod
     def of(cls, z: Array, factors: Array, scaling: Standardization, eps: float) -> "RowSpan":
-        """From the standardized columns, and the ridge's factors in the units of X."""
-        xp, m, inv_scale = namespace(z), len(z), scaling.inv_scale[1:]
+        """Narrow the standardized columns z, of shape (m, n). `factors` are in the units of X."""
+        xp = namespace(z)
+        rows = len(z)
+        inv_scale = scaling.inv_scale[1:]
         ridge = factors * inv_scale**2
-        kept = weakest_columns(ridge, inv_scale > 0, m)
+        kept = weakest_columns(ridge, inv_scale > 0, rows)
         prior = priors(ridge, inv_scale, kept, eps)
+
         q, r = dense.qr((z * prior**0.5).T)
-        spans = largest(r) > 10 * m * eps * absolute(r).max()
+
+        # A narrow column of pure rounding would be standardized like any other, so it becomes 0.
+        rounding = _RANK_ROUNDING_ERRORS * rows * eps * absolute(r).max()
+        above_rounding = largest(r) > rounding
+
+        picks_kept = kept[:, None] == np.arange(len(ridge))
         return cls(
-            x=xp.concatenate([z[:, kept], (r * spans).T], axis=1),
+            x=xp.concatenate([z[:, kept], (r * above_rounding).T], axis=1),
             ridge=namespace(ridge).pad(ridge[kept], (0, len(r)), constant_values=1),
-            lift=xp.concatenate([kept[:, None] == np.arange(len(ridge)), q.T * prior**0.5]),
-            metric=ratio(1.0, prior) + (prior == 0),
+            lift=xp.concatenate([picks_kept, q.T * prior**0.5]),
+            metric=ratio(1.0, prior) + (prior == 0),  # the ridge, or 1 for a kept column
+            # The narrow problem is fitted to y itself, so its intercept includes the centre of y.
             scaling=scaling._replace(y_centre=0 * scaling.y_centre),
         )
 
     def expand(self, theta: Array) -> Array:
-        """Coefficients of the narrow columns as those of X, of shape (..., n + 1)."""
-        xp, scaling = namespace(theta), self.scaling
+        """Turn coefficients of the narrow columns into those of X, of shape (..., n + 1)."""
+        xp = namespace(theta)
+        scaling = self.scaling
         slopes = xp.asarray(matmul(theta[..., 1:], self.lift * scaling.inv_scale[1:]))
-        first = (theta[..., :1] - matmul(slopes, scaling.centre)[..., None]) * scaling.inv_scale[0]
-        return xp.concatenate([first, slopes], axis=-1)
+        intercept = theta[..., :1] - matmul(slopes, scaling.centre)[..., None]
+        intercept = intercept * scaling.inv_scale[0]  # 0 if the model has no intercept
+        return xp.concatenate([intercept, slopes], axis=-1)
 
     def narrowed(self, theta: Array) -> Array:
-        """The inverse of `expand`, for a fit."""
-        xp, scaled = namespace(theta), self.scaling.to_scaled(theta)
-        first = theta[..., :1] + matmul(theta[..., 1:], self.scaling.centre)[..., None]
-        slopes = xp.asarray(matmul(scaled[..., 1:] * self.metric, self.lift.T))
-        return xp.concatenate([first, slopes], axis=-1)
+        """Turn a fit's coefficients of X into those of the narrow columns, undoing `expand`."""
+        xp = namespace(theta)
+        standardized = self.scaling.to_scaled(theta)
+        intercept = theta[..., :1] + matmul(theta[..., 1:], self.scaling.centre)[..., None]
+        slopes = xp.asarray(matmul(standardized[..., 1:] * self.metric, self.lift.T))
+        return xp.concatenate([intercept, slopes], axis=-1)

@@ -1,5 +1,15 @@
-"""The order in which a path's lams are solved, and where each starts: among its neighbours."""
+"""The order in which the lams of a path are solved, and the warm start of each.
 
+The usual path algorithm solves one lam at a time, from the largest down, and starts each at the
+last answer. Here lams are solved in batches, so a lam cannot wait for its neighbour. Instead a
+coarse grid is solved first, and then ever finer ones. Each lam starts from a polynomial through the
+answers at the nearest lams that are known, and most lams have such answers on both sides.
+
+A lam's *rank* is its position on the path, with 0 for the largest. `schedule` and `neighbours` need
+only ranks, so a compiled driver can plan the whole path before it knows the lams.
+"""
+
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -7,74 +17,140 @@ import numpy as np
 from jaxreg.linalg.arrays import Array, any_in_row, namespace
 from jaxreg.newton.problem import ScaledProblem
 
-# Weights that add up to more than this in size would magnify the errors of the answers too much.
-# Repeated, zero or wildly uneven lams give such weights.
-_MOST_MAGNIFIED = 100
-_REFINEMENT = 4  # each level of a segment has lams so many times closer than the last
-LAM_STEP = 0.9  # the least ratio of one lam to the last, on the path that defines a concave answer
+# Under a concave penalty the answer depends on the start. It is defined as the end of a path down
+# from `lam_max`, on which each lam is at least this fraction of the last.
+LAM_STEP = 0.9
+
+# Each level of a schedule has its lams this many times closer together than the level before.
+_REFINEMENT = 4
+
+# A smooth path is interpolated through this many answers. More would be more accurate, but would
+# magnify the answers' own errors. The exact value is a tuning choice.
+_SMOOTH_POINTS = 8
+
+# A straight line is all that is trusted across kinks in the path, or beyond the last known lam.
+_LINE_POINTS = 2
+
+# Interpolation weights whose magnitudes add up to more than this would magnify the errors of the
+# answers too much. Repeated, zero or very uneven lams give such weights.
+_MAX_WEIGHT_SUM = 100
 
 
 class Neighbours(NamedTuple):
-    """For each lam of a batch, the ranks of the lams that it starts from."""
+    """The known lams from which each lam of a batch starts. Each array is (fits, points)."""
 
     ranks: Array
-    used: Array  # the others are padding
-    nearest: Array  # marks the one to use alone if the rest cannot be trusted
+    used: Array  # marks the true neighbours; the rest are padding
+    nearest: Array  # marks the one to use alone if interpolation cannot be trusted
 
 
 def lam_max(problem: ScaledProblem, at_rest: Array) -> Array:
-    """The least lam at which no penalized coefficient would leave this point."""
+    """Return the least lam at which no coefficient with a kink would move from `at_rest`.
+
+    `at_rest` has shape (entries,). It is usually the null model.
+    """
     gradient = problem.loss.evaluate(at_rest[None]).gradient[0]
     critical = problem.penalty.critical_lams(at_rest, gradient)
-    return namespace(critical).where(problem.penalty.kink > 0, critical, 0).max()
+    has_kink = problem.penalty.kink > 0
+    return namespace(critical).where(has_kink, critical, 0).max()
 
 
 def schedule(segments: list[np.ndarray], width: int, stride: int) -> list[np.ndarray]:
-    """Batches of ranks. A segment has a coarse grid, a stride apart, and then ever finer ones."""
+    """Return batches of at most `width` ranks, in the order in which to solve them.
+
+    Each segment is a run of ranks, and is finished before the next. Its first level has every
+    `stride`-th rank, counted back from its last, and rank 0. Later levels fill in the gaps.
+    """
     batches: list[np.ndarray] = []
     for segment in segments:
-        back, apart, left = segment[-1] - segment, stride, np.ones(len(segment), bool)
-        while left.any():
-            level = left & ((back % apart == 0) | (segment == 0))
-            if level.any():
-                batches += np.array_split(segment[level], -(-level.sum() // width))
-            left, apart = left & ~level, max(apart // _REFINEMENT, 1)
+        distance_to_end = segment[-1] - segment
+        remaining = np.ones(len(segment), bool)
+        spacing = stride
+
+        while remaining.any():
+            on_grid = (distance_to_end % spacing == 0) | (segment == 0)
+            level = segment[remaining & on_grid]
+            if len(level):
+                batch_count = (len(level) + width - 1) // width
+                batches += np.array_split(level, batch_count)
+            remaining &= ~on_grid
+            spacing = max(spacing // _REFINEMENT, 1)
     return batches
 
 
 def neighbours(problem: ScaledProblem, known: np.ndarray, batch: np.ndarray) -> Neighbours:
-    """Among the `known` ranks. Past the last of those, only a straight line is trusted."""
-    traits = problem.penalty.traits
-    # A path with kinks is no better known from more. Some starts must be answers themselves.
-    order = 1 if traits.known_by_prox or not traits.convex else 2 if traits.kinked else 8
-    above = known.searchsorted(batch)[:, None]
-    count = np.minimum(np.where(above < len(known), order, min(order, 2)), len(known))
-    places = np.clip(above - (count + 1) // 2, 0, len(known) - count) + np.arange(order)
+    """Choose the neighbours of each rank in `batch` among the `known` ranks, which are sorted."""
+    points = _interpolation_points(problem)
+    known_before = known.searchsorted(batch)[:, None]
+
+    extrapolating = known_before == len(known)
+    count = np.where(extrapolating, min(points, _LINE_POINTS), points)
+    count = np.minimum(count, len(known))
+
+    # The neighbours are a window of the known ranks, centred on the lam as far as the ends allow.
+    window_start = np.clip(known_before - (count + 1) // 2, 0, len(known) - count)
+    window = window_start + np.arange(points)
+
+    last_before = (known_before - 1).clip(0)
+    never_empty = np.append(known, 0)
     return Neighbours(
-        ranks=np.append(known, 0).take(places, mode="clip"),
-        used=np.arange(order) < count,
-        nearest=(places == (above - 1).clip(0)) & (count > 0),
+        ranks=never_empty.take(window, mode="clip"),
+        used=np.arange(points) < count,
+        nearest=(window == last_before) & (count > 0),
     )
 
 
-def warm_start(
-    problem: ScaledProblem, near: Neighbours, lams: Array, theta: Array, sound: Array
-) -> Array:
-    """Lagrange's polynomial through the neighbours, which have these lams and answers.
+def _interpolation_points(problem: ScaledProblem) -> int:
+    """Return how many known answers a warm start should pass through."""
+    traits = problem.penalty.traits
+    if traits.known_by_prox or not traits.convex:
+        # The start must be an answer itself: it may decide which local minimum is found, and
+        # interpolation would not keep to kinks that only a prox knows.
+        return 1
+    if traits.kinked:
+        return _LINE_POINTS
+    return _SMOOTH_POINTS
 
-    If one is not `sound`, the start is the null model.
+
+def warm_start(
+    problem: ScaledProblem, near: Neighbours, lams: Array, theta: Array, usable: Array
+) -> Array:
+    """Return each fit's start: Lagrange's polynomial through its neighbours, at `problem.lam`.
+
+    The neighbours' `lams` have shape (fits, points), and their answers `theta` have shape
+    (fits, points, entries). `usable` marks the answers that can be trusted. A fit starts at the
+    null model if it has no neighbour, or has one that is not usable.
     """
-    xp, traits = namespace(theta), problem.penalty.traits
-    at, wanted = lams, problem.lam
-    if not (problem.family.quadratic and traits.selects):  # a lasso is piecewise linear in lam
-        at, wanted = xp.log(at), xp.log(wanted)
-    others = near.used[:, None] & ~np.eye(at.shape[1], dtype=bool)
-    factors = (wanted - at)[:, None] / (at[..., None] - at[:, None])
-    weights = xp.where(near.used, xp.where(others, factors, 1).prod(-1), 0)
-    weights = xp.where(abs(weights).sum(1, keepdims=True) <= _MOST_MAGNIFIED, weights, near.nearest)
-    theta = xp.where(near.used[..., None], theta, 0)
-    guess = (weights[..., None] * theta).sum(1)
-    if traits.selects:  # a coefficient takes no sign that its neighbours lack
-        guess *= (guess[:, None] * theta > 0).any(1) | (problem.penalty.kink == 0)
-    usable = any_in_row(near.used) & ~any_in_row(near.used & ~sound)
-    return xp.where(usable, guess, problem.null)
+    xp = namespace(theta)
+    weights = _lagrange_weights(problem, near, lams, xp)
+
+    theta = xp.where(near.used[..., None], theta, 0)  # The padding may hold anything.
+    start = (weights[..., None] * theta).sum(1)
+    if problem.penalty.traits.selects:
+        # A coefficient stops at its kink, rather than take a sign that no neighbour has.
+        sign_is_known = (start[:, None] * theta > 0).any(1)
+        start *= sign_is_known | (problem.penalty.kink == 0)
+
+    can_interpolate = any_in_row(near.used) & ~any_in_row(near.used & ~usable)
+    return xp.where(can_interpolate, start, problem.null)
+
+
+def _lagrange_weights(
+    problem: ScaledProblem, near: Neighbours, lams: Array, xp: ModuleType
+) -> Array:
+    """Return the weight of each neighbour j, prod over k != j of (x - x_k) / (x_j - x_k)."""
+    # The lasso's path for least squares is piecewise linear in lam. Others are smoother in log lam.
+    nodes = lams
+    x = problem.lam
+    if not (problem.family.quadratic and problem.penalty.traits.selects):
+        nodes = xp.log(nodes)
+        x = xp.log(x)
+
+    # These have the axes (fit, j, k).
+    is_other = near.used[:, None] & ~np.eye(nodes.shape[1], dtype=bool)
+    factors = (x - nodes)[:, None] / (nodes[..., None] - nodes[:, None])
+    weights = xp.where(is_other, factors, 1).prod(-1)
+    weights = xp.where(near.used, weights, 0)
+
+    stable = abs(weights).sum(1, keepdims=True) <= _MAX_WEIGHT_SUM  # False for NaN too
+    return xp.where(stable, weights, near.nearest)

@@ -1,246 +1,259 @@
 """The proximal Newton step: the minimum of the penalty plus a quadratic model of the loss.
 
-A proximal gradient step lets coefficients enter, and a Newton step on those in use does the rest
-(Bareilles, Iutzeler and Malick, 2023). For an elastic net that is an active-set method with
-projected searches (Nocedal and Wright, Numerical Optimization, 16.5 and 16.7). Each step lowers the
-model, so a penalty that is not convex ends at a nearby minimum.
+With the loss's gradient g and Hessian H at theta, `newton_step` returns the d that minimizes
+
+    g'd + d'Hd / 2 + penalty(theta + d, lam).
+
+Under a ridge that is one linear solve. Other penalties need an inner iteration, whose steps are
+called *rounds* here. A round has three parts (Bareilles, Iutzeler and Malick, 2023):
+
+1. A proximal gradient step, which lets coefficients leave their kinks and bounds.
+2. A Newton system among the active coefficients, where the penalty is smooth.
+3. A projected search along its solution, which stops coefficients at the kinks that they meet.
+
+For an elastic net this is an active-set method with projected searches (Nocedal and Wright,
+Numerical Optimization, 16.5 and 16.7). Each part lowers the model, so under a penalty that is not
+convex the rounds end at a nearby local minimum.
+
+Parts 1 and 3 are in `quadratic_model.py`, and part 2 is in `hessians/`.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace
-from jaxreg.linalg.loops import choose, chosen_lazily, repeat
-from jaxreg.linalg.programs import on_cpu
+from jaxreg.linalg.arrays import Array, absolute, largest, namespace
+from jaxreg.linalg.loops import repeat
 from jaxreg.newton.hessians.matrices import Matrices
-from jaxreg.newton.hessians.protocol import Hessian, Multiplying, NewtonSystem, Step
-from jaxreg.newton.line_search import LEAST_DAMPING, longest_step
+from jaxreg.newton.hessians.protocol import Hessian, MultiplyingHessian, NewtonSystem, Step
+from jaxreg.newton.line_search import DAMPING_AFTER_REJECTION, step_bound
 from jaxreg.newton.problem import ScaledProblem
+from jaxreg.newton.quadratic_model import Iterate, QuadraticModel, projected_search, proximal_step
 from jaxreg.newton.state import Point
 
-_FORCING = 0.2  # a penalty that curves is solved until its KKT violation has fallen to this share
-_MARGIN = 0.1  # a step of this share of the tolerance ends the search
-_OVERSHOOT = 1.5  # a proximal step lowers the model while this is under 2
-_BACKTRACK = 0.25
-_FURTHEST = 16  # after the whole step, a search goes at most so many times as far as the first kink
-# So an elastic net's search tries no more lengths than the whole step and 16, 4 and 1 such kinks.
-_MOST_TRIES = 2 + round(math.log(_FURTHEST, 1 / _BACKTRACK))
-_LEAST_ROUNDS, _ROUNDS_AN_ENTRY = 30, 2  # each may have to enter, and to leave
+# One Newton step does not solve a penalty that is curved between its kinks, such as the group
+# lasso. Rounds go on until one of them cuts the KKT violation to this fraction, which is the
+# forcing term of an inexact Newton method.
+_FORCING = 0.2
 
+# The active set is accepted if the inactive entries violate their conditions by at most this
+# multiple of what the active ones do. So small a violation may be only the error of the solve.
+_INACTIVE_VIOLATION_RATIO = 2
 
-class _Place(NamedTuple):
-    x: Array
-    gradient: Array  # of the model of the loss
+# A round that moves x by this fraction of the fit's tolerance, or less, is the last.
+_NEGLIGIBLE_MOVE = 0.1
 
+# The limit on the rounds is a fixed allowance, and two for each entry: to enter, and to leave.
+_BASE_ROUNDS = 30
+_ROUNDS_PER_ENTRY = 2
 
-class _Length(NamedTuple):
-    again: Array
-    length: Array
-    place: _Place
+# If each product with H is a pass over the rows, an early model is not worth solving exactly. A
+# fit then starts with this many rounds, and gains one more after every so many Newton steps.
+_INITIAL_COSTLY_ROUNDS = 2
+_STEPS_PER_EXTRA_ROUND = 3
+
+# A computed gradient is taken to be wrong by this many rounding errors of its terms.
+_GRADIENT_ROUNDING_ERRORS = 4
 
 
 class _Round(NamedTuple):
-    place: _Place
-    going: Array
-    proximal: Array  # whether it starts with a proximal step
-    blocked: Array  # by a kink, last time. Nothing may enter until a Newton step has gone through.
-    floor: Array
-    singular: Array
-    number: Array
+    """The state of the inner iteration after a round. Each array has a row for each fit."""
 
-
-class _Model(NamedTuple):
-    problem: ScaledProblem
-    hessian: Multiplying
-    noise: Array
-    scale: Array  # of errors
-
-    def moved(self, place: _Place, x: Array) -> _Place:
-        return _Place(x, place.gradient + self.hessian.times(x - place.x))
-
-    def rise(self, old: _Place, new: _Place) -> Array:
-        change = self.problem.penalty.change(old.x, new.x - old.x, self.problem.lam)
-        return dot(new.x - old.x, old.gradient + new.gradient) / 2 + change[:, None]
-
-    def violations(self, place: _Place) -> tuple[Array, Array]:
-        """The largest among the coefficients in use, and among those at a kink."""
-        penalty, lam = self.problem.penalty, self.problem.lam
-        slope = self.problem.per_effect(self.problem.live * penalty.violation(*place, lam))
-        active = penalty.active(place.x, lam)
-        return largest(slope * active), largest(slope * ~active)
-
-
-def _backtracked(
-    model: _Model, attempt: Callable[[_Length], _Length], start: _Length, bounded: bool
-) -> _Length:
-    """The first attempt that asks for no other. If `bounded`, that is within `_MOST_TRIES`.
-
-    A card waits for the host whenever it asks whether to go on. If the tries are cheap, it takes
-    several without asking.
-    """
-    if namespace(*start.place) is np or on_cpu() or not model.hessian.cheap:
-        return repeat(lambda last: last.again, attempt, start)
-
-    def if_wanted(_: Array, last: _Length) -> _Length:
-        return choose(last.again, attempt(last), last)
-
-    def several(last: _Length) -> _Length:
-        return jax.lax.fori_loop(0, _MOST_TRIES, if_wanted, last)
-
-    return several(start) if bounded else repeat(lambda last: last.again, several, start)
-
-
-def _proximal_step(model: _Model, place: _Place, wanted: Array) -> _Place:
-    xp, (problem, hessian, *_) = namespace(*place), model
-    (smooth, kinks), lam = problem.penalty.split(), problem.lam
-    metric = problem.penalty.prox_metric(hessian.diagonal + lam * smooth.l2)
-    slope = problem.live * (place.gradient + smooth.gradient(place.x, lam))
-
-    def attempt(last: _Length) -> _Length:
-        rate = last.length / metric
-        x = xp.where(wanted, kinks.prox(place.x - rate * slope, rate * lam), place.x)
-        new, move = model.moved(place, x), x - place.x
-        bend, room = dot(move, new.gradient - place.gradient), dot(move, move / rate)
-        again = (bend > _OVERSHOOT * room) & (last.length > problem.eps)
-        return _Length(again, xp.where(again, last.length * room / bend, last.length), new)
-
-    start = _Length(again=wanted, length=1 + 0 * model.noise, place=place)
-    return _backtracked(model, attempt, start, bounded=False).place
-
-
-def _projected_search(model: _Model, place: _Place, step: Array) -> tuple[_Place, Array]:
-    """Backtrack along a Newton step, with coefficients stopped at their kinks. Say if any were.
-
-    Going past the first kink may drop many coefficients at once.
-    """
-    xp, problem, traits = namespace(step), model.problem, model.problem.penalty.traits
-    reach, stop = problem.penalty.breakpoints(place.x, step, problem.lam)
-    first, size = reach.min(1, keepdims=True), largest(step / model.scale)
-
-    def attempt(last: _Length) -> _Length:
-        length = last.length
-        new = model.moved(place, xp.where(reach <= length, stop, place.x + length * step))
-        new = _proximal_step(model, new, size > 0) if traits.known_by_prox else new
-        # An elastic net is sure to fall up to the first kink. A tiny change is all rounding.
-        doubtful = length > first if traits.elastic else length * size > problem.eps**0.5
-        again = chosen_lazily(doubtful, lambda: model.rise(place, new) > 0, doubtful)
-        shorter = xp.minimum(length * _BACKTRACK, _FURTHEST * first)
-        shorter = xp.maximum(shorter, xp.where(length > first, first, 0))
-        return _Length(again, xp.where(again, shorter, length), new)
-
-    start = _Length(again=size > 0, length=1 + 0 * model.noise, place=place)
-    end = _backtracked(model, attempt, start, bounded=traits.elastic)
-    return end.place, first <= end.length
-
-
-def _system(problem: ScaledProblem, place: _Place, free: Array, noise: Array) -> NewtonSystem:
-    rhs = -problem.penalty.violation(*place, problem.lam) * free
-    each = problem.effects(namespace(rhs, noise).broadcast_to(noise, rhs.shape))
-    return NewtonSystem(*place, free=free, rhs=rhs, noise=each)
-
-
-def _one_round(model: _Model, last: _Round) -> _Round:
-    xp, (problem, hessian, noise, scale) = namespace(*last.place), model
-    penalty, place = problem.penalty, last.place
-    if penalty.traits.kinked:
-        place = _proximal_step(model, place, last.going & last.proximal)
-    free = penalty.active(place.x, problem.lam) & problem.live & last.going
-    system = _system(problem, place, free, noise)
-    step = hessian.solve(problem, system)
-    end, blocked = _projected_search(model, place, step.direction)
-
-    inside, outside = model.violations(end)
-    settled = ~blocked & ~(outside > xp.maximum(2 * inside, noise))
-    if not penalty.traits.elastic:
-        before = largest(problem.per_effect(system.rhs))
-        settled &= ~(inside > xp.maximum(_FORCING * before, noise))
-    size = largest((absolute(place.x - last.place.x) + absolute(step.direction)) / scale)
-    done = settled | (~last.blocked & ~(size > _MARGIN * problem.goal)) | xp.isnan(step.floor)
-    return _Round(
-        place=end,
-        going=last.going & ~done,
-        proximal=~blocked,
-        blocked=blocked,
-        floor=xp.where(last.going, step.floor, last.floor),
-        singular=xp.where(last.going, step.singular, last.singular),
-        number=last.number + last.going,
-    )
-
-
-def _round_of_those_going(model: _Model, last: _Round) -> _Round:
-    """The host leaves the others out, once they are most of the batch."""
-    if namespace(last.going) is not np or not model.hessian.cheap or 2 * last.going.mean() > 1:
-        return _one_round(model, last)
-    rows, (problem, hessian, noise, scale) = np.flatnonzero(last.going), model
-    part = _Model(
-        problem.select(rows), cast(Matrices, hessian).select(rows), noise[rows], scale[rows]
-    )
-
-    def placed(whole: np.ndarray, new: np.ndarray) -> np.ndarray:
-        whole = whole.copy()
-        whole[rows] = new
-        return whole
-
-    return jax.tree.map(placed, last, _one_round(part, jax.tree.map(lambda a: a[rows], last)))
-
-
-def _noise(problem: ScaledProblem, theta: Array, level: Array | float) -> Array:
-    """float64's rounding in a gradient. float32's must show as a residual, and not be hidden."""
-    size = problem.unit + absolute(problem.effects(theta)).sum(1, keepdims=True)
-    return 4 * float(np.finfo(float).eps) * level**0.5 * size
+    iterate: Iterate
+    going: Array  # whether the fit needs another round
+    needs_proximal_step: Array  # whether that round starts with one
+    blocked: Array  # whether a kink or bound cut this round's Newton step short
+    floor: Array  # from the fit's last Newton system; see `Step`
+    singular: Array  # likewise
+    rounds: Array  # how many the fit has taken
 
 
 def newton_step(
     problem: ScaledProblem, hessian: Hessian, point: Point, running: Array, steps: Array
 ) -> Step:
-    """For the fits that are `running`, which have taken so many steps."""
-    noise = _noise(problem, point.theta, level=hessian.diagonal.mean(1, keepdims=True))
-    if not problem.penalty.traits.ridge:
-        return _by_rounds(problem, cast(Multiplying, hessian), point, running, steps, noise)
-    place = _Place(point.theta, point.gradient)
-    return hessian.solve(problem, _system(problem, place, problem.live & running, noise))
+    """Return the proximal Newton step from `point`, for the fits that are `running`.
+
+    `steps` counts the Newton steps that each fit has taken so far.
+    """
+    mean_curvature = hessian.diagonal.mean(1, keepdims=True)
+    noise = _gradient_noise(problem, point.theta, mean_curvature)
+
+    if problem.penalty.traits.ridge:
+        start = Iterate(point.theta, point.gradient)
+        system = _newton_system(problem, start, problem.live & running, noise)
+        return hessian.solve(problem, system)
+
+    hessian = cast(MultiplyingHessian, hessian)
+    return _active_set_step(problem, hessian, point, running, steps, noise)
 
 
-def _by_rounds(
+def _gradient_noise(problem: ScaledProblem, theta: Array, mean_curvature: Array) -> Array:
+    """Estimate the rounding error in each fit's gradient, below which a violation is ignored.
+
+    It uses float64's eps in any precision. The larger errors of float32 must not be ignored,
+    because they have to show in the residual.
+    """
+    eta_size = problem.unit + absolute(problem.effects(theta)).sum(1, keepdims=True)
+    float64_eps = float(np.finfo(float).eps)
+    return _GRADIENT_ROUNDING_ERRORS * float64_eps * mean_curvature**0.5 * eta_size
+
+
+def _newton_system(problem: ScaledProblem, at: Iterate, free: Array, noise: Array) -> NewtonSystem:
+    """Return the Newton system on the `free` entries. Its right side is minus the gradient of J."""
+    rhs = -problem.penalty.violation(at.x, at.gradient, problem.lam) * free
+    noise = namespace(rhs, noise).broadcast_to(noise, rhs.shape)
+    return NewtonSystem(at.x, at.gradient, free=free, rhs=rhs, noise=problem.effects(noise))
+
+
+def _active_set_step(
     problem: ScaledProblem,
-    hessian: Multiplying,
+    hessian: MultiplyingHessian,
     point: Point,
     running: Array,
     steps: Array,
     noise: Array,
 ) -> Step:
-    (theta, _, gradient, damping, _), traits = point, problem.penalty.traits
-    # After a rejected step, the model's minimum may lie beyond a hill in the penalty.
-    penalty, slope = problem.penalty.convexified(
-        theta, problem.lam, damping.max() > LEAST_DAMPING / 2
+    """Minimize the model by rounds, starting from `point`."""
+    theta = point.theta
+    xp = namespace(theta)
+    traits = problem.penalty.traits
+
+    # If the penalty is not convex, the model's minimum may lie beyond a hill, and no shorter step
+    # towards it would lower J. So after a rejection a convex upper bound stands in for the penalty.
+    recently_rejected = point.damping.max() > DAMPING_AFTER_REJECTION / 2
+    penalty, extra_gradient = problem.penalty.convexified(theta, problem.lam, recently_rejected)
+    model = QuadraticModel(
+        problem=replace(problem, penalty=penalty),
+        hessian=hessian,
+        noise=noise,
+        error_scale=problem.error_scale(theta),
     )
-    model = _Model(replace(problem, penalty=penalty), hessian, noise, problem.error_scale(theta))
-    start = _Place(theta, gradient + slope)
-    entering = (model.violations(start)[1] > noise) | traits.known_by_prox
 
-    def going(last: _Round) -> Array:
-        going = last.going & (last.number < _LEAST_ROUNDS + _ROUNDS_AN_ENTRY * problem.size)
-        # Where curvature has faded, the model may fall without end. The line search would cut that.
-        going &= largest(last.place.x - theta) <= longest_step(problem, theta)
-        if hessian.cheap:
-            return going
-        # Rounds that read the rows are few, until the model is worth solving.
-        near = largest((last.place.x - theta) / model.scale) <= problem.goal
-        return going & (near | (last.number < 2 + steps // 3))
-
-    never = running & False
+    start = Iterate(theta, point.gradient + extra_gradient)
+    _, inactive_violation = model.kkt_violations(start)
+    all_false = running & False
     first = _Round(
-        start, running, entering, blocked=never, floor=0 * noise, singular=never, number=0 * steps
+        iterate=start,
+        going=running,
+        needs_proximal_step=(inactive_violation > noise) | traits.known_by_prox,
+        blocked=all_false,
+        floor=0 * noise,
+        singular=all_false,
+        rounds=0 * steps,
     )
-    end = repeat(going, lambda last: _round_of_those_going(model, last), first)
-    floor, step = namespace(theta).where(end.going, 1, end.floor), end.place.x - theta
-    return Step(
-        step if hessian.cheap else problem.centring()(step),
-        floor=floor,
-        singular=end.singular & (not traits.kinked),
+    end = repeat(
+        lambda last: _may_continue(model, last, theta, steps),
+        lambda last: _round_of_unfinished_fits(model, last),
+        first,
     )
+
+    # An unfinished step says nothing of the error. A floor of 1 keeps its fit from converging.
+    floor = xp.where(end.going, 1, end.floor)
+    step = end.iterate.x - theta
+    if not hessian.is_matrix:
+        # A matrix is `pinned` against a common shift of the classes, but products are not.
+        step = problem.centring()(step)
+
+    # Kinks and bounds can make the optimum unique although a Newton system is singular.
+    return Step(step, floor=floor, singular=end.singular & (not traits.kinked))
+
+
+def _may_continue(model: QuadraticModel, last: _Round, theta: Array, steps: Array) -> Array:
+    """Mark the unfinished fits that are allowed another round."""
+    problem = model.problem
+    x = last.iterate.x
+    max_rounds = _BASE_ROUNDS + _ROUNDS_PER_ENTRY * problem.size
+    going = last.going & (last.rounds < max_rounds)
+
+    # Where the curvature has vanished the model may fall without end. The line search would cut
+    # such a step short in any case.
+    going &= largest(x - theta) <= step_bound(problem, theta)
+    if model.hessian.is_matrix:
+        return going
+
+    # A step within the tolerance may be the fit's last, so it is worth finishing at any cost.
+    may_converge = largest((x - theta) / model.error_scale) <= problem.goal
+    budget = _INITIAL_COSTLY_ROUNDS + steps // _STEPS_PER_EXTRA_ROUND
+    return going & (may_converge | (last.rounds < budget))
+
+
+def _round_of_unfinished_fits(model: QuadraticModel, last: _Round) -> _Round:
+    """Take one round. The host leaves out the finished fits, once they are half of the batch."""
+    can_select = namespace(last.going) is np and model.hessian.is_matrix
+    if not can_select or 2 * last.going.mean() > 1:
+        return _one_round(model, last)
+
+    fits = np.flatnonzero(last.going)
+    smaller_model = QuadraticModel(
+        problem=model.problem.select(fits),
+        hessian=cast(Matrices, model.hessian).select(fits),
+        noise=model.noise[fits],
+        error_scale=model.error_scale[fits],
+    )
+    smaller_round = _one_round(smaller_model, jax.tree.map(lambda array: array[fits], last))
+
+    def merge(whole: np.ndarray, part: np.ndarray) -> np.ndarray:
+        whole = whole.copy()
+        whole[fits] = part
+        return whole
+
+    return jax.tree.map(merge, last, smaller_round)
+
+
+def _one_round(model: QuadraticModel, last: _Round) -> _Round:
+    """Take a proximal step, solve a Newton system, and search along its solution."""
+    xp = namespace(*last.iterate)
+    problem = model.problem
+    penalty = problem.penalty
+
+    start = last.iterate
+    if penalty.traits.kinked:
+        start = proximal_step(model, start, last.going & last.needs_proximal_step)
+
+    free = penalty.active(start.x, problem.lam) & problem.live & last.going
+    system = _newton_system(problem, start, free, model.noise)
+    step = model.hessian.solve(problem, system)
+
+    end, blocked = projected_search(model, start, step.direction)
+
+    # A round that follows a blocked one may lack its proximal step, so a small move proves nothing.
+    move = absolute(start.x - last.iterate.x) + absolute(step.direction)
+    still_moving = largest(move / model.error_scale) > _NEGLIGIBLE_MOVE * problem.goal
+    at_rest = ~last.blocked & ~still_moving
+    hessian_failed = xp.isnan(step.floor)
+    done = _is_solved(model, system, end, blocked) | at_rest | hessian_failed
+
+    return _Round(
+        iterate=end,
+        going=last.going & ~done,
+        # Nothing may enter until a Newton step has gone through unblocked. Otherwise the same
+        # coefficient could enter and leave in every round.
+        needs_proximal_step=~blocked,
+        blocked=blocked,
+        floor=xp.where(last.going, step.floor, last.floor),
+        singular=xp.where(last.going, step.singular, last.singular),
+        rounds=last.rounds + last.going,
+    )
+
+
+def _is_solved(model: QuadraticModel, system: NewtonSystem, end: Iterate, blocked: Array) -> Array:
+    """Mark the fits whose round, which solved `system` and ended at `end`, met the KKT conditions.
+
+    The tests ask what is too large and negate that, so that a NaN ends the rounds too.
+    """
+    xp = namespace(*end)
+    problem = model.problem
+    active_violation, inactive_violation = model.kkt_violations(end)
+
+    allowed = xp.maximum(_INACTIVE_VIOLATION_RATIO * active_violation, model.noise)
+    wants_to_enter = inactive_violation > allowed
+    solved = ~blocked & ~wants_to_enter
+
+    # An elastic net is quadratic between its kinks, so there an unblocked Newton step is enough.
+    if not problem.penalty.traits.elastic:
+        violation_before = largest(problem.gradient_in_effects(system.rhs))
+        fell_too_little = active_violation > xp.maximum(_FORCING * violation_before, model.noise)
+        solved &= ~fell_too_little
+    return solved

@@ -1,35 +1,58 @@
-"""Under a penalty that selects, only a working set of coefficients is fitted. The rest are checked.
+"""Working sets: fit only the coefficients that are likely to be nonzero, and check the rest.
 
-The set holds the support and the coefficients nearest to entering it, as in Tibshirani and others,
-"Strong rules for discarding predictors in lasso-type problems" (2012).
+Under a penalty that selects, such as the lasso, most coefficients stay at 0. A coefficient is
+rightly at 0 while lam is at least its *critical lam*, which for the lasso is |gradient_j| / l1_j.
+This is its Karush-Kuhn-Tucker (KKT) condition.
+
+So a driver fits a working set, which holds the support and the coefficients with the largest
+critical lams, as in Tibshirani and others, "Strong rules for discarding predictors in lasso-type
+problems" (2012). It then checks the condition for all the others, and fits again if any fails.
+The drivers (`paths/driver.py`, `solvers/driver.py`) own that loop. This module has its tests.
 """
 
 from jaxreg.linalg.arrays import Array, any_in_row, largest, ratio
 from jaxreg.linalg.segments import scattered
 from jaxreg.newton.problem import ScaledProblem
 
-_TIE = 1e-10, 1e-3  # the least and the most by which a gradient may pass lam, as a share of it
+# A critical lam may exceed lam by this multiple of the error that is left inside the working set.
+_ERROR_MULTIPLE = 2
+
+# That allowance, as a fraction of lam, lies between these. The lower limit covers rounding. The
+# upper one keeps an inaccurate fit from excusing a true violation.
+_MIN_ALLOWANCE = 1e-10
+_MAX_ALLOWANCE = 1e-3
 
 
 def needed(problem: ScaledProblem, theta: Array) -> Array:
-    """The coefficients that any set must hold: those in use, and those with no kink."""
-    return ((theta != 0).any(0) | (problem.penalty.kink == 0)) & problem.live[0]
+    """Mark the entries that any working set must hold: those nonzero in some fit, or unkinked."""
+    in_support = (theta != 0).any(0)
+    has_no_kink = problem.penalty.kink == 0
+    return (in_support | has_no_kink) & problem.live[0]
 
 
 def critical_lams(problem: ScaledProblem, theta: Array) -> tuple[Array, Array]:
-    """The lam at which each coefficient would enter each fit, and the gradient that says so."""
+    """Return the lam below which each coefficient would enter each fit, and the loss's gradient."""
     gradient = problem.loss.evaluate(theta).gradient
     return problem.penalty.critical_lams(theta, gradient), gradient
 
 
 def check(problem: ScaledProblem, theta: Array, chosen: Array) -> tuple[Array, Array]:
-    """Which fits have missed a coefficient that was not chosen, and all the critical lams.
+    """Return a mask of the fits whose working set lacks a coefficient, and all the critical lams.
 
-    One outside may be as far from its condition as those inside are. Text has thousands of columns
-    that tie with the support, and differ from it by that error alone.
+    `chosen` holds the indices of the working set. theta has all the entries.
+
+    A coefficient outside the set may miss its condition by as much as those inside do. Text data
+    has thousands of columns that tie with the support, and that differ from it by this error alone.
     """
-    (critical, gradient), own = critical_lams(problem, theta), problem.penalty.take(chosen)
-    violation = own.violation(theta[:, chosen], gradient[:, chosen], problem.lam)
-    slack = ratio(2 * largest(ratio(violation, own.kink)), problem.lam).clip(*_TIE)
-    outside = ~scattered(chosen >= 0, chosen, problem.size)
-    return any_in_row(outside & (critical > problem.lam * (1 + slack))), critical
+    critical, gradient = critical_lams(problem, theta)
+
+    penalty_inside = problem.penalty.take(chosen)
+    violation = penalty_inside.violation(theta[:, chosen], gradient[:, chosen], problem.lam)
+    error_in_lam = largest(ratio(violation, penalty_inside.kink))
+    allowance = ratio(_ERROR_MULTIPLE * error_in_lam, problem.lam)
+    allowance = allowance.clip(_MIN_ALLOWANCE, _MAX_ALLOWANCE)
+
+    all_true = chosen >= 0
+    outside = ~scattered(all_true, chosen, problem.size)
+    would_enter = critical > problem.lam * (1 + allowance)
+    return any_in_row(outside & would_enter), critical

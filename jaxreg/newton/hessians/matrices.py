@@ -1,6 +1,11 @@
-"""The Hessian as a matrix, which each fit factors on its own free entries."""
+"""The Hessian as a dense matrix, which each fit factors on its own free entries.
 
-from collections.abc import Callable
+The free entries change from one round of `newton/subproblem.py` to the next, so each solve has a
+new factorization. The numerical work is in `jittered_cholesky.py`. This module adds the penalty's
+Hessian, and arranges the work so that it is quick and its memory is bounded: it decides how many
+fits are factored at once, and leaves out the entries that no fit needs.
+"""
+
 from functools import partial
 from typing import NamedTuple
 
@@ -8,201 +13,223 @@ import jax
 import numpy as np
 
 from jaxreg.linalg import dense
-from jaxreg.linalg.arrays import Array, any_in_row, epsilon, largest, namespace, ratio
+from jaxreg.linalg.arrays import Array, Operator, namespace
 from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.cholesky import Factors
-from jaxreg.linalg.loops import repeat, when, zeros_like_result
+from jaxreg.linalg.loops import when, zeros_like_result
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import on_cpu, room_for
 from jaxreg.linalg.segments import scattered
 from jaxreg.linalg.shared_cholesky import SharedFactors
-from jaxreg.newton.hessians.protocol import NewtonSystem, Step, above_zero
+from jaxreg.newton.hessians import jittered_cholesky
+from jaxreg.newton.hessians.protocol import NewtonSystem, Step, positive_diagonal
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
-_IN_CACHE = 2**17  # numbers, in the systems that the host factors at once
-_SHARING_ROOM = 2**23  # and in those that share a part of their factor (64 MB)
-_WORTH_SHARING = 48  # common entries; a smaller matrix is factored in less time than Python takes
+# The host factors systems of this many numbers in all at once (1 MB), so that they stay in cache.
+_NUMBERS_IN_CACHE = 2**17
+
+# Systems that share part of their factor gain from larger groups, so they may have 64 MB.
+_NUMBERS_WHEN_SHARING = 2**23
+
+# Fits share part of a factor only if they have this many free entries in common. A smaller matrix
+# is factored in less time than Python takes to arrange the sharing.
+_MIN_COMMON_ENTRIES = 48
+
 # A compiled CPU program factors a stack one matrix at a time in any case. Past this size it is
 # quicker not to build the stack, and to skip the fits that are done.
-_FACTORED_ALONE = 64
+_MAX_STACKED_SIZE = 64
+
 # Past this size it also compiles the factorization of half the entries, for supports that fit in
 # that. It takes an eighth of the work, and a lasso sweep gains 2.9x on ames and 1.8x on digits.
-_HALVED = 200
-_TRIES, _MORE_JITTER = 4, 100  # for a factorization that rounding has spoiled
-# A flat direction gathers the jitter of all its columns in the pivot of the last. If that column
-# has a small part in it, as a rare level does, the pivot can pass for a true one. So a pivot
-# that is this many times below its diagonal is tested.
-_DOUBTFUL_GROWTH = 1e8
-_GATHERED = 10  # a flat direction's pivot seldom gathers the jitter of more columns than this
+_MAX_UNHALVED_SIZE = 200
 
+# A compiled solve is given room for this many matrices for each fit.
+_MATRICES_PER_FIT = 3
 
-class _Attempt(NamedTuple):
-    step: Step
-    again: Array
-    failures: Array  # of the factorization, so far
-    compared: Array  # whether the jitter is raised, to see which pivots grow with it
-    pivots: Array  # before it was raised
+# The LU solve has no retries, so its jitter is this power of eps, which is well above rounding. It
+# multiplies the diagonal, or the second constant if that is larger. The values are tuning choices.
+_LU_JITTER_POWER = 0.75
+_LU_LEAST_DIAGONAL = 1e-3
 
 
 class Matrices(NamedTuple):
-    """One for each fit, or one for them all."""
+    """The loss's Hessians as matrices: one for each fit, or one for all the fits."""
 
-    stack: Array
-    diagonal: Array
+    stack: Array  # (fits or 1, entries, entries)
+    diagonal: Array  # (fits or 1, entries), raised to be positive
 
     @classmethod
     def of(cls, problem: ScaledProblem, point: Point) -> "Matrices":
+        """Take the Hessians that were evaluated at `point`."""
         assert point.hessians is not None
         stack = problem.pinned(point.hessians)
-        return cls(stack, diagonal=above_zero(problem, dense.diagonal_of(stack)))
+        return cls(stack, diagonal=positive_diagonal(problem, dense.diagonal_of(stack)))
 
     @property
-    def cheap(self) -> bool:
+    def is_matrix(self) -> bool:
         return True
 
     def times(self, v: Array) -> Array:
+        """Return H v for each fit's row of v."""
         if len(self.stack) == 1:
             return matmul(v, self.stack[0])
         return matmul(self.stack, v[..., None])[..., 0]
 
     def select(self, fits: Array) -> "Matrices":
-        return self if len(self.stack) == 1 else Matrices(self.stack[fits], self.diagonal[fits])
+        """Return the Hessians of the fits with these indices."""
+        if len(self.stack) == 1:
+            return self
+        return Matrices(self.stack[fits], self.diagonal[fits])
 
     def solve(self, problem: ScaledProblem, system: NewtonSystem) -> Step:
-        """A few fits at a time. Those that have nothing to solve are left out where they can be."""
+        """Solve each fit's system, in groups of fits that are small enough to factor together."""
+        if namespace(*system) is np:
+            return self._solve_on_host(problem, system)
+        return self._solve_compiled(problem, system)
+
+    def _solve_on_host(self, problem: ScaledProblem, system: NewtonSystem) -> Step:
+        """Loop over the groups in Python, and leave out the fits that have no free entry."""
         fits, size = system.rhs.shape
-
-        def some(rows: Array) -> Step:
-            lam = problem.lam if len(problem.lam) == 1 else problem.lam[rows]
-            return self.select(rows)._solve(
-                problem, lam, NewtonSystem._make(part[rows] for part in system)
-            )
-
-        def if_pending(row: Array) -> Step:
-            compute = partial(some, row[None])
-            return when(system.free[row], compute, zeros_like_result(compute))
-
-        if namespace(*system) is not np:
-            alone = on_cpu() and size > _FACTORED_ALONE
-            width = 1 if alone else room_for(3 * size**2, system.rhs.dtype)
-            if fits <= width:
-                return self._solve(problem, problem.lam, system)
-            found = map_in_chunks(if_pending, jax.numpy.arange(fits), width)
-            return Step._make(part[:, 0] for part in found)
         pending = np.flatnonzero(system.free.any(1))
-        own = self._own_entries(problem, system.free[pending])
-        width = max(_IN_CACHE // size**2, 1) if own is None else _SHARING_ROOM // own**2 + 1
-        if own is None and fits <= width:
-            return self._solve(problem, problem.lam, system)
-        step = Step(np.zeros((fits, size)), np.zeros((fits, 1)), np.zeros((fits, 1), bool))
-        for start in range(0, len(pending), width):
-            for whole, part in zip(step, some(rows := pending[start : start + width]), strict=True):
-                whole[rows] = part
+
+        unshared = self._count_unshared_entries(problem, system.free[pending])
+        if unshared is None:
+            group_size = max(_NUMBERS_IN_CACHE // size**2, 1)
+            if fits <= group_size:
+                return self._solve_together(problem, problem.lam, system)
+        else:
+            group_size = _NUMBERS_WHEN_SHARING // unshared**2 + 1
+
+        step = Step(
+            direction=np.zeros((fits, size)),
+            floor=np.zeros((fits, 1)),
+            singular=np.zeros((fits, 1), bool),
+        )
+        for start in range(0, len(pending), group_size):
+            group = pending[start : start + group_size]
+            group_step = self._solve_group(problem, system, group)
+            for whole, part in zip(step, group_step, strict=True):
+                whole[group] = part
         return step
 
-    def _own_entries(self, problem: ScaledProblem, free: Array) -> int | None:
-        """How many entries each fit must factor for itself, if the fits can share the others.
+    def _solve_compiled(self, problem: ScaledProblem, system: NewtonSystem) -> Step:
+        """Loop over the groups in JAX, and skip each group in which no fit has a free entry."""
+        fits, size = system.rhs.shape
+        if on_cpu() and size > _MAX_STACKED_SIZE:
+            group_size = 1
+        else:
+            group_size = room_for(_MATRICES_PER_FIT * size**2, system.rhs.dtype)
+        if fits <= group_size:
+            return self._solve_together(problem, problem.lam, system)
 
-        They can where they have one Hessian, and the penalty adds no curvature to it.
+        def solve_if_pending(fit: Array) -> Step:
+            solve_fit = partial(self._solve_group, problem, system, fit[None])
+            return when(system.free[fit], solve_fit, zeros_like_result(solve_fit))
+
+        steps = map_in_chunks(solve_if_pending, jax.numpy.arange(fits), group_size)
+        return Step._make(part[:, 0] for part in steps)
+
+    def _solve_group(self, problem: ScaledProblem, system: NewtonSystem, fits: Array) -> Step:
+        """Solve the systems of the fits with these indices."""
+        lam = problem.lam if len(problem.lam) == 1 else problem.lam[fits]
+        group_system = NewtonSystem._make(part[fits] for part in system)
+        return self.select(fits)._solve_together(problem, lam, group_system)
+
+    def _solve_together(self, problem: ScaledProblem, lam: Array, system: NewtonSystem) -> Step:
+        """Add the penalty's Hessian at `lam`, and solve all of these systems at once."""
+        curvature = problem.penalty.curvature(system.theta, system.gradient, lam)
+        if curvature.jacobians is not None:
+            return self._solve_by_lu(problem, curvature.jacobians, system)
+
+        stack = self.stack
+        penalty_diagonal = curvature.diagonal
+        if curvature.matrices is not None:
+            penalty_matrices = curvature.matrices()
+            penalty_diagonal = dense.diagonal_of(penalty_matrices)
+            stack = stack + penalty_matrices
+
+        if self._count_unshared_entries(problem, system.free):
+            return jittered_cholesky.solve(
+                problem, SharedFactors.of, stack, self.diagonal, penalty_diagonal, system
+            )
+        return _solve_on_used_entries(problem, stack, self.diagonal, penalty_diagonal, system)
+
+    def _solve_by_lu(
+        self, problem: ScaledProblem, jacobians_of: Operator, system: NewtonSystem
+    ) -> Step:
+        """Solve for a penalty that is known only by its prox.
+
+        Such a penalty has no Hessian to add. Newton's method is applied to its optimality
+        conditions instead, and their Jacobian is not symmetric.
+        """
+        xp = namespace(*system)
+        jitter = problem.eps**_LU_JITTER_POWER * self.diagonal.clip(_LU_LEAST_DIAGONAL)
+        jacobians = jacobians_of(dense.masked(self.stack, system.free, self.diagonal + jitter))
+        zero = xp.zeros_like(system.rhs[:, :1])
+        return Step(dense.solve(jacobians, system.rhs), floor=zero, singular=zero > 0)
+
+    def _count_unshared_entries(self, problem: ScaledProblem, free: Array) -> int | None:
+        """Count the entries that are free in some fits but not all, or return None not to share.
+
+        Neighbouring lams of a lasso have most of their support in common, and the host can factor
+        that part once. This needs one Hessian for all the fits, to which the penalty adds nothing.
         """
         penalty = problem.penalty
         if namespace(free) is not np or len(self.stack) > 1 or len(free) < 2:
             return None
         if not penalty.traits.elastic or penalty.l2.any():
             return None
+
         common = int(free.all(0).sum())
-        own = int(free.any(0).sum()) - common
-        return own if common >= _WORTH_SHARING and own else None
-
-    def _solve(self, problem: ScaledProblem, lam: Array, system: NewtonSystem) -> Step:
-        xp, free = namespace(*system), system.free
-        curvature = problem.penalty.curvature(system.theta, system.gradient, lam)
-        if curvature.jacobians is not None:
-            raised = self.diagonal + problem.eps**0.75 * self.diagonal.clip(1e-3)
-            jacobians = curvature.jacobians(dense.masked(self.stack, free, raised))
-            zero = xp.zeros_like(system.rhs[:, :1])
-            return Step(dense.solve(jacobians, system.rhs), floor=zero, singular=zero > 0)
-        stack, bend = self.stack, curvature.diagonal
-        if curvature.matrices is not None:
-            bend = dense.diagonal_of(matrices := curvature.matrices())
-            stack = stack + matrices
-        if self._own_entries(problem, free):
-            return _by_cholesky(problem, SharedFactors.of, stack, self.diagonal, bend, system)
-
-        def among(entries: Array | None) -> Step:
-            """By factors of these entries alone, which hold the free ones. None is all."""
-            if entries is None:
-                return _by_cholesky(problem, Factors.of, stack, self.diagonal, bend, system)
-            part = NewtonSystem._make(whole[:, entries] for whole in system)
-            matrices = stack.take(entries, 1).take(entries, 2)
-            diagonals = self.diagonal[:, entries], bend[:, entries]
-            step = _by_cholesky(problem, Factors.of, matrices, *diagonals, part)
-            return step._replace(direction=scattered(step.direction, entries, problem.size))
-
-        used = free.any(0)
-        if xp is np:
-            return among(np.flatnonzero(used) if 0 < used.sum() < problem.size else None)
-        if not (on_cpu() and problem.penalty.traits.selects and problem.size > _HALVED):
-            return among(None)
-        half = problem.size // 2
-        few = used.sum() <= half
-        in_half = partial(among, xp.argsort(~used)[:half])
-        step = when(few, in_half, zeros_like_result(in_half))
-        return when(~few, partial(among, None), step)
+        unshared = int(free.any(0).sum()) - common
+        if common < _MIN_COMMON_ENTRIES or unshared == 0:
+            return None
+        return unshared
 
 
-def _shortfall(factors: Factors | SharedFactors, jitter: Array, ridge: Array) -> Array:
-    """By how many times a step falls short where the jitter outweighs an L2 term, and else 0."""
-    xp = namespace(jitter, ridge)
-    curvature = xp.maximum(ridge, factors.pivots - _GATHERED * jitter)
-    return largest(ratio(jitter, curvature * ((ridge > 0) & (curvature < jitter))))
-
-
-def _by_cholesky(
+def _solve_on_used_entries(
     problem: ScaledProblem,
-    factor: Callable[[Array, Array, Array, Array], Factors | SharedFactors],
     stack: Array,
-    diagonal: Array,
-    bend: Array,
+    loss_diagonal: Array,
+    penalty_diagonal: Array,
     system: NewtonSystem,
 ) -> Step:
-    """`diagonal` is the loss's, and `bend` the penalty's."""
-    xp, (theta, _, free, rhs, noise) = namespace(*system), system
-    traits = problem.penalty.traits
-    least_jitter = 20 * problem.eps + 2 * free.shape[1] * epsilon(rhs)
+    """Solve by Cholesky, leaving out entries that are free in no fit where that is possible."""
+    xp = namespace(*system)
+    used = system.free.any(0)
 
-    def attempt(last: _Attempt) -> _Attempt:
-        # Where the model curves down, the next try takes the penalty to be linear.
-        total = diagonal + xp.where(last.failures > 0, bend.clip(0), bend)
-        raises = (last.failures - (not traits.convex)).clip(0) + last.compared
-        jitter = least_jitter * _MORE_JITTER**raises
-        factors = factor(stack, total, free, jitter)
-        # A pivot that has grown with the jitter was little else.
-        grown = last.compared & (factors.pivots > 2 * last.pivots)
-        factors = factors._replace(flat=factors.flat | grown)
-        growth = xp.where(free & ~factors.flat, diagonal / factors.pivots, 0).max(1, keepdims=True)
-        flat = any_in_row(factors.flat & free)
-        doubtful = (growth > _DOUBTFUL_GROWTH) & ~last.compared
-        # A ridge gives up there. Its whitened Hessian can tell a small eigenvalue from 0.
-        floor = xp.where((flat | doubtful) & traits.ridge, np.nan, problem.eps * growth)
-        direction = factors.solve(rhs, 10 * noise)
-        if traits.elastic and not traits.ridge and (xp is not np or bend.any()):
-            size = ratio(largest(direction), largest(theta) + problem.eps**0.25 * problem.unit)
-            # The gradient's rounding alone makes steps of this size, though one may miss it.
-            size = xp.maximum(size, problem.eps / (jitter * problem.rows**0.5))
-            floor = xp.maximum(floor, size * _shortfall(factors, jitter * total, bend * free))
-        doubtful &= not traits.ridge
-        failed = xp.isnan(growth)
-        return _Attempt(
-            step=Step(direction=direction, floor=floor, singular=flat),
-            again=(failed & (last.failures + 1 < _TRIES)) | doubtful,
-            failures=last.failures + failed,
-            compared=last.compared | doubtful,
-            pivots=xp.where(last.compared, last.pivots, factors.pivots),
+    def solve_on_all() -> Step:
+        return jittered_cholesky.solve(
+            problem, Factors.of, stack, loss_diagonal, penalty_diagonal, system
         )
 
-    zero = xp.zeros_like(rhs[:, :1])
-    no_step = Step(direction=xp.zeros_like(rhs), floor=zero, singular=zero > 0)
-    start = _Attempt(no_step, zero == 0, failures=zero, compared=zero > 0, pivots=no_step.direction)
-    return repeat(lambda last: last.again, attempt, start).step
+    def solve_on(entries: Array) -> Step:
+        step = jittered_cholesky.solve(
+            problem,
+            Factors.of,
+            matrices=stack.take(entries, 1).take(entries, 2),
+            loss_diagonal=loss_diagonal[:, entries],
+            penalty_diagonal=penalty_diagonal[:, entries],
+            system=NewtonSystem._make(whole[:, entries] for whole in system),
+        )
+        return step._replace(direction=scattered(step.direction, entries, problem.size))
+
+    if xp is np:
+        if 0 < used.sum() < problem.size:
+            return solve_on(np.flatnonzero(used))
+        return solve_on_all()
+
+    # A compiled program has fixed shapes, so it can only choose among sizes that it has prepared.
+    worth_halving = (
+        on_cpu() and problem.penalty.traits.selects and problem.size > _MAX_UNHALVED_SIZE
+    )
+    if not worth_halving:
+        return solve_on_all()
+
+    half = problem.size // 2
+    fits_in_half = used.sum() <= half
+    used_first = xp.argsort(~used)
+    solve_on_half = partial(solve_on, used_first[:half])
+    step = when(fits_in_half, solve_on_half, zeros_like_result(solve_on_half))
+    return when(~fits_in_half, solve_on_all, step)
