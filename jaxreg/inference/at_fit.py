@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.linalg.arrays import ratio
 from jaxreg.linalg.dense import eigh
 from jaxreg.linalg.products import matmul
+from jaxreg.newton.at_fit import HessianAtFit, active_mask
 from jaxreg.newton.hessians.whitened import whiten
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
@@ -23,7 +24,7 @@ def inverse_root(matrix: np.ndarray, eps: float) -> np.ndarray:
 
 
 def active_entries(problem: ScaledProblem, theta: np.ndarray, lam: float) -> np.ndarray:
-    return np.flatnonzero(problem.penalty.active(theta, lam) & (problem.inv_scale > 0))
+    return np.flatnonzero(active_mask(problem.at(np.array(lam)), theta[None]))
 
 
 class CurvatureAtFit(NamedTuple):
@@ -44,11 +45,9 @@ class CurvatureAtFit(NamedTuple):
         inner, active = used.searchsorted(entries), problem.restricted(entries).at(np.array(lam))
         hessian = np.asarray(problem.restricted(used).loss.hessian(theta[used]))
         hessian, at = hessian.take(inner, 0).take(inner, 1), theta[None, entries]
-        bend = active.penalty.curvature(at, at, active.lam)
-        added = np.diag(bend.diagonal[0]) if bend.matrices is None else np.array(bend.matrices()[0])
         if elastic := problem.penalty.traits.elastic:
             active = replace(active, penalty=PenaltyTerm(active.penalty.l2))
-        added += active.pinned(hessian) - hessian
+        added = np.asarray(HessianAtFit.of(active, at, hessian).added_to_loss())
         if elastic:
             basis = np.asarray(whiten(active, Point.with_hessian(at, hessian)).basis)
         else:

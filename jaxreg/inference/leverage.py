@@ -9,24 +9,16 @@ import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.inference.at_fit import CurvatureAtFit, active_entries
-from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, namespace
+from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.pencil import Pencil, typical_lam
 from jaxreg.linalg.products import matmul, row_grams
 from jaxreg.newton import derivatives
 from jaxreg.newton.derivatives import Response
 from jaxreg.newton.hessians.whitened import whiten
+from jaxreg.newton.leverage import largest_eigenvalue, leave_out_step, row_curvatures, row_leverages
 from jaxreg.newton.state import Point
-from jaxreg.objective.leverage import largest_eigenvalue
+from jaxreg.objective.leverage import check_size
 from jaxreg.paths.regression import Regression
-from jaxreg.wording import option
-
-
-def check_size(size: int) -> None:
-    if size > SQUARE_LIMIT:
-        raise ValueError(
-            f"{option('cv', 'loo')} would need the leverages of {size:,} coefficients, and the "
-            f"limit is {SQUARE_LIMIT:,}. Use a number of folds."
-        )
 
 
 class RidgeSmoother:
@@ -101,11 +93,9 @@ class OneStep:
         xp, family, z = namespace(rows.y), self.response.family, rows.X.take(self.columns)
         u = xp.stack([z.matvec(basis) for basis in self.bases], axis=1)
         eta = derivatives.predictor(rows, self.response, self.theta)[0]
-        reach = rows.weights[:, None, None] * row_grams(u)
-        eta, y, reach = jax.device_get((eta, self.response.column(rows.y), reach))
-        eye = np.eye(family.n_outputs)
-        leverage = np.asarray(family.hvp(eta[:, None], y[:, None], reach))
-        leverage = leverage * (1 - np.finfo(float).eps ** 0.75)  # 1 would leave no prediction
-        move = reach @ family.gradient(eta, y)[..., None]
-        move = move / (1 - leverage) if len(eye) == 1 else np.linalg.solve(eye - leverage, move)
-        return np.asarray(eta + move[..., 0]), y, np.asarray(largest_eigenvalue(leverage))
+        on_device = eta, self.response.column(rows.y), rows.weights, row_grams(u)
+        eta, y, weights, sensitivities = jax.device_get(on_device)
+        leverages = row_leverages(sensitivities, row_curvatures(family, eta, y, weights))
+        leverages = leverages * (1 - np.finfo(float).eps ** 0.75)  # 1 would leave no prediction
+        step = leave_out_step(sensitivities, leverages, weights[:, None] * family.gradient(eta, y))
+        return np.asarray(eta + step), y, np.asarray(largest_eigenvalue(leverages))

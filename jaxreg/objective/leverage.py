@@ -1,9 +1,10 @@
 """When one Newton step from the full fit can stand for a fit without one row."""
 
-from jaxreg.linalg.arrays import Array, namespace
+from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, namespace
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.penalties.quadratic import QuadraticForm
+from jaxreg.wording import option
 
 # The highest leverage at which one step is trusted. Its errors average out over many rows.
 _TRUSTED_IN_FEW, _TRUSTED, FEW_ROWS = 0.3, 0.9, 200
@@ -22,8 +23,9 @@ def trusted_leverage(rows: Array | int) -> Array:
     return namespace(rows).where(rows <= FEW_ROWS, _TRUSTED_IN_FEW, _TRUSTED)
 
 
-def largest_eigenvalue(leverages: Array) -> Array:
-    """A bound on that of each row's matrix among the classes, from the trace of a power."""
-    xp = namespace(leverages)
-    top = xp.trace(xp.linalg.matrix_power(leverages, 8), axis1=1, axis2=2).clip(0) ** (1 / 8)
-    return xp.nan_to_num(top, nan=1)
+def check_size(size: int) -> None:
+    if size > SQUARE_LIMIT:
+        raise ValueError(
+            f"{option('cv', 'loo')} would need the leverages of {size:,} coefficients, and the "
+            f"limit is {SQUARE_LIMIT:,}. Use a number of folds."
+        )

@@ -22,6 +22,7 @@ from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.pencil import typical_lam
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
+from jaxreg.newton.at_fit import active_mask
 from jaxreg.newton.derivatives import Response, as_columns, predictor
 from jaxreg.newton.problem import ScaledData
 from jaxreg.objective.families import BaseFamily
@@ -113,11 +114,14 @@ def _inputs(scaling: Standardization, problem: Problem) -> tangent.Inputs:
     return tangent.Inputs(block, problem.family, penalty)
 
 
-def _of_target(inputs: tangent.Inputs, family: BaseFamily, target: Array | None) -> tangent.Inputs:
+def rows_of_target(block: Block, family: BaseFamily, target: Array | None) -> Block:
     column = Response(family, target, spread=1.0).column
-    block = inputs.block
-    own = block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
-    return inputs._replace(block=own)
+    return block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
+
+
+def dual_ridge(problem: Problem, inv_scale: Array, lam: Array) -> tuple[Array, Array]:
+    ridge = least_norm(problem.penalty).with_intercept().reweighted(inv_scale).l2
+    return ridge, jnp.where(problem.penalty.penalized.any(), lam, 0)
 
 
 def _above_zero(data: ScaledData, lam: Array) -> Array:
@@ -158,9 +162,12 @@ def _by_conditions(
         own = data.problem(0 if target is None else target).at(jax.lax.stop_gradient(lam))
         theta, forced = (a.reshape(-1, problem.penalty.size + 1) for a in (theta, forced))
         fixed = jax.lax.stop_gradient(theta).reshape(-1, own.size)[:1]
-        active = own.penalty.active(fixed, own.lam) & own.live
+        active = active_mask(own, fixed)
         inverse = inverse_hessians.at_optimum(own, fixed, active, factored)
-        own_inputs, own_dinputs = (_of_target(a, data.family, target) for a in (inputs, dinputs))
+        own_inputs, own_dinputs = (
+            a._replace(block=rows_of_target(a.block, data.family, target))
+            for a in (inputs, dinputs)
+        )
         return tangent.tangent(
             (theta, lam.reshape(()), own_inputs),
             (forced, dlam.reshape(()), own_dinputs),
@@ -186,12 +193,11 @@ def _by_conditions(
 def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Array) -> Array:
     """A wide ridge's optima, as functions of the problem and lam."""
     scaling, block = data.scaling, ScaledRows(fitted_rows(problem), data.scaling).as_block()
-    ridge = least_norm(problem.penalty).with_intercept().reweighted(scaling.inv_scale).l2
-    lam = jnp.where(problem.penalty.penalized.any(), lam, 0) / scaling.weight
+    ridge, lam = dual_ridge(problem, scaling.inv_scale, lam)
+    lam = lam / scaling.weight
 
     def one(target: Array, lam: Array, theta: Array) -> Array:
-        column = Response(problem.family, target, spread=1.0).column
-        own = block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
+        own = rows_of_target(block, problem.family, target)
         theta = theta.reshape(data.classes, -1)
         system = dual.DualSystem.at(own, problem.family, ridge, scaling.inv_scale, lam, theta)
         return system.coefficients(system.root)

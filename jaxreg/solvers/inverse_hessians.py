@@ -13,6 +13,7 @@ from jaxreg.linalg.arrays import Array, Operator, largest, ratio
 from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.products import matmul
+from jaxreg.newton.at_fit import HessianAtFit
 from jaxreg.newton.hessians.whitened import whiten
 from jaxreg.newton.methods import hessian_by_products
 from jaxreg.newton.problem import ScaledProblem
@@ -63,11 +64,9 @@ def _by_whitening(problem: ScaledProblem, theta: Array, active: Array) -> Invers
 
 def _by_cholesky(problem: ScaledProblem, theta: Array, active: Array) -> Inverse:
     """Its jitter picks one solution among dependent columns."""
-    _, gradient, hessians = problem.loss.evaluate(theta, 0 * problem.lam)
+    hessians = problem.loss.evaluate(theta, 0 * problem.lam).hessians
     assert hessians is not None
-    curvature = problem.penalty.curvature(theta, gradient, problem.lam)
-    added = jnp.diag(curvature.diagonal[0]) if curvature.matrices is None else curvature.matrices()
-    system = problem.pinned(hessians) + added
+    system = HessianAtFit.of(problem, theta, hessians).total()
     diagonal = diagonal_of(system)
     factors = Factors.of(system, diagonal, active & (diagonal > 0), problem.eps**0.75)
     return Inverse(jax.vmap(lambda row: factors.solve(row[None])[0]))

@@ -18,15 +18,24 @@ from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.meshes import varying_like
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import room_for
-from jaxreg.newton.derivatives import Response
+from jaxreg.newton.at_fit import HessianAtFit, active_mask
+from jaxreg.newton.leverage import (
+    apply_each,
+    largest_eigenvalue,
+    leave_out_step,
+    multiply_each,
+    row_curvatures,
+    row_leverages,
+    solve_each,
+)
 from jaxreg.newton.problem import ScaledData, ScaledProblem
+from jaxreg.objective import leverage
 from jaxreg.objective.column_scales import with_scaled_penalty
 from jaxreg.objective.families.guarded import defused
-from jaxreg.objective.leverage import is_exact, largest_eigenvalue, trusted_leverage
-from jaxreg.objective.penalties.elastic import least_norm
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Tolerances
 from jaxreg.solvers.dual import DualSystem
+from jaxreg.solvers.implicit import dual_ridge, rows_of_target
 from jaxreg.solvers.scaling import fitted_rows, scaled
 
 _LEAST_COLUMNS = 512  # a penalty that selects has room for so many in use, or for twice the rows
@@ -53,17 +62,13 @@ def _unknowns(problem: Problem) -> int:
 
 
 def check_size(problem: Problem) -> None:
-    if (size := _unknowns(problem)) > SQUARE_LIMIT:
-        raise ValueError(
-            f"cv='loo' would need the leverages of {size:,} coefficients, and the limit is "
-            f"{SQUARE_LIMIT:,}. Use a number of folds."
-        )
+    leverage.check_size(_unknowns(problem))
 
 
 def _gram(u: Array, bend: Array) -> Array:
     """sum_i u_i' D_i u_i, for u of shape (rows, classes, size)."""
     size = u.shape[-1]
-    bent = bend * u if bend.shape[1] == 1 else matmul(bend, u)
+    bent = multiply_each(bend, u)
     return matmul(u.reshape(-1, size).T, bent.reshape(-1, size))
 
 
@@ -74,11 +79,9 @@ def _whitening(matrix: Array, jitter: Array | float) -> Array:
 def _reach(problem: ScaledProblem, theta: Array, active: Array, z: Array, bend: Array) -> Array:
     """Q for each row, from the Hessian of the coefficients that are `active`."""
     (m, classes, _), eps = bend.shape, problem.eps
-    curvature = problem.penalty.curvature(theta, theta, problem.lam)
-    added = jnp.diag(curvature.diagonal[0]) if curvature.matrices is None else curvature.matrices()
     rows = (jnp.eye(classes, dtype=z.dtype)[..., None] * z[:, None, None]).reshape(m, classes, -1)
     rough = jax.lax.stop_gradient(_gram(rows, bend))
-    added = added.reshape(rough.shape) + (problem.pinned(rough) - rough)
+    added = HessianAtFit.of(problem, theta, rough).added_to_loss()
     rough = jnp.where(active & active[:, None], rough + added, 0)
     # Forming the Hessian loses its small eigenvalues. Forming it again in this basis finds them.
     diagonal = dense.diagonal_of(rough)
@@ -95,48 +98,29 @@ def _reach(problem: ScaledProblem, theta: Array, active: Array, z: Array, bend: 
     return (matmul(u, inverse)[:, :, None] * u[:, None]).sum(-1)
 
 
-def _each_solved(matrices: Array, rhs: Array) -> Array:
-    """For the small system of each row."""
-    if rhs.shape[1] == 1:
-        return rhs / matrices[:, 0]
-
-    def times(x: Array) -> Array:
-        return (matrices * x[:, None]).sum(-1)
-
-    fixed = jax.lax.stop_gradient(matrices)
-    return jax.lax.custom_linear_solve(
-        times, rhs, lambda _, b: dense.solve(fixed, b), lambda _, b: dense.solve(fixed.mT, b)
-    )
-
-
 def _one_fit(
     problem: Problem, data: ScaledData, block: Block, target: Array, lam: Array, theta: Array
 ) -> tuple[Array, Array]:
     """The moves (rows, classes), and whether they can be trusted. theta is (classes, n + 1)."""
     family, w, (classes, width) = problem.family, block.weights, theta.shape
-    column, z = Response(family, target, spread=1.0).column, block.X.explicit()
-    block = block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
+    z = block.X.explicit()
+    block = rows_of_target(block, family, target)
     eta = matmul(z, theta.T) + (0 if block.offset is None else block.offset)
-    (eta, y), eye = defused(family, eta, block.y, w), jnp.eye(classes, dtype=z.dtype)
-    # Written so, the curvature of least squares is seen to be the same for all targets.
-    bend = w[:, None, None] * (
-        eye if family.quadratic else family.hvp(eta[:, None], y[:, None], eye)
-    )
+    eta, y = defused(family, eta, block.y, w)
+    bend = row_curvatures(family, eta, y, w)
     fits: Array = jnp.array(True)
     ceiling: Array | float = 1 - _ROUNDING * epsilon(z) / data.tolerances.tol
     if _by_multipliers(problem):
         inv_scale, ceiling = data.scaling.inv_scale, jnp.inf
-        ridge = least_norm(problem.penalty).with_intercept().reweighted(inv_scale).l2
-        lam = jnp.where(problem.penalty.penalized.any(), lam, 0)
+        ridge, lam = dual_ridge(problem, inv_scale, lam)
         alpha, yields, reach = DualSystem.at(
             block, family, ridge, inv_scale, lam, theta
         ).responses()
-        move = (reach * _each_solved(yields, alpha)[:, None]).sum(-1)
+        move = apply_each(reach, solve_each(yields, alpha))
+        leverages = row_leverages(reach, bend)
     else:
         own, theta = data.problem().at(lam), theta.reshape(1, -1)
-        active = own.live[0]
-        if not problem.penalty.traits.ridge:
-            active &= own.penalty.active(theta, own.lam)[0]
+        active = (own.live if problem.penalty.traits.ridge else active_mask(own, theta))[0]
         if (room := _width(problem)) < width:
             in_use = active.reshape(classes, -1).any(0).at[0].set(True)
             columns, fits = jnp.sort(jnp.argsort(~in_use)[:room]), in_use.sum() <= room
@@ -144,12 +128,11 @@ def _one_fit(
             own, z = own.restricted(entries), z[:, columns]
             theta, active = theta[:, entries], active[entries]
         reach = _reach(own, theta, active, z, bend)
-        push = (reach * (w[:, None] * family.gradient(eta, y))[:, None]).sum(-1)
-        move = _each_solved(eye - matmul(reach, bend), push)
-    if not is_exact(family, problem.penalty):
-        ceiling = trusted_leverage(data.rows)
-    leverage = largest_eigenvalue(jax.lax.stop_gradient(matmul(reach, bend)))
-    return move, fits & (leverage <= ceiling).all()
+        leverages = row_leverages(reach, bend)
+        move = leave_out_step(reach, leverages, w[:, None] * family.gradient(eta, y))
+    if not leverage.is_exact(family, problem.penalty):
+        ceiling = leverage.trusted_leverage(data.rows)
+    return move, fits & (largest_eigenvalue(jax.lax.stop_gradient(leverages)) <= ceiling).all()
 
 
 def moves(problem: Problem, lam: Array, theta: Array) -> tuple[Array, Array]:
