@@ -1,7 +1,15 @@
-"""Each row's prediction from a fit without it, by its leverage.
+"""Leave-one-out predictions on the host, from one fit to all the rows.
 
-This is exact for ridge (Golub, Heath and Wahba, 1979), and else one Newton step from the full fit
-(Rahnama Rad and Maleki, 2020).
+`OneStep` takes the Newton step of `newton/leverage.py`, for any family, at one lam and target.
+`RidgeSmoother` is the special case of ridge regression. There the step is exact, and reduces to
+
+    held-out residual = residual / (1 - leverage),
+
+which one factorization gives for all lams and targets (Golub, Heath and Wahba, 1979).
+
+`workflows/selection/leave_one_out.py` builds one of the two, and then hands it the rows a block at
+a time. Blocks are standardized (`design/standardization.py`), and their weights sum to 1 over all
+the blocks.
 """
 
 import jax
@@ -20,82 +28,159 @@ from jaxreg.newton.state import Point
 from jaxreg.objective.leverage import check_size
 from jaxreg.paths.regression import Regression
 
+# A ridge is factored at no less than this share of its typical lam. A smaller lam resolves small
+# eigenvalues better, but leaves collinear columns nearer to singular. The value is a tuning choice.
+_MIN_FACTORED_LAM = 1e-6
+
+# A direction's curvature is part penalty and part loss. A part within so many rounding errors of 0
+# counts as 0. The loss's part is found by subtraction, and is then divided by, so it has the wider
+# margin. Both values are tuning choices.
+_PENALTY_ROUNDINGS = 10
+_LOSS_ROUNDINGS = 500
+
+# A lam of 0 is taken as a limit, since a row that is fitted exactly would give 0 / 0. It is raised
+# to eps to this power, which is far below rounding and far above underflow.
+_ZERO_LAM_POWER = 3
+
+# At lam 0, a row whose leverage is within eps to this power of 1 counts as fitted exactly. Its
+# 1 - leverage, found by subtraction, would have lost over half of its digits.
+_EXACT_FIT_POWER = 0.5
+
+# A leverage of exactly 1 would make a row's system singular, so all are shrunk by this factor. Such
+# a row is refitted in any case, and a trusted row's step changes only in its eleventh digit.
+_LEVERAGE_SHRINKAGE = 1 - np.finfo(float).eps ** 0.75
+
 
 class RidgeSmoother:
-    """Ridge at many lams, in an orthonormal basis of the fitted values. It needs X'X."""
+    """The exact leave-one-out residuals of a ridge, at many lams. The regression must hold X'X.
+
+    It works in the basis that makes both Z'WZ and the penalty diagonal. Each direction k of that
+    basis gives a vector u_k of fitted values, and these are orthonormal under the weights. Least
+    squares fits sum_k c_k u_k, and a ridge takes a share s_k of each term away. With r and h for
+    the residual and leverage of least squares, those of the ridge in row i are given by
+
+        residual = r_i + sum_k s_k c_k u_ik,        1 - leverage = 1 - h_i + w_i sum_k s_k u_ik^2.
+
+    A row that least squares fits exactly has only the two sums. They keep their digits as lam nears
+    0, where subtracting the ridge's fitted value from y, and its leverage from 1, would not.
+    """
 
     def __init__(self, regression: Regression, lams: np.ndarray) -> None:
-        self.eps, lams = regression.eps, lams / regression.moments.weight
-        check_size(regression.penalty.size + 1)
-        self.live = np.flatnonzero(regression.scaling.inv_scale)
-        problem = regression.scaled(from_rows=True).restricted(self.live)
-        ridge = problem.penalty.l2
-        lam = float(typical_lam(ridge))
-        if problem.rows > problem.size:  # a smaller lam resolves small eigenvalues better
-            lam = max(min(lam, lams.max()), 1e-6 * lam)
-        zz = np.asarray(regression.gram.zz)[np.ix_(self.live, self.live)]
-        whitening = whiten(problem.at(np.array(lam)), Point.with_hessian(problem.null[None], zz))
-        pencil = Pencil.of(whitening.basis, ridge, lam, rotate=True)
-        penalized = lam * pencil.spectrum
-        fitted = 1 - penalized
-        penalized = np.where(penalized > 10 * self.eps * penalized.max(), penalized, 0)
-        self.basis = np.zeros((len(self.live), regression.penalty.size + 1))
-        self.basis[:, self.live] = np.where(
-            fitted > 500 * self.eps, pencil.basis / fitted**0.5, 0
-        ).T
+        width = regression.penalty.size + 1
+        check_size(width)
+        eps = regression.eps
+        self.eps = eps
+        lams = lams / regression.moments.weight
+        live = np.flatnonzero(regression.scaling.inv_scale)
+        pencil = _ridge_pencil(regression, live, lams)
+
+        # At the pencil's lam, each direction has a curvature of 1, which is split in two.
+        from_penalty = pencil.lam * pencil.spectrum
+        from_loss = 1 - from_penalty
+        is_penalized = from_penalty > _PENALTY_ROUNDINGS * eps * from_penalty.max()
+        from_penalty = np.where(is_penalized, from_penalty, 0)
+        is_seen_by_rows = from_loss > _LOSS_ROUNDINGS * eps
+
+        # Row k of the basis holds the coefficients whose fitted values are u_k.
+        self.basis = np.zeros((len(live), width))
+        self.basis[:, live] = np.where(is_seen_by_rows, pencil.basis / from_loss**0.5, 0).T
+
+        # These are c, of shape (targets, directions), and s, of shape (lams, directions).
         self.coefficients = matmul(np.asarray(regression.gram.zy), self.basis.T)
-        pull = np.maximum(lams / lam, self.eps**3)[:, None] * penalized  # lam 0 as a limit
-        # The share of each direction that the penalty takes away, for each lam.
-        self.removed = pull / (np.maximum(fitted, self.eps) + pull)
+        relative_lams = np.maximum(lams / pencil.lam, eps**_ZERO_LAM_POWER)
+        penalties = relative_lams[:, None] * from_penalty
+        self.shrinkage = penalties / (np.maximum(from_loss, eps) + penalties)
 
     def residuals(self, rows: Block) -> Array:
-        """residual / (1 - leverage) for standardized rows, of shape (lams, targets, rows).
+        """Return the held-out residuals of a block, of shape (lams, targets, rows)."""
+        u = rows.X.matvec(self.basis).T
+        n_directions, n_rows = u.shape
+        squares = u * u
 
-        Both parts are summed from what the penalty removes, and keep their digits as lam nears 0.
-        """
-        u, lams = rows.X.matvec(self.basis).T, len(self.removed)
-        shares = u * u
-        rest = 1 - rows.weights * shares.sum(0)
-        unspanned = rest >= self.eps**0.5  # the others are fitted exactly at lam 0
-        slack = unspanned * rest + rows.weights * matmul(self.removed, shares)
-        shrunk = (self.removed[:, None] * self.coefficients).reshape(-1, len(u))
-        residual = matmul(shrunk, u).reshape(lams, -1, u.shape[1])
-        residual += unspanned * (rows.y.T - matmul(self.coefficients, u))
-        residual /= slack[:, None]
-        return residual
+        # The gap is 1 - leverage. The parts that come from least squares are masked in the rows
+        # that it fits exactly, where they are only rounding.
+        unpenalized_gap = 1 - rows.weights * squares.sum(0)
+        has_residual = unpenalized_gap >= self.eps**_EXACT_FIT_POWER
+        gap = has_residual * unpenalized_gap + rows.weights * matmul(self.shrinkage, squares)
+
+        removed = (self.shrinkage[:, None] * self.coefficients).reshape(-1, n_directions)
+        residuals = matmul(removed, u).reshape(len(self.shrinkage), -1, n_rows)
+        residuals += has_residual * (rows.y.T - matmul(self.coefficients, u))
+        residuals /= gap[:, None]
+        return residuals
+
+
+def _ridge_pencil(regression: Regression, live: np.ndarray, lams: np.ndarray) -> Pencil:
+    """Diagonalize Z'WZ and the ridge penalty together, on the coefficients `live`."""
+    problem = regression.scaled(from_rows=True).restricted(live)
+    ridge = problem.penalty.l2
+
+    # With more rows than coefficients, Z'WZ needs little help from the penalty to be factored.
+    lam = float(typical_lam(ridge))
+    if problem.rows > problem.size:
+        lam = max(min(lam, lams.max()), _MIN_FACTORED_LAM * lam)
+
+    gram = np.asarray(regression.gram.zz)[np.ix_(live, live)]
+    point = Point.with_hessian(problem.null[None], gram)
+    whitening = whiten(problem.at(np.array(lam)), point)
+    return Pencil.of(whitening.basis, ridge, lam, rotate=True)
 
 
 class OneStep:
-    """For one target at one lam, where theta is in standardized coordinates."""
+    """Leave-one-out predictions by one Newton step, for one target at one lam.
+
+    theta is the fit to all the rows, as a flat vector in standardized coordinates. With B B' for
+    the inverse of its Hessian, a row z has the sensitivity z' H^-1 z = (B'z)'(B'z).
+    """
 
     def __init__(self, regression: Regression, target: int, theta: np.ndarray, lam: float) -> None:
-        problem, classes = regression.scaled(target), regression.family.n_outputs
-        self.response = Response(
-            regression.family, target, float(regression.scaling.y_spread[target])
-        )
-        self.theta, lam = theta.reshape(1, classes, -1), lam / float(regression.moments.weight)
+        problem = regression.scaled(target)
+        classes = regression.family.n_outputs
+        lam = lam / float(regression.moments.weight)
         check_size(len(active_entries(problem, theta, lam)))
+
+        y_spread = float(regression.scaling.y_spread[target])
+        self.response = Response(regression.family, target, y_spread)
+        self.theta = theta.reshape(1, classes, -1)
+
         entries, _, _, basis = CurvatureAtFit.of(problem, theta, lam)
-        # The basis for each class, on the columns in use, padded so that a device compiles little.
-        own_class, columns = np.divmod(entries, self.theta.shape[-1])
-        kept, bucket = np.union1d(0, columns), regression.design().bucket
-        self.columns = np.resize(kept[1:] - 1, bucket(len(kept)) - 1)
-        self.bases = np.zeros((classes, bucket(max(len(entries), 1)), len(self.columns) + 1))
-        self.bases[own_class, : len(entries), kept.searchsorted(columns)] = basis
+        class_of_entry, column_of_entry = np.divmod(entries, self.theta.shape[-1])
+        used_columns = np.union1d(0, column_of_entry)  # of Z, whose column 0 is the intercept's
+
+        # A device compiles a program for each shape, so sizes are rounded up to a few "buckets".
+        bucket = regression.design().bucket
+        n_columns = bucket(len(used_columns))
+        n_directions = bucket(max(len(entries), 1))
+
+        # These are the columns of X to read, and for each class the part of B' that acts on them.
+        # The padding repeats columns, which then meet zeros in the bases.
+        self.columns = np.resize(used_columns[1:] - 1, n_columns - 1)
+        self.bases = np.zeros((classes, n_directions, n_columns))
+        positions = used_columns.searchsorted(column_of_entry)
+        self.bases[class_of_entry, : len(entries), positions] = basis
 
     @property
     def numbers(self) -> int:
-        """How many are held for each row."""
-        return 2 * self.bases[..., 0].size
+        """How many numbers `predictors` holds for each row, which sets the size of a block."""
+        classes, n_directions, _ = self.bases.shape
+        return 2 * classes * n_directions  # B'z is held twice while it is stacked
 
     def predictors(self, rows: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For standardized rows: eta without each row, y, and each one's leverage."""
-        xp, family, z = namespace(rows.y), self.response.family, rows.X.take(self.columns)
-        u = xp.stack([z.matvec(basis) for basis in self.bases], axis=1)
+        """Return the held-out eta, y and the leverage of each row of a block.
+
+        eta and y have the shape (rows, classes), and the leverages (rows,).
+        """
+        family = self.response.family
+        z = rows.X.take(self.columns)
+        whitened = namespace(rows.y).stack([z.matvec(basis) for basis in self.bases], axis=1)
         eta = derivatives.predictor(rows, self.response, self.theta)[0]
-        on_device = eta, self.response.column(rows.y), rows.weights, row_grams(u)
-        eta, y, weights, sensitivities = jax.device_get(on_device)
-        leverages = row_leverages(sensitivities, row_curvatures(family, eta, y, weights))
-        leverages = leverages * (1 - np.finfo(float).eps ** 0.75)  # 1 would leave no prediction
-        step = leave_out_step(sensitivities, leverages, weights[:, None] * family.gradient(eta, y))
+
+        # The block may lie on a device. What remains to do is small, and is done on the host.
+        per_row = (eta, self.response.column(rows.y), rows.weights, row_grams(whitened))
+        eta, y, weights, sensitivities = jax.device_get(per_row)
+
+        curvatures = row_curvatures(family, eta, y, weights)
+        gradients = weights[:, None] * family.gradient(eta, y)
+        leverages = np.asarray(row_leverages(sensitivities, curvatures)) * _LEVERAGE_SHRINKAGE
+        step = leave_out_step(sensitivities, leverages, gradients)
         return np.asarray(eta + step), y, np.asarray(largest_eigenvalue(leverages))

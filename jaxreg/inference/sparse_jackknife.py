@@ -1,8 +1,14 @@
-"""The sums of `jackknife.py` for a sparse X and one linear predictor, such as many indicators.
+"""The sums of `jackknife.py` for a sparse X, such as many indicators, and a single eta.
 
-Row i then has the influence s_i B z_i and the information h_i (B z_i)(B z_i)', where the rows of B
-are a basis in which the whole information is I. The sums are taken over the sparse z_i, and B is
-applied to the totals. That takes time in proportion to rows x columns, not rows x columns^2.
+Let z_i be row i of the standardized X, and g_i and h_i the first and second derivatives in eta of
+its weighted loss. The rows of B are a basis in which the information of all the rows is I. Then
+
+    influence = g_i B z_i,      information = h_i (B z_i)(B z_i)',      leverage = h_i z_i' B'B z_i.
+
+B z_i is dense. So the sums are taken over the sparse z_i, and B is applied to the totals. That
+takes time in proportion to rows x columns, and not to rows x columns^2.
+
+`basis` is B throughout, of shape (directions, n + 1).
 """
 
 from typing import NamedTuple
@@ -11,72 +17,75 @@ import numpy as np
 
 from jaxreg.design.host_matrix import pieces
 from jaxreg.design.views import SparseMatrix
-from jaxreg.inference import undecided
-from jaxreg.inference.jackknife import are_decisive, lost_along, of_group_moves
+from jaxreg.inference.jackknife import Sandwich, from_group_influences
 from jaxreg.linalg.products import matmul
 
 
 class SparseInfluences(NamedTuple):
-    """Those of a block of rows."""
+    """A block of rows, and what gives their influences. Each array has the shape (rows,)."""
 
     Z: SparseMatrix
-    scores: np.ndarray  # s
+    gradients: np.ndarray  # g
     curvatures: np.ndarray  # h
-    counts: np.ndarray  # how many times each row is repeated
+    counts: np.ndarray  # how many independent observations each row stands for
     group: np.ndarray | None
+
+    def groups_present(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the groups that occur in this block, and each row's index among them."""
+        return np.unique(np.asarray(self.group), return_inverse=True)
 
 
 def by_rows(
-    blocks: list[SparseInfluences],
-    basis: np.ndarray,
-    reach: np.ndarray,
-    jackknife: bool,
-    eps: float,
+    blocks: list[SparseInfluences], basis: np.ndarray, sandwich: Sandwich
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sum of the squared moves, and mixtures of the directions that one row decides."""
-    inverse = matmul(basis.T, basis)
-    gram = np.zeros(inverse.shape)
-    lost = np.zeros((undecided.MIXTURES, reach.shape[1]))
+    """Return the meat and the mixtures of the lost directions, where each row is a unit."""
+    inverse_information = matmul(basis.T, basis)
+    gram = np.zeros(inverse_information.shape)
+    lost = sandwich.no_mixtures()
+
     for block in blocks:
-        leverages = block.curvatures * block.Z.quadratic_forms(inverse)
-        decisive = are_decisive(leverages, eps)
-        rows = np.flatnonzero(decisive)
-        for piece in pieces(len(rows), len(basis)):
-            roots = block.curvatures[rows[piece], None] ** 0.5
-            lost += lost_along(roots * block.Z.rows(rows[piece]).matvec(basis), reach, eps)
-        # A decisive row's score is 0 but for rounding, which must not be magnified.
-        moves = block.scores / (1 - leverages * ~decisive) if jackknife else block.scores
-        gram += block.Z.gram(block.counts * moves**2)
+        leverages = block.curvatures * block.Z.quadratic_forms(inverse_information)
+        decisive = sandwich.is_decisive(leverages)
+
+        # Only the decisive rows are made dense, a few at a time.
+        decisive_rows = np.flatnonzero(decisive)
+        for piece in pieces(len(decisive_rows), len(basis)):
+            rows = decisive_rows[piece]
+            directions = block.curvatures[rows, None] ** 0.5 * block.Z.rows(rows).matvec(basis)
+            lost += sandwich.mixtures(directions)
+
+        gradients = block.gradients
+        if sandwich.jackknife:
+            # A decisive row's gradient is 0 but for rounding, which must not be magnified.
+            gradients = gradients / (1 - np.where(decisive, 0, leverages))
+        gram += block.Z.gram(block.counts * gradients**2)
+
     return matmul(basis, matmul(gram, basis.T)), lost
 
 
 def by_groups(
-    blocks: list[SparseInfluences],
-    groups: int,
-    basis: np.ndarray,
-    reach: np.ndarray,
-    jackknife: bool,
-    eps: float,
+    blocks: list[SparseInfluences], groups: int, basis: np.ndarray, sandwich: Sandwich
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The same for groups."""
+    """Return the meat and the mixtures of the lost directions, where each group is a unit."""
 
-    def totals(factors: list[np.ndarray]) -> np.ndarray:
-        """The sum of factor_i B z_i within each group."""
-        sums = np.zeros((groups, basis.shape[1]))
-        for block, own in zip(blocks, factors, strict=True):
-            found, index = np.unique(np.asarray(block.group), return_inverse=True)
-            sums[found] += block.Z.rmatvec_by_group(own, index, len(found))
-        return matmul(sums, basis.T)
+    def group_totals(factors: list[np.ndarray]) -> np.ndarray:
+        """Return the sum of factor_i B z_i within each group, from each block's factors."""
+        totals = np.zeros((groups, basis.shape[1]))
+        for block, block_factors in zip(blocks, factors, strict=True):
+            present, index = block.groups_present()
+            totals[present] += block.Z.rmatvec_by_group(block_factors, index, len(present))
+        return matmul(totals, basis.T)
 
-    def own_information(v: np.ndarray) -> np.ndarray:
-        theta = matmul(v, basis)
-        return totals([block.curvatures * _changes(block, theta) for block in blocks])
+    def information_times(vectors: np.ndarray) -> np.ndarray:
+        theta_changes = matmul(vectors, basis)
+        factors = [block.curvatures * _eta_changes(block, theta_changes) for block in blocks]
+        return group_totals(factors)
 
-    moves = totals([block.scores for block in blocks])
-    return of_group_moves(moves, own_information, reach, jackknife, eps)
+    influences = group_totals([block.gradients for block in blocks])
+    return from_group_influences(influences, information_times, sandwich)
 
 
-def _changes(block: SparseInfluences, theta: np.ndarray) -> np.ndarray:
-    """In each row's eta, if its group's row of theta is added to the coefficients."""
-    found, index = np.unique(np.asarray(block.group), return_inverse=True)
-    return block.Z.matvec_by_group(theta[found], index)
+def _eta_changes(block: SparseInfluences, theta_changes: np.ndarray) -> np.ndarray:
+    """Return the change in each row's eta under its own group's row of `theta_changes`."""
+    present, index = block.groups_present()
+    return block.Z.matvec_by_group(theta_changes[present], index)

@@ -1,9 +1,13 @@
-"""The directions along which the data say nothing of the coefficients, or of their errors.
+"""A compact record of the directions in which the data say nothing of the coefficients.
 
-They come from collinear columns, from a level with no events, and from a row or group that alone
-decides a coefficient. A contrast is estimable if it is orthogonal to them all (Searle, 1971).
-There may be thousands, but a contrast that is orthogonal to a few random mixtures of them is
-almost surely orthogonal to each. So only such mixtures are kept.
+Such *undecided* directions come from collinear columns, from a level of a category with no events,
+and from a row or group that alone determines a coefficient, whose error is then unknown. A contrast
+c'theta is estimable only if c is orthogonal to all of them (Searle, 1971).
+
+There may be thousands of them. But a contrast that is orthogonal to a few random linear
+combinations, or *mixtures*, is almost surely orthogonal to each direction. So a model keeps only
+the mixtures, of shape (MIXTURES, coefficients). Adding the mixtures of two sets of directions gives
+mixtures of their union. The random numbers have a fixed seed, so results can be repeated.
 """
 
 import numpy as np
@@ -13,25 +17,41 @@ from jaxreg.linalg.products import matmul
 # One mixture may be nearly orthogonal to a contrast by chance. Three will not all be.
 MIXTURES = 3
 
+# The power of eps in `tolerance`. It lies well above rounding and well below the product of a
+# contrast that is not estimable. The exact value is a tuning choice.
+_TOLERANCE_POWER = 1 / 3
+
 
 def mixed(directions: np.ndarray, moves: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
-    """Mixtures of the directions, of shape (MIXTURES, coefficients).
+    """Return mixtures of the rows of `directions`, as changes in the coefficients.
 
-    `moves` has a row for each direction, with what it does to each coefficient. A move within the
-    `noise` counts as none. The mixtures of two sets of directions add up to those of their union.
+    `directions` may be in any basis. `moves` has a row for each of them, with the change that it
+    makes in each coefficient. A change no larger than `noise` is rounding, and counts as none.
     """
-    is_real = abs(moves) > noise
-    kept = is_real.any(1)
-    probes = np.random.default_rng(0).normal(size=(MIXTURES, directions.shape[1]))
-    shares = matmul(probes, directions[kept].T) / np.linalg.norm(directions[kept], axis=1)
-    return np.asarray(matmul(shares, moves[kept] * is_real.any(0)))
+    above_noise = abs(moves) > noise
+    is_real_direction = above_noise.any(1)
+    is_moved_coefficient = above_noise.any(0)
+
+    # A direction's weights come from its own products with fixed random vectors. So they do not
+    # depend on its sign, or on the block of rows or the process in which it was found.
+    probes = _random_rows(directions.shape[1])
+    lengths = np.linalg.norm(directions[is_real_direction], axis=1)
+    weights = matmul(probes, directions[is_real_direction].T) / lengths
+    return np.asarray(matmul(weights, moves[is_real_direction] * is_moved_coefficient))
 
 
 def of_coefficients(marked: np.ndarray) -> np.ndarray:
-    """The same for directions that each move one of the marked coefficients alone."""
-    return np.random.default_rng(0).normal(size=(MIXTURES, len(marked))) * marked
+    """Return mixtures of the directions that each move one marked coefficient alone."""
+    return _random_rows(len(marked)) * marked
 
 
 def tolerance(eps: float) -> float:
-    """The share of its terms that rounding may leave in the product of a contrast and a mixture."""
-    return float(eps ** (1 / 3))
+    """Return how far from 0 the product of an estimable contrast and a mixture may be.
+
+    The result is relative to the size of the product's terms.
+    """
+    return float(eps**_TOLERANCE_POWER)
+
+
+def _random_rows(width: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(MIXTURES, width))

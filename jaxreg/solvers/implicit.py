@@ -1,8 +1,24 @@
-"""Derivatives of the optimum by the implicit function theorem, whatever solver found it.
+"""Derivatives of an optimum by the implicit function theorem, whichever solver found it.
 
-On the active set the gradient g(theta, inputs) is 0, so H dtheta = -dg/dinputs there. Other
-coefficients stay at 0, or move with the bound that holds them (Bertrand and others, "Implicit
-differentiation for fast hyperparameter selection in non-smooth convex learning", 2022).
+The solvers' loops are never differentiated. They pass their result through `differentiable`, whose
+rule uses only the conditions for an optimum. On the active coefficients (`newton/at_fit.py`) the
+objective's gradient g(theta, inputs) stays 0 as the inputs move, and so
+
+    H dtheta = -(dg / dinputs) dinputs.
+
+The other coefficients stay at 0, or move with the bound that holds them (Bertrand and others, 2022,
+"Implicit differentiation for fast hyperparameter selection in non-smooth convex learning").
+
+A name such as `dlam` is the *tangent* of `lam`: its change to first order, as in `jax.jvp`. The
+rule is linear in the tangents, so JAX derives reverse mode from it. There are three routes:
+
+    `_by_multipliers`   a wide ridge, through one unknown for each row (`dual.py`)
+    `_by_prox`          a user's penalty that is known only by its proximal map
+    `_by_conditions`    everything else (`tangent.py`)
+
+`thetas` has the shape (lams, targets or classes, n + 1), and lam (lams, 1 or targets, 1). Below the
+rule itself, `thetas` is in standardized coordinates. The centres and scales are constants to
+autodiff, which is right because they change the coordinates and not the optimum.
 """
 
 from collections.abc import Callable
@@ -34,197 +50,38 @@ from jaxreg.solvers import dual, inverse_hessians, tangent
 from jaxreg.solvers.routes import is_wide
 from jaxreg.solvers.scaling import fitted_rows, for_solving, scaled
 
-# With more coefficients than this, and far fewer rows, conjugate gradients are quick.
+# The Hessian of up to this many coefficients is always factored.
 _ALWAYS_FACTORED = 512
-# So they are for more than this among many classes, on the principal axes of X.
+# A larger one is left to conjugate gradients if it has more columns than this for each row of X.
+# The loss's Hessian then has a low rank, so they need few steps. Both values are tuning choices.
+_MAX_FACTORED_COLUMNS_PER_ROW = 4
+# Conjugate gradients also take a ridge of many classes with more coefficients than this, where the
+# principal axes of X precondition them. `unpenalized.py` stops factoring at the same size.
 _MOST_FACTORED_CLASSES = 1024
-# One fit's tangent holds about so many arrays of the size of its Hessian, and of its eta or theta.
-_SQUARES, _VECTORS = 8, 8
 
+# These estimate the memory of one fit's tangent, and so set how many fits are done at once.
+_MATRIX_COPIES = 8  # arrays of the size of the Hessian or of Z, in `_by_conditions`
+_VECTOR_COPIES = 8  # arrays of the size of theta or of eta, in `_by_conditions`
+_DENSE_SOLVE_COPIES = 4  # arrays of the size of the system, in the other two routes
 
-def _losses_and_gradients(block: Block, family: BaseFamily, thetas: Array) -> tuple[Array, Array]:
-    """Unlike a solver's, these have a derivative in a weight of 0."""
-    family, w = Guarded(family, block.weights), block.weights
-    eta = predictor(block, Response(family, target=None, spread=1.0), thetas)
-    gradient = block.X.rmatvec(as_columns(w[:, None] * family.gradient(eta, block.y)))
-    return matmul(w, family.loss(eta, block.y)).sum(1), gradient.reshape(thetas.shape)
+# `_by_prox` raises the Hessian's diagonal by eps to this power, as a share of itself, so that
+# collinear columns leave it invertible. A diagonal entry counts as no less than the floor.
+_JITTER_POWER = 0.75
+_JITTER_FLOOR = 1e-3
+# Where a lam of 0 is taken as a limit, it becomes eps to this power times a typical lam. The power
+# is above 1, so the penalty is lost to rounding in every direction that the rows see.
+_ZERO_LAM_POWER = 1.25
 
-
-def _conditions(
-    scaling: Standardization, thetas: Array, problem: Problem, lam: Array
-) -> tuple[Array, Array]:
-    """Each J, and what is 0 for its active coefficients, in coordinates that do not move."""
-    rows, outputs = ScaledRows(fitted_rows(problem), scaling), thetas[..., 0].size
-    loss, gradient = rows.sum(_losses_and_gradients, problem.family, thetas, outputs=outputs)
-    penalty, weight = (
-        problem.masked_penalty.reweighted(scaling.inv_scale),
-        problem.rows.weights.sum(),
-    )
-    share, lam = scaling.weight / weight, lam / weight
-    cost = loss * share + penalty.value(thetas, lam).sum(-1)
-    if penalty.traits.known_by_prox:
-        return cost, penalty.violation(thetas, gradient * share, lam)
-    return cost, gradient * share + penalty.gradient(thetas, lam)
-
-
-def _for_each_fit(
-    function: Callable[..., Array], data: ScaledData, numbers: int, lam: Array, *arrays: Array
-) -> Array:
-    """`function(target, lam, *parts)`, holding so many numbers, for arrays shaped as theta."""
-    count, targets = len(lam), data.problems
-    fits = (
-        jnp.tile(jnp.arange(targets), count),
-        jnp.broadcast_to(lam, (count, targets, 1)).ravel(),
-        *(a.reshape(count * targets, 1, -1) for a in arrays),
-    )
-    found = map_in_chunks(lambda fit: function(*fit), fits, room_for(numbers, lam.dtype))
-    return found.reshape(arrays[0].shape)
-
-
-def _by_prox(data: ScaledData, m: int, lam: Array, thetas: Array, b: Array) -> Array:
-    """The solution for b, with the Jacobian of the conditions of a penalty known by its prox."""
-    data = for_solving(data, with_gram=data.family.quadratic)
-
-    def one(target: Array, lam: Array, theta: Array, b: Array) -> Array:
-        problem = data.problem(target).at(lam)
-        _, gradient, hessians = problem.loss.evaluate(theta, 0 * problem.lam)
-        jacobians = problem.penalty.curvature(theta, gradient, problem.lam).jacobians
-        assert hessians is not None and jacobians is not None
-        system = problem.pinned(hessians)
-        jitter = problem.eps**0.75 * diagonal_of(system[0]).clip(1e-3) + ~problem.live[0]
-        [jacobian] = jacobians(system + jnp.diag(jitter))
-        times = partial(matmul, b=jacobian.T)
-        return dual.linear_solver(times, b)(times, b)
-
-    size = data.classes * thetas.shape[-1]
-    return _for_each_fit(one, data, 4 * size * (size + m), lam, thetas, b)
-
-
-def _is_factored(data: ScaledData, m: int) -> bool:
-    """Whether the Hessian is built as a matrix."""
-    size = data.classes * (data.penalty.size + 1)
-    if data.classes > 1 and data.penalty.traits.ridge and size > _MOST_FACTORED_CLASSES:
-        return False
-    return size <= min(SQUARE_LIMIT, max(4 * m * data.classes, _ALWAYS_FACTORED))
-
-
-def _inputs(scaling: Standardization, problem: Problem) -> tangent.Inputs:
-    block = ScaledRows(fitted_rows(problem), scaling).as_block()
-    penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
-    return tangent.Inputs(block, problem.family, penalty)
-
-
-def rows_of_target(block: Block, family: BaseFamily, target: Array | None) -> Block:
-    column = Response(family, target, spread=1.0).column
-    return block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
-
-
-def dual_ridge(problem: Problem, inv_scale: Array, lam: Array) -> tuple[Array, Array]:
-    ridge = least_norm(problem.penalty).with_intercept().reweighted(inv_scale).l2
-    return ridge, jnp.where(problem.penalty.penalized.any(), lam, 0)
-
-
-def _above_zero(data: ScaledData, lam: Array) -> Array:
-    """A ridge with too few rows has least norm at lam 0, which is its limit at a tiny lam."""
-    if not data.penalty.traits.ridge:
-        return lam
-    l2 = data.penalty.l2 * data.scaling.inv_scale[1:] ** 2
-    too_few_rows = data.rows < data.scaling.live.sum()
-    return lam + ((lam == 0) & too_few_rows) * data.eps**1.25 * typical_lam(l2)
-
-
-def _for_hessians(data: ScaledData, problem: Problem, factored: bool) -> ScaledData:
-    """With its constant columns revived, and with Z'Z or else Z at hand."""
-    revived = data.scaling.revived()
-    if factored and data.family.quadratic:
-        # These are the fit's own sums, so XLA forms them once.
-        return replace(for_solving(data, with_gram=True), scaling=revived)
-    rows = ScaledRows(jax.lax.stop_gradient(fitted_rows(problem)), revived).held()
-    return replace(data, read=lambda: rows, scaling=revived)
-
-
-def _by_conditions(
-    data: ScaledData, primals: tuple[Array, Array, Problem], tangents: tuple[Array, Array, Problem]
-) -> Array:
-    """The tangents of the active coefficients, from (thetas, lam, problem) and their tangents."""
-    thetas, lam, problem = primals
-    forced, dlam, dproblem = tangents
-    m = problem.rows.shape[0]
-    factored = _is_factored(data, m)
-    lam = _above_zero(data, lam)
-    data = _for_hessians(data, problem, factored)
-    inputs, dinputs = jax.jvp(partial(_inputs, data.scaling), (problem,), (dproblem,))
-
-    # Reverse mode then keeps no factors, but builds each one when it is needed.
-    @partial(jax.checkpoint, prevent_cse=False)
-    def one(target: Array | None, lam: Array, dlam: Array, theta: Array, forced: Array) -> Array:
-        """A `target` of None is all of them, where they share a Hessian."""
-        own = data.problem(0 if target is None else target).at(jax.lax.stop_gradient(lam))
-        theta, forced = (a.reshape(-1, problem.penalty.size + 1) for a in (theta, forced))
-        fixed = jax.lax.stop_gradient(theta).reshape(-1, own.size)[:1]
-        active = active_mask(own, fixed)
-        inverse = inverse_hessians.at_optimum(own, fixed, active, factored)
-        own_inputs, own_dinputs = (
-            a._replace(block=rows_of_target(a.block, data.family, target))
-            for a in (inputs, dinputs)
-        )
-        return tangent.tangent(
-            (theta, lam.reshape(()), own_inputs),
-            (forced, dlam.reshape(()), own_dinputs),
-            active.reshape(-1, theta.shape[1]),
-            inverse,
-        )
-
-    size = data.classes * thetas.shape[-1]
-    numbers = _SQUARES * size * (size + m * (data.gram is None)) * factored
-    numbers += _VECTORS * (size + m * data.classes) * data.problems
-    one_hessian = data.gram is not None and data.penalty.traits.ridge and lam.shape[1] == 1
-    if data.problems == 1 or one_hessian:
-        fits = (lam, dlam, thetas, forced)
-        return map_in_chunks(lambda fit: one(None, *fit), fits, room_for(numbers, lam.dtype))
-    dlam = jnp.broadcast_to(dlam, (len(lam), data.problems, 1))
-
-    def one_target(target: Array, lam: Array, theta: Array, forced: Array, dlam: Array) -> Array:
-        return one(target, lam, dlam, theta, forced)
-
-    return _for_each_fit(one_target, data, numbers, lam, thetas, forced, dlam)
-
-
-def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Array) -> Array:
-    """A wide ridge's optima, as functions of the problem and lam."""
-    scaling, block = data.scaling, ScaledRows(fitted_rows(problem), data.scaling).as_block()
-    ridge, lam = dual_ridge(problem, scaling.inv_scale, lam)
-    lam = lam / scaling.weight
-
-    def one(target: Array, lam: Array, theta: Array) -> Array:
-        own = rows_of_target(block, problem.family, target)
-        theta = theta.reshape(data.classes, -1)
-        system = dual.DualSystem.at(own, problem.family, ridge, scaling.inv_scale, lam, theta)
-        return system.coefficients(system.root)
-
-    if problem.family.quadratic and len(lam) == lam.size == 1:  # the targets share a system
-        each = jax.vmap(one, (0, None, 0))
-        return each(jnp.arange(data.problems), lam.reshape(()), thetas[0]).reshape(thetas.shape)
-    numbers = 4 * (2 * len(block.y) * data.classes) ** 2 + thetas.shape[-1] * data.classes
-    return _for_each_fit(one, data, numbers, lam, thetas)
-
-
-def bound_motion(slopes: Array, penalty: PenaltyTerm, dpenalty: PenaltyTerm, lam: Array) -> Array:
-    """How the slopes that a bound holds move with it."""
-    if penalty.bounds is None or dpenalty.bounds is None:
-        return jnp.zeros_like(slopes)
-    (lower, upper), (dlower, dupper) = penalty.bounds, dpenalty.bounds
-    motion = jnp.where(slopes <= lower, dlower, jnp.where(slopes >= upper, dupper, 0))
-    return jnp.where((slopes == 0) & (lam * penalty.kink > 0), 0, motion)
+Arguments = tuple[Array, Array, Problem, Array]  # those of `differentiable`, or their tangents
 
 
 @jax.custom_jvp
 def differentiable(theta: Array, cost: Array, problem: Problem, lam: Array) -> tuple[Array, Array]:
-    """theta (lams, targets, n + 1) and cost (lams,), as functions of the problem and lam."""
+    """Return the optima and their costs unchanged, but with derivatives in the problem and lam.
+
+    theta has the shape (lams, targets or classes, n + 1) in the units of X, and cost (lams,).
+    """
     return theta, cost
-
-
-Arguments = tuple[Array, Array, Problem, Array]
 
 
 @differentiable.defjvp
@@ -232,31 +89,301 @@ Arguments = tuple[Array, Array, Problem, Array]
 def _differentiable_jvp(
     primals: Arguments, tangents: Arguments
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    (_, _, problem, lam), (_, _, dproblem, dlam) = primals, tangents
-    thetas, costs = differentiable(*primals)
-    limits = Tolerances.of(lam.dtype, path=False)
-    data, _ = scaled(jax.lax.stop_gradient(problem).folded(), limits)
-    # A constant column's coefficient is 0, but would not stay so if X moved.
+    """Return theta and the cost, and their tangents. Any that the solver gave them are ignored."""
+    _, _, problem, lam = primals
+    _, _, dproblem, dlam = tangents
+    # Going through `differentiable` again lets this rule be differentiated in its turn.
+    original_thetas, costs = differentiable(*primals)
+
+    # A constant column's coefficient is 0, but would not stay so if X moved. So it is "revived".
+    tolerances = Tolerances.of(lam.dtype, path=False)
+    data, _ = scaled(jax.lax.stop_gradient(problem).folded(), tolerances)
     scaling = data.scaling.revived()
-    forced = bound_motion(thetas[..., 1:], problem.penalty, dproblem.penalty, lam)
-    point = scaling.to_scaled(thetas)
-    push = jnp.pad(forced / scaling.inv_scale[1:], ((0, 0), (0, 0), (1, 0)))
-    _, (dcost, dgradient) = jax.jvp(
-        partial(_conditions, scaling), (point, problem, lam), (push, dproblem, dlam)
+    thetas = scaling.to_scaled(original_thetas)
+
+    # First move the inputs, and the coefficients that bounds hold. That already gives the cost's
+    # tangent, since the cost is stationary in the active coefficients.
+    dheld_slopes = bound_motion(original_thetas[..., 1:], problem.penalty, dproblem.penalty, lam)
+    dheld = jnp.pad(dheld_slopes / scaling.inv_scale[1:], ((0, 0), (0, 0), (1, 0)))
+    _, (dcost, dconditions) = jax.jvp(
+        partial(_costs_and_conditions, scaling), (thetas, problem, lam), (dheld, dproblem, dlam)
     )
+
+    # Then find how the active coefficients must move to stay optimal.
     if problem.penalty.traits.ridge and is_wide(problem):
-        data = replace(data, scaling=scaling)
-        _, free = jax.jvp(partial(_by_multipliers, data, point), (problem, lam), (dproblem, dlam))
+        optima = partial(_by_multipliers, replace(data, scaling=scaling), thetas)
+        _, dactive = jax.jvp(optima, (problem, lam), (dproblem, dlam))
     elif problem.penalty.traits.known_by_prox:
-        data, _ = scaled(problem, limits, revive=True)
-        free = _by_prox(data, problem.rows.shape[0], lam / scaling.weight, point, -dgradient)
+        data, _ = scaled(problem, tolerances, revive=True)
+        dactive = _by_prox(data, problem.rows.shape[0], lam / scaling.weight, thetas, -dconditions)
     else:
-        primals_at = (point, lam / scaling.weight, problem)
-        # Reverse mode then keeps no standardized copy of X, which would be one for each fold.
+        # The checkpoint keeps reverse mode from storing a standardized copy of X for each fold.
         by_conditions = jax.checkpoint(partial(_by_conditions, data), prevent_cse=False)
-        free = by_conditions(primals_at, (push, dlam / scaling.weight, dproblem))
-    dslopes = forced + (free * scaling.inv_scale)[..., 1:]
-    dintercept = free[..., :1] * scaling.inv_scale[0] - matmul(dslopes, scaling.centre[:, None])
-    if problem.family.n_outputs > 1:  # their intercepts sum to 0
-        dintercept -= dintercept.mean(1, keepdims=True)
-    return (thetas, costs), (jnp.concatenate([dintercept, dslopes], axis=-1), dcost)
+        dactive = by_conditions(
+            (thetas, lam / scaling.weight, problem), (dheld, dlam / scaling.weight, dproblem)
+        )
+
+    # Last, go back to the units of X.
+    dslopes = dheld_slopes + (dactive * scaling.inv_scale)[..., 1:]
+    dintercept = dactive[..., :1] * scaling.inv_scale[0] - matmul(dslopes, scaling.centre[:, None])
+    if problem.family.n_outputs > 1:
+        dintercept -= dintercept.mean(1, keepdims=True)  # The classes' intercepts sum to 0.
+    dthetas = jnp.concatenate([dintercept, dslopes], axis=-1)
+    return (original_thetas, costs), (dthetas, dcost)
+
+
+def bound_motion(slopes: Array, penalty: PenaltyTerm, dpenalty: PenaltyTerm, lam: Array) -> Array:
+    """Return the tangent of each slope that sits at a bound, which is the bound's, and else 0."""
+    if penalty.bounds is None or dpenalty.bounds is None:
+        return jnp.zeros_like(slopes)
+    lower, upper = penalty.bounds
+    dlower, dupper = dpenalty.bounds
+    motion = jnp.where(slopes >= upper, dupper, 0)
+    motion = jnp.where(slopes <= lower, dlower, motion)
+
+    # Where a bound of 0 meets the kink of an L1 penalty, the kink is taken to hold the slope.
+    at_kink = (slopes == 0) & (lam * penalty.kink > 0)
+    return jnp.where(at_kink, 0, motion)
+
+
+def _costs_and_conditions(
+    scaling: Standardization, thetas: Array, problem: Problem, lam: Array
+) -> tuple[Array, Array]:
+    """Return the cost at each lam, and a function of `thetas` that is 0 where they are active.
+
+    That function is the objective's gradient or, under a prox, the residual of its fixed point.
+    """
+    rows = ScaledRows(fitted_rows(problem), scaling)
+    outputs = thetas[..., 0].size
+    loss, gradient = rows.sum(_losses_and_gradients, problem.family, thetas, outputs=outputs)
+    penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
+
+    # The rows were divided by a constant total weight. This factor of 1 restores its derivative.
+    total_weight = problem.rows.weights.sum()
+    rescale = scaling.weight / total_weight
+    lam = lam / total_weight
+
+    cost = loss * rescale + penalty.value(thetas, lam).sum(-1)
+    if penalty.traits.known_by_prox:
+        return cost, penalty.violation(thetas, gradient * rescale, lam)
+    return cost, gradient * rescale + penalty.gradient(thetas, lam)
+
+
+def _losses_and_gradients(block: Block, family: BaseFamily, thetas: Array) -> tuple[Array, Array]:
+    """Return a block's loss at each lam, and its gradient.
+
+    The solvers mask rows of weight 0. This does not, so that it has a derivative in such a weight.
+    """
+    family = Guarded(family, block.weights)
+    eta = predictor(block, Response(family, target=None, spread=1.0), thetas)
+    row_gradients = block.weights[:, None] * family.gradient(eta, block.y)
+    gradient = block.X.rmatvec(as_columns(row_gradients)).reshape(thetas.shape)
+    loss = matmul(block.weights, family.loss(eta, block.y)).sum(1)
+    return loss, gradient
+
+
+def _for_each_fit(
+    function: Callable[..., Array], data: ScaledData, numbers: int, lam: Array, *arrays: Array
+) -> Array:
+    """Call `function(target, lam, *rows)` for each lam and target, and stack the results.
+
+    Each of `arrays` gives a fit one row, of shape (1, size). The results are shaped as the first
+    array. One call holds about `numbers` numbers, and as many run at once as memory allows.
+    """
+    n_lams = len(lam)
+    n_targets = data.problems
+    targets = jnp.tile(jnp.arange(n_targets), n_lams)
+    lams = jnp.broadcast_to(lam, (n_lams, n_targets, 1)).ravel()
+    rows = [array.reshape(n_lams * n_targets, 1, -1) for array in arrays]
+
+    at_once = room_for(numbers, lam.dtype)
+    results = map_in_chunks(lambda fit: function(*fit), (targets, lams, *rows), at_once)
+    return results.reshape(arrays[0].shape)
+
+
+def rows_of_target(block: Block, family: BaseFamily, target: Array | None) -> Block:
+    """Return the block with only this target's y and offset. A `target` of None keeps them all."""
+    column = Response(family, target, spread=1.0).column
+    return block._replace(y=column(block.y), offset=jax.tree.map(column, block.offset))
+
+
+# The general route.
+
+
+def _by_conditions(
+    data: ScaledData, primals: tuple[Array, Array, Problem], tangents: tuple[Array, Array, Problem]
+) -> Array:
+    """Return the tangents of the active coefficients, from (thetas, lam, problem) and theirs.
+
+    lam is divided by the total weight. The tangent given for `thetas` is the motion of the bounds.
+    """
+    thetas, lam, problem = primals
+    dheld, dlam, dproblem = tangents
+    m = problem.rows.shape[0]
+    factored = _is_factored(data, m)
+    lam = _raised_from_zero(data, lam)
+    data = _ready_for_hessians(data, problem, factored)
+    inputs, dinputs = jax.jvp(partial(_scaled_inputs, data.scaling), (problem,), (dproblem,))
+
+    # With the checkpoint, reverse mode stores no factors, but builds each when it is needed.
+    one_fit = jax.checkpoint(
+        partial(_tangent_of_fit, data, inputs, dinputs, factored), prevent_cse=False
+    )
+    numbers = _numbers_held(data, m, factored)
+
+    # The targets of a linear ridge have the same Hessian, if they have the same lam.
+    share_hessian = data.gram is not None and data.penalty.traits.ridge and lam.shape[1] == 1
+    if data.problems == 1 or share_hessian:
+        by_lam = (lam, thetas, dheld, dlam)
+        return map_in_chunks(lambda fit: one_fit(None, *fit), by_lam, room_for(numbers, lam.dtype))
+
+    dlam = jnp.broadcast_to(dlam, (len(lam), data.problems, 1))
+    return _for_each_fit(one_fit, data, numbers, lam, thetas, dheld, dlam)
+
+
+def _tangent_of_fit(
+    data: ScaledData,
+    inputs: tangent.Inputs,
+    dinputs: tangent.Inputs,
+    factored: bool,
+    target: Array | None,
+    lam: Array,
+    theta: Array,
+    dheld: Array,
+    dlam: Array,
+) -> Array:
+    """Return the tangent at one lam, for one target, or with None for all that share a Hessian."""
+    width = data.penalty.size + 1
+    theta = theta.reshape(-1, width)
+    dheld = dheld.reshape(-1, width)
+
+    # The inverse only guides a refinement, so it needs no derivatives of its own.
+    problem = data.problem(0 if target is None else target).at(jax.lax.stop_gradient(lam))
+    fixed_theta = jax.lax.stop_gradient(theta).reshape(-1, problem.size)[:1]
+    active = active_mask(problem, fixed_theta)
+    inverse = inverse_hessians.at_optimum(problem, fixed_theta, active, factored)
+
+    inputs = inputs._replace(block=rows_of_target(inputs.block, data.family, target))
+    dinputs = dinputs._replace(block=rows_of_target(dinputs.block, data.family, target))
+    return tangent.tangent(
+        primals=(theta, lam.reshape(()), inputs),
+        tangents=(dheld, dlam.reshape(()), dinputs),
+        active=active.reshape(-1, width),
+        inverse=inverse,
+    )
+
+
+def _is_factored(data: ScaledData, m: int) -> bool:
+    """Return whether to build the Hessian as a matrix, and not use conjugate gradients."""
+    size = data.classes * (data.penalty.size + 1)
+    if data.classes > 1 and data.penalty.traits.ridge and size > _MOST_FACTORED_CLASSES:
+        return False
+    limit = max(_MAX_FACTORED_COLUMNS_PER_ROW * m * data.classes, _ALWAYS_FACTORED)
+    return size <= min(SQUARE_LIMIT, limit)
+
+
+def _numbers_held(data: ScaledData, m: int, factored: bool) -> int:
+    """Return about how many numbers one call of `_tangent_of_fit` holds."""
+    size = data.classes * (data.penalty.size + 1)
+    numbers = _VECTOR_COPIES * (size + m * data.classes) * data.problems
+    if factored:
+        rows_held = m if data.gram is None else 0
+        numbers += _MATRIX_COPIES * size * (size + rows_held)
+    return numbers
+
+
+def _raised_from_zero(data: ScaledData, lam: Array) -> Array:
+    """Return lam, with a tiny one in place of 0 for a ridge that has more columns than rows.
+
+    Its fit at lam 0 is the one of least norm, which is the limit of its fits as lam falls to 0.
+    """
+    if not data.penalty.traits.ridge:
+        return lam
+    l2 = data.penalty.l2 * data.scaling.inv_scale[1:] ** 2
+    too_few_rows = data.rows < data.scaling.live.sum()
+    is_a_limit = (lam == 0) & too_few_rows
+    return lam + is_a_limit * data.eps**_ZERO_LAM_POWER * typical_lam(l2)
+
+
+def _ready_for_hessians(data: ScaledData, problem: Problem, factored: bool) -> ScaledData:
+    """Return the data with its constant columns revived, and with Z'Z or else Z in memory."""
+    revived = data.scaling.revived()
+    if factored and data.family.quadratic:
+        # Z'Z is summed just as the fit summed it, so XLA computes it once for both.
+        return replace(for_solving(data, with_gram=True), scaling=revived)
+    rows = ScaledRows(jax.lax.stop_gradient(fitted_rows(problem)), revived).held()
+    return replace(data, read=lambda: rows, scaling=revived)
+
+
+def _scaled_inputs(scaling: Standardization, problem: Problem) -> tangent.Inputs:
+    block = ScaledRows(fitted_rows(problem), scaling).as_block()
+    penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
+    return tangent.Inputs(block, problem.family, penalty)
+
+
+# The route for a wide ridge.
+
+
+def _by_multipliers(data: ScaledData, thetas: Array, problem: Problem, lam: Array) -> Array:
+    """Return `thetas` again, as a function of the problem and lam that JAX can differentiate."""
+    scaling = data.scaling
+    block = ScaledRows(fitted_rows(problem), scaling).as_block()
+    ridge, lam = dual_ridge(problem, scaling.inv_scale, lam)
+    lam = lam / scaling.weight
+
+    def one_fit(target: Array, lam: Array, theta: Array) -> Array:
+        rows = rows_of_target(block, problem.family, target)
+        theta = theta.reshape(data.classes, -1)
+        system = dual.DualSystem.at(rows, problem.family, ridge, scaling.inv_scale, lam, theta)
+        return system.coefficients(system.root)
+
+    # At a single lam, the targets of least squares have the same system, which `vmap` solves once.
+    if problem.family.quadratic and lam.size == 1:
+        all_targets = jax.vmap(one_fit, (0, None, 0))
+        optima = all_targets(jnp.arange(data.problems), lam.reshape(()), thetas[0])
+        return optima.reshape(thetas.shape)
+
+    unknowns = 2 * len(block.y) * data.classes
+    numbers = _DENSE_SOLVE_COPIES * unknowns**2 + thetas.shape[-1] * data.classes
+    return _for_each_fit(one_fit, data, numbers, lam, thetas)
+
+
+def dual_ridge(problem: Problem, inv_scale: Array, lam: Array) -> tuple[Array, Array]:
+    """Return the ridge's standardized factors and the lam that `dual.DualSystem` is to be given.
+
+    The dual divides by the factors. If all are 0, it gets factors of 1 and a lam of 0 instead.
+    """
+    ridge = least_norm(problem.penalty).with_intercept().reweighted(inv_scale).l2
+    return ridge, jnp.where(problem.penalty.penalized.any(), lam, 0)
+
+
+# The route for a penalty that is known by its proximal map.
+
+
+def _by_prox(data: ScaledData, m: int, lam: Array, thetas: Array, rhs: Array) -> Array:
+    """Solve J dtheta = rhs for each fit, where J is the Jacobian of the conditions in theta.
+
+    Such a penalty does not say which coefficients are active. Its conditions are that theta is a
+    fixed point of the proximal gradient step. J covers all the coefficients, and is not symmetric.
+    """
+    data = for_solving(data, with_gram=data.family.quadratic)
+
+    def one_fit(target: Array, lam: Array, theta: Array, rhs: Array) -> Array:
+        problem = data.problem(target).at(lam)
+        no_damping = 0 * problem.lam
+        _, gradient, hessians = problem.loss.evaluate(theta, no_damping)
+        jacobians_from = problem.penalty.curvature(theta, gradient, problem.lam).jacobians
+        assert hessians is not None and jacobians_from is not None
+
+        # A coefficient that is held at 0 has a row of zeros, and gets a 1 on the diagonal.
+        hessians = problem.pinned(hessians)
+        jitter = problem.eps**_JITTER_POWER * diagonal_of(hessians[0]).clip(_JITTER_FLOOR)
+        [jacobian] = jacobians_from(hessians + jnp.diag(jitter + ~problem.live[0]))
+
+        times_jacobian = partial(matmul, b=jacobian.T)
+        solve = dual.linear_solver(times_jacobian, rhs)
+        return solve(times_jacobian, rhs)
+
+    size = data.classes * thetas.shape[-1]
+    numbers = _DENSE_SOLVE_COPIES * size * (size + m)
+    return _for_each_fit(one_fit, data, numbers, lam, thetas, rhs)

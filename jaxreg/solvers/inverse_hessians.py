@@ -1,6 +1,15 @@
-"""Approximate inverses of J's Hessian at an optimum, which refinement then makes exact.
+"""Approximate inverses of the objective's Hessian at an optimum, for its derivatives.
 
-Each acts on rows of coefficients, and gives 0 outside the active ones.
+`tangent.py` solves its linear system by iterative refinement, so a rough inverse is enough. There
+are three ways to get one, and `implicit.py` says whether the Hessian is small enough to factor:
+
+    a ridge, factored             a basis in which the Hessian is I, as the ridge's solver finds it
+    another penalty, factored     Cholesky, with a little jitter on the diagonal
+    too large to factor           conjugate gradients
+
+The Hessian and the active coefficients are those of `newton/at_fit.py`. `problem` holds one fit,
+and theta and `active` have the shape (1, size). Each inverse acts on rows of that size, and gives 0
+outside the active coefficients.
 """
 
 from functools import partial
@@ -19,72 +28,110 @@ from jaxreg.newton.methods import hessian_by_products
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
-# However small the residuals are, theta has about so many rounding errors.
-_LEAST_ROUNDINGS = 10
-_MARGIN = 3  # an estimate of rounding may fall short by this factor
+# However small the residuals are, theta is wrong by about this many rounding errors.
+_MIN_ROUNDINGS = 10
+# An estimate of rounding may fall short, and is multiplied by this margin.
+_ROUNDING_MARGIN = 3
+
+# Cholesky's diagonal is raised by eps to this power, as a share of itself. That outweighs the
+# rounding of a singular matrix, and is small enough for refinement to remove.
+_JITTER_POWER = 0.75
+# Conjugate gradients stop at a relative error of eps to this power. That is a little under the
+# eps^0.5 at which refinement stops, so that has little left to correct.
+_CG_ACCURACY_POWER = 0.6
 
 
 class Inverse(NamedTuple):
-    """It is `seen`, plus `unseen` along any directions that were set apart as unseen by the rows.
+    """An inverse in two parts, which add up to the whole.
 
-    Only the penalty curves along those, and a sum over the rows has nothing there but rounding.
+    Collinear columns leave directions that change no row's eta. Only the penalty curves along
+    those, and a sum over the rows has nothing there but rounding, which 1 / lam would magnify. So
+    where a ridge has such directions, they are set apart and inverted by `unseen`.
     """
 
-    seen: Operator
+    seen: Operator  # on the directions that the rows see
     unseen: Operator = jnp.zeros_like
 
 
-def _growth_in_lam(problem: ScaledProblem, point: Point, basis: Array, growth: Array) -> Array:
-    """How many rounding errors the derivative in lam would have, relative to its size.
+def at_optimum(problem: ScaledProblem, theta: Array, active: Array, factored: bool) -> Inverse:
+    """Return the inverse, for right sides of shape (classes or targets, n + 1).
 
-    Along a direction that only the penalty sees, it is 0. But unless that direction is set apart,
-    theta's rounding there passes into it whole, and no refinement removes that.
+    A shift of all the classes alike is removed from both the right side and the solution.
     """
-    ridge = problem.lam * problem.penalty.l2
-    derivative = largest(matmul(matmul(ridge * point.theta, basis), basis.T))
-    penalty_share = jnp.minimum((ridge.T * basis**2).sum(), 1)
-    size = largest(point.theta * problem.is_slope)
-    residual = (2 * point.cost) ** 0.5 if problem.family.quadratic else problem.unit
-    rounding = growth * residual / problem.rows**0.5 + _LEAST_ROUNDINGS * size
-    return ratio(_MARGIN * penalty_share * rounding, derivative).max()
+    if not factored:
+        inverse = _by_conjugate_gradients(problem, theta, active)
+    elif problem.penalty.traits.ridge:
+        inverse = _by_whitening(problem, theta, active)
+    else:
+        inverse = _by_cholesky(problem, theta, active)
+
+    centre_classes = problem.centring()
+
+    def apply(operator: Operator, b: Array) -> Array:
+        flat = centre_classes(b.reshape(-1, problem.size))
+        return centre_classes(operator(flat)).reshape(b.shape)
+
+    return Inverse(seen=partial(apply, inverse.seen), unseen=partial(apply, inverse.unseen))
 
 
-def _by_whitening(problem: ScaledProblem, theta: Array, active: Array) -> Inverse:
-    """For a ridge, all of whose coefficients are active."""
-    zero = 0 * problem.lam
-    value, gradient, hessians = problem.loss.evaluate(theta, zero)
-    point = Point(theta, cost=value, gradient=gradient, damping=zero, hessians=hessians)
-    basis, excess, _ = whiten(problem, point, partial(_growth_in_lam, problem, point))
-    flexibility = ratio(1.0, problem.lam * problem.penalty.l2)
-    return Inverse(
-        seen=lambda b: active * matmul(matmul(b, basis), basis.T),
-        unseen=lambda b: matmul(matmul(b, excess) * flexibility, excess.T),
-    )
+def _by_conjugate_gradients(problem: ScaledProblem, theta: Array, active: Array) -> Inverse:
+    accuracy = problem.eps**_CG_ACCURACY_POWER
+    _, inverse = hessian_by_products(problem, theta, active, accuracy=accuracy)
+    return Inverse(seen=inverse)
 
 
 def _by_cholesky(problem: ScaledProblem, theta: Array, active: Array) -> Inverse:
-    """Its jitter picks one solution among dependent columns."""
-    hessians = problem.loss.evaluate(theta, 0 * problem.lam).hessians
-    assert hessians is not None
-    system = HessianAtFit.of(problem, theta, hessians).total()
-    diagonal = diagonal_of(system)
-    factors = Factors.of(system, diagonal, active & (diagonal > 0), problem.eps**0.75)
-    return Inverse(jax.vmap(lambda row: factors.solve(row[None])[0]))
+    """Return the inverse by Cholesky. Among collinear columns, the jitter picks one solution."""
+    no_damping = 0 * problem.lam
+    loss_hessian = problem.loss.evaluate(theta, no_damping).hessians
+    assert loss_hessian is not None
+    hessian = HessianAtFit.of(problem, theta, loss_hessian).total()
+
+    diagonal = diagonal_of(hessian)
+    solved_for = active & (diagonal > 0)
+    factors = Factors.of(hessian, diagonal, solved_for, problem.eps**_JITTER_POWER)
+    return Inverse(seen=jax.vmap(lambda row: factors.solve(row[None])[0]))
 
 
-def _by_products(problem: ScaledProblem, theta: Array, active: Array) -> Inverse:
-    """By conjugate gradients."""
-    _, inverse = hessian_by_products(problem, theta, active, accuracy=problem.eps**0.6)
-    return Inverse(inverse)
+def _by_whitening(problem: ScaledProblem, theta: Array, active: Array) -> Inverse:
+    """Return a ridge's inverse, with the directions that the rows do not see set apart."""
+    no_damping = 0 * problem.lam
+    value, gradient, hessians = problem.loss.evaluate(theta, no_damping)
+    point = Point(theta, cost=value, gradient=gradient, damping=no_damping, hessians=hessians)
+    basis, onto_unseen, _ = whiten(problem, point, partial(_error_growth_in_lam, problem, point))
+    inverse_ridge = ratio(1.0, problem.lam * problem.penalty.l2)
+
+    def seen(b: Array) -> Array:
+        return active * matmul(matmul(b, basis), basis.T)
+
+    def unseen(b: Array) -> Array:
+        return matmul(matmul(b, onto_unseen) * inverse_ridge, onto_unseen.T)
+
+    return Inverse(seen, unseen)
 
 
-def at_optimum(problem: ScaledProblem, theta: Array, active: Array, factored: bool) -> Inverse:
-    """For right sides with a row for each class. A shift of all classes alike is left out."""
-    by_factors = _by_whitening if problem.penalty.traits.ridge else _by_cholesky
-    inverse = (by_factors if factored else _by_products)(problem, theta, active)
-    centring = problem.centring()
+def _error_growth_in_lam(
+    problem: ScaledProblem, point: Point, basis: Array, growth: Array
+) -> Array:
+    """Return the relative error of the derivative in lam under a plain Cholesky, in units of eps.
 
-    def on_classes(operator: Operator) -> Operator:
-        return lambda b: centring(operator(centring(b.reshape(-1, problem.size)))).reshape(b.shape)
+    Along a direction that only the penalty sees, that derivative is 0. But unless the direction is
+    set apart, theta's rounding there passes into it whole, and no refinement removes that. A large
+    result makes `whiten` set such directions apart.
 
-    return Inverse._make(map(on_classes, inverse))
+    `basis` is the inverse root that Cholesky gave, and `growth` is how much it magnifies errors.
+    """
+    # d theta / d log(lam) is -(H + P)^-1 P theta, where P is the ridge's diagonal Hessian.
+    ridge = problem.lam * problem.penalty.l2
+    derivative_size = largest(matmul(matmul(ridge * point.theta, basis), basis.T))
+
+    # The trace of (H + P)^-1 P, capped at 1, bounds how much of theta's error passes into that.
+    passed_on = jnp.minimum((ridge.T * basis**2).sum(), 1)
+
+    # theta's error has a part from rounding in the gradient, and a part from its own size.
+    largest_slope = largest(point.theta * problem.is_slope)
+    typical_residual = (2 * point.cost) ** 0.5 if problem.family.quadratic else problem.unit
+    from_gradient = growth * typical_residual / problem.rows**0.5
+    theta_error = from_gradient + _MIN_ROUNDINGS * largest_slope
+
+    return ratio(_ROUNDING_MARGIN * passed_on * theta_error, derivative_size).max()

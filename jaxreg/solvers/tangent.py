@@ -1,10 +1,19 @@
-"""How one optimum moves with its inputs, from its conditions in both theta and the rows' slopes.
+"""How one optimum moves with its inputs: the linear solve behind `implicit.py`.
+
+Write the conditions for an optimum with the rows' weighted gradients s as unknowns beside theta:
 
     s - w loss'(Z theta + offset, y) = 0        one equation for each row
     Z' s + lam penalty'(theta) = 0              one for each active coefficient
 
-Eliminating s gives the usual H dtheta = -dg. That loses float32's digits where the columns
-outnumber the rows that have weight; see `linalg/augmented.py`.
+For least squares, s holds the weighted residuals. Differentiating both equations gives a linear
+system for the *tangents* ds and dtheta, which are the changes in s and theta to first order.
+
+Eliminating s would give the usual H dtheta = -dg. But where a fit nearly interpolates, s is a tiny
+difference of large numbers, and that form loses float32's digits. So the system is solved as it
+stands, by the iterative refinement of `linalg/augmented.py`.
+
+Z is the standardized [1, X], and the weights sum to 1. theta has the shape (outputs, n + 1) and s
+(rows, outputs), where the outputs are the classes, or targets that share a Hessian.
 """
 
 from functools import partial
@@ -23,9 +32,9 @@ from jaxreg.solvers.inverse_hessians import Inverse
 
 
 class Inputs(NamedTuple):
-    """All that the optimum depends on but lam, in standardized coordinates."""
+    """Everything but lam that the optimum depends on, in standardized coordinates."""
 
-    block: Block
+    block: Block  # all the rows
     family: BaseFamily
     penalty: PenaltyTerm  # on all n + 1 coefficients
 
@@ -33,85 +42,122 @@ class Inputs(NamedTuple):
         eta = self.block.X.matvec(theta)
         return eta if self.block.offset is None else eta + self.block.offset
 
-    def slopes(self, eta: Array) -> Array:
-        """loss'(eta, y), with no weights."""
+    def row_gradients(self, eta: Array) -> Array:
+        """Return loss'(eta, y) for each row, without its weight."""
+        # A row of weight 0 may overflow, except in least squares.
         family = self.family if self.family.quadratic else Guarded(self.family, self.block.weights)
         return family.gradient(eta, self.block.y)
 
-    def weighted_slopes(self, theta: Array) -> Array:
-        return self.block.weights[:, None] * self.slopes(self.eta(theta))
+    def weighted_gradients(self, eta: Array) -> Array:
+        """Return s = w loss'(eta, y)."""
+        return self.block.weights[:, None] * self.row_gradients(eta)
 
     def penalty_gradient(self, theta: Array, lam: Array) -> Array:
-        """The weights sum to 1 here, but may move. Only a concave penalty feels their sum."""
+        """Return lam penalty'(theta)."""
         if self.penalty.traits.convex:
             return self.penalty.gradient(theta, lam)
-        total = self.block.weights.sum()
-        return total * self.penalty.gradient(theta, lam / total)
 
-    def slope_in_lam(self, theta: Array, lam: Array) -> Array:
-        """That of `penalty_gradient`."""
-        return jax.jvp(partial(self.penalty_gradient, theta), (lam,), (jnp.ones_like(lam),))[1]
+        # A concave penalty is not proportional to lam, so it matters that lam is divided by the
+        # total weight. That total is 1 here, but it has a derivative in the weights.
+        total_weight = self.block.weights.sum()
+        return total_weight * self.penalty.gradient(theta, lam / total_weight)
+
+    def penalty_gradient_per_lam(self, theta: Array, lam: Array) -> Array:
+        """Return the derivative of `penalty_gradient` in lam."""
+        _, change = jax.jvp(partial(self.penalty_gradient, theta), (lam,), (jnp.ones_like(lam),))
+        return change
 
 
-class _Root(NamedTuple):
-    """The unknowns, or their tangents, or the three conditions that go with them.
+class _Unknowns(NamedTuple):
+    """The unknowns of the conditions. Their tangents, and the equations, have the same shapes.
 
-    lam is one of them because its tangent, unlike the others, has no part unseen by the rows.
+    lam is an input, but is listed as an unknown whose equation sets its tangent to the given one.
+    That lets `_Solver` treat a change in lam apart from the others.
     """
 
-    s: Array  # (rows, outputs)
-    theta: Array  # (outputs, n + 1)
+    s: Array
+    theta: Array
     lam: Array
 
-    def tied(self) -> "_Root":
-        """The same values, each of which seems to depend on all. XLA drops the pretence.
+    def tied(self) -> "_Unknowns":
+        """Return the same values, with each of them seeming to depend on all three.
 
-        JAX can transpose a linear solve only if every part of its right side has a tangent.
+        JAX can transpose a linear solve only if every part of its right side has a tangent. XLA
+        removes the false dependence when it compiles.
         """
-        nothing = jnp.where(False, sum(part.sum() for part in self), 0)
-        return _Root._make(part + nothing for part in self)
+        zero = jnp.where(False, sum(part.sum() for part in self), 0)
+        return _Unknowns._make(part + zero for part in self)
 
 
-def _conditions(correction: Array, active: Array, root: _Root, inputs: Inputs) -> _Root:
-    """`correction` is what the rounding of theta has taken from the slopes."""
+def _conditions(correction: Array, active: Array, unknowns: _Unknowns, inputs: Inputs) -> _Unknowns:
+    """Return the left sides of the equations at the top of this file, and lam.
+
+    `correction` is a constant that gives loss' back the digits lost by rounding theta.
+    """
+    row_gradients = inputs.row_gradients(inputs.eta(unknowns.theta)) + correction
+
+    # A row of weight 0 still has a derivative in its weight. That may point along directions which
+    # the other rows do not see. `_Solver` follows those only for the second equation, so such a
+    # row enters that one directly, and not through s.
     weights = inputs.block.weights[:, None]
-    slopes = inputs.slopes(inputs.eta(root.theta)) + correction
-    # A row of weight 0 may reach into the directions that the others do not see.
-    counted = jnp.where(weights > 0, weights, 0)
-    uncounted = jnp.where(weights > 0, 0, weights)
-    gradient = inputs.block.X.rmatvec(root.s + uncounted * slopes)
-    gradient += inputs.penalty_gradient(root.theta, root.lam)
-    return _Root(s=root.s - counted * slopes, theta=jnp.where(active, gradient, 0), lam=root.lam)
+    positive_weights = jnp.where(weights > 0, weights, 0)
+    zero_weights = jnp.where(weights > 0, 0, weights)
+
+    gradient = inputs.block.X.rmatvec(unknowns.s + zero_weights * row_gradients)
+    gradient += inputs.penalty_gradient(unknowns.theta, unknowns.lam)
+    return _Unknowns(
+        s=unknowns.s - positive_weights * row_gradients,
+        theta=jnp.where(active, gradient, 0),
+        lam=unknowns.lam,
+    )
 
 
 class _Solver(NamedTuple):
-    """For the conditions made linear, and for their transpose."""
+    """Solves the linearized conditions for forward mode, and their transpose for reverse mode.
+
+    The two methods have the signature that `jax.lax.custom_linear_solve` asks for.
+    """
 
     system: AugmentedSystem
     transposed: AugmentedSystem
-    unseen: Operator
-    by_lam: Array  # how the penalty's gradient grows with lam
+    unseen: Operator  # see `Inverse`
+    gradient_per_lam: Array  # see `Inputs.penalty_gradient_per_lam`
 
     @classmethod
     def at(cls, inputs: Inputs, theta: Array, lam: Array, inverse: Inverse) -> "_Solver":
-        X, _, weights, _ = inputs.block
-        _, h = jax.linearize(lambda eta: weights[:, None] * inputs.slopes(eta), inputs.eta(theta))
-        _, penalty = jax.linearize(lambda theta: inputs.penalty_gradient(theta, lam), theta)
-        return cls(
-            system=AugmentedSystem(lambda x: h(X.matvec(x)), X.rmatvec, penalty, inverse.seen),
-            transposed=AugmentedSystem(X.matvec, lambda s: X.rmatvec(h(s)), penalty, inverse.seen),
-            unseen=inverse.unseen,
-            by_lam=inputs.slope_in_lam(theta, lam),
+        """Linearize the conditions at the optimum theta."""
+        Z = inputs.block.X
+        _, times_row_hessians = jax.linearize(inputs.weighted_gradients, inputs.eta(theta))
+        _, times_penalty_hessian = jax.linearize(lambda t: inputs.penalty_gradient(t, lam), theta)
+
+        system = AugmentedSystem(
+            lambda x: times_row_hessians(Z.matvec(x)),
+            Z.rmatvec,
+            times_penalty_hessian,
+            inverse.seen,
         )
+        transposed = AugmentedSystem(
+            Z.matvec,
+            lambda s: Z.rmatvec(times_row_hessians(s)),
+            times_penalty_hessian,
+            inverse.seen,
+        )
+        return cls(system, transposed, inverse.unseen, inputs.penalty_gradient_per_lam(theta, lam))
 
-    def solve(self, _: object, b: _Root) -> _Root:
-        # At an optimum the penalty has no slope along an unseen direction, so lam moves none.
-        s, x = self.system.solve(b.s, b.theta - b.lam * self.by_lam)
-        return _Root(s=s, theta=x + self.unseen(b.theta), lam=b.lam)
+    def solve(self, _: object, b: _Unknowns) -> _Unknowns:
+        s, theta = self.system.solve(b.s, b.theta - b.lam * self.gradient_per_lam)
 
-    def solve_transposed(self, _: object, b: _Root) -> _Root:
-        s, x = self.transposed.solve(-b.s, b.theta)
-        return _Root(s=-s, theta=x + self.unseen(b.theta), lam=b.lam - (self.by_lam * x).sum())
+        # At an optimum the penalty has no gradient along an unseen direction. So lam's term is left
+        # out there, where it would only add rounding.
+        return _Unknowns(s=s, theta=theta + self.unseen(b.theta), lam=b.lam)
+
+    def solve_transposed(self, _: object, b: _Unknowns) -> _Unknowns:
+        minus_s, theta = self.transposed.solve(-b.s, b.theta)
+        return _Unknowns(
+            s=-minus_s,
+            theta=theta + self.unseen(b.theta),
+            lam=b.lam - (self.gradient_per_lam * theta).sum(),
+        )
 
 
 def tangent(
@@ -120,30 +166,40 @@ def tangent(
     active: Array,
     inverse: Inverse,
 ) -> Array:
-    """That of the active part of theta, from (theta, lam, inputs) and their tangents.
+    """Return the tangent of the active coefficients, with 0 for the others.
 
-    The tangent of theta that is given is that of the other coefficients, which bounds hold.
+    `primals` holds the optimum theta, lam and the inputs, and `tangents` holds their tangents. The
+    one given for theta is that of the inactive coefficients, which move with their bounds.
     """
     theta, lam, inputs = primals
-    forced, dlam, dinputs = tangents
+    held_motion, dlam, dinputs = tangents
     fixed_theta, fixed_lam, fixed_inputs = jax.lax.stop_gradient(primals)
     solver = _Solver.at(fixed_inputs, fixed_theta, fixed_lam, inverse)
 
-    # Further Newton steps give theta its last digits, and the slopes those that theta cannot hold.
-    exact_s, move = solver.system.solve(
-        fixed_inputs.weighted_slopes(fixed_theta),
+    # The fit stopped at a tolerance. One more Newton step gives theta its last digits, and gives s
+    # digits that could not be computed from any rounded theta.
+    accurate_s, newton_step = solver.system.solve(
+        fixed_inputs.weighted_gradients(fixed_inputs.eta(fixed_theta)),
         -fixed_inputs.penalty_gradient(fixed_theta, fixed_lam),
         beside=fixed_theta,
     )
-    theta = theta + move
-    solver = solver._replace(by_lam=fixed_inputs.slope_in_lam(fixed_theta + move, fixed_lam))
-    rough_s = inputs.weighted_slopes(theta)
-    change = exact_s - jax.lax.stop_gradient(rough_s)
-    conditions = partial(_conditions, ratio(change, fixed_inputs.block.weights[:, None]), active)
+    theta = theta + newton_step
+    gradient_per_lam = fixed_inputs.penalty_gradient_per_lam(fixed_theta + newton_step, fixed_lam)
+    solver = solver._replace(gradient_per_lam=gradient_per_lam)
 
-    root = _Root(s=rough_s + change, theta=theta, lam=lam)
-    given = _Root(s=jnp.zeros_like(rough_s), theta=forced, lam=jnp.zeros_like(lam))
-    _, moved = jax.jvp(conditions, (root, inputs), (given, dinputs))
-    _, linear = jax.linearize(lambda root: conditions(root.tied(), inputs).tied(), root)
-    b = _Root(s=-moved.s, theta=-moved.theta, lam=dlam).tied()
-    return jax.lax.custom_linear_solve(linear, b, solver.solve, solver.solve_transposed).theta
+    # Those digits are added as constants, so that s stays differentiable for second derivatives.
+    rounded_s = inputs.weighted_gradients(inputs.eta(theta))
+    lost_digits = accurate_s - jax.lax.stop_gradient(rounded_s)
+    correction = ratio(lost_digits, fixed_inputs.block.weights[:, None])
+    conditions = partial(_conditions, correction, active)
+    optimum = _Unknowns(s=rounded_s + lost_digits, theta=theta, lam=lam)
+
+    # The inputs and the bounds disturb the conditions, and the unknowns must move to cancel that.
+    known_motion = _Unknowns(
+        s=jnp.zeros_like(rounded_s), theta=held_motion, lam=jnp.zeros_like(lam)
+    )
+    _, disturbance = jax.jvp(conditions, (optimum, inputs), (known_motion, dinputs))
+    _, linear = jax.linearize(lambda unknowns: conditions(unknowns.tied(), inputs).tied(), optimum)
+    rhs = _Unknowns(s=-disturbance.s, theta=-disturbance.theta, lam=dlam).tied()
+    motion = jax.lax.custom_linear_solve(linear, rhs, solver.solve, solver.solve_transposed)
+    return motion.theta

@@ -13,7 +13,7 @@ from scipy import sparse
 
 import jaxreg
 from jaxreg import ConvergenceWarning, NegativeBinomial, Quadratic, Stream, fit, fit_cv
-from jaxreg.inference.covariance import Covariance
+from jaxreg.inference.information import LossInBasis
 from tests.reference import FAMILIES, overdispersed, problem, survival
 
 LOG = sm.families.links.Log()
@@ -323,7 +323,7 @@ def test_an_error_that_is_zero_by_construction_is_nan():
 def test_a_sparse_x_is_not_made_dense_for_its_information(name, monkeypatch):
     X, y, family = drawn(name)
     X = X * (np.random.default_rng(0).random(X.shape) < 0.3)
-    monkeypatch.delattr(Covariance, "_information_in_basis")
+    monkeypatch.delattr(LossInBasis, "_information_in_basis")
     model = fit(sparse.csr_array(X), y, family=family, covariance="model")
     peer = sm.GLM(y, sm.add_constant(X), PEERS[name]).fit(tol=1e-13)
     assert_allclose(model.covariance, peer.cov_params(), rtol=1e-5, atol=1e-10)

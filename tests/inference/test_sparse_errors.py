@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxreg
-from jaxreg.inference.covariance import Covariance
+from jaxreg.inference.information import LossInBasis
 
 ROWS = 600
 
@@ -37,7 +37,7 @@ def table(family, levels=20):
 def test_they_equal_the_dense_sums_and_make_no_row_dense(options, family, kind, monkeypatch):
     X, y = table(family)
     dense = jaxreg.fit(X, y, family=family, covariance=kind, **options).table()["se"]
-    monkeypatch.delattr(Covariance, "_read")
+    monkeypatch.delattr(LossInBasis, "_read")
     found = jaxreg.fit(sparse.csr_array(X), y, family=family, covariance=kind, **options)
     assert np.isfinite(dense[1:-1]).all()
     assert_allclose(found.table()["se"], dense, rtol=1e-6)
