@@ -1,4 +1,8 @@
-"""The `device` argument: whether it can be served, and which device a fit then works on."""
+"""Check the `device` argument of a fit call, and prepare X and JAX for that device.
+
+The argument is a `jax.Device`, "host" for NumPy on the CPU, or None to leave the choice to the plan
+(`paths/plan.py`). Nothing here sends rows to a device. `placement.py` does that.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, TypeAlias
@@ -17,24 +21,28 @@ DeviceChoice: TypeAlias = jax.Device | Literal["host"] | None  # type: ignore[va
 def checked(
     device: DeviceChoice, mesh: Mesh | None, family: BaseFamily, dtype: np.dtype
 ) -> DeviceChoice:
+    """Return `device`, after checking that a fit of this family and dtype can run on it."""
     if device is None:
         return None
-    if not isinstance(device, jax.Device) and not (isinstance(device, str) and device == "host"):
+
+    is_host = isinstance(device, str) and device == "host"
+    if not is_host and not isinstance(device, jax.Device):
         raise ValueError(
-            f"device must be None, 'host' or a jax.Device, such as jax.devices('gpu')[0]; "
+            "device must be None, 'host' or a jax.Device, such as jax.devices('gpu')[0]; "
             f"got {device!r}."
         )
     if mesh is not None:
         raise ValueError("device and mesh both say where the fit runs. Leave one out.")
-    if device == "host":
+    if is_host:
         return device
+
     if family.couples_rows:
         raise ValueError(
             f"The fit calls run the {family.name} family on the host, and not on a device. Leave "
             "out device, or use jaxreg.solve or jaxreg.sweep."
         )
     with jax.default_device(device):
-        if dtype == np.float64 and not has_fast_float64():
+        if not _default_device_supports(dtype):
             raise ValueError(
                 f"The device {device} has no fast float64. Pass dtype='float32', or leave out "
                 "device to fit on the host."
@@ -42,30 +50,40 @@ def checked(
     return device
 
 
+def _default_device_supports(dtype: np.dtype) -> bool:
+    return dtype != np.float64 or has_fast_float64()
+
+
 def fetched_if_misplaced(
     X: Features, device: DeviceChoice, mesh: Mesh | None, dtype: np.dtype
 ) -> Features:
-    """A JAX array comes to the host, unless the fit can run where it lies."""
+    """Copy a JAX array to the host, unless the fit can run on the device that holds it."""
     if not isinstance(X, jax.Array) or mesh is not None:
         return X
+
     if device is not None:
-        return X if X.devices() == {device} else np.asarray(X)
-    with beside(X):
-        return X if dtype != np.float64 or has_fast_float64() else np.asarray(X)
+        can_stay = X.devices() == {device}
+    else:
+        with beside(X):
+            can_stay = _default_device_supports(dtype)
+    return X if can_stay else np.asarray(X)
 
 
 def as_default(
     device: DeviceChoice, X: Features, mesh: Mesh | None
 ) -> AbstractContextManager[object]:
-    """Makes the named device JAX's default, or else the one that holds X."""
+    """Return a context in which JAX's default device is `device`, or else the one that holds X."""
     if isinstance(device, jax.Device):
         return jax.default_device(device)
-    return beside(X) if mesh is None else nullcontext()
+    if mesh is not None:
+        return nullcontext()
+    return beside(X)
 
 
 def find(platform: str, number: int) -> DeviceChoice:
-    """The device that a pickle names, or None on a machine that lacks it."""
+    """Return the device that a pickled estimator names, or None if this machine lacks it."""
     try:
-        return next((d for d in jax.local_devices(backend=platform) if d.id == number), None)
-    except RuntimeError:
+        local_devices = jax.local_devices(backend=platform)
+    except RuntimeError:  # JAX has no backend for that platform here.
         return None
+    return next((device for device in local_devices if device.id == number), None)

@@ -1,4 +1,9 @@
-"""What a fit took beside its features, and how new rows supply the same."""
+"""Record which columns of a frame were the target, the weights, the offset and so on.
+
+A *role* is a use for a column other than as a feature. After `fit(frame, "claims",
+exposure="years")`, the model's `Roles` remembers both names. So `predict` and `score` can find the
+exposure and the target in a new frame without being told again.
+"""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -10,80 +15,105 @@ from jaxreg.tables.frames import Frame, is_frame, names_a_column, series_of, spe
 from jaxreg.tables.schema import Schema
 
 Role: TypeAlias = Literal["weights", "offset", "exposure", "strata", "entry"]
-# The name of the column that had a role, True if the fit was given values, or False if none had.
+# Where the values for a role came from: the name of a column, True if they were passed as an
+# array, or False if the fit had none.
 Origin: TypeAlias = str | bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Roles:
-    """The one record of these, for fitting, predicting, scoring and saving."""
+    """What a fit took besides its features. Model files and pickles store these fields by name."""
 
-    target: str | list[str] | None = None  # the column or columns of y, if it was named
-    event: str | None = None  # Cox's, if it was named apart from the time
-    event_value: str | None = None  # the value in that column which is the event
+    target: str | list[str] | None = None  # The column or columns of y, if y was given by name.
+    event: str | None = None  # A Cox model's event column, if it was named apart from the time.
+    event_value: str | None = None  # The value in that column which means that the event happened.
     weights: Origin = False
-    weight_kind: str | None = None  # as it was given
+    weight_kind: str | None = None  # As the user gave it. See `weighting.py`.
     offset: Origin = False
     exposure: Origin = False
     strata: Origin = False
     entry: Origin = False
     stratum_names: list[str] | None = None
-    # Formats 1 and 2 had no exposure=, so their models may be given its log as the offset.
+    # File formats 1 and 2 have no exposure, so their models may be given its log as the offset.
     offset_replaces_exposure: bool = False
 
     @classmethod
     def of(cls, X: Features, y: Targets, weight_kind: str | None, **given: PerRow) -> Self:
-        """From a fit call's arguments, which `given` holds by their roles."""
-        target = spelled(y) if names_a_column(X, y) else by_name.listed_names(X, y) or None
+        """Return the roles in a fit call. `given` holds its per-row arguments, keyed by role."""
         origins = {role: _origin(X, value) for role, value in given.items()}
+        target = _target_columns(X, y)
         return cls(target=target, weight_kind=weight_kind, **origins)  # type: ignore[arg-type]
 
     @property
     def outcome(self) -> list[str]:
-        """The columns that make up y, if they are known."""
-        names = [self.target] if isinstance(self.target, str) else self.target or []
-        return names + ([self.event] if self.event else [])
+        """The names of the columns that make up y, or [] if they are not known."""
+        names = [self.target] if isinstance(self.target, str) else list(self.target or [])
+        if self.event:
+            names.append(self.event)
+        return names
 
     @property
     def has_precisions(self) -> bool:
+        """Whether the fit had weights that are inversely proportional to each row's variance."""
         return bool(self.weights) and self.weight_kind == "precision"
 
     def column(self, role: Role) -> str | None:
-        """The name of the column that had that role."""
+        """Return the name of the column that had this role in the fit, if any did."""
         origin: Origin = getattr(self, role)
         return origin if isinstance(origin, str) else None
 
     def name_in(self, X: Features, role: Role, given: PerRow, schema: Schema | None) -> str | None:
-        """The column of new rows that has that role: the one named, or else the fit's."""
+        """Return the name of the column that has this role in new rows X, or None if none does.
+
+        `given` is the argument that the caller passed for the role. If it is None, the column is
+        the one that the fit used.
+        """
         if not is_frame(X):
             return None
+
         if given is None:
-            # Rows that are only predicted or scored need not have weights.
-            optional = role == "weights" and self.column(role) not in series_of(X)
-            return None if optional else self.column(role)
-        if not names_a_column(X, given) or self._serves_all_rows(X, role, given, schema):
+            name = self.column(role)
+            if role == "weights" and name not in series_of(X):
+                return None  # New rows need not have weights.
+            return name
+
+        if not names_a_column(X, given) or self._is_value_for_all_rows(X, role, given, schema):
             return None
         return spelled(given)
 
-    def _serves_all_rows(self, X: Frame, role: Role, given: PerRow, schema: Schema | None) -> bool:
-        """Whether a single value is that of every row, and no column's name."""
+    def _is_value_for_all_rows(
+        self, X: Frame, role: Role, given: PerRow, schema: Schema | None
+    ) -> bool:
+        """Return whether a scalar, as in `exposure=1`, is every row's value and not a name."""
         name = spelled(given)
         is_column = name in series_of(X)
         if role == "strata" and isinstance(given, str):
             return not is_column
         if role not in ("exposure", "strata", "weights") or not isinstance(given, Real):
             return False
+
+        # Columns can be named by numbers too. A number is ambiguous if its column could be meant.
         is_feature = schema is None or any(column.name == name for column in schema.columns)
-        has_other_role = is_feature or name in self.outcome
-        if is_column and (name == self.column(role) or not has_other_role):
+        has_other_use = is_feature or name in self.outcome
+        could_have_role = name == self.column(role) or not has_other_use
+        if is_column and could_have_role:
             raise ValueError(
-                f"{role}={name} may be that value for every row, or the column named {name}. "
-                f"Pass numpy.full(len(X), {name}) for the first, or the column itself."
+                f"{role}={name} may mean that value for every row, or the column named {name}. "
+                f"Pass numpy.full(len(X), {name}) for the value, or else the column itself."
             )
         return True
 
 
+def _target_columns(X: Features, y: Targets) -> str | list[str] | None:
+    """Return the name or the list of names that y is, or None if y holds values."""
+    if names_a_column(X, y):
+        return spelled(y)
+    return by_name.listed_names(X, y) or None
+
+
 def _origin(X: Features, given: PerRow) -> Origin:
-    """A Series that is one of X's columns counts as its name."""
-    named = by_name.name_or_values(X, given)
-    return spelled(named) if names_a_column(X, named) else given is not None
+    """Return where an argument came from. A Series that is a column of X counts as its name."""
+    name_or_values = by_name.name_or_values(X, given)
+    if names_a_column(X, name_or_values):
+        return spelled(name_or_values)
+    return given is not None

@@ -81,5 +81,5 @@ def test_events_as_people_code_them():
     ):
         assert np.allclose(fit(frame.assign(e=events), ["time", "e"], 0, family="cox").coef, truth)
     for name, events in (("status", frame.e + 1), ("right_censored", 1 - frame.e)):
-        with pytest.raises(ValueError, match="Which value is the event"):
+        with pytest.raises(ValueError, match=r"not clear .* means that the event happened"):
             fit(frame.drop(columns="e").assign(**{name: events}), ["time", name], family="cox")

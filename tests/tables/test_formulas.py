@@ -192,7 +192,7 @@ def test_the_intercept_alone_reads_no_column(kind):
 def test_a_left_side_may_compare_text_but_have_no_gaps():
     model = fit(DATA, formula="I(area == 'B') ~ claims", family="binomial")
     assert_allclose(model.theta, fit(DATA[["claims"]], DATA.area == "B", family="binomial").theta)
-    with pytest.raises(ValueError, match=r"claims.*drop the row"):
+    with pytest.raises(ValueError, match=r"The target 'claims' is NaN at row .*drop that row"):
         fit(DATA.assign(claims=DATA.claims.mask(DATA.band == 1)), formula="log(claims) ~ age")
     with pytest.raises(ValueError, match="formula="):
         fit(DATA, "claims ~ age")
