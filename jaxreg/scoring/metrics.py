@@ -1,4 +1,14 @@
-"""What `metric=` may be in the workflows: a name, a loss, or a scikit-learn scorer."""
+"""Turn the `metric=` argument of `fit_cv` and `Model.score` into a `Metric`.
+
+The argument may be:
+
+- the name of a built-in metric, such as "deviance" or "auc" (see `objective/metrics.py`);
+- a loss, `metric(y, prediction)`, for which lower is better;
+- a scikit-learn scorer, `metric(estimator, X, y)`, or its name, for which higher is better.
+
+The last two need all of a set's rows at once. So they become a `Metric.by_set`, which is a function
+of (eta, y, weights) for one fit that returns the score and its standard error, or 0 if not known.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -16,38 +26,96 @@ from jaxreg.objective.metrics import BUILT_IN, DEVIANCE, Metric, built_in, sprea
 from jaxreg.wording import either, option
 
 LossFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
-# A name, a loss, or a scikit-learn scorer.
+# What `metric=` may be: a name, a loss, or a scikit-learn scorer.
 MetricRule: TypeAlias = str | LossFunction | Callable[..., float]
 
-
-def _as_given(family: BaseFamily, y: np.ndarray, mean: Array) -> tuple[np.ndarray, np.ndarray]:
-    """y and the prediction as a user's function takes them."""
-    if family.n_outputs == 1:
-        return y[:, 0], np.asarray(mean)[:, 0]
-    return y.argmax(1), np.asarray(mean)
+# A smaller relative rise in a user's loss is put down to rounding. The value is a tuning choice.
+_ROUNDING_TOLERANCE = 1e-9
 
 
-def _check_is_loss(
-    metric: LossFunction, family: BaseFamily, eta: np.ndarray, y: np.ndarray
-) -> None:
-    means = family.mean(eta), (family.mean(eta) + y) / 2
-    before, nearer = (np.asarray(metric(*_as_given(family, y, mean))).mean() for mean in means)
-    if nearer > before + 1e-9 * abs(before):
+def as_metric(metric: MetricRule, family: BaseFamily, classes: np.ndarray | None) -> Metric:
+    """Return the `Metric` for a `metric=` argument. `classes` holds a classifier's labels."""
+    if family.is_survival:
+        return _survival_metric(metric, family)
+    if metric == "concordance":
         raise ValueError(
-            "The metric rises as predictions near the truth, so it is a score, but the lam with "
-            "the lowest value is chosen. Pass a loss, such as lambda y, p: -score(y, p), or a "
-            "scikit-learn scorer."
+            f"The metric 'concordance' is for {option('family', 'cox')}. For classes, use 'auc'."
         )
 
+    if callable(metric):
+        if _is_scorer(metric):
+            return _scikit_learn_metric(metric, family, classes)  # type: ignore[arg-type]
+        return _loss_metric(metric, family)
 
-def _called(
-    metric: LossFunction, family: BaseFamily, eta: np.ndarray, y: np.ndarray, weights: np.ndarray
+    # The built-in "r2" is for regression only, so a classifier gets scikit-learn's.
+    is_classifier_r2 = metric == "r2" and classes is not None
+    if metric not in BUILT_IN or is_classifier_r2:
+        return _scikit_learn_metric(metric, family, classes)
+    return built_in(metric, family)
+
+
+def comparable(metric: MetricRule, delta_was_estimated: bool) -> MetricRule:
+    """Return "mae" in place of "deviance" for a Huber fit that estimated its own delta.
+
+    Huber's loss shrinks with delta, and delta shrinks with the training residuals. So the deviance
+    would favour a model that overfits its training rows.
+    """
+    if metric == "deviance" and delta_was_estimated:
+        return "mae"
+    return metric
+
+
+# Survival models.
+
+
+def _survival_metric(metric: MetricRule, family: BaseFamily) -> Metric:
+    if metric == "deviance":
+        return DEVIANCE
+    if metric == "concordance":
+        return Metric("concordance", by_set=_concordance, larger_is_better=True)
+    raise ValueError(
+        f"The metric {metric!r} does not apply to the {family.name} family. "
+        "Use 'deviance' or 'concordance'."
+    )
+
+
+def _concordance(eta: Array, y: Array, weights: Array) -> tuple[float, float]:
+    risk = np.asarray(eta[:, 0])
+    return concordance(risk, np.asarray(y), np.asarray(weights)), 0.0
+
+
+# The user's own loss.
+
+
+def _loss_metric(loss: LossFunction, family: BaseFamily) -> Metric:
+    return Metric(
+        getattr(loss, "__name__", "metric"),
+        by_set=partial(_mean_loss, loss, family),
+        check=partial(_check_is_loss, loss, family),
+    )
+
+
+def _call_loss(loss: LossFunction, family: BaseFamily, y: np.ndarray, mean: Array) -> ArrayLike:
+    """Call the user's loss on two vectors, or on class numbers and a matrix of probabilities."""
+    prediction = np.asarray(mean)
+    if family.n_outputs == 1:
+        return loss(y[:, 0], prediction[:, 0])
+    return loss(y.argmax(1), prediction)
+
+
+def _mean_loss(
+    loss: LossFunction, family: BaseFamily, eta: np.ndarray, y: np.ndarray, weights: np.ndarray
 ) -> tuple[float, float]:
-    losses = np.asarray(metric(*_as_given(family, y, family.mean(family.capped(eta)))), float)
+    """Return the weighted mean of the user's loss, and its standard error."""
+    prediction = family.mean(family.capped(eta))
+    losses = np.asarray(_call_loss(loss, family, y, prediction), float)
     if losses.shape == weights.shape:
-        mean, square = (np.average(a, weights=weights) for a in (losses, losses**2))
-        return mean, float(spread(mean, square, len(y)))
-    if losses.ndim or np.ptp(weights) > 0:
+        mean = np.average(losses, weights=weights)
+        mean_square = np.average(losses**2, weights=weights)
+        return mean, float(spread(mean, mean_square, len(y)))
+
+    # The function never saw the weights, so its own average is right only if they are equal.
+    if losses.ndim > 0 or np.ptp(weights) > 0:
         raise ValueError(
             "metric(y, prediction) must return one loss for each row. "
             "One number for all of them is allowed only when weights are equal."
@@ -55,74 +123,59 @@ def _called(
     return float(losses), 0.0
 
 
-def _concordance(eta: Array, y: Array, weights: Array) -> tuple[float, float]:
-    return concordance(*map(np.asarray, (eta[:, 0], y, weights))), 0.0
-
-
-def _for_survival(metric: MetricRule, family: BaseFamily) -> Metric:
-    if metric not in ("deviance", "concordance"):
+def _check_is_loss(loss: LossFunction, family: BaseFamily, eta: np.ndarray, y: np.ndarray) -> None:
+    """Refuse a function that rises when the predictions are moved halfway to the truth."""
+    prediction = family.mean(eta)
+    improved = (prediction + y) / 2
+    before = np.asarray(_call_loss(loss, family, y, prediction)).mean()
+    after = np.asarray(_call_loss(loss, family, y, improved)).mean()
+    if after > before + _ROUNDING_TOLERANCE * abs(before):
         raise ValueError(
-            f"The metric {metric!r} does not apply to the {family.name} family. "
-            "Use 'deviance' or 'concordance'."
+            "The metric gets larger as the predictions improve, but fit_cv chooses the lam with "
+            "the lowest value. Pass a loss, such as lambda y, p: -score(y, p), or a "
+            "scikit-learn scorer."
         )
-    if metric == "deviance":
-        return DEVIANCE
-    return Metric("concordance", by_set=_concordance, larger_is_better=True)
+
+
+# scikit-learn's scorers.
 
 
 def _is_scorer(metric: Callable[..., object]) -> bool:
-    """A scorer needs three arguments, (estimator, X, y), where a loss needs two."""
+    """Return whether a function cannot be called with two arguments, as a loss can."""
     try:
         inspect.signature(metric).bind("y", "prediction")
     except TypeError:
         return True
-    except ValueError:  # it has no signature, being written in C
-        pass
+    except ValueError:  # A function that is written in C may have no signature.
+        return False
     return False
 
 
-def _from_scikit_learn(
+def _scikit_learn_metric(
     metric: str | Callable[..., float], family: BaseFamily, classes: np.ndarray | None
 ) -> Metric:
-    metrics = require("sklearn.metrics", "sklearn")
-    from jaxreg.scoring.scikit_learn import scored
+    """Return the `Metric` for a scorer, or for any name that is not built in."""
+    sklearn_metrics = require("sklearn.metrics", "sklearn")
+    from jaxreg.scoring.scikit_learn import apply_scorer
 
-    if isinstance(metric, str) and metric not in metrics.get_scorer_names():
-        raise ValueError(
-            f"Unknown metric {metric!r}. Use {', '.join(map(repr, BUILT_IN))}, "
-            + either(
-                "a function, or a scikit-learn scorer or its name",
-                "or a scikit-learn scorer's name",
-            )
-            + ", such as 'f1'."
-        )
-    named = getattr(metric, "_score_func", metric)
-    name = metric if isinstance(metric, str) else getattr(named, "__name__", "score")
-    by_set = partial(scored, metrics.get_scorer(metric), family, classes)
+    if isinstance(metric, str):
+        _check_scorer_name(metric, sklearn_metrics.get_scorer_names())
+        name = metric
+    else:
+        # A scorer from `make_scorer` has no name, but the function that it wraps does.
+        function = getattr(metric, "_score_func", metric)
+        name = getattr(function, "__name__", "score")
+
+    scorer = sklearn_metrics.get_scorer(metric)
+    by_set = partial(apply_scorer, scorer, family, classes)
     return Metric(name, by_set=by_set, larger_is_better=True)
 
 
-def comparable(metric: MetricRule, delta_was_estimated: bool) -> MetricRule:
-    """The absolute error stands in for the deviance of a Huber fit that chose its own delta.
-
-    Huber's loss shrinks with delta, so it would favour a model that overfits its training rows.
-    """
-    return "mae" if metric == "deviance" and delta_was_estimated else metric
-
-
-def as_metric(metric: MetricRule, family: BaseFamily, classes: np.ndarray | None) -> Metric:
-    if family.is_survival:
-        return _for_survival(metric, family)
-    if metric == "concordance":
-        raise ValueError(
-            f"The metric 'concordance' is for {option('family', 'cox')}. For classes, use 'auc'."
-        )
-    if callable(metric) and not _is_scorer(metric):
-        return Metric(
-            getattr(metric, "__name__", "metric"),
-            by_set=partial(_called, metric, family),
-            check=partial(_check_is_loss, metric, family),
-        )
-    if callable(metric) or metric not in BUILT_IN or (metric == "r2" and classes is not None):
-        return _from_scikit_learn(metric, family, classes)  # type: ignore[arg-type]
-    return built_in(metric, family)
+def _check_scorer_name(name: str, scorer_names: list[str]) -> None:
+    if name in scorer_names:
+        return
+    built_in_names = ", ".join(map(repr, BUILT_IN))
+    others = either(
+        "a function, or a scikit-learn scorer or its name", "or a scikit-learn scorer's name"
+    )
+    raise ValueError(f"Unknown metric {name!r}. Use {built_in_names}, {others}, such as 'f1'.")

@@ -1,4 +1,15 @@
-"""A metric's value on one set of rows, which may arrive in blocks and on many processes."""
+"""Evaluate a metric on one set of rows, for many lams and targets at once.
+
+The rows may arrive in blocks, and on several processes. A `Scorer` keeps as little of each block as
+its `Metric` allows:
+
+    the metric has   such as    what is kept
+    by_moments       R^2        the moments of y and the predictions, as an `Agreement`
+    by_row           deviance   sum_i w_i loss_i and sum_i w_i loss_i^2
+    by_set           AUC        every row's eta, y and weight
+
+`workflows/holdout/` uses one scorer for each held-out set, and `Model.score` one for the new rows.
+"""
 
 from functools import reduce
 from typing import NamedTuple
@@ -27,29 +38,36 @@ class Score(NamedTuple):
 
     @classmethod
     def of(cls, metric: Metric, moments: Agreement) -> "Score":
-        """A metric that does not follow from moments is taken to be the squared error."""
+        """Return the score that follows from moments, with a standard error of 0.
+
+        A metric that has no `by_moments` must be the mean squared error.
+        """
         mean = moments.squared_error if metric.by_moments is None else metric.by_moments(moments)
         return cls(weight=float(moments.weight), mean=np.asarray(mean), se=np.zeros(mean.shape))
 
     def without(self, unscored: np.ndarray) -> "Score":
         """Return the score with NaN for the lams and targets that are marked."""
         mean = np.where(unscored, np.nan, self.mean)
-        return self._replace(mean=mean, se=np.where(unscored, np.nan, self.se))
+        se = np.where(unscored, np.nan, self.se)
+        return self._replace(mean=mean, se=se)
 
 
-def _sums(by_row: RowLoss, family: BaseFamily, eta: Array, y: Array, weights: Array) -> Array:
-    """Of the weighted losses and of their squares, with shape (2, lams, targets)."""
-    xp, losses = namespace(eta), by_row(family, eta, y[:, None])
-    losses = losses.sum(-1, keepdims=True) if family.n_outputs > 1 else losses
+def _loss_sums(by_row: RowLoss, family: BaseFamily, eta: Array, y: Array, weights: Array) -> Array:
+    """Return the weighted sums of the losses and their squares, with shape (2, lams, targets)."""
+    xp = namespace(eta)
+    losses = by_row(family, eta, y[:, None])
+    if family.n_outputs > 1:  # The classes of a multinomial are one target.
+        losses = losses.sum(-1, keepdims=True)
     losses = xp.moveaxis(losses, 0, -1)
-    return xp.stack([matmul(a, weights) for a in (losses, losses**2)])
+    squares = losses**2
+    return xp.stack([matmul(losses, weights), matmul(squares, weights)])
 
 
-_device_sums = kernel("by_row")(_sums)
+_compiled_loss_sums = kernel("by_row")(_loss_sums)
 
 
 @kernel("by_row")
-def _sums_at_rows(
+def _loss_sums_at_rows(
     by_row: RowLoss,
     family: BaseFamily,
     theta: Array,
@@ -59,91 +77,145 @@ def _sums_at_rows(
     weights: Array,
     offset: Array | None,
 ) -> Array:
-    """`_sums` for some rows of a device's X. The last three arguments hold those rows alone."""
+    """Return `_loss_sums` for X[rows] on a device. y, weights and offset hold only those rows."""
     eta = predictor(X[rows], theta)
     if offset is not None:
         eta += offset[:, None]
-    return _sums(by_row, family, eta, y, weights)
+    return _loss_sums(by_row, family, eta, y, weights)
+
+
+class _Tally(NamedTuple):
+    """What one process has kept of its rows. Only one of the three lists is in use."""
+
+    rows: int
+    weight: float
+    moments: list[Agreement]
+    loss_sums: list[Array]
+    blocks: list[tuple[np.ndarray, ...]]
 
 
 class Scorer:
-    """Takes a held-out set in blocks of rows."""
+    """Scores one set of rows. Call `add` or `add_on_device` for each block, and then `result`."""
 
     def __init__(self, metric: Metric, family: BaseFamily, mesh: Mesh | None) -> None:
-        self.metric, self.family, self.mesh = metric, family, mesh
-        self.by_row = metric.by_row
-        self.rows, self.weight = 0, 0.0
-        self.sums: list[Array] = []  # of the losses and of their squares
-        self.moments: list[Agreement] = []
-        self.kept: list[tuple[np.ndarray, ...]] = []  # AUC and functions see all the rows at once
+        self.metric = metric
+        self.family = family
+        self.mesh = mesh
 
-    def add(self, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
-        """eta has shape (rows, lams, targets or classes)."""
-        self.rows, self.weight = self.rows + len(y), self.weight + weights.sum()
-        if self.metric.by_moments is not None:
-            fit = self.family.mean(self.family.capped(np.moveaxis(np.asarray(eta, float), 0, -1)))
-            new = Agreement.of(y.T.astype(float), fit, weights.astype(float))
-            self.moments = [reduce(Agreement.merged, self.moments, new)]
-            return
-        if self.by_row is None:
-            self.kept.append((np.array(eta), y.copy(), weights.copy()))
-            return
-        sums_of = _device_sums if isinstance(eta, jax.Array) else _sums
-        sums = sums_of(self.by_row, self.family, eta, np.asfortranarray(y), weights)
-        self.sums = [sum(self.sums, sums)]
+        self._rows = 0
+        self._weight = 0.0
+        self._moments: list[Agreement] = []
+        self._loss_sums: list[Array] = []
+        self._blocks: list[tuple[np.ndarray, ...]] = []  # Each is (eta, y, weights).
 
     @property
     def is_a_sum(self) -> bool:
-        """Whether the metric needs only a sum over the rows, which a device can take."""
-        return self.by_row is not None and self.metric.by_moments is None
+        """Whether the metric needs only sums of a loss over the rows, which a device can take."""
+        return self.metric.by_row is not None and self.metric.by_moments is None
+
+    def add(self, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
+        """Add a block of rows. eta has the shape (rows, lams, targets or classes)."""
+        self._rows += len(y)
+        self._weight += weights.sum()
+        if self.metric.by_moments is not None:
+            self._add_moments(eta, y, weights)
+        elif self.metric.by_row is not None:
+            self._add_losses(self.metric.by_row, eta, y, weights)
+        else:
+            # These are copies, because a stream may fill the same buffers again.
+            self._blocks.append((np.array(eta), y.copy(), weights.copy()))
+
+    def _add_moments(self, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
+        family = self.family
+        # `Agreement` takes the rows along the last axis.
+        prediction = family.mean(family.capped(np.moveaxis(np.asarray(eta, float), 0, -1)))
+        moments = Agreement.of(y.T.astype(float), prediction, weights.astype(float))
+        self._moments = [reduce(Agreement.merged, self._moments, moments)]
+
+    def _add_losses(self, by_row: RowLoss, eta: Array, y: np.ndarray, weights: np.ndarray) -> None:
+        loss_sums = _compiled_loss_sums if isinstance(eta, jax.Array) else _loss_sums
+        sums = loss_sums(by_row, self.family, eta, np.asfortranarray(y), weights)
+        self._loss_sums = [sum(self._loss_sums, start=sums)]
 
     def add_on_device(self, theta: np.ndarray, batch: Batch, most: int) -> None:
-        """The rows that have weight, at most so many at a time, for a metric that `is_a_sum`.
+        """Predict and add the rows of positive weight, on the device that holds X.
 
-        Folds of about one size share a program, since a block is padded with copies of its own
-        rows. The copies divide the row's weight between them.
+        The metric must be one that `is_a_sum`. theta has the shape (lams, targets or classes,
+        n + 1), and at most `most` rows are predicted at a time.
         """
-        assert self.by_row is not None and isinstance(batch.X, jax.Array)
+        by_row = self.metric.by_row
+        assert by_row is not None and isinstance(batch.X, jax.Array)
         used = np.flatnonzero(batch.weights)
-        self.rows += len(used)
-        self.weight += batch.weights.sum()
+        self._rows += len(used)
+        self._weight += batch.weights.sum()
+
         for start in range(0, len(used), most):
-            block = used[start : start + most]
-            places = np.arange(min(power_of_two(len(block)), most)) % len(block)
-            copies = np.bincount(places)[places].astype(batch.weights.dtype)
-            rows = block[places]
-            weights = batch.weights[rows] / copies
+            rows, weights = _padded_block(used[start : start + most], batch.weights, most)
             offset = None if batch.offset is None else batch.offset[rows]
-            sums = _sums_at_rows(
-                self.by_row, self.family, theta, batch.X, rows, batch.y[rows], weights, offset
+            sums = _loss_sums_at_rows(
+                by_row, self.family, theta, batch.X, rows, batch.y[rows], weights, offset
             )
-            self.sums.append(sums)
+            self._loss_sums.append(sums)
 
     def result(self) -> Score:
-        """A score of weight 0 if no row was held out."""
-        parts = cluster.gather(
-            self.mesh, (self.rows, self.weight, jax.device_get(self.sums), self.kept, self.moments)
+        """Return the score on the rows of all the processes. With no rows, its weight is 0."""
+        local = _Tally(
+            rows=self._rows,
+            weight=self._weight,
+            moments=self._moments,
+            loss_sums=jax.device_get(self._loss_sums),
+            blocks=self._blocks,
         )
-        rows, weight = sum(part[0] for part in parts), sum(part[1] for part in parts)
+        tallies = cluster.gather(self.mesh, local)
+        rows = sum(tally.rows for tally in tallies)
+        weight = sum(tally.weight for tally in tallies)
         if not rows:
             return Score(weight=0.0, mean=np.zeros((0, 0)), se=np.zeros((0, 0)))
-        if self.metric.by_moments is not None:
-            moments = reduce(Agreement.merged, (each for part in parts for each in part[4]))
-            return Score.of(self.metric, moments)
-        if self.by_row is None:
-            return self._of_all_rows([block for part in parts for block in part[3]])
-        mean, square = np.sum([sums for part in parts for sums in part[2]], axis=0) / weight
-        return Score(weight=weight, mean=mean, se=np.asarray(spread(mean, square, rows)))
 
-    def _of_all_rows(self, kept: list[tuple[np.ndarray, ...]]) -> Score:
-        eta, y, weights = map(np.concatenate, zip(*kept, strict=True))
+        if self.metric.by_moments is not None:
+            moments = [part for tally in tallies for part in tally.moments]
+            return Score.of(self.metric, reduce(Agreement.merged, moments))
+
+        if self.metric.by_row is not None:
+            loss_sums = [sums for tally in tallies for sums in tally.loss_sums]
+            mean, mean_square = np.sum(loss_sums, axis=0) / weight
+            se = np.asarray(spread(mean, mean_square, rows))
+            return Score(weight=weight, mean=mean, se=se)
+
+        return self._score_whole_set([block for tally in tallies for block in tally.blocks])
+
+    def _score_whole_set(self, blocks: list[tuple[np.ndarray, ...]]) -> Score:
+        """Join the blocks, and call the metric once for each lam and target."""
         assert self.metric.by_set is not None
-        classes = self.family.n_outputs
+        eta, y, weights = map(np.concatenate, zip(*blocks, strict=True))
+
+        # A target takes one column of eta, except that a multinomial's only target takes them all.
+        width = self.family.n_outputs
         if self.metric.check is not None:
-            self.metric.check(eta[:, 0, :classes], y[:, :classes])
-        scores = np.empty((2, eta.shape[1], eta.shape[2] // classes))
-        for lam, target in np.ndindex(scores.shape[1:]):
-            own = slice(target, target + classes)
-            truth = y if self.family.y_columns else y[:, own]
-            scores[:, lam, target] = self.metric.by_set(eta[:, lam, own], truth, weights)
-        return Score(weight=weights.sum(), mean=scores[0], se=scores[1])
+            self.metric.check(eta[:, 0, :width], y[:, :width])
+
+        shape = (eta.shape[1], eta.shape[2] // width)
+        mean = np.empty(shape)
+        se = np.empty(shape)
+        for lam, target in np.ndindex(shape):
+            columns = slice(target, target + width)
+            # The columns of a survival model's y, such as the time and the event, stay together.
+            truth = y if self.family.y_columns else y[:, columns]
+            score = self.metric.by_set(eta[:, lam, columns], truth, weights)
+            mean[lam, target], se[lam, target] = score
+        return Score(weight=weights.sum(), mean=mean, se=se)
+
+
+def _padded_block(
+    rows: np.ndarray, all_weights: np.ndarray, max_rows: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return row indices that are padded to a power of two or to `max_rows`, and their weights.
+
+    Folds of about the same size then share one compiled program. The padding repeats the block's
+    own rows, and the copies of a row divide its weight between them, so the sums do not change.
+    """
+    size = min(power_of_two(len(rows)), max_rows)
+    cycle = np.arange(size) % len(rows)
+    copies = np.bincount(cycle)[cycle].astype(all_weights.dtype)
+    padded_rows = rows[cycle]
+    return padded_rows, all_weights[padded_rows] / copies

@@ -228,7 +228,10 @@ def test_plots_show_the_results():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metric": lambda y, p: np.corrcoef(y, p)[0, 1]}, "is a score"),
+        (
+            {"metric": lambda y, p: np.corrcoef(y, p)[0, 1]},
+            "gets larger as the predictions improve",
+        ),
         ({"metric": "auc", "cv": "loo"}, "biased"),
     ],
 )
