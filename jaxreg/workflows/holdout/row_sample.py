@@ -1,90 +1,113 @@
-"""An even sample of the rows, for figures that need many rows but not all."""
+"""Choose an evenly spread sample of the rows, whose held-out residuals give prediction intervals.
 
-from collections.abc import Callable, Iterable, Iterator
+An interval needs a quantile of the residuals, and a sample estimates that well enough. The row at
+position i is in the sample if
+
+    (i * phi) mod 1 < share,    where phi = 0.618... is the golden ratio less 1.
+
+The multiples of phi fill [0, 1) evenly, so the sample has about that share of the rows, whatever
+periodic pattern they have. The rule needs no seed and no count of the rows, so it suits a stream.
+
+Least squares cross-validates a stream in a single pass. `KeptRows` stores the sample during that
+pass, so that the residuals need no second one.
+"""
+
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.inputs import Batch
 from jaxreg.data.sources import Stream
-from jaxreg.workflows.holdout.splits import Partition, Splits
+from jaxreg.workflows.holdout.splits import HeldOutCounts, Partition, Splits
 
-# 50,000 residuals fix the coverage of a 95% interval to 0.1%, and 1,000 to 0.7%.
+# From k residuals, the coverage of a 95% interval has a standard error of sqrt(0.95 * 0.05 / k).
+# That is 0.1% for the largest sample, and 0.7% for the smallest.
 _MOST_ROWS = 50_000
 _FEWEST_ROWS = 1000
-_MOST_RESIDUALS = 2**23  # of all the targets (64 MB)
-_MOST_KEPT_NUMBERS = 2**21  # of a stream's X and y (16 MB)
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples are spread evenly, whatever period the rows have
+# With many targets the sample shrinks, so that all their residuals take no more than 64 MB.
+_MOST_RESIDUALS = 2**23
+# With wide rows a stream's sample shrinks, so that its X and y take no more than 16 MB.
+_MOST_KEPT_NUMBERS = 2**21
+
+_PHI = (5**0.5 - 1) / 2
+
+# A batch, with the fold number of each of its rows.
+_Labelled: TypeAlias = tuple[Batch, np.ndarray]
 
 
 def share_of(rows: float, targets: int) -> float:
-    """The part of so many rows whose residuals are wanted."""
-    return float(np.clip(_MOST_RESIDUALS // targets, _FEWEST_ROWS, _MOST_ROWS) / rows)
+    """Return the share of the rows to sample. A share of 1 or more takes them all."""
+    wanted = np.clip(_MOST_RESIDUALS // targets, _FEWEST_ROWS, _MOST_ROWS)
+    return float(wanted / rows)
 
 
 def is_sampled(position: np.ndarray, share: float) -> np.ndarray:
-    """A smaller share marks some of the rows that a larger one marks."""
-    return np.asarray(position * _GOLDEN % 1 < share)
+    """Return a mask of the sampled rows. A smaller share gives a subset of a larger one's rows."""
+    return np.asarray((position * _PHI) % 1 < share)
 
 
 class KeptRows:
-    """Some of a stream's rows with their folds, kept from the one pass that least squares makes."""
+    """A sample of a stream's rows with their folds, stored during the first pass over the folds."""
 
     def __init__(self, splits: Partition) -> None:
         self.splits = splits
-        self.kept: list[tuple[Batch, np.ndarray]] | None = None
-        self.share = 1.0  # `is_sampled` marks the kept rows at this share.
+        self.kept: list[_Labelled] | None = None  # None until a pass is complete.
+        self.share = 1.0  # The kept rows are those that `is_sampled` marks at this share.
 
     @classmethod
     def for_single_pass(cls, data: Dataset, splits: Splits | None) -> Self | None:
-        """None where the rows are at hand, or are read more than once in any case."""
-        is_read_once = isinstance(data.given.X, Stream) and data.encoding.schema is None
-        return (
-            cls(splits)
-            if is_read_once and data.plan.gram and isinstance(splits, Partition)
-            else None
-        )
-
-    def held_out(self) -> Iterator[tuple[Batch, Callable[[int], np.ndarray]]]:
-        """As `Partition.held_out`, for the kept rows."""
-        assert self.kept is not None
-        return ((batch, partial(np.equal, folds)) for batch, folds in self.kept)
+        """Return an empty store if the data are a stream that is read only once, or else None."""
+        # A stream of frames has been read once already, to learn its schema.
+        is_stream_of_arrays = isinstance(data.given.X, Stream) and data.encoding.schema is None
+        if is_stream_of_arrays and data.plan.gram and isinstance(splits, Partition):
+            return cls(splits)
+        return None
 
     def recording(self) -> Partition:
-        """The same folds. The first whole pass that they label leaves its sample here."""
-        return self.splits._replace(labelled=self._labelled)
+        """Return the same folds, but such that their first complete pass stores its sample here."""
+        return self.splits._replace(labelled=self._label_and_record)
 
-    def _labelled(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
+    def held_out(self) -> Iterator[tuple[Batch, HeldOutCounts]]:
+        """Return what `Partition.held_out` yields, but for the kept rows only."""
+        assert self.kept is not None
+        return ((batch, partial(np.equal, fold_of_row)) for batch, fold_of_row in self.kept)
+
+    def _label_and_record(self, batches: Iterable[Batch]) -> Iterator[_Labelled]:
+        """Yield what `Partition.labelled` does, and store the sample if there is none yet."""
         if self.kept is not None:
             yield from self.splits.labelled(batches)
             return
-        kept: list[tuple[Batch, np.ndarray]] = []
-        share, rows = 1.0, 0
-        for batch, folds in self.splits.labelled(batches):
-            kept += _thinned([(batch, folds)], share)
-            rows += len(folds)
-            # The length of the stream is not known, so the share is halved as it grows.
-            while share * rows > _room_for(batch):
+
+        kept: list[_Labelled] = []
+        share = 1.0
+        rows_seen = 0
+        for batch, fold_of_row in self.splits.labelled(batches):
+            kept += _sampled([(batch, fold_of_row)], share)
+            rows_seen += len(fold_of_row)
+            # The stream's length is not known, so the share is halved whenever the store is full.
+            while share * rows_seen > _capacity(batch):
                 share /= 2
-                kept = _thinned(kept, share)
-            yield batch, folds
+                kept = _sampled(kept, share)
+            yield batch, fold_of_row
+
         self.kept = kept
         self.share = share
 
 
-def _room_for(batch: Batch) -> int:
-    """How many such rows are kept at most. At least half as many are."""
-    numbers = batch.X.shape[1] + batch.y.shape[1]
-    return int(np.clip(_MOST_KEPT_NUMBERS // numbers, 2 * _FEWEST_ROWS, _MOST_ROWS))
+def _capacity(batch: Batch) -> int:
+    """Return the most rows of this width to keep. Even half of that is a large enough sample."""
+    row_width = batch.X.shape[1] + batch.y.shape[1]
+    return int(np.clip(_MOST_KEPT_NUMBERS // row_width, 2 * _FEWEST_ROWS, _MOST_ROWS))
 
 
-def _thinned(parts: list[tuple[Batch, np.ndarray]], share: float) -> list[tuple[Batch, np.ndarray]]:
-    """Copies of the sampled rows, since a stream may fill the same buffer again."""
-    thinned = []
-    for batch, folds in parts:
+def _sampled(parts: list[_Labelled], share: float) -> list[_Labelled]:
+    """Return the sampled rows as copies, since a stream may fill the same buffer again."""
+    sample = []
+    for batch, fold_of_row in parts:
         rows = np.flatnonzero(is_sampled(batch.position, share))
         if len(rows):
-            thinned.append((batch.pick(rows), folds[rows]))
-    return thinned
+            sample.append((batch.pick(rows), fold_of_row[rows]))
+    return sample
