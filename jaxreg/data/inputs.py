@@ -148,7 +148,10 @@ def complain(
 
 def printable(value: object) -> object:
     """Return a value as a message shows it, with "NaN" for any kind of NaN."""
-    return "NaN" if value != value else value
+    try:
+        return "NaN" if value != value else value
+    except TypeError:  # A comparison with pandas.NA is neither true nor false.
+        return value
 
 
 def check_finite(X: Matrix, position: Positions = None) -> None:
