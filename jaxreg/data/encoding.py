@@ -8,7 +8,7 @@ The work on a frame's columns is done in `tables/`. There, a `Survey` gathers st
 columns, and gives a `Schema`, which says how each column becomes features.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar, cast
@@ -58,10 +58,17 @@ class Raw(NamedTuple):
     weights: np.ndarray
     offset: np.ndarray | None
     position: np.ndarray  # Each row's number in the whole input.
+    target_names: Sequence[str]  # The names of y's columns, if it has any.
 
     @classmethod
     def of(
-        cls, start: int, X: Features, y: PerRow, weights: PerRow = None, offset: PerRow = None
+        cls,
+        start: int,
+        X: Features,
+        y: PerRow,
+        weights: PerRow = None,
+        offset: PerRow = None,
+        target_names: Sequence[str] = (),
     ) -> "Raw":
         """Check one batch of arguments, whose first row is row `start` of the whole input."""
         check_aligned(X=X, y=y, weights=weights, offset=offset)
@@ -78,8 +85,9 @@ class Raw(NamedTuple):
             weights=inputs.as_weights(weights, rows, start),
             offset=None if offset is None else inputs.numbers("offset", offset),
             position=np.arange(start, start + rows),
+            target_names=target_names,
         )
-        targets.check_present(raw.used(raw.y), raw.used(raw.position))
+        targets.check_target_present(raw.used(raw.y), raw.used(raw.position), target_names)
         return raw
 
     def numeric_features(self, schema: Schema | None) -> tuple[Matrix, csr_array | None]:
@@ -143,7 +151,7 @@ class Encoding:
         weights = raw.used(raw.weights)
         position = raw.used(raw.position)
 
-        y = targets.encode(raw.used(raw.y), self.family, self.classes, position)
+        y = targets.encode(raw.used(raw.y), self.family, self.classes, position, raw.target_names)
         if offset is not None:
             rule = "Offsets must be finite."
             inputs.complain("offset", offset, ~np.isfinite(offset), rule, position)

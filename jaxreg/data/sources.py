@@ -117,8 +117,12 @@ def read(
     dtype: np.dtype,
     mesh: Mesh | None,
     adapt: Adapt,
+    target_names: list[str],
 ) -> tuple[Source, Encoding]:
-    """Return a fit call's rows as a source of checked numbers, and the encoding that made them."""
+    """Return a fit call's rows as a source of checked numbers, and the encoding that made them.
+
+    `target_names` holds the names of y's columns for messages, or is empty if they have none.
+    """
     family = family_name(family)
 
     if isinstance(X, np.memmap) and X.ndim == 2 and not cluster.spans_processes(mesh):
@@ -133,7 +137,7 @@ def read(
             raise ValueError("A Stream is read by one process. Across machines, pass arrays.")
         return _read_stream(X, family, dtype, adapt)
 
-    raw = cluster.together(mesh, lambda: Raw.of(0, X, y, weights, offset))
+    raw = cluster.together(mesh, lambda: Raw.of(0, X, y, weights, offset, target_names))
     encoding = learn_encoding([raw], family, dtype, mesh, adapt)
     batch = cluster.together(mesh, lambda: encoding.batch(raw))
     return Source.of(batch), encoding

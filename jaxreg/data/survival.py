@@ -38,12 +38,12 @@ _CENSORING_NAME = re.compile(
 _MAX_EVENT_CODES = 10
 
 
-def as_numbers(y: np.ndarray) -> np.ndarray:
+def as_numbers(y: np.ndarray, event_name: str | None) -> np.ndarray:
     """Return the columns (time, event) with durations in days, and with events as 1 and 0."""
     if y.dtype.kind in "iuf" and np.isin(y[:, 1], (0, 1)).all():
         return y
     times = as_times("time", y[:, 0]).astype(object)
-    events = _as_events(y[:, 1])
+    events = _as_events(y[:, 1], event_name)
     return np.column_stack([times, events])
 
 
@@ -72,7 +72,7 @@ def _in_days(name: str, time: object) -> object:
     return time
 
 
-def _as_events(values: np.ndarray) -> np.ndarray:
+def _as_events(values: np.ndarray, name: str | None) -> np.ndarray:
     """Return 1 for each event and 0 for each censored row, if the labels say which is which."""
     statuses = values.tolist()
     label_for = {status: appearance(label_of(status)) for status in dict.fromkeys(statuses)}
@@ -87,7 +87,7 @@ def _as_events(values: np.ndarray) -> np.ndarray:
     example = max(codes, key=lambda code: (str(code).isalnum(), str(code)))
     raise ValueError(
         f"The event column holds the values {listing(codes, _MAX_EVENT_CODES)}, and it is not "
-        f"clear which one means that the event happened. {_how_to_state_event(example)}"
+        f"clear which one means that the event happened. {_how_to_state_event(example, name)}"
     )
 
 
@@ -123,7 +123,7 @@ def check_event_name(names: list[str]) -> None:
         )
 
 
-def _how_to_state_event(value: object, column: str | None = None) -> str:
+def _how_to_state_event(value: object, column: str | None) -> str:
     """Return a sentence that shows how to say that `value` is the event."""
     opening = "Pass"
     if column is None:

@@ -11,6 +11,8 @@
 classifier, `distinct_labels` and `choose_classes` find the classes. Then `encode` converts y.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from jaxreg.data import survival
@@ -64,6 +66,16 @@ def check_present(y: np.ndarray, position: np.ndarray, name: str = "y") -> None:
     if name != "y":
         rule = "This value cannot be missing or infinite, so drop that row."
     complain(name, y, _is_missing(y), rule, position)
+
+
+def check_target_present(y: np.ndarray, position: np.ndarray, names: Sequence[str]) -> None:
+    """Refuse a missing or infinite value in y, and name its column if `names` has one for each."""
+    columns = y[:, None] if y.ndim == 1 else y
+    if len(names) != columns.shape[1]:
+        check_present(y, position)
+        return
+    for name, values in zip(names, columns.T, strict=True):
+        check_column_present(values, position, name)
 
 
 def check_column_present(values: np.ndarray, position: np.ndarray, column: str) -> None:
@@ -190,7 +202,11 @@ def _preview(labels: np.ndarray) -> str:
 
 
 def encode(
-    y: np.ndarray, family: BaseFamily, classes: np.ndarray | None, position: np.ndarray
+    y: np.ndarray,
+    family: BaseFamily,
+    classes: np.ndarray | None,
+    position: np.ndarray,
+    names: Sequence[str] = (),
 ) -> np.ndarray:
     """Return y as floats with two axes, after checking that it is in the family's range."""
     if classes is not None and family.n_outputs > 1:
@@ -199,7 +215,8 @@ def encode(
     if classes is not None and classes.tolist() != [0, 1]:
         y = y == classes[1]
     if family.is_survival:
-        y = survival.as_numbers(y)
+        event_name = names[1] if len(names) == 2 else None
+        y = survival.as_numbers(y, event_name)
 
     # The width is spelled out because reshape cannot infer it when there are no rows.
     width = int(np.prod(y.shape[1:]))

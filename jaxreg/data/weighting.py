@@ -125,9 +125,9 @@ def known(weighting: Weighting | None) -> Weighting:
     """Return the weighting, or ask the user for `weight_kind` if it could not be inferred."""
     if weighting is None:
         raise ValueError(
-            "The weights are integers, and standard errors depend on what they mean. Pass "
-            f"{option('weight_kind', 'frequency')} if a weight counts identical rows, 'sampling' "
-            "if it is the number of population members that the row represents, or 'precision' "
-            "if y is a mean of that many observations or a rate over that exposure."
+            "The weights are whole numbers, and errors depend on what they mean. For standard "
+            f"errors, pass {option('weight_kind', 'frequency')} if a weight counts identical rows, "
+            "'sampling' if it is the number of population members that the row represents, or "
+            "'precision' if y is a mean of that many observations or a rate over that exposure."
         )
     return weighting

@@ -148,6 +148,7 @@ def _encoded(
         np.dtype(options.dtype),
         mesh,
         _schema_rule(arguments, is_unpenalized),
+        arguments.formula.target_names if arguments.formula else arguments.roles.outcome,
     )
     encoding = empty_levels.marked(encoding, source, given.X, mesh)
 

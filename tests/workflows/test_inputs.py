@@ -88,3 +88,11 @@ def test_an_offset_is_needed_again():
 def test_a_solver_at_its_cap_warns():
     with pytest.warns(jaxreg.ConvergenceWarning, match="did not converge"):
         assert fit(X, Y, family="binomial", max_steps=1).status == jaxreg.Status.MAX_STEPS
+
+
+def test_a_missing_label_from_pandas_is_named_with_its_column_and_row():
+    pandas = pytest.importorskip("pandas")
+    labels = pandas.Series(["a", "b", None, "b"], dtype="string")
+    frame = pandas.DataFrame({"x": [0.0, 1.0, 3.0, 2.0], "kind": labels})
+    with pytest.raises(ValueError, match=r"'kind'.*row 2"):
+        jaxreg.fit(frame, "kind", family="binomial")
