@@ -1,4 +1,8 @@
-"""A model's coefficients as a table, in which each row is about one contrast."""
+"""`Coefficients`: a model's theta as a table of contrasts, with their Wald tests.
+
+`base_levels.py` says what the contrasts are, and `estimate.py` gives their variances. This serves
+`Model.table`, the tables of a summary, and the table that `resample` gives.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,71 +10,80 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import diags_array
 
-from jaxreg.model.assessment import Assessment, Table, named_rows, tail, wald_tests
-from jaxreg.model.base_levels import Coding, against_bases
+from jaxreg.model.assessment import Assessment, Table, check_level, named_rows, wald_tests
+from jaxreg.model.base_levels import Coding, against_base_levels
 from jaxreg.model.context import Context
 from jaxreg.model.estimate import Estimate
-from jaxreg.model.features import features_of
+from jaxreg.model.features import layout_of
 
 
 @dataclass(frozen=True, eq=False)
 class Coefficients:
-    """Those of a model with that theta."""
+    """The three parts of a model, and the contrasts that follow from them."""
 
     context: Context
     theta: np.ndarray
-    found: Assessment
+    assessment: Assessment
 
     @cached_property
     def estimate(self) -> Estimate | None:
-        if self.found.covariance is None:
+        """The unpenalized estimate, or None if the model has no covariance."""
+        if self.assessment.covariance is None:
             return None
-        return Estimate.of(self.theta, self.found, self.context.family.n_outputs)
+        return Estimate.of(self.theta, self.assessment, self.context.family.n_outputs)
 
     @property
     def has_intercept(self) -> bool:
-        """Without one, theta_0 is exactly 0 and has no variance."""
-        varies = self.estimate is not None and self.estimate.covariance[:, 0, 0].any()
-        return bool(varies or self.theta[0].any())
+        """Whether an intercept was fitted. If none was, theta_0 is 0 and has no variance."""
+        has_variance = self.estimate is not None and self.estimate.covariance[:, 0, 0].any()
+        return bool(has_variance or self.theta[0].any())
 
     @cached_property
     def coding(self) -> Coding:
-        features = features_of(self.context)
+        """The matrix that turns theta into contrasts with base levels, and its rows' labels."""
+        layout = layout_of(self.context)
         if self.context.family.has_intercept:
-            return against_bases(features, self.has_intercept, self.estimate)
-        # Cox's baseline hazard takes up what an intercept would, and theta_0 stays 0.
-        coding = against_bases(features, has_constant=True, estimate=self.estimate)
-        slopes_only = diags_array(np.sign(np.arange(len(self.theta))), dtype=float, format="csr")
-        return coding._replace(contrasts=slopes_only @ coding.contrasts)
+            return against_base_levels(layout, self.has_intercept, self.estimate)
+
+        # Cox's baseline hazard absorbs what an intercept would, so the intercept's row is zeroed.
+        coding = against_base_levels(layout, has_constant=True, estimate=self.estimate)
+        is_slope = np.arange(len(self.theta)) > 0
+        keep_slopes = diags_array(is_slope.astype(float), format="csr")
+        return coding._replace(contrasts=keep_slopes @ coding.contrasts)
 
     @cached_property
-    def contrasts(self) -> np.ndarray:
-        """The model's own, with a column for each target or class."""
+    def contrast_values(self) -> np.ndarray:
+        """The contrasts of theta itself, which may be penalized, of shape (n + 1, outputs)."""
         values = self.coding.contrasts @ self.theta.reshape(len(self.theta), -1)
         if self.context.family.n_outputs > 1:
-            # Without a penalty the classes add up to 0. Under a lasso they need not.
-            values = values - values.mean(1, keepdims=True)
+            # Adding a constant to every class changes no probability. The unpenalized estimate
+            # adds up to 0 over the classes, but a lasso's need not, so it is centred to match.
+            values = values - values.mean(axis=1, keepdims=True)
         return np.asarray(values)
 
     def table(self, level: float) -> Table:
-        """Without a covariance it holds theta itself."""
-        tail(level)
+        """Return `Model.table`: the contrasts and their tests, or with no covariance, theta."""
+        check_level(level)
         table = named_rows(self.context, self.theta)
         if self.estimate is None:
             return table
+
         rows = self.coding.rows
-        outputs = self.theta[0].size
-        table["name"] = np.array([row.feature.name for row in rows] * outputs, object)
-        table["coef"] = self.contrasts.T.flatten()
-        table |= self._tests(self.estimate, level)
+        output_count = self.theta[0].size
+        names = [row.feature.name for row in rows]
+        table["name"] = np.array(names * output_count, object)
+        table["coef"] = self.contrast_values.T.flatten()
+        table |= self._test_columns(self.estimate, level)
         if any(row.base for row in rows):
             bases = [", ".join(row.base.values()) for row in rows]
-            table["base"] = np.array(bases * outputs, object)
+            table["base"] = np.array(bases * output_count, object)
         return table
 
-    def _tests(self, estimate: Estimate, level: float) -> Table:
-        values, variances = estimate.of_contrasts(self.coding.contrasts)
+    def _test_columns(self, estimate: Estimate, level: float) -> Table:
+        values, variances = estimate.values_and_variances(self.coding.contrasts)
         columns = wald_tests(values, variances, estimate.dof[:, None], level)
-        if self.found.unpenalized is not None:
+        if self.assessment.unpenalized is not None:
             columns = {"unpenalized": values} | columns
+        # Each has the shape (contrasts, targets, classes), but a table runs through the contrasts
+        # of one output before those of the next.
         return {name: np.moveaxis(column, 0, -1).flatten() for name, column in columns.items()}

@@ -1,4 +1,9 @@
-"""What the JSON document of a model file may hold. The type annotations here are the schema."""
+"""What the JSON header of a model file may hold, and a check of JSON against type annotations.
+
+The annotations of `Document` are the schema. They include the dataclasses `Column`, `Roles` and
+`Notes`, so a field that is added to one of those is checked with no change here.
+`file_schema.check_header` is the caller.
+"""
 
 import math
 from dataclasses import MISSING, fields, is_dataclass
@@ -19,13 +24,20 @@ from jaxreg.data.roles import Roles
 from jaxreg.model.notes import Notes
 from jaxreg.tables.schema import Column
 
+# A table may have thousands of columns, and annotations are slow to read.
+_annotations_of = cache(get_type_hints)
+
 
 class CrossValidationRecord(TypedDict):
+    """The fields of a `CrossValidation` that are text. Its other fields are arrays."""
+
     metric: str
     method: str
 
 
 class FormulaRecord(TypedDict):
+    """What `FormulaSchema.record` returns."""
+
     text: str
     terms: list[list[list[str]]]
     features: dict[str, list[str]]
@@ -36,6 +48,8 @@ class FormulaRecord(TypedDict):
 
 
 class Document(TypedDict):
+    """The whole header. docs/model-file.md says what each key means."""
+
     format: Literal["jaxreg"]
     version: int
     family: str
@@ -53,64 +67,77 @@ class Document(TypedDict):
     arrays: list[str]
 
 
-def check(value: object, annotation: object, place: str) -> None:
-    """Raise a ValueError that names the first place where JSON differs from the annotation."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
+def shown(value: object) -> str:
+    """Return a value from a file as a message may quote it: short, and with no control codes."""
+    return f"{value!a:.40}"
+
+
+def check(value: object, annotation: object, location: str) -> None:
+    """Raise a ValueError that names the first place where the JSON differs from the annotation.
+
+    `location` is the path to the value, such as "model.json.schema[2]".
+    """
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
+    is_record = is_dataclass(annotation) or is_typeddict(annotation)
+
     if origin in (Union, UnionType):
-        _check_union(value, arguments, place)
+        _check_union(value, arguments, location)
     elif origin is list and isinstance(value, list):
         for index, item in enumerate(value):
-            check(item, arguments[0], f"{place}[{index}]")
+            check(item, arguments[0], f"{location}[{index}]")
     elif origin is dict and isinstance(value, dict):
         for key, item in value.items():
-            check(item, arguments[1], f"{place}[{key!a:.40}]")
-    elif _is_record(annotation) and isinstance(value, dict):
+            check(item, arguments[1], f"{location}[{shown(key)}]")
+    elif is_record and isinstance(value, dict):
         assert isinstance(annotation, type)
-        _check_record(value, annotation, place)
-    elif not _is_plain_value(value, annotation):
-        raise ValueError(f"{place} holds {value!a:.40}")
+        _check_record(value, annotation, location)
+    elif not _matches_scalar(value, annotation):
+        raise ValueError(f"{location} holds {shown(value)}")
 
 
-def _is_record(annotation: object) -> bool:
-    return is_dataclass(annotation) or is_typeddict(annotation)
-
-
-def _is_plain_value(value: object, annotation: object) -> bool:
+def _matches_scalar(value: object, annotation: object) -> bool:
     if get_origin(annotation) is Literal:
         return value in get_args(annotation)
     if annotation is float:
         return isinstance(value, int | float) and math.isfinite(value)
-    if annotation is int:  # each is a count or a place
+    if annotation is int:
+        # Every integer in a header is a count or an index. `isinstance` would let a bool pass.
         return type(value) is int and value >= 0
     return annotation is object or type(value) is annotation
 
 
-def _check_union(value: object, alternatives: tuple[object, ...], place: str) -> None:
-    """The first alternative's error is the one that is raised."""
+def _check_union(value: object, alternatives: tuple[object, ...], location: str) -> None:
+    """Raise the first alternative's error, unless the value matches some alternative."""
     errors = []
     for alternative in alternatives:
         try:
-            return check(value, alternative, place)
+            check(value, alternative, location)
         except ValueError as error:
             errors.append(error)
+        else:
+            return
     raise errors[0]
 
 
-def _required_keys(record: type) -> set[str]:
-    if is_dataclass(record):
-        return {f.name for f in fields(record) if f.default is f.default_factory is MISSING}
-    return set(record.__required_keys__)  # type: ignore[attr-defined]
+def _check_record(value: dict[str, object], record: type, location: str) -> None:
+    """Check a JSON object against a dataclass or a `TypedDict`."""
+    missing = _required_keys(record) - value.keys()
+    if missing:
+        raise ValueError(f"{location} lacks {min(missing)!a}")
 
-
-def _check_record(value: dict[str, object], record: type, place: str) -> None:
-    annotations = _annotations(record)
-    for key in sorted(_required_keys(record) - value.keys()):
-        raise ValueError(f"{place} lacks {key!a}")
+    annotations = _annotations_of(record)
     for key, item in value.items():
         if key not in annotations:
-            raise ValueError(f"{place} has the unknown key {key!a:.40}")
-        check(item, annotations[key], f"{place}.{key}")
+            raise ValueError(f"{location} has the unknown key {shown(key)}")
+        check(item, annotations[key], f"{location}.{key}")
 
 
-# A table may have thousands of columns, and annotations are slow to read.
-_annotations = cache(get_type_hints)
+def _required_keys(record: type) -> set[str]:
+    if not is_dataclass(record):
+        return set(record.__required_keys__)  # type: ignore[attr-defined]
+    return {
+        field.name
+        for field in fields(record)
+        if field.default is MISSING and field.default_factory is MISSING
+    }

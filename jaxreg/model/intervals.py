@@ -1,4 +1,20 @@
-"""The limits that `Model.interval` gives: for a new y, or for its mean."""
+"""The intervals of `Model.interval`. There are three kinds.
+
+1. A confidence interval for the mean of y, from the covariance. `mean_limits.py` computes it.
+2. A conformal prediction interval for a new y, after `fit_cv`. Each limit is
+
+       prediction + (a quantile of the scaled held-out residuals) * (the sd of this row's noise).
+
+   The model keeps those quantiles at each tail probability in `conformal.TAILS`.
+   `inference/conformal.py` explains how the residuals are scaled and ranked.
+3. The textbook prediction interval of least squares with normal errors, if there are no held-out
+   residuals. It is the first kind, with the variance of y added to that of the estimated mean.
+
+A cell is imputed if it is missing, or holds a level that was not seen in training. No interval
+allows for the error of imputing it, so a row that depends on such a cell gets limits of NaN.
+
+Below, `limits` has the shape (2, rows, outputs), with the lower limits first.
+"""
 
 from typing import NamedTuple
 
@@ -7,157 +23,24 @@ import numpy as np
 from jaxreg.data import inputs
 from jaxreg.data.inputs import Features, PerRow
 from jaxreg.inference import conformal
+from jaxreg.model import mean_limits, new_rows
 from jaxreg.model.assessment import tail
-from jaxreg.model.mean_limits import lack_of_covariance, of_mean
+from jaxreg.model.fitted import Fitted
 from jaxreg.model.new_rows import NewRows
-from jaxreg.model.summary import Fitted
 from jaxreg.objective.metrics import predicts_a_quantity
 from jaxreg.tables.frames import is_frame
 from jaxreg.wording import either, option
 
-# A guessed cell is harmless if it moves the prediction by under this share of the interval's
+# An imputed cell is harmless if it moves the prediction by under this share of the interval's
 # width. For normal errors, that takes under 0.5% from the coverage of a 90% interval.
 _HARMLESS_SHARE = 0.05
 
 
 class Interval(NamedTuple):
-    """Each is shaped as the prediction."""
+    """The limits that `Model.interval` returns. Each has the shape of the prediction."""
 
     lower: np.ndarray
     upper: np.ndarray
-
-
-def _precisions(model: Fitted, weights: PerRow, count: int) -> np.ndarray:
-    """Each row's precision, as a column. It is 1 unless the fit's weights were precisions."""
-    if not model._context.roles.has_precisions:
-        return np.ones((count, 1))
-    if weights is None:
-        raise ValueError(
-            "This model was fitted with precision weights, so the spread of a new y depends on its "
-            "weight. Pass weights= for these rows too."
-        )
-    given = inputs.numbers("weights", weights)
-    given = np.full(count, given) if given.ndim == 0 else given.ravel()
-    # A row of unknown weight has no limits, like one of weight 0.
-    return inputs.as_weights(np.where(np.isnan(given), 0, given), count)[:, None]
-
-
-def _place_of(kept: np.ndarray, level: float) -> int:
-    """That of the level's tail among the kept limits, if the held-out rows support it."""
-    place = conformal.place_of(tail(level))
-    served = np.isfinite(kept).all((0, 1))
-    if place >= 0 and served[place]:
-        return place
-    most = 1 - 2 * conformal.TAILS[served].min(initial=0.5)
-    cause = f"The held-out rows support a level of up to {most:g}, and not {level:g}. Lower it."
-    if place < 0:
-        raise ValueError(cause)
-    needed = np.ceil(1 / conformal.TAILS[place] - 1)
-    raise ValueError(f"{cause} That level takes {needed:,.0f} rows, or so many groups of rows.")
-
-
-def _around(model: Fitted, mean: np.ndarray, precision: np.ndarray, level: float) -> np.ndarray:
-    """The conformal limits for rows with these predictions."""
-    found, family = model._assessment, model._context.family
-    assert found.held_out is not None and found.held_out_sd is not None
-    kept = found.held_out.reshape(-1, *found.held_out.shape[-2:])
-    place = _place_of(kept, level)
-    eta_variance = 0.0 if found.eta_variance is None else found.eta_variance
-    sd = conformal.Noise(family, eta_variance).sd(mean, precision)
-    lower, upper = mean + sd * kept[..., place].T[:, None]
-    if not family.has_log_mean:
-        return np.array([lower, upper])
-    spread = found.held_out_sd * sd
-    chance = conformal.TAILS[place]
-    if found.eta_variance is not None:  # the rows differ in the shape of their noise
-        least, most = conformal.gamma_limits(mean, spread, chance)
-        lower = np.fmin(lower, least)
-        upper = np.fmax(upper, most)
-    if family.allows(np.zeros(1)):
-        lower = np.where(conformal.is_often_zero(mean, spread, chance), 0, lower)
-    return np.array([lower, upper]).clip(0)
-
-
-def _conformal(model: Fitted, rows: NewRows, precision: np.ndarray, level: float) -> np.ndarray:
-    """The outer limits of two intervals: around the model, and around the mean of the folds' fits.
-
-    The residuals are those of the folds' fits. The fit to all the rows is close to their mean
-    unless it is unstable, as when X is nearly square. It can then be far worse than any of them.
-    """
-    fold_theta = model._assessment.fold_theta
-    thetas = np.array([model.theta] if fold_theta is None else [model.theta, fold_theta.T])
-    means = np.asarray(model._context.means(rows.predictors(thetas)))
-    both = np.array([_around(model, mean, precision, level) for mean in means])
-    return np.array([both[:, 0].min(0), both[:, 1].max(0)])
-
-
-def _of_observation(
-    model: Fitted, X: Features, rows: NewRows, weights: PerRow, level: float
-) -> np.ndarray:
-    found, family = model._assessment, model._context.family
-    if not predicts_a_quantity(family):
-        raise ValueError(
-            f"A {family.name} model's y has no interval. For that of the "
-            f"{family.prediction_name}, pass "
-            f"{option('of', 'mean')}. {lack_of_covariance(model)}".strip()
-        )
-    if found.held_out is None and found.scale is None:
-        raise ValueError(_how_to_fit(model))
-    precision = _precisions(model, weights, rows.matrix.shape[0])
-    with np.errstate(all="ignore"):
-        if found.held_out is None:
-            assert found.scale is not None
-            limits = of_mean(model, rows, level, noise=found.scale)[::2]
-        else:
-            limits = _conformal(model, rows, precision, level)
-        harmful = _guess_in_mean(model, X, rows) > _HARMLESS_SHARE * (limits[1] - limits[0])
-    return np.where(harmful | (precision == 0), np.nan, limits)
-
-
-def _guessed_cells(model: Fitted, X: Features) -> dict[str, np.ndarray]:
-    """For each column that has any, the rows with a gap or an unseen label."""
-    schema = model._context.schema
-    if schema is None or not is_frame(X):
-        return {}
-    guessed = schema.guessed_cells(X, model._context.rows)
-    return {name: rows for name, rows in guessed.items() if rows.any()}
-
-
-def _guess_in_mean(model: Fitted, X: Features, rows: NewRows) -> np.ndarray | float:
-    """How far each prediction may move, were its guessed cells known.
-
-    The sum of |coef| x sd over a column's features bounds the sd of its part in eta.
-    """
-    context, guessed = model._context, _guessed_cells(model, X)
-    if context.schema is None or not guessed:
-        return 0.0
-    effects = abs(model.theta.reshape(len(model.theta), -1)[1:]) * context.sd[:, None]
-    eta = rows.predictors(model.theta[None])[0]
-    moved = eta.copy()
-    for column in (column for column in context.schema.columns if column.name in guessed):
-        for term in context.schema.terms_of(column):
-            moved[guessed[column.name]] += effects[context.schema.features[term]].sum(0)
-    return np.asarray(abs(context.means(moved) - context.means(eta)))
-
-
-def _of_mean(model: Fitted, X: Features, rows: NewRows, level: float) -> np.ndarray:
-    """The covariance says nothing of the error in a guessed cell, so its row has no limits."""
-    limits = of_mean(model, rows, level)[::2]
-    for guessed in _guessed_cells(model, X).values():
-        limits[:, guessed] = np.nan
-    return limits
-
-
-def _how_to_fit(model: Fitted) -> str:
-    cause = "An interval for a new y needs held-out residuals, and this model has none"
-    cure = either("Fit it with fit_cv", "Fit it with --folds 5 and no --lam")
-    if model.cv is not None:
-        cause += ": it is from an older file"
-        cure = "Fit it again"
-    elif model._context.family.quadratic:
-        cure += f", or for normal errors with {option('covariance', 'model')} and no weights"
-    other = f" The mean has one: pass {option('of', 'mean')}."
-    return f"{cause}. {cure}.{'' if lack_of_covariance(model) else other}"
 
 
 def interval(
@@ -170,17 +53,241 @@ def interval(
     exposure: PerRow,
     weights: PerRow,
 ) -> Interval:
+    """Return `Model.interval`, which describes the arguments."""
+    context = model._context
     if of not in ("observation", "mean"):
         raise ValueError(f"{option('of')} must be 'observation' or 'mean'; got {of!r}.")
-    if weights is not None and not model._context.roles.has_precisions:
+    if weights is not None and not context.roles.has_precisions:
         raise ValueError(
-            "Only precision weights change an interval, and this model has none. Leave out "
-            "weights=, or fit with weight_kind='precision'."
+            "Only precision weights change an interval, and this model was not fitted with them. "
+            "Leave out weights=, or fit with weight_kind='precision'."
         )
-    X, [weights] = model._context.columns(X, weights=weights)
-    rows = model._context.new_rows(X, offset, exposure, model.theta)
+
+    X, [weights] = new_rows.split_off_roles(context, X, weights=weights)
+    rows = new_rows.encode(context, X, offset, exposure, model.theta)
     if of == "mean":
-        limits = _of_mean(model, X, rows, level)
+        lower, upper = _confidence_limits(model, X, rows, level)
     else:
-        limits = _of_observation(model, X, rows, weights, level)
-    return Interval._make(side.reshape(rows.axes + model.theta.shape[1:])[()] for side in limits)
+        lower, upper = _prediction_limits(model, X, rows, weights, level)
+
+    # [()] makes a scalar of the limit of a single row.
+    shape = rows.axes + model.theta.shape[1:]
+    return Interval(lower.reshape(shape)[()], upper.reshape(shape)[()])
+
+
+def _confidence_limits(model: Fitted, X: Features, rows: NewRows, level: float) -> np.ndarray:
+    """Return the limits for the mean of y. They are NaN for any row with an imputed cell."""
+    lower, _, upper = mean_limits.limits_and_estimate(model, rows, level)
+    limits = np.array([lower, upper])
+    for is_imputed in _imputed_cells(model, X).values():
+        limits[:, is_imputed] = np.nan
+    return limits
+
+
+def _prediction_limits(
+    model: Fitted, X: Features, rows: NewRows, weights: PerRow, level: float
+) -> np.ndarray:
+    """Return the limits for a new y. They are NaN for a row whose imputed cells matter."""
+    _check_has_prediction_interval(model)
+    assessment = model._assessment
+    precision = _precisions(model, weights, rows.matrix.shape[0])
+
+    # A precision of 0 makes the noise infinite. Such a row ends as NaN, so NumPy need not warn.
+    with np.errstate(all="ignore"):
+        if assessment.held_out is not None:
+            lower, upper = _conformal_limits(model, rows, precision, level)
+        else:
+            assert assessment.scale is not None
+            lower, _, upper = mean_limits.limits_and_estimate(model, rows, level, assessment.scale)
+        imputation_matters = _imputation_error(model, X, rows) > _HARMLESS_SHARE * (upper - lower)
+
+    return np.where(imputation_matters | (precision == 0), np.nan, [lower, upper])
+
+
+def _precisions(model: Fitted, weights: PerRow, row_count: int) -> np.ndarray:
+    """Return each row's precision, of shape (rows, 1). The variance of its y goes as 1 / precision.
+
+    It is 1 unless the model was fitted with `weight_kind='precision'`.
+    """
+    if not model._context.roles.has_precisions:
+        return np.ones((row_count, 1))
+    if weights is None:
+        raise ValueError(
+            "This model was fitted with precision weights, so the spread of a new y depends on its "
+            "weight. Pass weights= for these rows too."
+        )
+
+    given = inputs.numbers("weights", weights)
+    given = np.full(row_count, given) if given.ndim == 0 else given.ravel()
+    # A row whose weight is missing gets no limits, like a row of weight 0.
+    given = np.where(np.isnan(given), 0, given)
+    return inputs.as_weights(given, row_count)[:, None]
+
+
+# Conformal limits.
+
+
+def _conformal_limits(
+    model: Fitted, rows: NewRows, precision: np.ndarray, level: float
+) -> np.ndarray:
+    """Return limits that cover two intervals: around the model, and around the folds' mean fit.
+
+    The held-out residuals measure the errors of the folds' fits, and not of the model itself. The
+    model is usually close to the mean of those fits, and then the two intervals nearly agree. But
+    an unstable fit, as when X is nearly square, can be far worse than any fold's.
+    """
+    thetas = [model.theta]
+    if model._assessment.fold_theta is not None:
+        thetas.append(model._assessment.fold_theta.T)
+    eta = rows.linear_predictors(np.array(thetas))
+    means = np.asarray(model._context.inverse_link(eta))
+
+    limits_by_fit = np.array([_limits_around(model, mean, precision, level) for mean in means])
+    lower = limits_by_fit[:, 0].min(axis=0)
+    upper = limits_by_fit[:, 1].max(axis=0)
+    return np.array([lower, upper])
+
+
+def _limits_around(
+    model: Fitted, mean: np.ndarray, precision: np.ndarray, level: float
+) -> np.ndarray:
+    """Return the conformal limits around predictions of shape (rows, targets)."""
+    assessment = model._assessment
+    family = model._context.family
+    assert assessment.held_out is not None
+
+    quantiles = assessment.held_out.reshape(-1, 2, len(conformal.TAILS))  # (targets, 2, tails)
+    tail_index = _supported_tail_index(quantiles, level)
+    eta_variance = 0.0 if assessment.eta_variance is None else assessment.eta_variance
+    noise_sd = conformal.Noise(family, eta_variance).sd(mean, precision)
+
+    lower = mean + noise_sd * quantiles[:, 0, tail_index]
+    upper = mean + noise_sd * quantiles[:, 1, tail_index]
+    limits = np.array([lower, upper])
+    if family.has_log_mean:
+        return _widened_for_skew(model, limits, mean, noise_sd, conformal.TAILS[tail_index])
+    return limits
+
+
+def _widened_for_skew(
+    model: Fitted, limits: np.ndarray, mean: np.ndarray, noise_sd: np.ndarray, probability: float
+) -> np.ndarray:
+    """Return the limits for a y that cannot be negative, such as a count.
+
+    One set of quantiles serves all rows only if their scaled residuals have the same distribution.
+    But a small count is skewed where a large one is nearly normal. `noise_sd` is known only up to
+    a common factor, and `probability` is that of one tail.
+    """
+    assessment = model._assessment
+    assert assessment.held_out_sd is not None
+    y_sd = assessment.held_out_sd * noise_sd
+    lower, upper = limits
+
+    if assessment.eta_variance is not None:
+        # The rows differ in the shape of their noise, so cover each row's gamma distribution too.
+        gamma_lower, gamma_upper = conformal.gamma_limits(mean, y_sd, probability)
+        lower = np.fmin(lower, gamma_lower)
+        upper = np.fmax(upper, gamma_upper)
+
+    y_can_be_zero = model._context.family.allows(np.zeros(1))
+    if y_can_be_zero:
+        # If 0 alone is more probable than the tail, any lower limit above 0 would miss too often.
+        lower = np.where(conformal.is_often_zero(mean, y_sd, probability), 0, lower)
+    return np.array([lower, upper]).clip(0)
+
+
+def _supported_tail_index(quantiles: np.ndarray, level: float) -> int:
+    """Return the index of this level in `conformal.TAILS`, or raise if its quantiles are unknown.
+
+    A quantile is infinite if there were too few held-out rows for so small a tail.
+    """
+    index = conformal.place_of(tail(level))
+    is_supported = np.isfinite(quantiles).all(axis=(0, 1))
+    if index >= 0 and is_supported[index]:
+        return index
+
+    highest_level = 1 - 2 * conformal.TAILS[is_supported].min(initial=0.5)
+    cure = f"The held-out rows support a level of up to {highest_level:g}, so pass that or less."
+    if index < 0:
+        raise ValueError(f"A level of {level:g} is higher than any that a model keeps. {cure}")
+
+    # A new residual is the largest of m + 1 with probability 1 / (m + 1), which must fit the tail.
+    needed = np.ceil(1 / conformal.TAILS[index] - 1)
+    raise ValueError(
+        f"There are too few held-out rows for a level of {level:g}, which needs {needed:,.0f} rows "
+        f"(or {needed:,.0f} groups, if the rows were grouped). {cure}"
+    )
+
+
+# Imputed cells.
+
+
+def _imputed_cells(model: Fitted, X: Features) -> dict[str, np.ndarray]:
+    """Return a mask of the rows that were imputed, for each column that has any."""
+    schema = model._context.schema
+    if schema is None or not is_frame(X):
+        return {}
+    masks = schema.guessed_cells(X, model._context.rows)
+    return {name: is_imputed for name, is_imputed in masks.items() if is_imputed.any()}
+
+
+def _imputation_error(model: Fitted, X: Features, rows: NewRows) -> np.ndarray | float:
+    """Return how far each prediction might move if its imputed cells were known.
+
+    A column's part in eta has an sd of at most the sum of |coef| x sd over its features. So eta is
+    moved by that much for each imputed cell, and the change in the prediction is measured.
+    """
+    context = model._context
+    schema = context.schema
+    imputed = _imputed_cells(model, X)
+    if schema is None or not imputed:
+        return 0.0
+
+    coef = model.theta.reshape(len(model.theta), -1)[1:]
+    effect_sizes = abs(coef) * context.sd[:, None]
+    eta = rows.linear_predictors(model.theta[None])[0]
+
+    moved_eta = eta.copy()
+    for column in schema.columns:
+        if column.name not in imputed:
+            continue
+        for term in schema.terms_of(column):
+            moved_eta[imputed[column.name]] += effect_sizes[schema.features[term]].sum(axis=0)
+    return np.asarray(abs(context.inverse_link(moved_eta) - context.inverse_link(eta)))
+
+
+# Models that have no prediction interval.
+
+
+def _check_has_prediction_interval(model: Fitted) -> None:
+    """Raise an error that says what to do, unless the model can give an interval for a new y."""
+    family = model._context.family
+    if not predicts_a_quantity(family):
+        predicted = family.prediction_name
+        message = (
+            f"A {family.name} model's y has no interval, since the model predicts a {predicted} "
+            f"and not y itself. For a confidence interval of the {predicted}, pass "
+            f"{option('of', 'mean')}. {mean_limits.why_unavailable(model)}"
+        )
+        raise ValueError(message.strip())
+
+    if model._assessment.held_out is None and model._assessment.scale is None:
+        raise ValueError(_no_residuals_message(model))
+
+
+def _no_residuals_message(model: Fitted) -> str:
+    """Return how to refit this model so that it has a prediction interval."""
+    sentences = ["An interval for a new y needs held-out residuals, and this model has none."]
+    if model.cv is not None:
+        sentences.append("It is from an older file, so fit it again.")
+    else:
+        sentences.append(either("Fit it with fit_cv.", "Fit it with --folds 5 and no --lam."))
+        if model._context.family.quadratic:
+            sentences.append(
+                "Or, if the errors are normal and there are no weights, fit it with "
+                f"{option('covariance', 'model')}."
+            )
+
+    if not mean_limits.why_unavailable(model):
+        sentences.append(f"For a confidence interval of the mean, pass {option('of', 'mean')}.")
+    return " ".join(sentences)

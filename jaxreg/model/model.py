@@ -1,10 +1,13 @@
-"""Fitted models, paths of them, and cross-validation results."""
+"""The results of the fit calls: `Model`, `Path` and `CrossValidation`, and `load` to read a model.
 
-import io
+The classes hold the numbers and the user's documentation. Each method hands its work to another
+module of this folder, which `__init__.py` maps. Pickles hold the names of these classes' fields.
+"""
+
 import os
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -12,46 +15,47 @@ from numpy.typing import ArrayLike
 
 from jaxreg.data.inputs import Features, PerRow, Targets
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.model import (
-    archive,
-    curves,
-    effects,
-    file_schema,
-    intervals,
-    older_formats,
-    scoring,
-    summary,
-)
-from jaxreg.model.archive import Contents, Header
+from jaxreg.model import effects, intervals, new_rows, scoring, storage, summary
+from jaxreg.model.archive import Header
 from jaxreg.model.assessment import Assessment, Table
 from jaxreg.model.bands import Bands
 from jaxreg.model.coefficients import Coefficients
 from jaxreg.model.context import Context
 from jaxreg.model.effects import Effect
 from jaxreg.model.intervals import Interval
+from jaxreg.model.survival_curves import survival_curves
 from jaxreg.objective.families import BaseFamily, Family
 from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
 from jaxreg.plots import fits as plots
 from jaxreg.scoring.metrics import MetricRule
-from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.tables.frames import spelled
-from jaxreg.tables.text import printable, replacing
+from jaxreg.tables.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _UNASSESSED = Assessment()
-_CV_ARRAYS = (
-    "lams", "mean", "se", "lam_min", "lam_1se", "penalty", "by_penalty", "blend", "scores",
-    "predictions",
-)  # fmt: skip
-_PATH_ARRAYS = ("theta", "lams", "status", "residual", "dispersion")
 
 
 @dataclass(eq=False, repr=False)
 class Model:
-    """A fit at one lam. `theta` is the intercept, then `coef`, in the units of X."""
+    """A model fitted at one lam, as `fit` and `fit_cv` return it.
+
+    Attributes
+    ----------
+    theta
+        The intercept, then `coef`, in the units of X. Its shape is (n + 1,) for n features, or
+        (n + 1, k) for k targets or for the k classes of a multinomial model.
+    lam
+        The strength of the penalty. It is an array if each target or group has its own.
+    status
+        Whether the fit converged, and if not, why.
+    residual
+        The solver's estimate of the relative error in the coefficients. It is not y - prediction.
+    cv
+        The held-out scores if the model came from `fit_cv`, and otherwise None.
+    """
 
     theta: np.ndarray
     lam: float | np.ndarray
@@ -63,97 +67,128 @@ class Model:
 
     @property
     def intercept(self) -> np.ndarray:
+        """The intercept, with one value for each target or class if there are several."""
         return self.theta[0]
 
     @property
     def coef(self) -> np.ndarray:
+        """The coefficients in the units of X, with a row for each of `feature_names`."""
         return self.theta[1:]
 
     @property
     def feature_names(self) -> list[str]:
+        """The name of each feature. A categorical column becomes several, such as 'town=Oak'."""
         return self._context.names
 
     @property
     def classes(self) -> np.ndarray | None:
+        """The class labels of a binomial or multinomial model, and otherwise None."""
         return self._context.classes
 
     @property
     def family(self) -> BaseFamily:
+        """The family object, with any parameter that the fit estimated."""
         return self._context.family
 
     @property
     def dispersion(self) -> float | None:
-        """That of a negative binomial, as given or as estimated."""
+        """The negative binomial's dispersion, as given or as estimated, and otherwise None."""
         return self.family.likelihood_parameter
 
     @property
     def df(self) -> np.ndarray | None:
-        """The effective degrees of freedom, with the intercept."""
+        """The effective degrees of freedom, counting the intercept, or None if not computed."""
         return self._assessment.df
 
     @property
     def deviance(self) -> np.ndarray | None:
-        """That of the training rows, summed with their weights."""
+        """The deviance of the training rows, summed with their weights, or None if not computed."""
         return self._assessment.deviance
 
     @property
     def aic(self) -> np.ndarray | None:
+        """Akaike's information criterion, from `df`, or None if not computed. Lower is better."""
         return self._assessment.aic
 
     @property
     def bic(self) -> np.ndarray | None:
+        """The Bayesian information criterion, from `df`, or None if not computed."""
         return self._assessment.bic
 
     @property
     def covariance(self) -> np.ndarray | None:
-        """That of the unpenalized estimate, in the order of `table`. Each target has its own."""
+        """The covariance matrix of the unpenalized estimate, if the fit was given `covariance=`.
+
+        The intercept comes first, as in `table`. With several targets, each has its own matrix
+        along a first axis.
+        """
         return self._assessment.covariance
 
     @property
     def _bands(self) -> Bands | None:
-        if (names := self._context.notes.band_names) is None:
+        """Each group's lam and degrees of freedom, if the penalty was `Banded`."""
+        names = self._context.notes.band_names
+        if names is None:
             return None
-        df, lams = self._assessment.group_df, np.atleast_2d(np.transpose(self.lam))
-        return Bands(names, lams, None if df is None else np.atleast_2d(df))
+        group_df = self._assessment.group_df
+        return Bands(
+            names=names,
+            lams=np.atleast_2d(np.transpose(self.lam)),
+            df=None if group_df is None else np.atleast_2d(group_df),
+        )
 
     @documented()
     def table(self, level: float = 0.95) -> Table:
-        """Columns for `pandas.DataFrame`: name and coef, with the intercept first.
+        """Return the coefficients as a dict of columns, ready for `pandas.DataFrame`.
 
-        With a covariance there are also se, z, p, and the interval from lower to upper. Under
-        a penalty they are those of the column unpenalized, so that they hold for the true value.
-        A category's rows are then contrasts with the level in the column base, in coef too.
+        The columns are `name` and `coef`, and the intercept is the first row. If the fit was given
+        `covariance=`, there are also `se`, `z`, `p`, and the confidence limits `lower` and `upper`.
+        The row of a category's level then holds its difference from the level in the column
+        `base`, in `coef` too.
+
+        A penalty biases `coef`. So under a penalty the tests and limits describe the same model
+        fitted without it, whose estimates are in the column `unpenalized`.
         """
         return Coefficients(self._context, self.theta, self._assessment).table(level)
 
     def _predictor(self, X: Features, offset: PerRow, exposure: PerRow = None) -> Array:
-        return self._context.predictors(self.theta[None], X, offset, exposure)[0, ...]
+        """Return the linear predictor of new rows, in the shape of the prediction."""
+        eta = new_rows.linear_predictors(self._context, self.theta[None], X, offset, exposure)
+        return eta[0, ...]
 
     @documented()
     def predict(self, X: Features, *, offset: PerRow = None, exposure: PerRow = None) -> Array:
-        """The mean of y: with two classes the chance of `classes[1]`, with more a column each.
+        """Return the predicted mean of y for each row.
 
-        A frame's columns are matched by name, and give any offset or exposure that the fit named.
-        An array may be one row or have any leading axes, and may be traced.
+        With two classes this is the probability of `classes[1]`, and with more there is a column
+        of probabilities for each class. A Cox model predicts the relative risk.
+
+        A frame's columns are matched by name. If the fit named a column as its offset or exposure,
+        that column is read from the frame too. An array may be a single row or have any leading
+        axes, and may be traced by `jit`, `vmap` or `grad`.
         """
-        return self._context.means(self._predictor(X, offset, exposure))
+        return self._context.inverse_link(self._predictor(X, offset, exposure))
 
     @documented()
     def classify(self, X: Features, *, offset: PerRow = None) -> Array:
-        """The most probable label for each row."""
+        """Return the most probable class label for each row."""
         if self.classes is None:
-            raise ValueError(f"A {self._context.family.name} model has no classes. Use predict.")
+            raise ValueError(f"A {self.family.name} model has no classes. Use predict.")
         eta = self._predictor(X, offset)
         if isinstance(eta, jax.Array) and not _jax_can_hold(self.classes):
             raise TypeError(
                 "JAX cannot hold these class labels. Under jit, vmap or grad, use predict, and "
                 "look its result up in model.classes afterwards."
             )
-        place = eta.argmax(-1) if self.family.n_outputs > 1 else 1 * (eta > 0)
-        return namespace(eta).asarray(self.classes)[place]
+
+        # With two classes, eta is the log-odds of the second.
+        is_multinomial = self.family.n_outputs > 1
+        class_index = eta.argmax(-1) if is_multinomial else 1 * (eta > 0)
+        return namespace(eta).asarray(self.classes)[class_index]
 
     @documented(
-        y="The outcomes, or their names. None takes them from X, as the fit did.",
+        y="The observed outcomes, or the names of their columns in X. None reads the columns that "
+        "the fit used.",
         weights="A weight for each row, or a column's name. None takes the column that the fit "
         "named, if X has it.",
     )
@@ -169,14 +204,19 @@ class Model:
         strata: PerRow = None,
         entry: PerRow = None,
     ) -> float:
-        """A metric of `fit_cv` on these rows, averaged over any targets."""
+        """Return how well the model predicts these rows, by any metric that `fit_cv` takes.
+
+        The default is the mean deviance, for which lower is better. For least squares that is the
+        mean squared error. With several targets, their scores are averaged.
+        """
         given = scoring.Given(
             y=y, weights=weights, offset=offset, exposure=exposure, strata=strata, entry=entry
         )
         return scoring.score(self, scoring.outcomes(self, X, given), metric)
 
     @documented(
-        of="'observation' to cover a new y, or 'mean' for what `predict` estimates.",
+        of="'observation' for a prediction interval, which covers a new y, or 'mean' for a "
+        "confidence interval of what `predict` estimates.",
         weights="The new rows' precisions, if the fit had `weight_kind='precision'`. None takes "
         "them from the column that the fit named.",
     )
@@ -190,103 +230,60 @@ class Model:
         exposure: PerRow = None,
         weights: PerRow = None,
     ) -> Interval:
-        """The `lower` and `upper` limits for each row.
+        """Return the `lower` and `upper` limits for each row, in the shape of the prediction.
 
-        A new y's are conformal after `fit_cv`. The mean's need a covariance. They are NaN for a
-        row whose gap or unseen label would make them miss.
+        An interval for a new y comes from the held-out residuals of `fit_cv`, as in conformal
+        prediction. Unweighted least squares with `covariance='model'` has one too, which assumes
+        normal errors. An interval for the mean needs a fit that was given `covariance=`.
+
+        A row's limits are NaN if a missing value, or a level not seen in training, would make
+        them unreliable.
         """
         return intervals.interval(
             self, X, level, of, offset=offset, exposure=exposure, weights=weights
         )
 
-    @documented(name="A column of the frame, or of an array its number.")
+    @documented(name="The column's name, or its number if the model was fitted to an array.")
     def effect(self, name: str | int, *, level: float = 0.95) -> Effect:
-        """The prediction across that column, with the others at typical values."""
-        numbered = self._context.schema is None and isinstance(name, Integral)
-        columns = effects.columns_of(self._context)
-        return effects.effect(self, columns, f"x{name}" if numbered else spelled(name), level)
+        """Return how the prediction changes across one column, with the others at typical values.
 
-    @documented(times="Those at which to give each curve, in the units of the fit.")
+        Print the result, or call its `table` or `plot`. It has confidence limits if the fit was
+        given `covariance=`, and ratios if the link is a log or a logit.
+        """
+        schema = effects.columns_of(self._context)
+        is_column_number = self._context.schema is None and isinstance(name, Integral)
+        column_name = f"x{name}" if is_column_number else spelled(name)
+        return effects.effect(self, schema, column_name, level)
+
+    @documented(times="The times at which to evaluate each curve, in the units of the fit.")
     def survival(
         self, X: Features, times: ArrayLike, *, strata: PerRow = None, offset: PerRow = None
     ) -> np.ndarray:
-        """Under Cox's model, each row's chance to outlast each time, of shape (rows, times).
+        """Return each row's probability of surviving past each time, under a Cox model.
 
-        It is NaN at a time past the end of follow-up in the row's stratum.
+        The shape is (rows, times). The probability is NaN at a time after the last one that was
+        observed in the row's stratum.
         """
-        return curves.survival_curves(self, X, times, strata, offset)
+        return survival_curves(self, X, times, strata, offset)
 
     @documented(top="How many of the largest effects to list. None lists them all.")
     def summary(self, top: int | None = 30) -> str:
-        """The fit in words, with its largest effects."""
+        """Return a text to print: how the model was fitted, its scores and its largest effects."""
         return summary.describe(self, top)
 
     @documented(path="Where to write the model file.")
     def save(self, path: str | os.PathLike) -> None:
-        """Write one file that `jaxreg.load` reads. An existing file is replaced only on success."""
-        if self.classes is not None and self.classes.dtype == object:
-            raise ValueError(
-                "These class labels cannot be saved. Fit with text or numbers as labels."
-            )
-        if isinstance(schema := self._context.schema, FormulaSchema):
-            schema.formula.check_listed()
-        with replacing(path) as temporary, open(temporary, "wb") as stream:
-            archive.write(stream, self._contents())
+        """Write the model to one file, which `jaxreg.load` reads.
 
-    def _contents(self) -> Contents:
-        (header, arrays), cv = self._context.contents(), self.cv
-        header["status"] = self.status.name
-        header["cv"] = cv and {"metric": cv.metric, "method": cv.method}
-        arrays |= {name: getattr(self, name) for name in ("theta", "lam", "residual")}
-        header["errors"] = self._assessment.errors
-        arrays |= {f"fit.{name}": a for name, a in self._assessment.arrays().items()}
-        if cv is not None:
-            arrays |= {f"cv.{name}": getattr(cv, name) for name in _CV_ARRAYS}
-        if cv is not None and cv.path is not None:
-            arrays |= {f"path.{name}": getattr(cv.path, name) for name in _PATH_ARRAYS}
-        return Contents(header=header, arrays={k: a for k, a in arrays.items() if a is not None})
-
-    @classmethod
-    def _from_contents(
-        cls, contents: Contents, family: Family | None, formula: Header | None = None
-    ) -> Self:
-        header, arrays = contents = older_formats.upgraded(contents)
-        file_schema.check_document(header)
-        context = Context.from_contents(contents, family, formula)
-        file_schema.check_model(contents, context)
-        cv = path = None
-        if "path.theta" in arrays:
-            fits = _members(arrays, "path")
-            path = Path(**fits, _context=context, _chosen=arrays["lam"])
-        if header["cv"] is not None:
-            scores = _members(arrays, "cv")
-            metric, method = header["cv"]["metric"], header["cv"]["method"]
-            cv = CrossValidation(**scores, metric=metric, method=method, path=path)
-        model = cls(
-            theta=arrays["theta"],
-            lam=arrays["lam"],
-            status=Status[header["status"]],
-            residual=float(arrays["residual"]),
-            _context=context,
-            cv=cv,
-            _assessment=Assessment(**_members(arrays, "fit"), errors=header.get("errors")),
-        )
-        if cv is not None:
-            cv._bands = model._bands
-        return model
+        An existing file is replaced only once the new one has been written in full.
+        """
+        storage.write_file(self, path)
 
     def _pickled_parts(self) -> tuple[tuple[object, ...], dict[str, object]]:
-        """A pickle holds the model file, and beside it only what such a file cannot hold."""
-        family, contents, stream = self._context.family, self._contents(), io.BytesIO()
-        classes, schema = contents.arrays.pop("classes", None), self._context.schema
-        beside: tuple[Header, ...] = ()
-        if isinstance(schema, FormulaSchema) and schema.formula.unlisted():
-            beside = (contents.header.pop("formula") | {"scope": schema.formula.scope},)
-        archive.write(stream, contents)
-        own = family if isinstance(family, Family) else None
-        known = {field.name for field in fields(self)}
-        added = {name: value for name, value in vars(self).items() if name not in known}
-        return (stream.getvalue(), classes, own, *beside), added
+        """Return the arguments of `_unpickled`, and any attributes that the user has added."""
+        declared = {field.name for field in fields(self)}
+        added = {name: value for name, value in vars(self).items() if name not in declared}
+        return storage.pickle_arguments(self), added
 
     def __repr__(self) -> str:
         return f"<Model: {summary.headline(self)}>"
@@ -294,37 +291,47 @@ class Model:
 
 @dataclass(eq=False, repr=False)
 class Path:
-    """Fits at many lams, along the first axis. `path[i]` is a `Model`."""
+    """Fits at many lams, as `fit_path` returns them. `path[i]` is the `Model` at `lams[i]`.
+
+    `theta`, `intercept`, `coef`, `status`, `residual` and `dispersion` mean what they do in a
+    `Model`, and have a first axis in the order of `lams`.
+    """
 
     theta: np.ndarray
     lams: np.ndarray
     status: np.ndarray
     residual: np.ndarray
     _context: Context
-    _chosen: float | np.ndarray | None = None  # by cross-validation
-    dispersion: np.ndarray | None = None  # a negative binomial's, at each lam
+    _chosen: float | np.ndarray | None = None  # The lam that cross-validation chose, for `plot`.
+    dispersion: np.ndarray | None = None
 
     @property
     def intercept(self) -> np.ndarray:
+        """The intercept at each lam."""
         return self.theta[:, 0]
 
     @property
     def coef(self) -> np.ndarray:
+        """The coefficients, of shape (lams, n), or (lams, n, k) for k targets or classes."""
         return self.theta[:, 1:]
 
     @property
     def feature_names(self) -> list[str]:
+        """The name of each feature, as in `Model.feature_names`."""
         return self._context.names
 
     @property
     def nonzero(self) -> np.ndarray:
-        """How many features are in use at each lam."""
-        return self.coef.reshape(*self.coef.shape[:2], self.theta[0, 0].size).any(2).sum(1)
+        """How many features have a nonzero coefficient at each lam, for any target or class."""
+        output_count = self.theta[0, 0].size
+        coef = self.coef.reshape(*self.coef.shape[:2], output_count)
+        return coef.any(axis=2).sum(axis=1)
 
     @documented()
     def predict(self, X: Features, *, offset: PerRow = None, exposure: PerRow = None) -> Array:
-        """`Model.predict` at each lam, along the first axis."""
-        return self._context.means(self._context.predictors(self.theta, X, offset, exposure))
+        """Return what `Model.predict` gives at each lam, along a first axis."""
+        eta = new_rows.linear_predictors(self._context, self.theta, X, offset, exposure)
+        return self._context.inverse_link(eta)
 
     def __len__(self) -> int:
         return len(self.lams)
@@ -332,22 +339,28 @@ class Path:
     def __getitem__(self, i: int) -> Model:
         if isinstance(i, slice) or np.ndim(i):
             raise TypeError("path[i] takes one index. For several, index path.coef or path.theta.")
-        lam, status, residual = float(self.lams[i]), Status(self.status[i]), float(self.residual[i])
+
         context = self._context
         if self.dispersion is not None:
             context = replace(context, family=context.family.with_parameter(self.dispersion[i]))
-        return Model(self.theta[i].copy(), lam, status, residual, context)
+        return Model(
+            theta=self.theta[i].copy(),
+            lam=float(self.lams[i]),
+            status=Status(self.status[i]),
+            residual=float(self.residual[i]),
+            _context=context,
+        )
 
     @documented()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each standardized effect, coef x sd, against lam, and return the axes.
+        """Draw each coefficient, times its feature's sd, against lam, and return the axes.
 
-        The largest are named, the top edge counts the features in use, and a line marks the lam
-        that cross-validation chose.
+        The largest effects are labelled, and the top edge counts the features in use. If the path
+        came from cross-validation, a line marks the lam that was chosen.
         """
         coef = self.theta.reshape(*self.theta.shape[:2], -1)[:, 1:]
-        effects = coef * self._context.sd[:, None]
-        return plots.coefficient_paths(self.lams, effects, self.feature_names, self._chosen, ax)
+        scaled = coef * self._context.sd[:, None]
+        return plots.coefficient_paths(self.lams, scaled, self.feature_names, self._chosen, ax)
 
     def __repr__(self) -> str:
         return printable(
@@ -358,7 +371,32 @@ class Path:
 
 @dataclass(eq=False, repr=False)
 class CrossValidation:
-    """Held-out scores in the order of `lams`. `per_target` adds a last axis of targets."""
+    """The held-out scores from which `fit_cv` chose its lam, as `model.cv` holds them.
+
+    With `per_target=True`, the scores and the choices have a last axis of targets.
+
+    Attributes
+    ----------
+    lams
+        The lams that were tried.
+    mean, se
+        The mean held-out score at each lam, and its standard error.
+    lam_min, lam_1se
+        The lam with the best score, and the largest lam within one standard error of that score.
+    metric, method
+        What was scored and how the rows were held out, such as 'deviance' and '5-fold'.
+    path
+        The fits to all the rows at each lam, or None if they were not kept.
+    penalty, by_penalty
+        For a list of penalties, the index of the chosen one, and the best mean score of each.
+    blend
+        With `relax=True`, the share of the penalized fit in the model. The rest is the unpenalized
+        fit to the selected features.
+    scores
+        Each fold's score at each lam, with a first axis of folds.
+    predictions
+        With `predictions=True`, each row's prediction from the fold that held it out.
+    """
 
     lams: np.ndarray
     mean: np.ndarray
@@ -368,26 +406,27 @@ class CrossValidation:
     metric: str
     method: str
     path: Path | None
-    penalty: int | np.ndarray = 0  # the place of the chosen one in a list of penalties
-    by_penalty: np.ndarray | None = None  # the best mean of each
-    blend: float = 1.0  # the penalized fit's share in a relaxed one
-    scores: np.ndarray | None = None  # `mean` for each fold, along a first axis
-    predictions: np.ndarray | None = None  # of each row, from the fold that held it out
+    penalty: int | np.ndarray = 0
+    by_penalty: np.ndarray | None = None
+    blend: float = 1.0
+    scores: np.ndarray | None = None
+    predictions: np.ndarray | None = None
     _bands: Bands | None = None
 
     @property
     def nonzero(self) -> np.ndarray | None:
-        """How many features the fit to all the rows uses at each lam."""
+        """How many features the fit to all the rows uses at each lam, or None without `path`."""
         return None if self.path is None else self.path.nonzero
 
     @documented()
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the score with its band and both choices on matplotlib axes, and return them.
+        """Draw the held-out score and its standard error against lam, and return the axes.
 
-        Under `Banded` it draws each group's lam and degrees of freedom.
+        `lam_min` and `lam_1se` are marked. Under `Banded`, the plot shows each group's lam and
+        degrees of freedom instead.
         """
         if self._bands is not None:
-            shown = self._bands.largest(plots.MOST_GROUPS)
+            shown = self._bands.most_important(plots.MOST_GROUPS)
             return plots.group_lams(*self._bands, shown, ax)
         label = f"held-out {self.metric}"
         return plots.error_curve(
@@ -395,33 +434,53 @@ class CrossValidation:
         )
 
     def __repr__(self) -> str:
-        choices = f"lam_min {summary.span(self.lam_min)}, lam_1se {summary.span(self.lam_1se)}"
-        return printable(f"<CrossValidation: {self.method}, {self.metric}, {choices}>")
+        lam_min = summary.value_or_range(self.lam_min)
+        lam_1se = summary.value_or_range(self.lam_1se)
+        return printable(
+            f"<CrossValidation: {self.method}, {self.metric}, lam_min {lam_min}, lam_1se {lam_1se}>"
+        )
 
 
-@documented(path="The model file.", family="The model's `Family`, if it has one of your own.")
+@documented(
+    path="The model file.",
+    family="The `Family` that the model was fitted with, if you defined it yourself.",
+)
 def load(path: str | os.PathLike, *, family: Family | None = None) -> Model:
-    """Read a file written by `Model.save`. A family of your own must be passed again."""
-    with open(path, "rb") as stream, archive.reading(stream, repr(os.fspath(path))) as contents:
-        return Model._from_contents(contents, family)
+    """Return the model in a file that `Model.save` wrote.
 
-
-def _jax_can_hold(labels: np.ndarray) -> bool:
-    """It has no text, and by default only 32 bits for a number."""
-    if labels.dtype.kind not in "biuf":
-        return False
-    return np.array_equal(labels.astype(jax.dtypes.canonicalize_dtype(labels.dtype)), labels)
-
-
-def _members(arrays: dict[str, np.ndarray], owner: str) -> Header:
-    """Those named owner.member. An older file lacks the members that have defaults."""
-    return {name.partition(".")[2]: a for name, a in arrays.items() if name.startswith(f"{owner}.")}
+    A model file holds no code. So if the model uses a family of your own, pass that family again.
+    """
+    return _assembled(storage.read_file(path, family))
 
 
 def _unpickled(
     file: bytes, classes: np.ndarray | None, family: Family | None, formula: Header | None = None
 ) -> Model:
-    """Pickles of format 2 name this function, so its name and arguments must stay."""
-    with archive.reading(io.BytesIO(file), "This pickle") as contents:
-        contents.arrays.update({} if classes is None else {"classes": classes})
-        return Model._from_contents(contents, family, formula)
+    """Return a pickled model. Pickles of format 2 name this function, so it must keep its name."""
+    return _assembled(storage.read_pickle(file, classes, family, formula))
+
+
+def _assembled(parts: storage.Parts) -> Model:
+    """Return the model, with its cross-validation and path, that was stored as these parts."""
+    model = Model(
+        theta=parts.theta,
+        lam=parts.lam,
+        status=parts.status,
+        residual=parts.residual,
+        _context=parts.context,
+        _assessment=parts.assessment,
+    )
+    path = None
+    if parts.path_fields is not None:
+        path = Path(**parts.path_fields, _context=parts.context, _chosen=parts.lam)
+    if parts.cv_fields is not None:
+        model.cv = CrossValidation(**parts.cv_fields, path=path, _bands=model._bands)
+    return model
+
+
+def _jax_can_hold(labels: np.ndarray) -> bool:
+    """Return whether JAX keeps these labels exactly. It has no text, and by default has 32 bits."""
+    if labels.dtype.kind not in "biuf":
+        return False
+    jax_dtype = jax.dtypes.canonicalize_dtype(labels.dtype)
+    return np.array_equal(labels.astype(jax_dtype), labels)

@@ -1,224 +1,330 @@
-"""A model in words."""
+"""A model in words: the text of `Model.summary`, and the one line of its repr.
+
+`describe` lists the sections of a summary. Each section is a function that yields its lines, or
+yields nothing if it does not apply. `printed_tables.py` makes the tables of coefficients.
+
+Names and labels come from the user's data or from a file, so every line goes through `printable`,
+which escapes control codes.
+"""
 
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 
-from jaxreg.model.assessment import Assessment, Table
-from jaxreg.model.bands import Bands
 from jaxreg.model.coefficients import Coefficients
 from jaxreg.model.context import Context
-from jaxreg.model.printed_tables import aligned, printed_tables
+from jaxreg.model.fitted import Fitted
+from jaxreg.model.printed_tables import aligned, not_shown, printed_tables
 from jaxreg.objective.penalties import PenaltyTerm
-from jaxreg.objective.status import Status
 from jaxreg.tables.formulas.schema import FormulaSchema
+from jaxreg.tables.schema import Column
 from jaxreg.tables.text import printable
 from jaxreg.wording import either, option
 
-_SCALED = {True: " on standardized columns", None: " on standardized numbers", False: ""}
-# Such a file holds no unpenalized estimate.
-_FROM_FORMAT_2 = (
-    "These errors are the spread of a penalized estimate, so the intervals may miss the truth.",
-    "Fit the model again for intervals that cover it.",
-)
-_BOUNDED = "bounded "  # how the name of a penalty with bounds begins
-_MOST_NAMED = 5  # columns with gaps
-_UNEVEN = 100  # columns whose scales differ so many times are penalized very unequally
+# What follows the penalty's name, for each value of `standardize`.
+_STANDARDIZED = {
+    True: " (all columns standardized)",
+    None: " (numeric columns standardized)",
+    False: "",
+}
+_BOUNDED_PREFIX = "bounded "  # The name of a penalty with bounds begins with this.
+_MOST_COLUMNS_NAMED = 5  # This keeps the line on missing values short.
+# Standardizing is advised once the columns' sds differ by this factor. A lower one would give the
+# advice more often. The exact value is a tuning choice.
+_UNEVEN_SD_RATIO = 100
 
 
-def scale_advice(sd: np.ndarray) -> str:
-    """For the sd of columns that are penalized as they stand. It is empty if they are alike."""
-    sd = sd[sd > 0]
-    if not len(sd) or sd.max() < _UNEVEN * sd.min():
-        return ""
-    return (
-        f"The columns' standard deviations run from {sd.min():.2g} to {sd.max():.2g}, so the "
-        "penalty falls mostly on the small ones. "
-    ) + either("Try standardize=True.", "Leave out --no-standardize.")
-
-
-class Scores(Protocol):
-    lams: np.ndarray
-    mean: np.ndarray
-    se: np.ndarray
-    lam_min: float | np.ndarray
-    metric: str
-    method: str
-    blend: float
-
-
-class Fitted(Protocol):
-    """What is described of a `Model`."""
-
-    theta: np.ndarray
-    lam: float | np.ndarray
-    status: Status
-    residual: float
-    _context: Context
-    _assessment: Assessment
-
-    @property
-    def cv(self) -> Scores | None: ...
-
-    @property
-    def _bands(self) -> Bands | None: ...
-
-    def table(self) -> Table: ...
-
-
-def span(lam: float | np.ndarray, digits: int = 4) -> str:
-    return " to ".join(f"{value:.{digits}g}" for value in sorted({np.min(lam), np.max(lam)}))
-
-
-def held_out(model: Fitted) -> tuple[float, float]:
-    """The cross-validated score at the model's lam and its se, averaged over targets."""
-    cv = model.cv
-    assert cv is not None
-    used = cv.lams[:, None] == model.lam if model._bands is None else (cv.lams == model.lam).all(1)
-    chosen = np.atleast_1d(used.argmax(0))
-    mean, se = (
-        np.nanmean(a.reshape(len(a), -1)[chosen, np.arange(len(chosen))]) for a in (cv.mean, cv.se)
-    )
-    return float(mean), float(se)
-
-
-def is_tuned(model: Fitted) -> bool:
-    """Whether a lam for each group was searched for on the folds that gave the score."""
-    bands = model._bands
-    return model.cv is not None and bands is not None and bool(np.ptp(bands.lams, axis=1).any())
-
-
-def _no_penalty(context: Context) -> str:
-    return "no penalty, with bounds" if context.penalty.startswith(_BOUNDED) else "no penalty"
+def describe(model: Fitted, top: int | None) -> str:
+    """Return `Model.summary`. Its tables show at most `top` features or groups."""
+    context = model._context
+    lines = [
+        *_fit_lines(model),
+        *_cross_validation_lines(model),
+        *_family_lines(context),
+        *_missing_value_lines(context),
+        *_scale_advice_lines(model),
+        *_goodness_of_fit_lines(model),
+        *_standard_error_lines(model),
+        *_group_lines(model, top),
+        *printed_tables(Coefficients(context, model.theta, model._assessment), top),
+    ]
+    return "\n".join(printable(line) for line in lines)
 
 
 def headline(model: Fitted) -> str:
+    """Return the one line of a model's repr."""
     context = model._context
-    used = np.count_nonzero(model.theta.reshape(len(model.theta), -1)[1:].any(1))
-    penalty = f"{context.penalty}, lam {span(model.lam)}"
-    parts = [context.family.name, penalty if np.any(model.lam) else _no_penalty(context)]
-    parts.append(f"{used:,} of {len(model.theta) - 1:,} features used")
+    parts = [context.family.name]
+    if np.any(model.lam):
+        parts.append(f"{context.penalty}, lam {value_or_range(model.lam)}")
+    else:
+        parts.append(_no_penalty(context))
+
+    coef = model.theta.reshape(len(model.theta), -1)[1:]
+    used = np.count_nonzero(coef.any(axis=1))
+    parts.append(f"{used:,} of {len(coef):,} features used")
+
     if model.cv is not None:
         kind = "optimistic" if is_tuned(model) else "held-out"
-        parts.append(f"{kind} {model.cv.metric} {held_out(model)[0]:.4g}")
-    return printable(", ".join([*parts, model.status.name]))
+        score, _ = held_out(model)
+        parts.append(f"{kind} {model.cv.metric} {score:.4g}")
+    parts.append(model.status.name)
+    return printable(", ".join(parts))
 
 
-def _how_it_was_fitted(model: Fitted) -> Iterator[str]:
+# Facts and phrases that other modules use too.
+
+
+def held_out(model: Fitted) -> tuple[float, float]:
+    """Return the cross-validated score at the model's lam and its se, averaged over targets."""
+    cv = model.cv
+    assert cv is not None
+    if model._bands is None:
+        is_chosen = cv.lams[:, None] == model.lam
+    else:
+        # Each candidate is a vector with a lam for each group.
+        is_chosen = (cv.lams == model.lam).all(axis=1)
+    # There is one index into `cv.lams` for each target, or just one if the targets share a lam.
+    chosen = np.atleast_1d(is_chosen.argmax(axis=0))
+
+    def at_chosen_lam(figure: np.ndarray) -> float:
+        by_target = figure.reshape(len(figure), -1)
+        return float(np.nanmean(by_target[chosen, np.arange(len(chosen))]))
+
+    return at_chosen_lam(cv.mean), at_chosen_lam(cv.se)
+
+
+def is_tuned(model: Fitted) -> bool:
+    """Return whether cross-validation gave the groups of a `Banded` penalty different lams.
+
+    That search fits many lams to the same folds that give the score, so the score is optimistic.
+    """
+    bands = model._bands
+    if model.cv is None or bands is None:
+        return False
+    return bool(np.ptp(bands.lams, axis=1).any())
+
+
+def value_or_range(values: float | np.ndarray, digits: int = 4) -> str:
+    """Return "least to greatest", or a single number if all the values are equal."""
+    ends = sorted({np.min(values), np.max(values)})
+    return " to ".join(f"{value:.{digits}g}" for value in ends)
+
+
+def penalty_in_words(penalty: PenaltyTerm) -> str:
+    """Return the name that a model keeps for its penalty, such as "L1" or "bounded L2"."""
+    traits = penalty.traits
+    if not traits.elastic:
+        return traits.name
+
+    # An elastic net with only one of its two parts is named for that part.
+    if not traits.selects:
+        name = "L2"
+    elif not penalty.l2.any():
+        name = "L1"
+    else:
+        name = traits.name
+    return _BOUNDED_PREFIX + name if traits.bounded else name
+
+
+def scale_advice(sd: np.ndarray) -> str:
+    """Return advice to standardize columns that have these sds, or "" if their scales are alike.
+
+    A column with a small sd needs a large coefficient for the same effect, and so is shrunk more.
+    """
+    sd = sd[sd > 0]
+    if len(sd) == 0 or sd.max() < _UNEVEN_SD_RATIO * sd.min():
+        return ""
+    cure = either("Try standardize=True.", "Leave out --no-standardize.")
+    return (
+        f"The columns' standard deviations run from {sd.min():.2g} to {sd.max():.2g}, so the "
+        f"penalty falls mostly on the small ones. {cure}"
+    )
+
+
+# The sections of a summary, in order.
+
+
+def _fit_lines(model: Fitted) -> Iterator[str]:
     context = model._context
-    penalty = f"{context.penalty} penalty{_SCALED[context.standardize]}, lam {span(model.lam)}"
-    yield f"{context.family.name} model, {penalty if np.any(model.lam) else _no_penalty(context)}"
-    yield f"{context.rows:,} rows, status {model.status.name}, residual {model.residual:.1g}"
+    yield f"{context.family.name} model, {_penalty_and_lam(model)}"
+    yield (
+        f"{context.rows:,} rows, status {model.status.name}, "
+        f"estimated relative error of the coefficients {model.residual:.1g}"
+    )
     if isinstance(context.schema, FormulaSchema):
         yield f"formula {context.schema.formula.text}"
     if context.notes.plan is not None:
         yield f"fitted {context.notes.plan}"
 
 
-def _validation(model: Fitted) -> Iterator[str]:
+def _penalty_and_lam(model: Fitted) -> str:
+    context = model._context
+    if not np.any(model.lam):
+        return _no_penalty(context)
+
+    lam = value_or_range(model.lam)
+    # Under `Banded` the range is over the groups, which have a table of their own.
+    if model._bands is None and np.ptp(model.lam) > 0:
+        lam += _over_targets(np.size(model.lam))
+    return f"{context.penalty} penalty{_STANDARDIZED[context.standardize]}, lam {lam}"
+
+
+def _no_penalty(context: Context) -> str:
+    """Return the words for a fit at lam 0, where any bounds still apply."""
+    has_bounds = context.penalty.startswith(_BOUNDED_PREFIX)
+    return "no penalty, with bounds" if has_bounds else "no penalty"
+
+
+def _over_targets(count: int) -> str:
+    return f" (range over {count:,} targets)"
+
+
+def _cross_validation_lines(model: Fitted) -> Iterator[str]:
+    """Yield the held-out score, and what cross-validation chose beside lam."""
     cv = model.cv
     if cv is None:
         return
-    mean, se = held_out(model)
+
+    score, se = held_out(model)
+    method = f"{cv.method} cross-validation"
     if is_tuned(model):
-        yield f"optimistic {cv.metric} {mean:.5g} ({cv.method})"
+        yield f"optimistic {cv.metric} {score:.5g} ({method})"
         yield "The lams were tuned on these same folds. For an honest figure, score new rows."
     else:
-        yield f"held-out {cv.metric} {mean:.5g} +/- {se:.2g} ({cv.method})"
-    if model._context.notes.chosen_penalty is not None:
-        yield f"cross-validation chose {model._context.notes.chosen_penalty}"
+        rounded_se = float(f"{se:.2g}")  # This prints as 470, and not as 4.7e+02.
+        yield f"mean held-out {cv.metric} {score:.5g}, standard error {rounded_se:g} ({method})"
+
+    chosen_penalty = model._context.notes.chosen_penalty
+    if chosen_penalty is not None:
+        yield f"cross-validation chose {chosen_penalty}"
     if cv.blend < 1:
-        yield f"relaxed: {cv.blend:.0%} of the penalized fit, and the rest from its refit"
+        yield (
+            f"relaxed: {cv.blend:.0%} penalized fit, {1 - cv.blend:.0%} unpenalized fit to the "
+            "selected features"
+        )
 
 
-def _family(context: Context) -> Iterator[str]:
-    if dispersion := context.family.likelihood_parameter:
-        yield f"dispersion {dispersion:.4g}"
-    if context.family.is_survival:
-        strata = len(context.roles.stratum_names or [])
-        within = f", within {strata:,} strata" if strata > 1 else ""
-        yield f"coefficients add to the log of the hazard{within}"
-    if context.family.name == "binomial" and context.classes is not None:
+def _family_lines(context: Context) -> Iterator[str]:
+    """Yield the family's parameter, and what its coefficients mean if that is not obvious."""
+    family = context.family
+    if family.likelihood_parameter:
+        yield f"dispersion {family.likelihood_parameter:.4g}"
+
+    if family.is_survival:
+        line = "coefficients are log hazard ratios"
+        stratum_count = len(context.roles.stratum_names or [])
+        if stratum_count > 1:
+            line += f"; each of {stratum_count:,} strata has its own baseline hazard"
+        yield line
+
+    if family.name == "binomial" and context.classes is not None:
         other, event = context.classes.tolist()
         yield f"coefficients are log-odds of {event!r} against {other!r}"
 
 
-def _gaps(context: Context) -> Iterator[str]:
-    filled = [c for c in context.schema.columns if c.missing] if context.schema else []
-    for what, columns in (
-        ("missing numbers filled with the training mean", [c for c in filled if c.levels is None]),
-        ("missing categories kept as a level", [c for c in filled if c.levels is not None]),
-    ):
-        if columns:
-            counts = ", ".join(f"{c.name} {c.missing:,}" for c in columns[:_MOST_NAMED])
-            more = ", ..." if len(columns) > _MOST_NAMED else ""
-            yield f"{sum(c.missing for c in columns):,} {what} ({counts}{more})"
+def _missing_value_lines(context: Context) -> Iterator[str]:
+    if context.schema is None:
+        return
+    incomplete = [column for column in context.schema.columns if column.missing]
+    numeric = [column for column in incomplete if column.levels is None]
+    categorical = [column for column in incomplete if column.levels is not None]
+    if numeric:
+        yield _count_missing(numeric, "missing numbers filled with the training mean")
+    if categorical:
+        yield _count_missing(categorical, "missing categories kept as a level")
 
 
-def _advice(model: Fitted) -> Iterator[str]:
+def _count_missing(columns: list[Column], what: str) -> str:
+    """Return the total of these columns' missing values, then `what`, then each column's count."""
+    total = sum(column.missing for column in columns)
+    counts = [f"{column.name} {column.missing:,}" for column in columns[:_MOST_COLUMNS_NAMED]]
+    if len(columns) > _MOST_COLUMNS_NAMED:
+        counts.append("...")
+    return f"{total:,} {what} ({', '.join(counts)})"
+
+
+def _scale_advice_lines(model: Fitted) -> Iterator[str]:
     context = model._context
-    has_one_lam = model._bands is None and np.any(model.lam)
-    if context.standardize is False and has_one_lam and (advice := scale_advice(context.sd)):
-        yield advice
+    columns_share_a_lam = model._bands is None and np.any(model.lam)
+    if context.standardize is False and columns_share_a_lam:
+        advice = scale_advice(context.sd)
+        if advice:
+            yield advice
 
 
-def _figures(figures: dict[str, np.ndarray | None], digits: int) -> Iterator[str]:
-    """One line for those that are known. Those of many targets are given by their range."""
-    known = {name: np.ravel(value) for name, value in figures.items() if value is not None}
-    numbers = {name: values[~np.isnan(values)] for name, values in known.items()}
-    parts = [f"{name} {span(values, digits)}" for name, values in numbers.items() if len(values)]
+def _goodness_of_fit_lines(model: Fitted) -> Iterator[str]:
+    assessment = model._assessment
+    criteria = {
+        "total training deviance": assessment.deviance,
+        "effective df": assessment.df,
+        "AIC": assessment.aic,
+        "BIC": assessment.bic,
+    }
+    least_squares = {"R^2": assessment.r_squared, "residual sd": assessment.residual_sd}
+    yield from _line_of_figures(criteria, digits=6)
+    yield from _line_of_figures(least_squares, digits=4)
+
+
+def _line_of_figures(figures: dict[str, np.ndarray | None], digits: int) -> Iterator[str]:
+    """Yield one line with those of the figures that are known. Each has a value for each target."""
+    parts = []
+    suffix = ""
+    for name, figure in figures.items():
+        if figure is None:
+            continue
+        values = np.ravel(figure)
+        known = values[~np.isnan(values)]
+        if len(known) == 0:
+            continue
+        parts.append(f"{name} {value_or_range(known, digits)}")
+        if known.min() < known.max():
+            suffix = _over_targets(len(values))
+
     if parts:
-        yield ", ".join(parts)
+        yield ", ".join(parts) + suffix
 
 
-def _trust(model: Fitted) -> Iterator[str]:
-    found = model._assessment
-    criteria = {"deviance": found.deviance, "df": found.df, "AIC": found.aic, "BIC": found.bic}
-    yield from _figures(criteria, digits=6)
-    yield from _figures({"R^2": found.r_squared, "residual sd": found.residual_sd}, digits=4)
-    if found.errors is not None:
-        yield f"standard errors: {found.errors}"
+def _standard_error_lines(model: Fitted) -> Iterator[str]:
+    """Yield the kind of standard errors, and any caveat on them or on the information criteria."""
+    assessment = model._assessment
+    if assessment.errors is not None:
+        yield f"standard errors: {assessment.errors}"
     if model._context.notes.weights_are_ambiguous:
-        yield f"AIC and BIC depend on what whole weights mean: pass {option('weight_kind')}"
-    if found.has_errors and found.unpenalized is None and np.any(model.lam):
-        yield from _FROM_FORMAT_2
+        yield (
+            "AIC and BIC are not shown, since integer weights can mean several things. "
+            f"Pass {option('weight_kind')}."
+        )
+
+    # Only a file of format 2 has standard errors under a penalty with no unpenalized estimate.
+    if assessment.has_errors and assessment.unpenalized is None and np.any(model.lam):
+        yield (
+            "These standard errors are the spread of a penalized estimate, so the intervals may "
+            "miss the true values."
+        )
+        yield "Fit the model again for intervals that cover them."
 
 
-def _groups(model: Fitted, top: int | None) -> Iterator[str]:
+def _group_lines(model: Fitted, top: int | None) -> Iterator[str]:
+    """Under `Banded`, yield each group's lam, and the reason if the groups all got the same one."""
     bands = model._bands
     if bands is None:
         return
+
     if model.cv is not None and not is_tuned(model):
-        if np.ptp(model.cv.lam_min, axis=0).any():
-            yield "One lam is within a standard error of a lam for each group."
+        best_lams_differ = np.ptp(model.cv.lam_min, axis=0).any()
+        if best_lams_differ:
+            yield (
+                "A single lam scored within one standard error of separate lams, so all the "
+                "groups share it."
+            )
         elif len(bands.names) > 1:
-            yield "A lam for each group did no better than chance, so they share one."
-    rows = bands.rows(top)
+            yield (
+                "Separate lams improved the score by no more than chance could, so all the groups "
+                "share one lam."
+            )
+
+    heads, *body = bands.table_rows(top)
     yield ""
-    yield from aligned(rows)
-    if rest := len(bands.names) + 1 - len(rows):
-        yield f"Not shown: {rest:,} more groups."
-
-
-def describe(model: Fitted, top: int | None) -> str:
-    context = model._context
-    lines = [
-        *_how_it_was_fitted(model),
-        *_validation(model),
-        *_family(context),
-        *_gaps(context),
-        *_advice(model),
-        *_trust(model),
-        *_groups(model, top),
-        *printed_tables(Coefficients(context, model.theta, model._assessment), top),
-    ]
-    return "\n".join(map(printable, lines))
-
-
-def penalty_in_words(penalty: PenaltyTerm) -> str:
-    traits = penalty.traits
-    if not traits.elastic:
-        return traits.name
-    kind = "L2" if not traits.selects else traits.name if penalty.l2.any() else "L1"
-    return _BOUNDED * traits.bounded + kind
+    yield from aligned([heads, *body])
+    yield from not_shown((len(bands.names) - len(body), "more group", "more groups"))

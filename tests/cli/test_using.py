@@ -81,5 +81,5 @@ def test_a_gap_among_numbered_strata_is_no_stratum(run):
     frame = patients()
     frame["site"] = frame.site.map({"Ayr": 1, "Ely": 2})
     line = "fit t.csv --target time --event event --strata site --lam 1 -o m"
-    assert "within 2 strata" in run(line, frame.to_csv(index=False, na_rep="NA"))
+    assert "each of 2 strata" in run(line, frame.to_csv(index=False, na_rep="NA"))
     assert json.loads(run("score m t.csv --json"))["rows"] == frame.site.count()

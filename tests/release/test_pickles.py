@@ -1,6 +1,7 @@
 """Objects pickled by release 0.1.0 load, and say what they said then."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -15,12 +16,31 @@ ESTIMATORS = [name for name, case in CASES.items() if "model_" in case["expected
 MODELS = [name for name, case in CASES.items() if "summary" in case["expected"]]
 
 
+# The lines of a recorded summary that have other words today. Their numbers must still agree.
+REWORDED = {
+    r" on standardized columns,": " (all columns standardized),",
+    r"(status \w+), residual ": r"\1, estimated relative error of the coefficients ",
+    r"^(held-out \w+ \S+) \+/- (\S+) \((\d+-fold)\)$": lambda match: (
+        f"mean {match[1]}, standard error {float(match[2]):g} ({match[3]} cross-validation)"
+    ),
+    r"\b1 coefficients of 0": "1 coefficient that is 0",
+    r"coefficients of 0": "coefficients that are 0",
+}
+
+
+def reworded(line):
+    for pattern, replacement in REWORDED.items():
+        line = re.sub(pattern, replacement, line)
+    return line
+
+
 def assert_same(seen, expected, *, ignore=(), tol=1e-12, where=""):
     for key in expected.keys() - set(ignore):
         new, old, name = seen[key], expected[key], where + key
         if isinstance(old, dict):
             assert_same(new, old, ignore=ignore, tol=tol, where=f"{name}.")
         elif key == "summary":  # later releases may add lines
+            old = [reworded(line) for line in old]
             assert [line for line in new if line in old] == old, name
         elif np.asarray(old).dtype.kind == "f":
             assert np.shape(new) == np.shape(old), name

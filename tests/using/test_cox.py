@@ -66,7 +66,7 @@ def test_everything_equals_r(ties, tmp_path):
     curves = model.survival(frame[:2], [0, 3, 10.5])
     assert_allclose(curves, np.c_[[1, 1], np.reshape(r["curves"], (2, 2))], rtol=1e-6)
     ratio = f"{np.exp(r['coef'][0]):.4g}"
-    assert "within 3 strata" in model.summary() and f" {ratio} " in model.summary()
+    assert "each of 3 strata" in model.summary() and f" {ratio} " in model.summary()
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -178,10 +178,10 @@ def test_a_stream_that_is_read_once_has_the_limits_of_its_array(most, monkeypatc
 @pytest.mark.parametrize(
     ("call", "options", "asked", "message"),
     [
-        (jaxreg.fit, {}, {}, "Fit it with fit_cv, or for normal errors with covariance='model'"),
-        (jaxreg.fit, {"covariance": "sandwich"}, {}, "The mean has one: pass of='mean'"),
+        (jaxreg.fit, {}, {}, r"with fit_cv\. Or, if the errors are normal .* covariance='model'"),
+        (jaxreg.fit, {"covariance": "sandwich"}, {}, "interval of the mean, pass of='mean'"),
         (jaxreg.fit_cv, {}, {"of": "mean"}, "again with covariance="),
-        (jaxreg.fit_cv, {}, {"level": 0.99}, "up to 0.95, and not 0.99"),
+        (jaxreg.fit_cv, {}, {"level": 0.99}, "too few .* level of 0.99, .* up to 0.95,"),
         (jaxreg.fit_cv, {}, {"level": 95}, "between 0 and 1"),
         (jaxreg.fit_cv, {}, {"of": "y"}, "'observation' or 'mean'"),
         (jaxreg.fit_cv, {"family": "binomial"}, {}, "probability, pass of='mean'"),
