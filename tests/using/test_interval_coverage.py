@@ -111,6 +111,6 @@ def test_90_percent_are_covered(case, samples):
 def test_a_level_needs_enough_independent_units(rows, options):
     X = np.random.default_rng(0).normal(size=(rows, 3))
     model = jaxreg.fit_cv(X[:, 1:], X[:, 0], [1], **options)
-    with pytest.raises(ValueError, match="takes 39 rows, or so many groups"):
+    with pytest.raises(ValueError, match=r"needs 39 rows \(or 39 groups"):
         model.interval(X[:, 1:])
     assert np.isfinite(model.interval(X[:, 1:], level=0.7)).all()
