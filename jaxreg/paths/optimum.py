@@ -1,4 +1,18 @@
-"""From data, a family and a penalty to the optimum at each lam, by the route of the plan."""
+"""`optimum`: from a `Regression` and some lams to the coefficients at each lam.
+
+This is how the workflows fit a model (`workflows/spec.py`). It takes these steps:
+
+1. Set apart the lams that are 0, whose fits depend on the penalty only for bounds and ties.
+2. Reduce X to fewer columns where the data allow it (`Regression.reduced`).
+3. Solve in standardized coordinates, by one of three methods:
+   - a ridge for least squares from Z'Z, in closed form for all targets (`newton/ridge.py`);
+   - a lasso for least squares from Z'Z, by its exact path (`homotopy.py`);
+   - anything else by Newton's method (`driver.py`), one target at a time.
+4. Look for separation, and for optima that are one of many (`ties.py`).
+5. Return to the columns and the units of X.
+
+`optimum` takes the user's lams. From step 3 on, they are divided by the total weight of the rows.
+"""
 
 from dataclasses import replace
 
@@ -26,159 +40,267 @@ def optimum(
     warm_start: np.ndarray | None = None,
     held_at_zero: np.ndarray | None = None,
 ) -> Fits:
-    """Fits for lams of shape (count, 1 or targets), in any order.
+    """Return the fits at lams of shape (count, 1 or targets), which may be in any order.
 
-    `warm_start` is a rough theta to start from. At lam 0 other columns may be held at 0.
+    `warm_start` is a rough theta for each lam, shaped like the result's. `held_at_zero` replaces
+    `regression.held` where lam is 0, as a category then needs a base level.
     """
+    # If no coefficient is penalized, every lam is the same as 0.
     lams = lams * regression.penalty.penalized.any()
+
+    # Trial steps may overflow. A fit reports its troubles by its code, and not by NumPy's warnings.
     with np.errstate(all="ignore"):
         if lams.all():
-            return _by_plan(regression, lams, warm_start)
-        free = _unpenalized(regression, held_at_zero)
+            return _solve(regression, lams, warm_start)
+
+        unpenalized = _for_lam_zero(regression, held_at_zero)
         if not lams.any():
-            return _by_plan(free, lams, warm_start)
-        fits = _by_plan(regression, np.where(lams > 0, lams, lams.max()), warm_start)
-        for whole, part in zip(fits, _by_plan(free, 0 * lams[:1], None), strict=True):
-            np.copyto(whole.T, part.T, where=(lams == 0).T)
+            return _solve(unpenalized, lams, warm_start)
+
+        # Some lams are 0. The largest lam stands in for those, and their fits are then replaced.
+        fits = _solve(regression, np.where(lams > 0, lams, lams.max()), warm_start)
+        at_zero = _solve(unpenalized, 0 * lams[:1], None)
+        for field, field_at_zero in zip(fits, at_zero, strict=True):
+            # Transposing makes the mask broadcast against the leading axes, (lam, target).
+            np.copyto(field.T, field_at_zero.T, where=(lams == 0).T)
         return fits
 
 
-def _unpenalized(regression: Regression, held: np.ndarray | None) -> Regression:
-    """With a ridge that only says which optimum has the least norm, unless there are bounds."""
-    penalty, plan = regression.penalty, regression.plan
+def _for_lam_zero(regression: Regression, held: np.ndarray | None) -> Regression:
+    """Return the regression to solve at lam = 0.
+
+    Its penalty is a ridge, which only decides which of many optima has the least norm. A penalty
+    with bounds is kept, since those still apply.
+    """
     if held is not None and not np.array_equal(held, regression.held):
         regression = replace(regression, held=held)
+
+    penalty = regression.penalty
     if penalty.traits.bounded or (penalty.traits.ridge and penalty.penalized.any()):
         return regression
-    shape = plan.shape.under(penalty := least_norm(penalty))
-    plan = replace(plan, shape=shape, compress=make_plan(shape).compress)
-    return replace(regression, penalty=penalty, plan=plan)
+
+    # A ridge may work in the span of the rows. The rest of the plan must stay, as the data have
+    # been placed and summed by it.
+    tie_breaker = least_norm(penalty)
+    shape = regression.plan.shape.under(tie_breaker)
+    plan = replace(regression.plan, shape=shape, compress=make_plan(shape).compress)
+    return replace(regression, penalty=tie_breaker, plan=plan)
 
 
-def _by_plan(regression: Regression, lams: np.ndarray, warm_start: np.ndarray | None) -> Fits:
-    (narrow, span), moments = regression.reduced, regression.moments
-    warm_start = (
-        warm_start if span is None or warm_start is None else np.asarray(span.narrowed(warm_start))
+def _solve(regression: Regression, lams: np.ndarray, warm_start: np.ndarray | None) -> Fits:
+    """Return the fits at lams that are all positive, or all 0."""
+    narrow, column_map = regression.reduced
+    if column_map is not None and warm_start is not None:
+        warm_start = np.asarray(column_map.narrowed(warm_start))
+
+    scaled_lams = lams / regression.moments.weight
+    if narrow.plan.gram and narrow.penalty.traits.ridge:
+        fits = _ridge_in_closed_form(narrow, scaled_lams)
+    else:
+        fits = _solve_each_target(narrow, scaled_lams, warm_start)
+    code = _final_codes(regression, narrow, lams, fits)
+
+    theta = fits.theta.reshape(len(lams), -1, narrow.penalty.size + 1)
+    theta = restored_in_place(narrow, theta)
+    if column_map is not None:
+        theta = np.asarray(column_map.expand(theta))
+
+    # Targets that were solved as one problem all report its residual and its code.
+    return Fits(
+        theta=theta,
+        residual=fits.residual[..., 0].repeat(narrow.joined, 1),
+        code=code.repeat(narrow.joined, 1),
     )
-    solve = _closed_form if narrow.plan.gram and narrow.penalty.traits.ridge else _each_target
-    found = solve(narrow, lams / moments.weight, warm_start)
+
+
+def _final_codes(
+    regression: Regression, narrow: Regression, lams: np.ndarray, fits: ScaledFits
+) -> np.ndarray:
+    """Return the codes of the fits to `narrow`, amended where there is no single optimum."""
+    # The span of the rows hides any excess of columns, so those are counted in the original.
     counted = regression if regression.plan.compress else narrow
-    short = optima.has_too_few_rows(counted.penalty, counted.scaling.live, lams, moments.n_rows)
-    code = optima.with_separation_shared(found.code[..., 0], lams, regression.penalty)
-    code = np.asarray(optima.final_code(code, found.singular[..., 0] | short))
-    theta = restored_in_place(narrow, found.theta.reshape(len(lams), -1, narrow.penalty.size + 1))
-    theta = theta if span is None else np.asarray(span.expand(theta))
-    return Fits(theta, *(a.repeat(narrow.joined, 1) for a in (found.residual[..., 0], code)))
+    too_few_rows = optima.has_too_few_rows(
+        counted.penalty, counted.scaling.live, lams, regression.moments.n_rows
+    )
+    one_of_many = fits.singular[..., 0] | too_few_rows
+
+    code = optima.with_separation_shared(fits.code[..., 0], lams, regression.penalty)
+    return np.asarray(optima.final_code(code, one_of_many))
 
 
-def _closed_form(regression: Regression, lams: np.ndarray, _: np.ndarray | None) -> ScaledFits:
-    """Its last digits are never worth reading a stream again."""
-    data, lam = regression.data(), lams[..., None]
-    goal = data.tolerances.inner_tol if regression.plan.streamed else ridge.worth_mending(data, lam)
-    found = ScaledFits.of(ridge.solve(data, lam, goal))
-    listener.get()(found.code.size)
-    return found
+def restored_in_place(regression: Regression, theta: np.ndarray) -> np.ndarray:
+    """Convert a standardized theta to the units of X and y, in place, and return it.
+
+    theta has shape (lams, targets or classes, n + 1). This is `optima.restored` on only the columns
+    that can be nonzero, which are few on a wide lasso's path.
+    """
+    penalty = regression.penalty
+    in_some_support = theta[..., 1:].any((0, 1))
+    bounds_exclude_zero = penalty.clip(np.zeros(penalty.size)) != 0
+    columns = np.flatnonzero(in_some_support | bounds_exclude_zero)
+    entries = np.append(0, columns + 1)
+
+    scaling = regression.scaling
+    scaling = scaling._replace(centre=scaling.centre[columns], inv_scale=scaling.inv_scale[entries])
+    theta[..., entries] = optima.restored(
+        theta[..., entries], scaling, penalty.take(columns), regression.family.n_outputs
+    )
+    return theta
 
 
-def _each_target(
+def _ridge_in_closed_form(regression: Regression, lams: np.ndarray) -> ScaledFits:
+    """Return the fits of all the targets at all the lams, from one factorization of Z'Z."""
+    data = regression.data()
+    lam = lams[..., None]
+
+    # A fit whose error is above the goal is refined by a pass over the rows. Digits beyond the
+    # tolerance are never worth reading a stream again.
+    streamed = regression.plan.streamed
+    goal = data.tolerances.inner_tol if streamed else ridge.worth_mending(data, lam)
+
+    fits = ScaledFits.of(ridge.solve(data, lam, goal))
+    listener.get()(fits.code.size)
+    return fits
+
+
+def _solve_each_target(
     regression: Regression, lams: np.ndarray, warm_start: np.ndarray | None
 ) -> ScaledFits:
-    targets, paths = regression.targets // regression.joined, []
+    """Return fits with the axes (lam, target), from a path for each target."""
+    targets = regression.targets // regression.joined
     lams = np.broadcast_to(lams, (len(lams), targets))
     if warm_start is not None:
-        warm_start = np.asarray(regression.scaling.to_scaled(warm_start)).reshape(
-            len(warm_start), targets, -1
-        )
+        warm_start = np.asarray(regression.scaling.to_scaled(warm_start))
+        warm_start = warm_start.reshape(len(warm_start), targets, -1)
+
+    paths = []
     for target in range(targets):
-        negated, first, back = np.unique(-lams[:, target], return_index=True, return_inverse=True)
-        start = None if warm_start is None else warm_start[first, target]
-        found = _one_target(regression, target, 0.0 - negated, start)
-        in_order = np.array_equal(back, np.arange(len(back)))
-        paths.append(found if in_order else found.select(back))
-    return paths[0] if targets == 1 else ScaledFits._make(map(np.hstack, zip(*paths, strict=True)))
+        # A path needs distinct lams that fall, and `unique` sorts upwards.
+        negated, position, rank = np.unique(
+            -lams[:, target], return_index=True, return_inverse=True
+        )
+        falling = 0.0 - negated  # Unlike a minus sign, this never gives -0.0.
+        start = None if warm_start is None else warm_start[position, target]
+        fits = _solve_target(regression, target, falling, start)
+
+        already_in_order = np.array_equal(rank, np.arange(len(rank)))
+        paths.append(fits if already_in_order else fits.select(rank))
+
+    if targets == 1:
+        return paths[0]
+    return ScaledFits._make(np.hstack(field) for field in zip(*paths, strict=True))
 
 
-def _one_target(
+def _solve_target(
     regression: Regression, target: int, lams: np.ndarray, warm_start: np.ndarray | None
 ) -> ScaledFits:
-    """For falling lams."""
-    whole, entries = regression.scaled(target), regression.free_entries(lams)
+    """Return one target's fits at falling lams, with theta of shape (lams, 1, entries)."""
+    whole = regression.scaled(target)
+    entries = regression.fitted_entries(lams)
     if not len(entries):
-        nothing = ScaledFits.blank(len(lams), 1, whole.size)
-        nothing.residual[:], nothing.code[:] = 0, Status.CONVERGED
-        return nothing
-    problem, setting = whole.restricted(entries), regression.setting(lams)
-    if setting.gram and regression.plan.shape.lasso and lams.all():
-        found = _by_homotopy(problem, setting, lams)
+        return _all_zero_fits(len(lams), whole.size)
+
+    problem = whole.restricted(entries)
+    setting = regression.setting(lams)
+    penalized = bool(lams.all())
+    if setting.gram and regression.plan.shape.lasso and penalized:
+        fits = _by_homotopy(problem, setting, lams)
     else:
-        found = _by_newton(
+        fits = _by_newton(
             problem, setting, lams, None if warm_start is None else warm_start[:, entries]
         )
-    if setting.gram and (failed := found.code[:, 0, 0] != Status.CONVERGED).any():
-        # X'X has lost digits that the rows still hold.
+
+    failed = fits.code[:, 0, 0] != Status.CONVERGED
+    if setting.gram and failed.any():
+        # Forming Z'Z squares the condition number, and so loses digits that the rows still hold.
         problem = regression.scaled(target, from_rows=True).restricted(entries)
-        setting, start = setting._replace(gram=False), found.theta[failed, 0]
-        found.put(failed, _by_newton(problem, setting, lams[failed], start))
-    in_doubt = problem.size > SQUARE_LIMIT or (found.code == Status.MAX_STEPS).any()
-    if in_doubt and lams.all() and _is_separable(problem, setting):
-        found.code[:] = SEPARABLE
+        setting = setting._replace(gram=False)
+        fits.put(failed, _by_newton(problem, setting, lams[failed], fits.theta[failed, 0]))
+
+    # The iteration may miss separation if it is too large to factor, or if it stopped short.
+    may_have_missed = problem.size > SQUARE_LIMIT or (fits.code == Status.MAX_STEPS).any()
+    if may_have_missed and penalized and _unpenalized_columns_separate(problem, setting):
+        fits.code[:] = SEPARABLE
+
     if len(entries) < whole.size:
-        found = found._replace(theta=np.asarray(scattered(found.theta, entries, whole.size)))
+        fits = fits._replace(theta=np.asarray(scattered(fits.theta, entries, whole.size)))
+
     if setting.unpenalized and problem.penalty.traits.ridge and problem.size <= SQUARE_LIMIT:
-        return found  # its factorization has seen to any ties
-    return ties.with_least_norm(lambda: regression.squares, whole, bool(lams.all()), found)
+        return fits  # A ridge's own factorization has already found the optimum of least norm.
+    return ties.with_least_norm(lambda: regression.squares, whole, penalized, fits)
 
 
-def _is_separable(problem: ScaledProblem, setting: Setting) -> bool:
-    """Only the unpenalized columns can separate, so a small fit to them alone tells."""
-    free = np.flatnonzero(~problem.penalty.penalized)
-    if (
-        not problem.is_slope[free].any()
-        or len(free) > SQUARE_LIMIT
-        or problem.family.shift_invariant
-    ):
+def _all_zero_fits(count: int, size: int) -> ScaledFits:
+    """Return the fits of a problem in which every coefficient is held at 0."""
+    fits = ScaledFits.blank(count, 1, size)
+    fits.residual[:] = 0
+    fits.code[:] = Status.CONVERGED
+    return fits
+
+
+def _unpenalized_columns_separate(problem: ScaledProblem, setting: Setting) -> bool:
+    """Return whether a fit to the unpenalized columns alone has no optimum.
+
+    The penalty keeps the other coefficients finite, so this small fit answers for the whole.
+    """
+    unpenalized = np.flatnonzero(~problem.penalty.penalized)
+    if not problem.is_slope[unpenalized].any() or len(unpenalized) > SQUARE_LIMIT:
         return False
-    part = problem.restricted(free)
-    found = solve_path(part, setting._replace(fits=1, unpenalized=True), np.zeros((1, 1)))
-    # One long step may leap past the ray, to where all is lost in rounding.
-    leapt = found.code == Status.MAX_STEPS and part.loss.saturates(found.theta[0])
-    return bool(found.code == SEPARABLE or leapt)
+    if problem.family.shift_invariant:
+        return False  # A loss of eta - y rises in both directions, so it has a minimum.
+
+    small = problem.restricted(unpenalized)
+    fit = solve_path(small, setting._replace(fits=1, unpenalized=True), np.zeros((1, 1)))
+    if fit.code == SEPARABLE:
+        return True
+
+    # One long step may go so far along the ray that the rows' curvature is lost in rounding. The
+    # fit then stalls without having seen the separation.
+    return bool(fit.code == Status.MAX_STEPS and small.loss.saturates(fit.theta[0]))
 
 
 def _by_homotopy(problem: ScaledProblem, setting: Setting, lams: np.ndarray) -> ScaledFits:
-    """Newton's method mends the lams at which rounding has built up."""
-    found = homotopy.lasso_path(problem, lams)
-    doubtful = ~(found.residual <= problem.goal)[:, 0, 0] | (problem.eps > np.finfo(float).eps)
-    listener.get()(int(np.count_nonzero(~doubtful)))
-    if doubtful.any():
-        start = found.theta[doubtful, 0] if found.residual.max() < np.inf else None
-        found.put(doubtful, _by_newton(problem, setting, lams[doubtful], start))
-    return found
+    """Return the lasso's exact path, refined by Newton's method where rounding has built up."""
+    fits = homotopy.lasso_path(problem, lams)
+
+    # The error bound is computed from Z'Z, so it cannot see the error of a Z'Z summed in float32.
+    gram_is_rough = problem.eps > np.finfo(float).eps
+    meets_goal = (fits.residual <= problem.goal)[:, 0, 0]
+    in_doubt = ~meets_goal | gram_is_rough
+    listener.get()(int(np.count_nonzero(~in_doubt)))
+
+    if in_doubt.any():
+        reached_every_lam = fits.residual.max() < np.inf
+        start = fits.theta[in_doubt, 0] if reached_every_lam else None
+        fits.put(in_doubt, _by_newton(problem, setting, lams[in_doubt], start))
+    return fits
 
 
 def _by_newton(
     problem: ScaledProblem, setting: Setting, lams: np.ndarray, warm_start: np.ndarray | None
 ) -> ScaledFits:
+    """Return the fits at falling lams by Newton's method."""
     if warm_start is not None or problem.penalty.traits.convex:
         return solve_path(problem, setting, lams[:, None], warm_start)
-    steps, wanted = _from_lam_max(problem, lams)
-    return solve_path(problem, setting, steps[:, None]).select(wanted)
+
+    # A concave penalty has many local minima. The answer is defined as the one that is reached by
+    # small steps down from lam_max, so it does not hinge on which other lams were asked for.
+    fine_lams, wanted = _small_steps_from_lam_max(problem, lams)
+    return solve_path(problem, setting, fine_lams[:, None]).select(wanted)
 
 
-def _from_lam_max(problem: ScaledProblem, lams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Small steps from lam_max, which define a concave penalty's answer, and where `lams` are."""
-    edges = np.append(max(float(lam_max(problem, problem.null)), lams[0]), lams)
-    counts = np.ceil(np.log(edges[1:] / edges[:-1]) / np.log(LAM_STEP)).clip(1).astype(int)
-    steps = [np.geomspace(edges[at], lam, counts[at] + 1)[1:] for at, lam in enumerate(lams)]
-    return np.concatenate(steps), counts.cumsum() - 1
+def _small_steps_from_lam_max(
+    problem: ScaledProblem, lams: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a fine path from lam_max down through `lams`, and the ranks of `lams` on it."""
+    top = max(float(lam_max(problem, problem.null)), lams[0])
+    previous_lams = np.append(top, lams[:-1])
 
+    steps_needed = np.log(lams / previous_lams) / np.log(LAM_STEP)
+    step_counts = np.ceil(steps_needed).clip(1).astype(int)
 
-def restored_in_place(regression: Regression, theta: np.ndarray) -> np.ndarray:
-    """As `optima.restored`. Only the columns in use are touched."""
-    scaling, penalty = regression.scaling, regression.penalty
-    used = np.flatnonzero(theta[..., 1:].any((0, 1)) | (penalty.clip(np.zeros(penalty.size)) != 0))
-    kept = np.append(0, used + 1)
-    scaling = scaling._replace(centre=scaling.centre[used], inv_scale=scaling.inv_scale[kept])
-    classes = regression.family.n_outputs
-    theta[..., kept] = optima.restored(theta[..., kept], scaling, penalty.take(used), classes)
-    return theta
+    stretches = [
+        np.geomspace(previous, lam, count + 1)[1:]
+        for previous, lam, count in zip(previous_lams, lams, step_counts, strict=True)
+    ]
+    return np.concatenate(stretches), step_counts.cumsum() - 1

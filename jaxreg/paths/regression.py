@@ -1,4 +1,12 @@
-"""A fit's data, family and penalty, and the standardized problems that they make."""
+"""`Regression`: everything that the host's solvers need to know of a fit, apart from lam.
+
+`workflows/spec.py` builds one from data that have been checked, in the units of X and y. Newton's
+method works on the standardized columns Z = [1, X - centre] * inv_scale. So a regression derives
+that scaling from the columns' moments, and makes a `ScaledProblem` for each target.
+
+It can also make an equivalent regression with fewer columns (`reduced`). Whatever is costly is
+computed on first use and kept, and the rows are not touched if X'X is enough.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,110 +30,151 @@ from jaxreg.objective.status import Tolerances
 from jaxreg.paths import ties
 from jaxreg.paths.plan import Plan, make_plan
 
+# A heavy-tailed column's typical values may be tiny beside its outliers. If they are below eps to
+# this power, their squares are lost to rounding, and columns that share an outlier look the same.
+_MIN_BULK_POWER = 0.5
+
+# Dropping the empty columns copies X, so it is done only if less than this fraction is left.
+_MAX_NONEMPTY_FRACTION = 0.5
+
 
 class ExplicitRows(NamedTuple):
     """The rows that have weight, with their standardized columns as a dense array."""
 
-    z: Array  # (m, n), on the host or a device
+    z: Array  # (m, n), with no column of ones, on the host or a device
     y: np.ndarray
     weights: np.ndarray
     offset: np.ndarray | None
 
 
 class LiveColumns(NamedTuple):
-    """Those of X's n that are fitted. Like a `RowSpan`, it maps theta to and from fewer columns."""
+    """The columns of X that are fitted. Like a `RowSpan`, it maps theta to and from those."""
 
-    columns: np.ndarray
-    n: int
+    columns: np.ndarray  # their indices
+    n: int  # the number of columns of X
 
     def narrowed(self, theta: np.ndarray) -> np.ndarray:
-        return theta[..., np.append(0, self.columns + 1)]
+        """Return the intercept and these columns' slopes, from a theta for all of X."""
+        return theta[..., self._entries]
 
     def expand(self, theta: np.ndarray) -> np.ndarray:
-        return np.asarray(scattered(theta, np.append(0, self.columns + 1), self.n + 1))
+        """Return a theta for all of X, with 0 for the other columns."""
+        return np.asarray(scattered(theta, self._entries, self.n + 1))
+
+    @property
+    def _entries(self) -> np.ndarray:
+        return np.append(0, self.columns + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Regression:
-    """A problem with valid values, in the units of X and y."""
+    """The data, family and penalty of a fit, in the units of X and y, and the plan to solve it."""
 
-    design: Callable[[], Design]  # called only if the rows are needed
-    explicit: Callable[[Standardization], ExplicitRows]  # for a plan that compresses them
-    moments: Moments
+    design: Callable[[], Design]  # gives the rows, and is called only if they are needed
+    explicit: Callable[[Standardization], ExplicitRows]  # gives them densely, to find their span
+    moments: Moments  # the sums of the columns of X and y, and X'X if the plan uses it
     family: BaseFamily
-    penalty: PenaltyTerm  # of the n slopes
+    penalty: PenaltyTerm  # on the n slopes
     intercept: bool
-    held: np.ndarray  # the columns whose coefficients stay at 0
-    eps: float
+    held: np.ndarray  # the indices of the columns whose coefficients stay at 0
+    eps: float  # the relative rounding error of a product with X
     tolerances: Tolerances
-    slack: float  # what multiplies them
+    slack: float  # multiplies the tolerances; above 1 for a fit that is only scored
     plan: Plan
 
     @property
     def targets(self) -> int:
-        return (len(self.moments.pivot) - self.penalty.size) // self.family.n_outputs
+        """The number of targets. The classes of a multinomial make up one."""
+        y_columns = len(self.moments.pivot) - self.penalty.size
+        return y_columns // self.family.n_outputs
 
     @property
     def joined(self) -> int:
-        """How many targets make one problem."""
+        """The number of targets in each problem: all if the penalty ties them, and otherwise 1."""
         return self.targets if self.penalty.traits.joint else 1
+
+    # Standardized coordinates.
 
     @cached_property
     def scaling(self) -> Standardization:
-        """A family with no intercept ignores a shift in eta, so its columns are centred too."""
-        centred, centre_y = self.intercept or not self.family.has_intercept, self.family.shift_invariant
-        scaling = Standardization.of(self.moments, self.penalty.size, centred, centre_y)
-        if self.moments.magnitudes is not None:
-            n = self.penalty.size
-            x = Spread(self.moments.mean[:n], self.moments.variance[:n])
-            scaling = scaling.for_heavy_tails(self.moments.magnitudes, x)
-        scaling = scaling.revived() if self.penalty.traits.moves_constant_columns else scaling
+        """The map from X to Z. Its `inv_scale` is 0 for each coefficient that is held at 0."""
+        moments = self.moments
+        n = self.penalty.size
+
+        # Centring shifts eta by a constant. An intercept absorbs that, and a family that has no
+        # intercept, such as Cox's, ignores it.
+        centre_x = self.intercept or not self.family.has_intercept
+        centre_y = self.family.shift_invariant
+        scaling = Standardization.of(moments, n, centre_x, centre_y)
+
+        if moments.magnitudes is not None:
+            x_spread = Spread(moments.mean[:n], moments.variance[:n])
+            scaling = scaling.for_heavy_tails(moments.magnitudes, x_spread)
+        if self.penalty.traits.moves_constant_columns:
+            scaling = scaling.revived()
+
         inv_scale = np.array(scaling.inv_scale)
-        inv_scale[0], inv_scale[self.held + 1] = self.intercept, 0
+        inv_scale[0] = 1 if self.intercept else 0
+        inv_scale[self.held + 1] = 0
         return scaling._replace(inv_scale=inv_scale)
 
     @cached_property
     def scaled_penalty(self) -> PenaltyTerm:
-        """On one class."""
+        """The penalty on the n + 1 standardized coefficients of one class."""
         return self.penalty.for_solving(self.scaling.inv_scale, 1)
 
     @cached_property
     def gram(self) -> Gram:
+        """Z'Z, Z'y and y'y, for a plan that uses them."""
         return self.scaling.gram(self.moments)
 
+    @property
+    def scaled_design(self) -> Design:
+        """The rows of Z."""
+        return self._read_scaled_design()
+
     @cached_property
-    def _read(self) -> Callable[[], Design]:
-        """The cached problems hold this function, so it must not hold this object in turn."""
+    def _read_scaled_design(self) -> Callable[[], Design]:
+        """A function that standardizes the rows on its first call, and keeps them."""
+        # The cached problems hold this function. If it held `self` in turn, that cycle would keep
+        # X alive until a full garbage collection.
         design = self.design
         scaling = self.scaling
         return cache(lambda: design().standardized(scaling))
 
-    @property
-    def scaled_design(self) -> Design:
-        return self._read()
+    # What Newton's method is given. With `from_rows`, it reads the rows even if the plan has Z'Z.
 
     def data(self, from_rows: bool = False) -> ScaledData:
-        mean, moments = self.moments.mean[self.penalty.size :], self.moments
-        null = 0 * mean
-        if self.intercept and not self.family.shift_invariant:
-            null = self.family.null_intercept(mean, moments.offset / moments.weight)
+        """Return the standardized data of all the targets."""
+        null_intercept = self._null_intercept()
         return ScaledData(
-            read=self._read,
+            read=self._read_scaled_design,
             gram=self.gram if self.plan.gram and not from_rows else None,
             scaling=self.scaling,
             family=self.family,
             penalty=self.penalty,
-            null_intercept=null,
-            rows=int(moments.n_rows),
+            null_intercept=null_intercept,
+            rows=int(self.moments.n_rows),
             eps=self.eps,
             tolerances=self.tolerances,
         )
 
+    def _null_intercept(self) -> Array:
+        """Return the standardized intercept of the null model, for each target or class."""
+        moments = self.moments
+        y_mean = moments.mean[self.penalty.size :]
+        y_is_centred = self.family.shift_invariant
+        if y_is_centred or not self.intercept:
+            return 0 * y_mean
+        return self.family.null_intercept(y_mean, moments.offset / moments.weight)
+
     def scaled(self, target: int = 0, from_rows: bool = False) -> ScaledProblem:
-        """One target's problem, or that of all the joined ones."""
-        return replace(self.data(from_rows).problem(target), slack=np.full((1, 1), self.slack))
+        """Return the problem of one target, or that of all the targets if they are joined."""
+        problem = self.data(from_rows).problem(target)
+        return replace(problem, slack=np.full((1, 1), self.slack))
 
     def setting(self, lams: np.ndarray, from_rows: bool = False) -> Setting:
+        """Return the facts by which Newton's method chooses its form of Hessian for these lams."""
         return Setting(
             rows=int(self.moments.n_rows),
             fits=lams.size,
@@ -137,54 +186,85 @@ class Regression:
 
     @cached_property
     def squares(self) -> ScaledProblem:
+        """Least squares on the same columns, whose Hessian Z'Z shows any collinearity."""
         return self.data().squares()
 
+    def fitted_entries(self, lams: np.ndarray) -> np.ndarray:
+        """Return the indices of the entries to fit at these lams. The others stay at 0.
+
+        Of several duplicate columns, a lasso fits only the first (`ties.py`).
+        """
+        fitted = np.array(self.scaling.live)
+        if self.penalty.traits.selects and lams.all():
+            fitted[self._duplicates] = False
+        classes = self.family.n_outputs * self.joined
+        return np.flatnonzero(np.tile(fitted, classes))
+
     @cached_property
-    def duplicates(self) -> np.ndarray:
-        n, scaling = self.penalty.size, self.scaling
-        square = self.moments.variance[:n] + (self.moments.mean[:n] - scaling.centre) ** 2
-        spread = np.append(0, square**0.5) * scaling.inv_scale
-        if scaling.bulk is not None:  # columns that share a wild row differ by less than rounding
-            spread = spread * (scaling.bulk > self.eps**0.5)
+    def _duplicates(self) -> np.ndarray:
+        """The columns of Z that repeat an earlier one."""
+        n = self.penalty.size
+        scaling = self.scaling
+
+        mean_off_centre = self.moments.mean[:n] - scaling.centre
+        mean_square = self.moments.variance[:n] + mean_off_centre**2
+        spread = np.append(0, mean_square**0.5) * scaling.inv_scale
+
+        # A spread of 0 leaves a column out of the comparison.
+        if scaling.bulk is not None:
+            can_be_told_apart = scaling.bulk > self.eps**_MIN_BULK_POWER
+            spread = spread * can_be_told_apart
         return ties.duplicate_columns(self.squares, self.scaled_penalty, spread)
 
-    def free_entries(self, lams: np.ndarray) -> np.ndarray:
-        """The coefficients that are fitted. Of duplicate columns, a lasso gets only the first."""
-        live = np.array(self.scaling.live)
-        if self.penalty.traits.selects and lams.all():
-            live[self.duplicates] = False
-        return np.flatnonzero(np.tile(live, self.family.n_outputs * self.joined))
+    # Related regressions.
 
     def with_factors(self, factors: np.ndarray) -> "Regression":
-        """With each column's ridge multiplied by its factor."""
+        """Return the regression under a ridge, with each column's L2 weight times its factor."""
         return replace(self, penalty=PenaltyTerm(self.penalty.l2 * factors))
 
     def reweighted(self, factors: np.ndarray) -> "Regression":
-        """With each row's weight multiplied by its factor, and the same penalty."""
+        """Return the regression with each row's weight times its factor, and the same penalty."""
         design = self.design().for_fits(factors)
         moments = design.moments(self.plan.gram, self.family.saturates)
         return replace(self, design=lambda: design, moments=moments)
 
     @property
     def reduced(self) -> tuple["Regression", RowSpan | LiveColumns | None]:
-        """The same fitted values from fewer columns, where the data allow that."""
-        # If the cache held this object itself, X would live on until a full garbage collection.
+        """A regression with the same fitted values from fewer columns, and the map of its theta.
+
+        If the data allow no such thing, it is this regression and None.
+        """
+        # That case is not cached, since a cycle through `self` would keep X alive.
         return self._narrower or (self, None)
 
     @cached_property
     def _narrower(self) -> tuple["Regression", RowSpan | LiveColumns] | None:
-        plan, traits, n = self.plan, self.penalty.traits, self.penalty.size
+        """The value of `reduced`, or None if X cannot be made narrower."""
+        plan = self.plan
+        traits = self.penalty.traits
         if plan.compress and traits.ridge:
             return self.compressed
-        sparse = plan.shape.stored is not None and plan.place == "host" and not plan.streamed
-        if not (sparse and traits.elastic) or traits.bounded or plan.gram:
+
+        # An elastic net with no bounds leaves an empty column at 0, whatever the others do.
+        sparse_on_host = plan.shape.stored is not None and plan.place == "host"
+        reads_rows_in_memory = not (plan.streamed or plan.gram)
+        if sparse_on_host and reads_rows_in_memory and traits.elastic and not traits.bounded:
+            return self._without_empty_columns()
+        return None
+
+    def _without_empty_columns(self) -> tuple["Regression", LiveColumns] | None:
+        """Drop the columns that are all 0 or are held at 0, or return None if too few are.
+
+        In a matrix of hashed words, for example, most columns may be empty.
+        """
+        n = self.penalty.size
+        nonempty = (self.moments.second[:n] != 0) | (self.moments.pivot[:n] != 0)
+        nonempty[self.held] = False
+        if not 0 < np.count_nonzero(nonempty) < _MAX_NONEMPTY_FRACTION * n:
             return None
-        live = (self.moments.second[:n] != 0) | (self.moments.pivot[:n] != 0)
-        live[self.held] = False
-        if not 0 < 2 * np.count_nonzero(live) < n:  # as with hashed words, most may be empty
-            return None
-        columns = np.flatnonzero(live)
-        design = self.design
+
+        columns = np.flatnonzero(nonempty)
+        design = self.design  # The function below must not hold `self`.
         narrow = replace(
             self,
             design=cache(lambda: design().take(columns)),
@@ -196,17 +276,30 @@ class Regression:
 
     @cached_property
     def compressed(self) -> tuple["Regression", RowSpan]:
-        """In the span of the rows. Only those with weight are kept."""
+        """The equivalent ridge in the span of the rows, and the map of its theta.
+
+        It keeps only the rows that have weight. See `newton/row_span.py`.
+        """
         z, y, weights, offset = self.explicit(self.scaling)
         span = RowSpan.of(z.astype(float), self.penalty.l2, self.scaling, self.eps)
         x = np.ascontiguousarray(span.x, y.dtype)
-        narrow = HostDesign.of(x, y, weights, offset, whole=self.family.couples_rows)
-        shape = replace(self.plan.shape, rows=len(y), columns=x.shape[1], stored=None)
-        plan = make_plan(replace(shape, accelerator=False, given_on_device=False))
+        design = HostDesign.of(x, y, weights, offset, whole=self.family.couples_rows)
+
+        # The new X is small and dense, so it is solved on the host.
+        shape = replace(
+            self.plan.shape,
+            rows=len(y),
+            columns=x.shape[1],
+            stored=None,
+            accelerator=False,
+            given_on_device=False,
+        )
+        plan = make_plan(shape)
+
         regression = replace(
             self,
-            design=lambda: narrow,
-            moments=narrow.moments(plan.gram, self.family.saturates),
+            design=lambda: design,
+            moments=design.moments(plan.gram, self.family.saturates),
             penalty=PenaltyTerm(span.ridge),
             held=self.held[:0],
             plan=plan,

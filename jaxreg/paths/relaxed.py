@@ -1,6 +1,11 @@
-"""The relaxed lasso: a blend of each fit with the unpenalized fit on its support.
+"""The relaxed lasso, which blends each penalized fit with the unpenalized fit on its support.
 
-Hastie, Tibshirani and Tibshirani (2020), "Best subset, forward stepwise or lasso?".
+The lasso both selects columns and shrinks their coefficients. A *refit* keeps the selection and
+undoes the shrinking. With `relax=True`, cross-validation chooses both a lam and a share in
+
+    theta = share * penalized fit + (1 - share) * refit.
+
+See Hastie, Tibshirani and Tibshirani (2020), "Best subset, forward stepwise or lasso?".
 """
 
 from dataclasses import replace
@@ -15,53 +20,116 @@ from jaxreg.paths.optimum import restored_in_place
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.solver import Solver
 
-BLENDS = np.array([1, 0.75, 0.5, 0.25, 0])  # the shares of the penalized fit, as in glmnet
-
-
-def _refit_path(plain: Regression, problem: ScaledProblem, theta: np.ndarray) -> None:
-    """In place. Small supports are one batch, and any that it leaves in doubt go on their own."""
-    supports = problem.live & ((theta != 0) | ~problem.is_slope)
-    room = supports.sum(1) < problem.rows * max(plain.family.n_outputs - 1, 1)
-    places = np.flatnonzero(room & (supports & problem.is_slope).any(1))
-    first = sorted({supports[at].tobytes(): at for at in places[::-1]}.values())
-    if not first:
-        return
-    live, refit, used = supports[first], theta[first], np.flatnonzero(supports[first].any(0))
-    code, together = np.full(len(first), RUNNING), plain.setting(np.ones(2))
-    batch = replace(problem, live=live).restricted(used)
-    if together.has_own_hessians(batch):
-        found = Solver(methods(batch, together, len(first))[:1]).solve(batch, refit[:, used])
-        sure = (found.code == SEPARABLE) | (found.code == Status.CONVERGED) & ~found.singular
-        code = np.where(sure, found.code, RUNNING)[:, 0]
-        refit[np.ix_(sure[:, 0], used)] = found.theta[sure[:, 0]]
-    for at in np.flatnonzero(code == RUNNING):
-        # A support that holds a hopeless one is hopeless too.
-        if not any(live[at, hopeless].all() for hopeless in live[code > 0]):
-            part = problem.restricted(np.flatnonzero(live[at]))
-            solver = Solver(methods(part, plain.setting(np.zeros(1)), batch=1))
-            found = solver.solve(part, refit[None, at, live[at]])
-            code[at], refit[at, live[at]] = found.code.item(), found.theta[0]
-    for support, answer in zip(live[code == 0], refit[code == 0], strict=True):
-        theta[(supports == support).all(1)] = answer
-
-
-def refits(regression: Regression, theta: np.ndarray) -> np.ndarray:
-    """The unpenalized fits, for theta of shape (lams, targets or classes, n + 1).
-
-    Where there is none, as when a support separates the classes, theta stands in for it.
-    """
-    penalty = regression.penalty
-    plain = replace(
-        regression, penalty=penalty if penalty.traits.bounded else least_norm(penalty), slack=1
-    )
-    scaled = np.array(plain.scaling.to_scaled(theta)).reshape(len(theta), plain.targets, -1)
-    for target in range(plain.targets):
-        _refit_path(plain, plain.scaled(target), scaled[:, target])
-    return restored_in_place(plain, scaled.reshape(theta.shape))
+# The shares of the penalized fit that are tried, as in glmnet.
+BLENDS = np.array([1, 0.75, 0.5, 0.25, 0])
 
 
 def blended(theta: np.ndarray, unpenalized: np.ndarray) -> np.ndarray:
-    """With each lam's blends in turn along the first axis."""
+    """Return all the blends of the fits and their refits.
+
+    The arguments have shape (lams, targets or classes, n + 1). The first axis of the result has
+    all the blends of the first lam, then all those of the second, and so on.
+    """
     shares = BLENDS[:, None, None]
     blends = shares * theta[:, None] + (1 - shares) * unpenalized[:, None]
     return blends.reshape(-1, *theta.shape[1:])
+
+
+def refits(regression: Regression, theta: np.ndarray) -> np.ndarray:
+    """Return the refit of each fit in theta, which has shape (lams, targets or classes, n + 1).
+
+    Where there is no refit, as when a support separates the classes, theta stands in for it.
+    """
+    # The refits are at lam = 0, where a penalty matters only for its bounds, or to settle ties.
+    penalty = regression.penalty
+    if not penalty.traits.bounded:
+        penalty = least_norm(penalty)
+    unpenalized = replace(regression, penalty=penalty, slack=1)
+
+    scaled = np.array(unpenalized.scaling.to_scaled(theta))
+    scaled = scaled.reshape(len(theta), unpenalized.targets, -1)
+    for target in range(unpenalized.targets):
+        _refit_in_place(unpenalized, unpenalized.scaled(target), scaled[:, target])
+    return restored_in_place(unpenalized, scaled.reshape(theta.shape))
+
+
+def _refit_in_place(regression: Regression, problem: ScaledProblem, theta: np.ndarray) -> None:
+    """Replace each row of one target's standardized theta by its refit, if it has one."""
+    support_at_lam = problem.live & ((theta != 0) | ~problem.is_slope)
+    ranks = _ranks_to_refit(problem, support_at_lam)
+    if not ranks:
+        return
+
+    supports = support_at_lam[ranks]
+    refit = theta[ranks]
+    code = _refit_as_one_batch(regression, problem, supports, refit)
+    _refit_the_rest(regression, problem, supports, refit, code)
+
+    converged = code == Status.CONVERGED
+    for support, answer in zip(supports[converged], refit[converged], strict=True):
+        has_this_support = (support_at_lam == support).all(1)
+        theta[has_this_support] = answer
+
+
+def _ranks_to_refit(problem: ScaledProblem, supports: np.ndarray) -> list[int]:
+    """Return the position of the first lam with each distinct support that can be refitted.
+
+    A support needs at least one slope, and fewer coefficients than would interpolate the rows.
+    """
+    values_per_row = max(problem.family.n_outputs - 1, 1)
+    has_enough_rows = supports.sum(1) < problem.rows * values_per_row
+    has_a_slope = (supports & problem.is_slope).any(1)
+
+    first_rank: dict[bytes, int] = {}
+    for rank in np.flatnonzero(has_enough_rows & has_a_slope).tolist():
+        first_rank.setdefault(supports[rank].tobytes(), rank)
+    return list(first_rank.values())
+
+
+def _refit_as_one_batch(
+    regression: Regression, problem: ScaledProblem, supports: np.ndarray, theta: np.ndarray
+) -> np.ndarray:
+    """Refit the rows of theta together and in place, if the supports are small. Return the codes.
+
+    A row that this leaves in doubt is not changed, and has the code RUNNING.
+    """
+    used = np.flatnonzero(supports.any(0))
+    batch = replace(problem, live=supports).restricted(used)
+
+    # At lam 0, a batch would be denied a Hessian for each fit, in case of collinear columns. Here
+    # such fits are redone alone, so this asks for the setting of several positive lams.
+    setting = regression.setting(np.ones(2))
+    if not setting.has_own_hessians(batch):
+        return np.full(len(supports), RUNNING)
+
+    without_fallback = methods(batch, setting, len(supports))[:1]
+    fits = Solver(without_fallback).solve(batch, theta[:, used])
+
+    code = fits.code[:, 0]
+    is_unique_optimum = (code == Status.CONVERGED) & ~fits.singular[:, 0]
+    settled = is_unique_optimum | (code == SEPARABLE)
+    theta[np.ix_(settled, used)] = fits.theta[settled]
+    return np.where(settled, code, RUNNING)
+
+
+def _refit_the_rest(
+    regression: Regression,
+    problem: ScaledProblem,
+    supports: np.ndarray,
+    theta: np.ndarray,
+    code: np.ndarray,
+) -> None:
+    """Refit, one at a time, the rows of theta whose code is RUNNING. Update theta and the codes."""
+    for row in np.flatnonzero(code == RUNNING):
+        support = supports[row]
+
+        # A superset of a separating set also separates. Other failures are treated likewise.
+        failed_supports = supports[code > Status.CONVERGED]
+        if any(support[failed].all() for failed in failed_supports):
+            continue
+
+        on_support = problem.restricted(np.flatnonzero(support))
+        solver = Solver(methods(on_support, regression.setting(np.zeros(1)), batch=1))
+        fit = solver.solve(on_support, theta[None, row, support])
+        code[row] = fit.code.item()
+        theta[row, support] = fit.theta[0]

@@ -1,9 +1,17 @@
-"""Many fits of one X, each with its own row weights, as one batch. Folds and draws are such fits.
+"""Many fits to one X, each with its own row weights, solved as one batch.
 
-They share the columns of the fit to all the rows. Each has its own scale for them, in which they
-all have the same penalty. One that ends with a code other than 0 is to be fitted on its own.
+A fold of cross-validation gives its held-out rows a weight of 0, and a bootstrap draw weights each
+row by how often it was drawn. As a batch, such fits share Python's overhead, which is most of the
+time on a small table. On a tall table they share each pass over the rows, and they *borrow* the
+Hessian of the *full fit*, which is the fit to all the rows.
 
-On small tables they share Python's time, and on tall ones each pass and one Hessian.
+Every fit uses the full fit's standardized columns Z. But a fit that standardizes its features must
+do so by their sds in its own rows. So each fit has a `scale` for each column, which gives the
+column the sd that it has in all the rows. In those coordinates, all the fits have the same penalty.
+
+A batch cannot do all that a single fit does about collinear columns and outliers. It only detects
+when they may matter. The callers (`workflows/holdout/folds.py`, `workflows/resampling/`) must solve
+alone any fit whose code is not CONVERGED.
 """
 
 from dataclasses import replace
@@ -31,182 +39,304 @@ from jaxreg.paths.optimum import restored_in_place
 from jaxreg.paths.regression import Regression
 from jaxreg.paths.solver import Solver
 
-_MOST_COEFFICIENTS, _MOST_SPARSE = 1024, 256
-_ROWS_A_COLUMN = 3  # with fewer, the fits' Hessians differ too much to borrow one
-_MOST_STEPS = 40  # a fit that needs more is quicker on its own
-_BORROWED = 0.1  # a step from the full fit's Hessian may be only this share of the error
-_FAR = 3  # a row whose eta has moved further may have kept less than that share of its curvature
-_TIED = 1e-5  # a coefficient whose critical lam is within this share of lam could as well be in use
-# A probe has about 1 in each direction. Conjugate gradients get so many steps to leave so little.
-_PROBE_STEPS, _PROBE_LEFT, _PROBE_JITTER = 40, 1e-3, 1e-8
+# A batch works with a dense Hessian of all the coefficients, so their number is limited. Single
+# fits to a sparse X are cheap, so its limit is lower. The exact values are tuning choices.
+_MAX_COEFFICIENTS = 1024
+_MAX_SPARSE_COEFFICIENTS = 256
+
+# With no more rows for each column than this, the fits' Hessians differ too much to borrow one.
+_MIN_ROWS_PER_COLUMN = 3
+
+# A fit that needs more steps than this is quicker alone.
+_MAX_STEPS = 40
+
+# A step from a borrowed Hessian may be only this fraction of the true error. So the tolerance on
+# the step is multiplied by it.
+_BORROWED_STEP_FRACTION = 0.1
+
+# A row's curvature can fall by a factor of e for each unit that its eta moves. So after a move of
+# more than this, it may have kept less than that fraction.
+_MAX_ETA_MOVE = 3
+
+# A variance is a difference of two sums. It is trusted if it is above their size times eps to this
+# power, so that it has kept half of its digits.
+_MIN_VARIANCE_POWER = 0.5
+
+# A coefficient whose critical lam is within this fraction of lam could as well be in the support.
+_TIE_FRACTION = 1e-5
+
+# The test for collinearity starts from a random probe with a length of about 1 in each direction.
+# A fit passes if conjugate gradients recover all but this length of it, within this many steps.
+_MAX_UNRECOVERED = 1e-3
+_MAX_PROBE_STEPS = 40
+
+# This is their goal for the squared residual. A residual can understate the error, so they aim for
+# one that is ten times below that length.
+_PROBE_GOAL = _MAX_UNRECOVERED**2 / 100
+
+# This is added to the diagonal of their preconditioner, so that even a singular one has an inverse.
+_PROBE_JITTER = 1e-8
+
+
+# These three are sums over a block of rows, whose weights have shape (rows, fits).
 
 
 def _column_sums(block: Block) -> tuple[Array, ...]:
-    w = block.weights
-    return w.sum(0), block.X.rmatvec(w), block.X.gram_diagonal(w)
+    """Return each fit's total weight, and its weighted sums of each column and of its squares."""
+    weights = block.weights
+    return weights.sum(0), block.X.rmatvec(weights), block.X.gram_diagonal(weights)
 
 
-def _far_weight(block: Block, moves: Array, fits: Array) -> tuple[Array]:
-    far = absolute(block.X.matvec(moves)) > _FAR
-    return ((block.weights[:, fits] * far).sum(0),)
+def _weight_of_far_rows(block: Block, moves: Array, fit_of_move: Array) -> tuple[Array]:
+    """Return, for each change in coefficients, the weight of the rows whose eta it moves far."""
+    moved_far = absolute(block.X.matvec(moves)) > _MAX_ETA_MOVE
+    return ((block.weights[:, fit_of_move] * moved_far).sum(0),)
 
 
 def _gram_products(block: Block, v: Array) -> tuple[Array]:
+    """Return Z'WZ v for each fit, with its own weights W and its own row of v."""
     return (block.X.rmatvec(block.weights * block.X.matvec(v)),)
 
 
-class _Weighted(NamedTuple):
-    """The rows under each fit's weights. The arrays have a row for each fit."""
+class _Weightings(NamedTuple):
+    """The rows under each fit's weights, and what those do to the columns."""
 
     rows: Design
-    scale: np.ndarray  # of each column, or 0 if that is constant
-    total: np.ndarray  # of the weights
-    unsure: Array  # whether a column that seems constant may not be
+    total: np.ndarray  # (fits,), each fit's total weight over that of the full fit
+    scale: np.ndarray  # (fits, n + 1), multiplies each column, and is 0 if that is constant
+    in_doubt: Array  # (fits, 1), whether a column that seems constant may not be
 
 
 class Reweighted:
-    """At falling lams. A column is `standardized` if its penalty follows its sd in a fit's rows."""
+    """Solves a regression at falling `lams`, under many weightings of its rows at once.
+
+    `standardized` marks the features whose penalty follows their sd in each fit's own rows. Check
+    `can_serve` before calling `fits`.
+    """
 
     def __init__(self, regression: Regression, standardized: np.ndarray, lams: np.ndarray) -> None:
-        self.regression, self.standardized, self.lams = regression, standardized & lams.all(), lams
+        self.regression = regression
+        self.standardized = standardized & lams.all()  # At lam 0 the scales do not matter.
+        self.lams = lams
+
+        # This asks for the setting of several penalized fits. The lams' values are not used.
         self.setting = regression.setting(np.ones(2), from_rows=True)
 
     @cached_property
     def problem(self) -> ScaledProblem:
+        """The full fit's problem. It reads the rows, since Z'Z holds for only one weighting."""
         whole = self.regression.scaled(from_rows=True)
-        return whole.restricted(self.regression.free_entries(self.lams))
+        return whole.restricted(self.regression.fitted_entries(self.lams))
 
     @property
     def can_serve(self) -> bool:
-        """Bounds would differ between the fits' scales. So would the centres, with no intercept."""
+        """Whether a batch can solve this regression, and is likely to be quicker."""
+        return self._model_allows_batch() and self._size_suits_batch()
+
+    def _model_allows_batch(self) -> bool:
+        """Return whether the fits can differ in their weights and their scales alone."""
         regression = self.regression
-        traits, family = regression.penalty.traits, regression.family
-        plain = traits.convex and not (traits.bounded or traits.known_by_prox)
-        plain &= not (family.needs_damping or family.couples_rows) and regression.targets == 1
-        at_hand = regression.plan.place != "mesh" and not regression.plan.streamed
-        centred = regression.intercept or not self.standardized.any()
-        most = _MOST_SPARSE if self.setting.sparse else _MOST_COEFFICIENTS
-        small = regression.plan.shape.coefficients <= most and regression.scaling.live.any()
-        if not (plain and at_hand and centred and small):
+        traits = regression.penalty.traits
+        family = regression.family
+
+        # Bounds would differ between the fits' scales. So would the centres, with no intercept.
+        if traits.bounded or (self.standardized.any() and not regression.intercept):
             return False
-        tall = self.setting.rows > _ROWS_A_COLUMN * self.problem.width
-        return tall or self.setting.has_own_hessians(self.problem)
+
+        simple_penalty = traits.convex and not traits.known_by_prox
+        simple_loss = not (family.needs_damping or family.couples_rows)
+        return simple_penalty and simple_loss and regression.targets == 1
+
+    def _size_suits_batch(self) -> bool:
+        """Return whether the rows are at hand, and the fits can afford or borrow a Hessian."""
+        plan = self.regression.plan
+        if plan.place == "mesh" or plan.streamed:
+            return False
+
+        limit = _MAX_SPARSE_COEFFICIENTS if self.setting.sparse else _MAX_COEFFICIENTS
+        if plan.shape.coefficients > limit or not self.regression.scaling.live.any():
+            return False
+
+        can_borrow = self.setting.rows > _MIN_ROWS_PER_COLUMN * self.problem.width
+        return can_borrow or self.setting.has_own_hessians(self.problem)
 
     def fits(
         self, factors: np.ndarray, slack: np.ndarray, full: np.ndarray | None = None
     ) -> list[Fits]:
-        """For each row of `factors`, which multiplies the weights. They may start at `full`."""
-        regression, classes = self.regression, self.problem.loss.classes
-        rows, own, total, unsure = self._weighted(factors)
-        scale = np.tile(own, classes)[:, self.problem.entries]
-        problem = self._batch(factors / total[:, None], scale, slack)
-        lams = self.lams[:, None] / (total * regression.moments.weight)
+        """Return a path of fits for each row of `factors`, which multiplies the rows' weights.
 
-        start = None if full is None else np.asarray(regression.scaling.to_scaled(full))
-        warm_start = None if start is None else start.reshape(1, -1)[:, problem.entries]
-        solver = None
-        if warm_start is not None and not self.setting.has_own_hessians(problem):
-            problem = replace(problem, slack=_BORROWED * problem.slack)
-            solver = self._borrowing(warm_start)
-        found = solve_path(problem, self.setting, lams, warm_start, solver)
-        theta = np.asarray(scattered(found.theta * scale, problem.entries, classes * problem.width))
+        `factors` has shape (fits, m), and `slack` multiplies each fit's tolerance. If there is only
+        one lam, `full` may give the full fit's theta, at which all the fits then start.
+        """
+        regression = self.regression
+        classes = self.problem.loss.classes
 
-        in_play = self._in_play(problem.at(lams[-1]), found.theta)
-        lost = self._have_lost_a_direction(rows, total, (own > 0) & in_play, lams.min())
-        if start is not None and solver is not None and not regression.family.quadratic:
-            lost |= self._have_moved_far(rows, theta[0], start)
-        code = np.asarray(final_code(found.code, found.singular | lost | unsure))
+        weightings = self._weightings(factors)
+        entry_scale = np.tile(weightings.scale, classes)[:, self.problem.entries]
+        problem = self._batch(factors / weightings.total[:, None], entry_scale, slack)
+        lams = self.lams[:, None] / (weightings.total * regression.moments.weight)
+
+        warm_start = None
+        borrowing_solver = None
+        if full is not None:
+            scaled_full = np.asarray(regression.scaling.to_scaled(full))
+            warm_start = scaled_full.reshape(1, -1)[:, problem.entries]
+            if not self.setting.has_own_hessians(problem):
+                problem = replace(problem, slack=_BORROWED_STEP_FRACTION * problem.slack)
+                borrowing_solver = self._solver_with_hessian_at(warm_start)
+
+        solved = solve_path(problem, self.setting, lams, warm_start, borrowing_solver)
+        all_entries = classes * problem.width
+        theta = np.asarray(scattered(solved.theta * entry_scale, problem.entries, all_entries))
+
+        # A fit that the batch cannot vouch for gets a code other than CONVERGED.
+        in_use = self._columns_in_use(problem.at(lams[-1]), solved.theta)
+        in_doubt = self._may_be_collinear(weightings, in_use, lams.min())
+        if borrowing_solver is not None and not regression.family.quadratic:
+            in_doubt |= self._have_moved_far(weightings.rows, theta[0], scaled_full)
+        in_doubt = in_doubt | weightings.in_doubt
+        code = np.asarray(final_code(solved.code, solved.singular | in_doubt))
+
         theta = restored_in_place(regression, theta.reshape(lams.size, classes, -1))
         theta = theta.reshape(*lams.shape, classes, -1)
         return [
-            Fits(theta=theta[:, at], residual=found.residual[:, at], code=code[:, at])
-            for at in range(len(factors))
+            Fits(theta=theta[:, fit], residual=solved.residual[:, fit], code=code[:, fit])
+            for fit in range(len(factors))
         ]
 
+    # Setting up the batch.
+
+    def _weightings(self, factors: np.ndarray) -> _Weightings:
+        """Find each fit's total weight and column scales, in one pass over the rows."""
+        regression = self.regression
+        n = regression.penalty.size
+        rows = regression.scaled_design.for_fits(factors)
+
+        total, sums, sums_of_squares = rows.sum(_column_sums, outputs=len(factors))
+        mean = sums[:, 1:] / total[:, None]
+        mean_square = sums_of_squares[:, 1:] / total[:, None]
+
+        # With no intercept, only a column of zeros counts as constant.
+        variance = mean_square - mean**2 if regression.intercept else mean_square
+        varies = variance > regression.eps**_MIN_VARIANCE_POWER * mean_square
+
+        full_variance = regression.moments.variance[:n] * regression.scaling.inv_scale[1:] ** 2
+        scale = np.where(self.standardized & varies, full_variance / variance, 1) ** 0.5
+        is_fitted = varies | regression.penalty.traits.moves_constant_columns
+        scale *= is_fitted
+
+        # Without its outlier, a column may vary by less than these sums can show. A column of
+        # zeros and ones cannot.
+        indicators = regression.moments.are_indicators(n, regression.eps)
+        may_vary_unseen = ~varies & (full_variance > 0) & ~indicators
+
+        intercept_scale = np.ones(len(total))
+        return _Weightings(
+            rows=rows,
+            total=np.asarray(total),
+            scale=np.c_[intercept_scale, scale],
+            in_doubt=any_in_row(may_vary_unseen),
+        )
+
     def _batch(self, factors: np.ndarray, scale: np.ndarray, slack: np.ndarray) -> ScaledProblem:
-        """The problem with a fit for each row of the arguments."""
-        loss, limits = cast(RowLoss, self.problem.loss), self.problem.tolerances
+        """Return the problem with a fit for each row of the arguments."""
+        full_loss = cast(RowLoss, self.problem.loss)
         loss = replace(
-            loss,
-            rows=cast(Design, loss.rows).for_fits(factors),
-            response=loss.response._replace(weighting=np.arange(len(factors))),
+            full_loss,
+            rows=cast(Design, full_loss.rows).for_fits(factors),
+            response=full_loss.response._replace(weighting=np.arange(len(factors))),
             scale=scale,
         )
-        limits = limits.with_steps(min(limits.max_steps, _MOST_STEPS))
+
+        tolerances = self.problem.tolerances
+        tolerances = tolerances.with_steps(min(tolerances.max_steps, _MAX_STEPS))
         return replace(
-            self.problem, loss=loss, live=scale > 0, slack=slack[:, None], tolerances=limits
+            self.problem, loss=loss, live=scale > 0, slack=slack[:, None], tolerances=tolerances
         )
 
-    def _weighted(self, factors: np.ndarray) -> _Weighted:
-        regression, inv_scale = self.regression, self.regression.scaling.inv_scale
-        rows = regression.scaled_design.for_fits(factors)
-        total, first, second = rows.sum(_column_sums, outputs=len(factors))
-        mean, square = first[:, 1:] / total[:, None], second[:, 1:] / total[:, None]
-        variance = square - regression.intercept * mean**2
-        whole = regression.moments.variance[: len(inv_scale) - 1] * inv_scale[1:] ** 2
-        varies = variance > regression.eps**0.5 * square
-        scale = np.where(self.standardized & varies, whole / variance, 1) ** 0.5
-        scale *= varies | regression.penalty.traits.moves_constant_columns
-        # Without its wild cell, a column may vary by less than these sums can show.
-        indicators = regression.moments.are_indicators(len(whole), regression.eps)
-        hidden = ~varies & (whole > 0) & ~indicators
-        return _Weighted(
-            rows=rows,
-            scale=np.c_[np.ones(len(total)), scale],
-            total=np.asarray(total),
-            unsure=any_in_row(hidden),
-        )
-
-    def _borrowing(self, full: Array) -> Solver:
-        """With the full fit's Hessian. A new one would help only the fit that it is built at."""
+    def _solver_with_hessian_at(self, full: Array) -> Solver:
+        """Return a solver that borrows the full fit's Hessian, with Anderson acceleration."""
         problem = self.problem.at(self.lams / self.regression.moments.weight)
-        method = factored(problem, 1)._replace(price=np.inf, constant=False, accelerated=True)
-        zero = 0 * problem.lam
-        return Solver([method], Shared.of(problem, Point(full, zero, full, zero), method.build))
 
-    def _in_play(self, problem: ScaledProblem, theta: Array) -> np.ndarray:
-        """The columns that some fit uses, or nearly so. A kink holds the rest at any curvature."""
+        # A new Hessian would help only the fit that it is built at, so its price is infinite.
+        method = factored(problem, 1)._replace(price=np.inf, constant=False, accelerated=True)
+
+        # Building a Hessian reads only theta and the damping. The rest are placeholders.
+        zero = 0 * problem.lam
+        point = Point(theta=full, cost=zero, gradient=full, damping=zero)
+        return Solver([method], Shared.of(problem, point, method.build))
+
+    # Finding the fits that must be solved alone.
+
+    def _columns_in_use(self, problem: ScaledProblem, theta: Array) -> np.ndarray:
+        """Mark the columns of Z that some fit uses, or nearly does. `problem` is at the last lam.
+
+        A kink holds the others at 0, so it does not matter if those are collinear.
+        """
         used = problem.penalty.active(theta, problem.lam).any(0)
         if problem.penalty.traits.selects:
-            # Where Hessians are cheap, a device finds them too, by the solver's own program.
+            # Passing a damping asks for the Hessians too. Where they are cheap, that lets a device
+            # reuse the program that it compiled for the solver.
             damping = 0 * problem.lam if self.setting.has_own_hessians(problem) else None
             gradient = problem.loss.evaluate(theta[-1], damping).gradient
             critical = problem.penalty.critical_lams(theta[-1], gradient)
-            used |= critical > problem.lam * (1 - _TIED)
-        return np.isin(np.arange(problem.width), problem.entries[used.any(0)] % problem.width)
+            used |= critical > problem.lam * (1 - _TIE_FRACTION)
+
+        columns = problem.entries[used.any(0)] % problem.width
+        return np.isin(np.arange(problem.width), columns)
 
     def _have_moved_far(self, rows: Design, theta: Array, full: Array) -> Array:
-        """Whether the full fit's Hessian may be far too steep, as for rows that a fit separates."""
+        """Mark the fits in which some row's eta is far from its value in the full fit.
+
+        The borrowed Hessian may then have far too much curvature, as it has for rows that a fit
+        separates. Its steps are then short, and give a false sign of convergence.
+        """
+        fit_count = len(theta)
         moves = (theta - full.ravel()).reshape(-1, self.problem.width)
-        fits = np.arange(len(theta)).repeat(len(moves) // len(theta))
-        [weight] = rows.sum(_far_weight, moves, fits, outputs=len(moves))
-        return any_in_row(weight.reshape(len(theta), -1) > 0)
+        classes = len(moves) // fit_count
+        fit_of_move = np.arange(fit_count).repeat(classes)
+
+        [weight] = rows.sum(_weight_of_far_rows, moves, fit_of_move, outputs=len(moves))
+        return any_in_row(weight.reshape(fit_count, -1) > 0)
 
     @cached_property
-    def _gram(self) -> Array:
+    def _full_gram(self) -> Array:
+        """Z'Z under the full fit's weights."""
         return self.regression.squares.loss.hessian(np.zeros(self.problem.width))
 
-    def _have_lost_a_direction(
-        self, rows: Design, total: Array, free: np.ndarray, lam: float
-    ) -> Array:
-        """Whether columns are collinear in a fit's rows alone, as when it lacks a base level.
+    def _may_be_collinear(self, weightings: _Weightings, in_use: np.ndarray, lam: float) -> Array:
+        """Mark the fits in whose rows alone the columns `in_use` may be collinear.
 
-        A borrowed Hessian would not show that, and ties are for the single fit to decide.
+        That happens when a fold lacks the base level of a category. A borrowed Hessian would not
+        show it. So this seeks a null direction of each fit's Z'Z + ridge by conjugate gradients,
+        which are preconditioned by the same matrix of the full fit.
         """
-        used, ridge = np.flatnonzero(free.any(0)), lam * self.regression.scaled_penalty.l2
-        whole = self._gram[np.ix_(used, used)] + np.diag(ridge[used])
-        root = np.zeros((free.shape[1], len(used)))
-        root[used] = inverse_root(whole + _PROBE_JITTER * np.eye(len(used)))
+        free = (weightings.scale > 0) & in_use
+        fit_count, width = free.shape
+        columns = np.flatnonzero(free.any(0))
+
+        ridge = lam * self.regression.scaled_penalty.l2
+        full_matrix = self._full_gram[np.ix_(columns, columns)] + np.diag(ridge[columns])
+
+        # root root' is the inverse of the full matrix, with zeros for the other columns.
+        root = np.zeros((width, len(columns)))
+        root[columns] = inverse_root(full_matrix + _PROBE_JITTER * np.eye(len(columns)))
 
         def times(v: Array) -> Array:
-            [product] = rows.sum(_gram_products, v, outputs=len(v))
-            return free * (product / total[:, None] + ridge * v)
+            [product] = weightings.rows.sum(_gram_products, v, outputs=len(v))
+            return free * (product / weightings.total[:, None] + ridge * v)
 
-        def precondition(r: Array) -> Array:
-            return free * matmul(matmul(r, root), root.T)
+        def precondition(residual: Array) -> Array:
+            return free * matmul(matmul(residual, root), root.T)
 
-        probe = free * matmul(np.random.default_rng(0).normal(size=(len(free), len(used))), root.T)
-        left = ties.unrecovered(times, precondition, probe, _PROBE_LEFT**2 / 100, _PROBE_STEPS)[
-            :, used
-        ]
-        return ~(dot(left, matmul(left, whole)) <= _PROBE_LEFT**2)
+        noise = np.random.default_rng(0).normal(size=(fit_count, len(columns)))
+        probe = free * matmul(noise, root.T)
+        unrecovered = ties.null_space_part(
+            times, precondition, probe, _PROBE_GOAL, _MAX_PROBE_STEPS
+        )
+
+        # In the full fit's norm, a direction that is null in all the rows too has no length.
+        unrecovered = unrecovered[:, columns]
+        squared_length = dot(unrecovered, matmul(unrecovered, full_matrix))
+        recovered = squared_length <= _MAX_UNRECOVERED**2  # False for NaN too
+        return ~recovered

@@ -1,4 +1,8 @@
-"""The Python loop around Newton's iteration. It drops each fit as soon as that has ended."""
+"""The Python loop that repeats Newton's iteration on one batch of fits until all have ended.
+
+Each fit leaves the batch as soon as it ends, so later iterations cost only what the slower fits
+need. `driver.py` calls this for each batch of a path. theta has shape (fits, entries).
+"""
 
 from operator import itemgetter
 
@@ -13,37 +17,71 @@ from jaxreg.objective.status import RUNNING, Status
 from jaxreg.paths.fits import ScaledFits
 
 
-def may_have_run_off(problem: ScaledProblem) -> bool:
-    """Whether a failed fit may lie far out on a ray, where another try could not tell."""
+def may_lack_optimum(problem: ScaledProblem) -> bool:
+    """Return whether coefficients could go to infinity, with no penalty to stop them.
+
+    A fit that failed may then lie far out on a separating ray. A second try must not start from
+    there, since rounding would hide the separation from it.
+    """
     return bool(problem.unpenalized.any()) or not problem.penalty.traits.convex
 
 
 class Solver:
-    """It lasts as long as a working set, so that one batch hands its Hessian to the next."""
+    """Solves one batch after another, all on the same entries.
+
+    `methods` lists the forms of Hessian to try, in order (`newton/methods.py`). `shared` is the
+    factored Hessian, if the method has one, which each batch hands on to the next.
+    """
 
     def __init__(self, methods: list[Method], shared: Shared | None = None) -> None:
-        self.methods, self.shared = methods, shared
+        self.methods = methods
+        self.shared = shared
 
     def solve(self, problem: ScaledProblem, start: np.ndarray) -> ScaledFits:
-        """A method that has failed on some fit gives way to the next, for good."""
-        found, gave_up = self._run(problem, start)
-        if len(self.methods) > 1 and len(again := np.flatnonzero(gave_up)):
-            self.methods = self.methods[1:]
-            start = start if may_have_run_off(problem) else found.theta
-            found.put(again, self._run(problem.select(again), start[again])[0])
-        return found
+        """Return the fits of a batch, each begun at its row of `start`.
 
-    def _run(self, problem: ScaledProblem, start: np.ndarray) -> tuple[ScaledFits, np.ndarray]:
-        """The fits, and those that have failed with steps to spare."""
-        method, places = self.methods[0], np.arange(len(start))
-        found, steps = ScaledFits.blank(*start.shape), np.zeros((len(start), 1), int)
-        state = first_state(problem, method, start, stale=self.shared is None or method.eager)
-        while len(places):
+        If the method gives up on some fits, the next method solves those and all later batches.
+        """
+        fits, gave_up = self._iterate_to_the_end(problem, start)
+        has_fallback = len(self.methods) > 1
+        if not (has_fallback and gave_up.any()):
+            return fits
+
+        self.methods = self.methods[1:]
+        again = np.flatnonzero(gave_up)
+        restart = start if may_lack_optimum(problem) else fits.theta
+        second_try, _ = self._iterate_to_the_end(problem.select(again), restart[again])
+        fits.put(again, second_try)
+        return fits
+
+    def _iterate_to_the_end(
+        self, problem: ScaledProblem, start: np.ndarray
+    ) -> tuple[ScaledFits, np.ndarray]:
+        """Return the fits by the current method, and a mask of those on which it gave up.
+
+        A method has given up on a fit if that failed to converge with steps to spare.
+        """
+        method = self.methods[0]
+        fits = ScaledFits.blank(*start.shape)
+        steps = np.zeros((len(start), 1), int)
+        remaining = np.arange(len(start))  # where the rows of `state` belong in `fits`
+
+        needs_new_hessian = self.shared is None or method.eager
+        state = first_state(problem, method, start, stale=needs_new_hessian)
+        while len(remaining):
             state, self.shared = iterate(problem, method, state, self.shared)
-            steps[places] += 1
-            if len(going := np.flatnonzero(state.outcome.code == RUNNING)) < len(places):
-                found.put(places, ScaledFits.of(state.outcome))
-                places = places[going]
-                if len(going):
-                    state, problem = jax.tree.map(itemgetter(going), state), problem.select(going)
-        return found, (found.code == Status.MAX_STEPS) & (steps < problem.tolerances.max_steps)
+            steps[remaining] += 1
+
+            running = np.flatnonzero(state.outcome.code == RUNNING)
+            if len(running) == len(remaining):
+                continue
+
+            # Store them all, and go on with only those that are still running.
+            fits.put(remaining, ScaledFits.of(state.outcome))
+            remaining = remaining[running]
+            if len(running):
+                state = jax.tree.map(itemgetter(running), state)
+                problem = problem.select(running)
+
+        had_steps_to_spare = steps < problem.tolerances.max_steps
+        return fits, (fits.code == Status.MAX_STEPS) & had_steps_to_spare
