@@ -155,7 +155,8 @@ class Plan:
     compress: bool  # a ridge on wide data works in the span of the rows
 
     def __str__(self) -> str:
-        text = f"on the {self.place}: {self._kind_of_data()} data, {self._method()}"
+        place = "host CPU" if self.place == "host" else self.place
+        text = f"on the {place}: {self._kind_of_data()} data, {self._method()}"
         if self.gram:
             text += " from X'X"
         if self.compress:

@@ -25,19 +25,19 @@ LASSO = {"quadratic": True, "ridge": False, "lasso": True}
 @pytest.mark.parametrize(
     ("rows", "columns", "facts", "text"),
     [
-        (500, 10, {"quadratic": True}, "on the host: dense data, closed form from X'X"),
-        (500, 10, LASSO, "on the host: dense data, the lasso's exact path from X'X"),
-        (500, 20_000, LASSO, "on the host: dense data, proximal Newton on working sets"),
-        (569, 30, {"ridge": False}, "on the host: dense data, proximal Newton"),
-        (569, 30, {"accelerator": True}, "on the host: dense data, Newton's method"),
-        (10**6, 500, {"accelerator": True}, "on the host: dense data, Newton's method"),
+        (500, 10, {"quadratic": True}, "on the host CPU: dense data, closed form from X'X"),
+        (500, 10, LASSO, "on the host CPU: dense data, the lasso's exact path from X'X"),
+        (500, 20_000, LASSO, "on the host CPU: dense data, proximal Newton on working sets"),
+        (569, 30, {"ridge": False}, "on the host CPU: dense data, proximal Newton"),
+        (569, 30, {"accelerator": True}, "on the host CPU: dense data, Newton's method"),
+        (10**6, 500, {"accelerator": True}, "on the host CPU: dense data, Newton's method"),
         (2 * 10**6, 500, {"accelerator": True}, "on the device: dense data, Newton's method"),
         (569, 30, {"given_on_device": True}, "on the device: dense data, Newton's method"),
         (569, 30, {"mesh": True}, "on the mesh: dense data, Newton's method"),
         (57, 6830, {"classes": 8},
-         "on the host: dense data, Newton's method in the span of the rows"),
-        (10**5, 10**5, {"stored": 10**7}, "on the host: sparse data, Newton's method"),
-        (None, 100, {"ridge": False}, "on the host: streamed data, proximal Newton"),
+         "on the host CPU: dense data, Newton's method in the span of the rows"),
+        (10**5, 10**5, {"stored": 10**7}, "on the host CPU: sparse data, Newton's method"),
+        (None, 100, {"ridge": False}, "on the host CPU: streamed data, proximal Newton"),
     ],
 )  # fmt: skip
 def test_the_plan(rows, columns, facts, text):
