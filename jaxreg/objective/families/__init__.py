@@ -1,4 +1,23 @@
-"""Losses as functions of the linear predictor eta, and the names that stand for them."""
+"""The families: each is the loss of one row, as a function of the linear predictor eta.
+
+Read `base.py` first. It has the interface, and says which methods a new family must write.
+
+| File | Families | y |
+|---|---|---|
+| `location.py` | `Gaussian`, `Huber` | any number |
+| `classes.py` | `Binomial`, `Multinomial` | a class, or proportions |
+| `tweedie.py` | `Tweedie`, which includes Poisson and gamma | a count or an amount |
+| `negative_binomial.py` | `NegativeBinomial` | an overdispersed count |
+| `cox.py` | `Cox` | a time and an event |
+| `custom.py` | `Family` | whatever the user's own loss takes |
+
+Cox's loss is not a sum of independent rows, and needs three more files. `risk_sets.py` has the loss
+and its derivatives, `risk_sums.py` the sums over risk sets, and `efron.py` the correction for ties.
+
+`guarded.py` wraps any family, so that rows of weight 0 cannot overflow.
+
+This file turns names, such as "poisson", into families.
+"""
 
 from collections.abc import Mapping
 
@@ -27,11 +46,12 @@ CLASSES: tuple[type[BaseFamily], ...] = (
     Family,
 )
 
-_NAMED = {
+# The families that a name alone describes. Tweedie(1) is "poisson", and Tweedie(2) is "gamma".
+_BY_NAME = {
     family.name: family
     for family in (Gaussian(), Binomial(), Tweedie(1), Tweedie(2), NegativeBinomial(), Cox())
 }
-_ALSO_CALLED = {
+_ALIASES = {
     "linear": "gaussian",
     "normal": "gaussian",
     "logistic": "binomial",
@@ -41,17 +61,19 @@ _ALSO_CALLED = {
 
 
 def family_name(family: str | BaseFamily) -> str | BaseFamily:
-    """A name in its usual spelling. Anything else is left as it is."""
+    """Return a name in its standard spelling. Anything but a string is returned unchanged."""
     if not isinstance(family, str):
         return family
     name = family.lower().replace("-", "_").replace(" ", "_")
-    return _ALSO_CALLED.get(name, name)
+    return _ALIASES.get(name, name)
 
 
 def as_family(family: str | BaseFamily, classes: int | None = None) -> BaseFamily:
-    """The family that a name stands for. "multinomial" needs the number of classes."""
-    if isinstance(family := family_name(family), BaseFamily):
+    """Return the family that a `family=` argument means. "multinomial" also needs `classes`."""
+    family = family_name(family)
+    if isinstance(family, BaseFamily):
         return family
+
     if family == "multinomial":
         if classes is None:
             raise ValueError(
@@ -59,19 +81,22 @@ def as_family(family: str | BaseFamily, classes: int | None = None) -> BaseFamil
                 "Pass family=Multinomial(classes)."
             )
         return Multinomial(classes)
-    if not isinstance(family, str) or family not in _NAMED:
+
+    if not isinstance(family, str) or family not in _BY_NAME:
         raise ValueError(
             f"Unknown family {family!r}. Use 'gaussian', 'binomial', 'poisson', 'gamma', "
             "'multinomial', 'negative_binomial', 'cox', Tweedie(power), Huber(delta) or "
             "Family(loss). "
             "'ridge' and 'lasso' are values of penalty=."
         )
-    return _NAMED[family]
+    return _BY_NAME[family]
 
 
 def from_record(name: str, parameters: Mapping[str, object]) -> BaseFamily:
     """Return the family that a model file describes by its `name` and its `to_record()`."""
+    class_name = name.replace("_", "")
     for kind in CLASSES:
-        if kind is not Family and kind.__name__.lower() == name.replace("_", ""):
+        if kind is not Family and kind.__name__.lower() == class_name:
             return kind(**parameters)
+    # "poisson" and "gamma" have no class of their own.
     return as_family(name)

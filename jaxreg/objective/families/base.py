@@ -1,4 +1,26 @@
-"""What solvers ask of a family."""
+"""`BaseFamily`: everything that the rest of the package may ask of a loss.
+
+A family is the loss of one row as a function of its linear predictor eta. For a generalized linear
+model that is half the unit deviance, or differs from it by a term in y alone. A family knows
+nothing of X, theta or the penalty, and its methods leave the row weights to the caller.
+
+eta and y have the shape (..., rows, targets or classes). Methods act elementwise, except that
+`Multinomial` couples the classes of a row, and `Cox` couples the rows. They take NumPy and JAX
+arrays alike, unless they are annotated with `np.ndarray`.
+
+To add a family, subclass `BaseFamily` as a frozen dataclass, and list it in `CLASSES` in
+`__init__.py`. `Gaussian` is the shortest example.
+
+- Every family must write `loss`, `gradient` and `hessian_diagonal`.
+- If the link is not the identity, write `mean` and `link`, and see that `inverse_link` holds.
+- If some finite y are invalid, write `allows` and `domain`.
+- If it has a numeric parameter, name that in `traceable`. To have it estimated, write the methods
+  of section 4.
+- For AIC and standard errors, go through section 5.
+
+All else has a default. The class is in six sections, by who asks: (1) everyone, (2) the solvers,
+(3) cross-validation, (4) estimating a parameter, (5) inference, and (6) files and printed output.
+"""
 
 from collections.abc import Callable
 from copy import copy
@@ -12,19 +34,25 @@ from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, is_traced, namespace
 
-# A family's number: a float, or a JAX scalar where it is traced.
+# A family's parameter is a float, or a JAX scalar where it is traced.
 Parameter: TypeAlias = float | jax.Array
+# An inverse link is the name of a family that has that link, or else the user's own function.
+InverseLink: TypeAlias = str | Callable[[Array], Array]
+# The static part of a family as a pytree: the names of its leaves, and its other attributes.
 _Structure: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 Weights = TypeVar("Weights", np.ndarray, jax.Array)
 
+# The `ratio_name` of the families with a log link. It is the actuaries' word for a ratio of means.
 RELATIVITY = "relativity"
 
-# The name of a family that has the same mean for each eta, or else the user's own function.
-InverseLink: TypeAlias = str | Callable[[Array], Array]
+# A held-out eta is capped at this share of log(largest float). The share must be below 1/2, because
+# a standard error squares a loss that holds exp(eta).
+_MAX_EXPONENT_SHARE = 0.4
 
 
 def as_parameter(name: str, value: Parameter | Array) -> Parameter:
+    """Check that the argument called `name` is one number, and return it as a `Parameter`."""
     if np.ndim(value):
         raise ValueError(f"{name} must be one number. Use jax.vmap or a loop to try several.")
     if value is None or isinstance(value, str):
@@ -33,8 +61,8 @@ def as_parameter(name: str, value: Parameter | Array) -> Parameter:
 
 
 def capped_exponent(eta: Array) -> Array:
-    """So that exp(eta), and the square of a loss that holds it, stay finite."""
-    limit = 0.4 * float(np.log(np.finfo(eta.dtype).max))
+    """Clip eta so that exp(eta), and the square of a loss that holds it, stay finite."""
+    limit = _MAX_EXPONENT_SHARE * float(np.log(np.finfo(eta.dtype).max))
     return eta.clip(-limit, limit)
 
 
@@ -57,171 +85,206 @@ class FittedRows(NamedTuple):
 
 
 class BaseFamily:
-    """A loss as a function of the linear predictor eta, for NumPy and JAX arrays alike.
+    """A loss as a function of the linear predictor eta. The module's docstring is the guide."""
 
-    Methods act elementwise. Classes, where there are any, lie on the last axis. A family is a
-    pytree, whose leaves are the attributes that `traceable` names.
-    """
+    # 1. For everyone: the loss, its derivatives, the link, and the valid values of y.
 
-    quadratic: ClassVar[bool] = False  # the curvature is 1 everywhere
-    shift_invariant: ClassVar[bool] = False  # the loss depends on eta - y alone
-    needs_damping: ClassVar[bool] = False  # the curvature may be 0 where the gradient is not
-    lipschitz: ClassVar[float | None] = None  # a bound on the curvature, if there is one
-    couples_rows: ClassVar[bool] = False  # see `for_rows`
-    has_likelihood: ClassVar[bool] = True
-    ratio_name: ClassVar[str | None] = None  # what exp of a difference in eta is, if anything
-    y_columns: ClassVar[tuple[str, ...]] = ()  # their names, if one target has several
-    has_intercept: ClassVar[bool] = True  # False if adding a constant to eta changes nothing
-    is_survival: ClassVar[bool] = False  # y is a time and an event, with any strata and entries
-    prediction_name: ClassVar[str] = "mean"  # what `mean` returns, in words
-    parameter_name: ClassVar[str | None] = None  # the attribute that the fit calls can estimate
-    estimation: ClassVar[Estimation] = Estimation.NEVER
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node_class(cls)
-
-    def traceable(self) -> tuple[str, ...]:
-        return ()
-
-    def tree_flatten(self) -> tuple[list[object], _Structure]:
-        names, values = self.traceable(), vars(self)
-        fixed = tuple(sorted(item for item in values.items() if item[0] not in names))
-        return [values[name] for name in names], (names, fixed)
-
-    @classmethod
-    def tree_unflatten(cls, structure: _Structure, leaves: list[object]) -> Self:
-        family, (names, fixed) = object.__new__(cls), structure
-        vars(family).update([*fixed, *zip(names, leaves, strict=True)])
-        return family
-
-    def as_argument(self, dtype: DTypeLike) -> Self:
-        """Ready to be passed to a program that computes in `dtype`."""
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
-
-    def for_rows(self, y: Array, weights: Array, copies: Array | None = None) -> "BaseFamily":
-        """The family that solvers use on these rows.
-
-        If it `couples_rows`, that has learned what it needs of y but its last column. It must get
-        all the rows at once, and its values times the weights add up to the loss and derivatives.
-        `copies` says how many observations each row is, if that is known.
-        """
-        return self
-
-    def before_rounding(self, y: np.ndarray) -> np.ndarray:
-        """A y with the same loss, in a form that float32 spoils least."""
-        return y
-
-    def fitted_part(self, y: Array) -> Array:
-        """The columns of y that go with `for_rows`."""
-        return y[:, -1:] if self.y_columns else y
-
-    @property
-    def name(self) -> str:
-        return type(self).__name__.lower()
-
-    @property
-    def domain(self) -> str:
-        """The valid values of y, in words."""
-        return "finite"
-
-    @property
-    def saturates(self) -> bool:
-        """Whether a row's loss may vanish as eta runs off. That of eta - y does not."""
-        return not self.shift_invariant
-
-    @property
-    def n_outputs(self) -> int:
-        """How many linear predictors one row's loss couples."""
-        return 1
-
-    def allows(self, y: Array) -> Array:
-        return namespace(y).isfinite(y)
+    # The names of the columns of y, if one target takes several.
+    y_columns: ClassVar[tuple[str, ...]] = ()
+    # This is False if adding a constant to every eta leaves the loss unchanged.
+    has_intercept: ClassVar[bool] = True
+    # y is a time and an event, which may come with strata and entry times.
+    is_survival: ClassVar[bool] = False
 
     def loss(self, eta: Array, y: Array) -> Array:
+        """Return each row's loss, in the shape of eta. It must be convex in eta."""
         raise NotImplementedError
 
     def gradient(self, eta: Array, y: Array) -> Array:
-        """d loss / d eta."""
+        """Return d loss / d eta."""
         raise NotImplementedError
-
-    def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
-        """Both at once, for a family in which they share their costly part."""
-        return self.loss(eta, y), self.gradient(eta, y)
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
-        """The diagonal of d^2 loss / d eta^2."""
+        """Return the curvature, which is the diagonal of d^2 loss / d eta^2."""
         raise NotImplementedError
 
+    def mean(self, eta: Array) -> Array:
+        """Return the prediction at eta. This is the inverse of the link."""
+        return eta
+
+    def link(self, mean: Array) -> Array:
+        """Return the eta that predicts `mean`."""
+        return mean
+
+    def allows(self, y: Array) -> Array:
+        """Return whether each entry of y is valid.
+
+        A traced parameter cannot raise an error, so an invalid one makes every entry False.
+        """
+        return namespace(y).isfinite(y)
+
+    @property
+    def domain(self) -> str:
+        """The valid values of y, in words that complete "y must be ..."."""
+        return "finite"
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of linear predictors that one row's loss depends on."""
+        return 1
+
+    # 2. For the solvers. First come the properties of the loss that allow shortcuts or need care.
+
+    # The curvature is 1 everywhere, so one Newton step is exact.
+    quadratic: ClassVar[bool] = False
+    # The loss depends on eta - y alone, so y can be centred.
+    shift_invariant: ClassVar[bool] = False
+    # The curvature may be 0 where the gradient is not, so an undamped step may be infinite.
+    needs_damping: ClassVar[bool] = False
+    # An upper bound on the curvature, if there is one.
+    lipschitz: ClassVar[float | None] = None
+    # A row's loss depends on the eta of other rows. See `for_rows`.
+    couples_rows: ClassVar[bool] = False
+
+    @property
+    def saturates(self) -> bool:
+        """Whether a row's loss may flatten out as eta goes to infinity, as the log-loss does."""
+        return not self.shift_invariant
+
+    def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """Return both at once. Override this if they share their costly part."""
+        return self.loss(eta, y), self.gradient(eta, y)
+
     def coupling(self, eta: Array) -> Array | None:
-        """u such that a row's Hessian is -u u' off its diagonal, or None if that part is 0."""
+        """Return u such that a row's Hessian is -u u' off its diagonal, or None if that is 0."""
         return None
 
     def hvp(self, eta: Array, y: Array, change: Array) -> Array:
-        """The change in `gradient` for a small change in eta."""
+        """Return the Hessian-vector product: the change in `gradient` for a change in eta."""
         return self.hessian_diagonal(eta, y) * change
 
     def hessian_operator(self, eta: Array, y: Array) -> Callable[[Array], Array]:
-        """`hvp` at one eta, for many changes."""
+        """Return `hvp` as a function of the change alone. Override this to share work on eta."""
         return lambda change: self.hvp(eta, y, change)
 
     def damped_curvature(
         self, eta: Array, y: Array, damping: Array | float, y_spread: Array | float
     ) -> Array:
-        """`hessian_diagonal`, plus a share of the curvature that keeps a step within reach.
+        """Return the curvature with Levenberg-Marquardt damping, which shortens Newton's step.
 
-        With `damping` 1, a flat stretch of the loss gets the weight of iteratively reweighted
-        least squares.
+            curvature + damping * (|gradient| / step_bound + barrier)
+
+        With `damping` 1, a row's own step, gradient / curvature, is at most its `step_bound`. On
+        the linear part of Huber's loss, that gives the weight of iteratively reweighted least
+        squares.
         """
         curvature = self.hessian_diagonal(eta, y)
         if namespace(damping) is np and not np.any(damping):
             return curvature
-        xp, reach = namespace(eta), self.reach(eta, y, y_spread)
-        lent = abs(self.gradient(eta, y)) / xp.where(reach > 0, reach, 1)
-        return xp.maximum(curvature, 0) + damping * (lent + self.barrier(eta))
+
+        xp = namespace(eta)
+        bound = self.step_bound(eta, y, y_spread)
+        bounding_curvature = abs(self.gradient(eta, y)) / xp.where(bound > 0, bound, 1)
+        return xp.maximum(curvature, 0) + damping * (bounding_curvature + self.barrier(eta))
+
+    def step_bound(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
+        """Return how far a row's eta may sensibly move in one damped step."""
+        if self.shift_invariant:
+            return namespace(eta).abs(eta - y)
+        return 1.0
 
     def barrier(self, eta: Array) -> Array | float:
-        """A curvature for rows that are predicted so well that they have none, but may lose that.
+        """Return extra curvature for rows that are classified with a wide margin.
 
-        It is 1 / margin^2, as in an interior-point method, so a step keeps within the margins.
+        Such rows have almost no gradient or curvature, so nothing else stops a step from
+        misclassifying them. The barrier is about 1 / margin^2, as in an interior-point method.
         """
         return 0.0
 
-    def reach(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
-        """How far a row's eta may sensibly move in one step."""
-        return namespace(eta).abs(eta - y) if self.shift_invariant else 1.0
-
-    @property
-    def inverse_link(self) -> InverseLink:
-        """All that predicting needs, which none of the family's parameters changes."""
-        if self.has_log_mean:
-            return "poisson"
-        return "gaussian" if self.shift_invariant else self.name
-
-    def mean(self, eta: Array) -> Array:
-        return eta
-
-    def link(self, mean: Array) -> Array:
-        """The eta that predicts `mean`."""
-        return mean
-
     def null_intercept(self, mean: Array, offset: Array) -> Array:
-        """Where solvers start the intercept, given the means of y and of the offset."""
+        """Return where solvers start the intercept, given the means of y and of the offset."""
         xp = namespace(mean)
         with np.errstate(all="ignore"):
             start = self.link(mean) - offset
-            start = start - start.mean() if self.n_outputs > 1 else start
+            if self.n_outputs > 1:
+                # Only the differences between classes matter, so their sum is set to 0.
+                start = start - start.mean()
+        # The link is infinite if, say, every y is 0.
         return xp.where(xp.isfinite(start), start, 0)
 
+    def unit(self, sd: Array) -> Array:
+        """Return a change in eta that counts as large, given the sd of y. It scales tolerances."""
+        return namespace(sd).ones_like(sd)
+
+    def lack_of_fit(self, y_mean: np.ndarray) -> str:
+        """Return why rows with this mean of y have nothing to fit, whatever the intercept does.
+
+        The text is empty if there is no such reason.
+        """
+        return ""
+
+    # Only a family that `couples_rows` overrides the next three.
+
+    def for_rows(self, y: Array, weights: Array, copies: Array | None = None) -> "BaseFamily":
+        """Return the family that solvers use on these rows.
+
+        If the family `couples_rows`, the result remembers how these rows are related. Its methods
+        must then get the eta of all the rows at once, with `fitted_part(y)` for y. Its values times
+        the weights still add up to the loss and its derivatives.
+
+        `copies` says how many observations each row stands for, if that is known.
+        """
+        return self
+
+    def fitted_part(self, y: Array) -> Array:
+        """Return the columns of y that the result of `for_rows` takes."""
+        return y[:, -1:] if self.y_columns else y
+
+    def before_rounding(self, y: np.ndarray) -> np.ndarray:
+        """Return a y with the same loss, in the form that rounding to float32 harms least."""
+        return y
+
+    # A family is a pytree, so that it can be an argument of a compiled program.
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node_class(cls)
+
+    def traceable(self) -> tuple[str, ...]:
+        """Return the attributes that are leaves. A new value of any other compiles again."""
+        return ()
+
+    def tree_flatten(self) -> tuple[list[object], _Structure]:
+        leaf_names = self.traceable()
+        attributes = vars(self)
+        leaves = [attributes[name] for name in leaf_names]
+        static = [(name, value) for name, value in attributes.items() if name not in leaf_names]
+        return leaves, (leaf_names, tuple(sorted(static)))
+
+    @classmethod
+    def tree_unflatten(cls, structure: _Structure, leaves: list[object]) -> Self:
+        # JAX may pass placeholders as leaves, so the constructor's checks must not run.
+        leaf_names, static = structure
+        family = object.__new__(cls)
+        vars(family).update(static)
+        vars(family).update(zip(leaf_names, leaves, strict=True))
+        return family
+
+    def as_argument(self, dtype: DTypeLike) -> Self:
+        """Return the family ready to be passed to a program that computes in `dtype`."""
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+
+    # 3. For cross-validation and predictions.
+
     def capped(self, eta: Array) -> Array:
-        """A held-out row's eta, kept from where its score would overflow."""
+        """Return a held-out row's eta, clipped where its score would overflow."""
         return eta
 
     def held_out_deviance(self, eta: Array, y: Array) -> Array:
-        """A row's score, by which models of the same y are compared."""
+        """Return each row's default score, by which models of the same y are compared."""
         return 2 * self.loss(self.capped(eta), y)
 
     def held_out_terms(self, train: Weights, test: Weights) -> list[tuple[int, Weights]]:
-        """Return the held-out loss as signed losses, each on rows with the weights that it lists.
+        """Return pairs (sign, weights). The held-out loss is the sum of sign * weighted loss.
 
         `train` and `test` are a fold's weights on all the rows. A loss that is a sum over rows has
         one term, that of the held-out rows.
@@ -238,26 +301,20 @@ class BaseFamily:
         slopes = theta[:, 1:]
         return np.c_[-slopes @ x_mean, slopes]
 
-    def informative_share(self, y_mean: float) -> float:
-        """Return the share of the rows that BIC counts as observations."""
-        return 1.0
+    @property
+    def inverse_link(self) -> InverseLink:
+        """What a result of the pure functions keeps in order to predict. It has no parameters."""
+        if self.has_log_mean:
+            return "poisson"
+        if self.shift_invariant:
+            return "gaussian"
+        return self.name
 
-    def lack_of_fit(self, y_mean: np.ndarray) -> str:
-        """Return why rows with this mean of y have nothing to fit, whatever the intercept does.
+    # 4. For estimating a parameter. `workflows/family_parameter.py` has the loops that call these.
 
-        The text is empty if there is no such reason.
-        """
-        return ""
-
-    def unit(self, sd: Array) -> Array:
-        """A change in eta that counts as large, given the sd of y."""
-        return namespace(sd).ones_like(sd)
-
-    def to_record(self) -> dict[str, object]:
-        """Return the constructor's arguments for a model file. `from_record` reads them."""
-        return dict(vars(self))
-
-    # For estimating a parameter. `workflows/family_parameter.py` has the loops that call these.
+    # The attribute that the fit calls estimate if it is None, and when they do so.
+    parameter_name: ClassVar[str | None] = None
+    estimation: ClassVar[Estimation] = Estimation.NEVER
 
     @property
     def parameter(self) -> float | None:
@@ -275,6 +332,7 @@ class BaseFamily:
         return self.parameter if self.estimation is Estimation.AT_EACH_LAM else None
 
     def with_parameter(self, value: float) -> Self:
+        """Return a copy of the family with its parameter set to `value`."""
         assert self.parameter_name is not None
         family = copy(self)
         vars(family)[self.parameter_name] = float(value)
@@ -293,40 +351,70 @@ class BaseFamily:
         return value
 
     def parameter_is_at_limit(self, y_mean: float) -> bool:
-        """Whether the estimate is at the edge of its range, where it has no standard error."""
+        """Return whether the estimate is at the edge of its range, so has no standard error."""
         return False
 
-    # For standard errors and information criteria. These take NumPy arrays alone.
+    # 5. For inference: standard errors, intervals, AIC and BIC.
+
+    # The loss is a negative log-likelihood, so AIC and model-based standard errors make sense.
+    has_likelihood: ClassVar[bool] = True
 
     @property
     def has_scale(self) -> bool:
-        """Whether the variance of y has a factor that must be estimated."""
+        """Whether the variance of y has a factor that must be estimated, like sigma^2."""
         return False
 
     @property
     def has_log_mean(self) -> bool:
-        """Whether an exposure multiplies the mean of y, which is then 0 or more."""
+        """Whether eta is the log of the mean of y, which an exposure then multiplies."""
         return self.ratio_name == RELATIVITY
 
     def y_sd(self, mean: np.ndarray) -> np.ndarray:
-        """The sd of y at that mean, but for a common factor."""
+        """Return the sd of y at that mean, up to a factor that all the rows share."""
         return np.ones_like(mean)
 
     def deviance(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Return each row's deviance: twice the excess of its loss over a perfect fit's."""
         return 2 * np.asarray(self.loss(eta, y))
 
     def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """Each row's weighted log-likelihood at a deviance of 0."""
+        """Return each row's weighted log-likelihood in the saturated model, where mean = y."""
         return np.zeros(y.shape)
 
     def saturated_mean(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """The same where y is a mean of as many observations as its weight says."""
+        """Return `saturated` for a y that is the mean of as many observations as its weight."""
         return self.saturated(y, weights, scale)
 
     def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """A y at which the Hessian is Fisher's information. For a canonical link any is."""
+        """Return a y at which the Hessian equals Fisher's information.
+
+        Under a canonical link the Hessian does not depend on y, so any y will do.
+        """
         return y
 
     def row_scores(self, eta: np.ndarray, y: np.ndarray, change: np.ndarray) -> np.ndarray:
-        """How the loss's slope along a change in eta grows with each row's weight."""
+        """Return each row's score along a change in eta, for the sandwich covariance.
+
+        The score is the derivative, in the row's weight, of the total loss's slope along `change`.
+        """
         return np.asarray(self.gradient(eta, y) * change).sum(-1)
+
+    def informative_share(self, y_mean: float) -> float:
+        """Return the share of the rows that BIC counts as observations."""
+        return 1.0
+
+    # 6. For model files and printed output.
+
+    # What exp(coefficient) is called, if it has a meaning.
+    ratio_name: ClassVar[str | None] = None
+    # What `mean` returns, in words.
+    prediction_name: ClassVar[str] = "mean"
+
+    @property
+    def name(self) -> str:
+        """The family's name in messages and model files."""
+        return type(self).__name__.lower()
+
+    def to_record(self) -> dict[str, object]:
+        """Return the constructor's arguments for a model file. `from_record` reads them."""
+        return dict(vars(self))

@@ -1,43 +1,75 @@
-"""Efron's correction for tied events, in closed form, so that the count may be large or fractional.
+"""Efron's correction for tied events in Cox's model, and its derivatives, in closed form.
 
-With u = count * (risk of all at risk) / (risk of the tied events), the correction is the mean over
-l = 0, ..., count - 1 of log(1 - l / u). That is a difference of two log-gammas, which would cancel.
-Here both are moved up by recurrence, and Stirling's series is differenced term by term.
+Say that `count` events are tied. Let R be the total risk of their risk set, and T the part of R
+that is their own. Breslow's rule charges each of them log R. Efron's takes the tied rows out of the
+risk set a share at a time, and charges the mean over l = 0, ..., count - 1 of log(R - l T / count).
+With u = count R / T, the difference between the two rules is
+
+    correction = mean over l of log(1 - l / u)
+               = (log gamma(u + 1) - log gamma(u - count + 1)) / count - log u
+
+The second form needs no loop over l, so the count may be large, fractional or traced. But its two
+log-gammas nearly cancel. So both arguments are raised by `_SHIFT`, using gamma(x + 1) = x gamma(x),
+and Stirling's series for the two are subtracted term by term. Each function below is thus a sum of
+Stirling's leading terms, his remainder, and the terms of the recurrence that undo the shift.
+
+`risk_sets.py` is the caller. Everything is elementwise.
 """
 
 from jaxreg.linalg.arrays import Array, namespace
 
-_SHIFT = 8  # from 9 up, the series is good to 1e-13
-_STIRLING = {1: 1 / 12, 3: -1 / 360, 5: 1 / 1260, 7: -1 / 1680, 9: 1 / 1188}
+# The shift makes both arguments at least 9, from where the series is good to 1e-13.
+_SHIFT = 8
+_RECURRENCE_STEPS = range(1, _SHIFT + 1)
+# The remainder of Stirling's series is the sum of coefficient / x^power, for these powers.
+_STIRLING_COEFFICIENTS = {1: 1 / 12, 3: -1 / 360, 5: 1 / 1260, 7: -1 / 1680, 9: 1 / 1188}
 
 
-def _series(x: Array, y: Array, order: int) -> Array:
-    """That derivative of Stirling's remainder at y, less that at x."""
-    total = 0 * x
-    for power, term in _STIRLING.items():
-        factor = (1, -power, power * (power + 1))[order]
-        total += factor * term * ((1 / y) ** (power + order) - (1 / x) ** (power + order))
+def _shifted_arguments(u: Array, count: Array) -> tuple[Array, Array]:
+    """Return the lower and the higher argument of log gamma, after the shift."""
+    return u - count + 1 + _SHIFT, u + 1 + _SHIFT
+
+
+def _remainder_difference(low: Array, high: Array, order: int) -> Array:
+    """Return f(high) - f(low), where f is that derivative (0, 1 or 2) of the remainder."""
+    total = 0 * low
+    for power, coefficient in _STIRLING_COEFFICIENTS.items():
+        factor_by_order = (1, -power, power * (power + 1))
+        difference = (1 / high) ** (power + order) - (1 / low) ** (power + order)
+        total += factor_by_order[order] * coefficient * difference
     return total
 
 
 def correction(u: Array, count: Array) -> Array:
-    log1p, x, y = namespace(u).log1p, u - count + 1 + _SHIFT, u + 1 + _SHIFT
-    total = (
-        (x - 0.5) * log1p(count / x) - count + count * log1p((1 + _SHIFT) / u) + _series(x, y, 0)
-    )
-    return (total - sum(log1p(count / (x - i)) for i in range(1, _SHIFT + 1))) / count
+    """Return what Efron's rule adds to the loss of each tied event. It is 0 or less."""
+    log1p = namespace(u).log1p
+    low, high = _shifted_arguments(u, count)
+
+    leading = (low - 0.5) * log1p(count / low) - count + count * log1p((1 + _SHIFT) / u)
+    stirling = leading + _remainder_difference(low, high, order=0)
+    recurrence = sum(log1p(count / (low - i)) for i in _RECURRENCE_STEPS)
+    return (stirling - recurrence) / count
 
 
 def slope(u: Array, count: Array) -> Array:
-    """The derivative of `correction` in log u."""
-    x, y = u - count + 1 + _SHIFT, u + 1 + _SHIFT
-    total = namespace(u).log1p(count / x) + count / (2 * x * y) + _series(x, y, 1)
-    return u * (total + sum(count / ((x - i) * (y - i)) for i in range(1, _SHIFT + 1))) / count - 1
+    """Return the derivative of `correction` in log u."""
+    low, high = _shifted_arguments(u, count)
+
+    leading = namespace(u).log1p(count / low) + count / (2 * low * high)
+    stirling = leading + _remainder_difference(low, high, order=1)
+    recurrence = sum(count / ((low - i) * (high - i)) for i in _RECURRENCE_STEPS)
+    return u * (stirling + recurrence) / count - 1
 
 
 def curvature(u: Array, count: Array) -> Array:
-    """The second."""
-    x, y = u - count + 1 + _SHIFT, u + 1 + _SHIFT
-    squares = [(x + y - 2 * i) / ((x - i) * (y - i)) ** 2 for i in range(_SHIFT + 1)]
-    total = _series(x, y, 2) / count - 1 / (x * y) - squares[0] / 2 - sum(squares[1:])
-    return slope(u, count) + 1 + u * u * total
+    """Return the second derivative of `correction` in log u."""
+    low, high = _shifted_arguments(u, count)
+
+    # Entry i is (1 / (low - i)^2 - 1 / (high - i)^2) / count, in a form that does not cancel.
+    inverse_squares = [
+        (low + high - 2 * i) / ((low - i) * (high - i)) ** 2 for i in range(_SHIFT + 1)
+    ]
+    remainder = _remainder_difference(low, high, order=2) / count
+    stirling = remainder - 1 / (low * high) - inverse_squares[0] / 2
+    trigamma_difference = stirling - sum(inverse_squares[1:])
+    return slope(u, count) + 1 + u * u * trigamma_difference

@@ -1,4 +1,10 @@
-"""A family for rows of which some have weight 0, and may overflow."""
+"""Keep rows of weight 0 from spoiling a derivative.
+
+A row of weight 0 counts as deleted, but a compiled program has fixed shapes, and still computes its
+loss. The fit ignores that row, so its eta can be large enough to overflow, and 0 * inf is NaN.
+Masking the loss afterwards is too late, because a `where` lets the NaN through to the gradient.
+So the inputs of such rows are replaced first. The compiled solvers and `cost` use this.
+"""
 
 from dataclasses import dataclass
 
@@ -10,18 +16,20 @@ from jaxreg.objective.families.base import BaseFamily
 
 
 def defused(family: BaseFamily, eta: Array, y: Array, weights: Array) -> tuple[Array, Array]:
-    """eta and y, made harmless in rows of weight 0 where they would overflow.
+    """Return eta and y, with 0 and 1 in the rows of weight 0 whose loss would overflow.
 
-    Masking afterwards is too late: 0 * inf is NaN in a gradient even behind a `where`. Masking all
-    such rows would lose the derivative in their weights.
+    The other rows of weight 0 are kept, since the derivative in a row's weight needs its loss.
     """
-    loss, slope = family.loss_and_gradient(*jax.lax.stop_gradient((eta, y)))
-    keep = jnp.isfinite(loss + slope**2) | (weights != 0)[:, None]
+    loss, gradient = family.loss_and_gradient(*jax.lax.stop_gradient((eta, y)))
+    is_finite = jnp.isfinite(loss + gradient**2)
+    keep = is_finite | (weights != 0)[:, None]
     return jnp.where(keep, eta, 0), jnp.where(keep, y, 1)
 
 
 @dataclass(frozen=True)
 class Guarded(BaseFamily):
+    """Another family's loss and gradient, applied after `defused`. It has no other methods."""
+
     family: BaseFamily
     weights: Array
 

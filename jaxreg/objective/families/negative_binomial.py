@@ -1,4 +1,13 @@
-"""Counts that vary more than Poisson's."""
+"""The negative binomial family, for counts that vary more than Poisson's.
+
+The mean is mu = exp(eta), and the variance is mu + alpha mu^2, where alpha is the dispersion.
+
+    loss      = y log(y / mu) + (y + 1 / alpha) log((1 + alpha mu) / (1 + alpha y))
+    gradient  = (mu - y) / (1 + alpha mu)
+    curvature = mu (1 + alpha y) / (1 + alpha mu)^2
+
+The likelihood is simpler in terms of k = 1 / alpha, which is called the size.
+"""
 
 import math
 from dataclasses import dataclass
@@ -25,15 +34,23 @@ from jaxreg.parameters import documented
 # From here on, four terms of Stirling's series are right to 1e-13.
 _SERIES_START = 15.0
 # The range that is searched for a dispersion. Counts that vary no more than Poisson's get the
-# least, divided by their mean if that is above 1.
-_LEAST_DISPERSION = 1e-6
-_MOST_DISPERSION = 1e6
+# minimum, divided by their mean if that is above 1.
+_MIN_DISPERSION = 1e-6
+_MAX_DISPERSION = 1e6
+# The search is on the log of the dispersion, so this is the relative accuracy of the estimate.
+_SEARCH_TOLERANCE = 1e-10
 # Counts are taken for Poisson's if the dispersion adds less than this share to their variance.
 _NEGLIGIBLE_SHARE = 1e-4
+# Near a dispersion of 0, a change counts as large if it adds this share to the variance. Without
+# such a floor, a tiny dispersion would be found to needless digits. The value is a tuning choice.
+_LARGE_SHARE = 0.1
 
 
 def _stirling_error(x: Array) -> Array:
-    """log gamma(x) less Stirling's approximation. For a large x the difference would cancel."""
+    """Return log gamma(x) minus Stirling's approximation to it.
+
+    For a large x that difference would cancel, so the series for it is used instead.
+    """
     xp = namespace(x)
     is_large = x > _SERIES_START
     inverse = 1 / xp.where(is_large, x, _SERIES_START)
@@ -46,13 +63,19 @@ def _stirling_error(x: Array) -> Array:
 
 
 @documented(
-    dispersion="A number above 0. None has the fit calls estimate it by maximum likelihood."
+    dispersion="A number above 0. With None, the fit calls estimate it by maximum likelihood. The "
+    "pure functions need a number."
 )
 @dataclass(frozen=True)
 class NegativeBinomial(BaseFamily):
-    """Counts with a log link and the variance mean + dispersion * mean^2."""
+    """Regression with a log link, for counts that vary more than Poisson's.
+
+    The variance of y is mean + dispersion * mean^2, so a dispersion near 0 gives Poisson
+    regression. `family="negative_binomial"` is the same as `NegativeBinomial()`.
+    """
 
     dispersion: Parameter | None = None
+
     ratio_name = RELATIVITY
     parameter_name = "dispersion"
     estimation = Estimation.AT_EACH_LAM
@@ -66,41 +89,25 @@ class NegativeBinomial(BaseFamily):
                 "For none, use family='poisson'."
             )
 
-    def traceable(self) -> tuple[str, ...]:
-        return ("dispersion",)
-
-    def as_argument(self, dtype: DTypeLike) -> Self:
-        if self.dispersion is None:
-            raise ValueError(
-                "Only the fit calls estimate a dispersion. Pass NegativeBinomial(dispersion)."
-            )
-        return super().as_argument(dtype)
-
-    @property
-    def name(self) -> str:
-        return "negative_binomial"
-
-    @property
-    def domain(self) -> str:
-        return "0 or more"
-
     @property
     def _alpha(self) -> Parameter:
+        """The dispersion, or 1 until it has been estimated."""
         return 1.0 if self.dispersion is None else self.dispersion
 
-    def allows(self, y: Array) -> Array:
-        return (y >= 0) & (y < np.inf) & (self._alpha > 0)
-
     def loss(self, eta: Array, y: Array) -> Array:
-        xp, alpha = namespace(eta, y), self._alpha
-        spread = xp.log1p(alpha * xp.exp(eta)) - xp.log1p(alpha * y)
-        positive = xp.where(y > 0, y, 1)
+        xp = namespace(eta, y)
+        alpha = self._alpha
+        log_ratio = xp.log1p(alpha * xp.exp(eta)) - xp.log1p(alpha * y)
+        positive_y = xp.where(y > 0, y, 1)
         if xp is np:
-            return y * (np.log(positive) - eta) + (y + 1 / alpha) * spread
-        # The same, in a form whose derivative by autodiff keeps its digits when y is large. The
-        # slope of y log y at 0 is -inf. As for Poisson, the lowest number stands in.
-        at_y = xp.where(y > 0, xp.log1p(1 / (alpha * positive)), np.finfo(eta.dtype).max)
-        return y * (jax.nn.softplus(-eta - xp.log(alpha)) - at_y) + spread / alpha
+            return y * (np.log(positive_y) - eta) + (y + 1 / alpha) * log_ratio
+
+        # This equal form keeps the digits of its derivative by autodiff when y is large:
+        #     y (log(1 + k / mu) - log(1 + k / y)) + k log_ratio
+        # At y = 0 the second log is infinite. As in `Tweedie`, the largest float stands in for it.
+        log_at_y = xp.where(y > 0, xp.log1p(1 / (alpha * positive_y)), np.finfo(eta.dtype).max)
+        log_at_mean = jax.nn.softplus(-eta - xp.log(alpha))
+        return y * (log_at_mean - log_at_y) + log_ratio / alpha
 
     def gradient(self, eta: Array, y: Array) -> Array:
         mean = self.mean(eta)
@@ -113,51 +120,69 @@ class NegativeBinomial(BaseFamily):
     def mean(self, eta: Array) -> Array:
         return namespace(eta).exp(eta)
 
+    def link(self, mean: Array) -> Array:
+        return namespace(mean).log(mean)
+
+    def allows(self, y: Array) -> Array:
+        return (y >= 0) & (y < np.inf) & (self._alpha > 0)
+
+    @property
+    def domain(self) -> str:
+        return "0 or more"
+
+    def traceable(self) -> tuple[str, ...]:
+        return ("dispersion",)
+
+    def as_argument(self, dtype: DTypeLike) -> Self:
+        if self.dispersion is None:
+            raise ValueError(
+                "Only the fit calls estimate a dispersion. Pass NegativeBinomial(dispersion)."
+            )
+        return super().as_argument(dtype)
+
     def capped(self, eta: Array) -> Array:
         return capped_exponent(eta)
 
     def held_out_deviance(self, eta: Array, y: Array) -> Array:
-        """-2 log-likelihood, measured from Poisson's saturated model.
+        """Return -2 log-likelihood, measured from Poisson's saturated model.
 
         The family's own saturated model gets worse as the dispersion grows, so a deviance that is
         measured from it would favour the model that explains least.
         """
         alpha = namespace(eta, y).asarray(self._alpha, eta.dtype)
-        size = 1 / alpha
+        k = 1 / alpha
         # The log-likelihood by which that saturated model falls short of Poisson's.
         shortfall = namespace(alpha).log1p(alpha * y) / 2
-        shortfall += _stirling_error(size) - _stirling_error(size + y)
+        shortfall += _stirling_error(k) - _stirling_error(k + y)
         return super().held_out_deviance(eta, y) + 2 * shortfall
 
-    def link(self, mean: Array) -> Array:
-        return namespace(mean).log(mean)
-
     def estimate_parameter(self, rows: FittedRows) -> float:
-        """Return the dispersion of maximum likelihood, as the root of the likelihood's slope."""
+        """Return the dispersion of maximum likelihood, by Brent's method on the slope."""
         eta, y, weights = rows
         mean = np.exp(eta)
         # Digamma is costly, so it is evaluated once for each distinct count.
-        counts, index = np.unique(y, return_inverse=True)
-        weight_of_count = np.bincount(index, weights)
+        counts, count_of_row = np.unique(y, return_inverse=True)
+        weight_of_count = np.bincount(count_of_row, weights)
 
         def slope(log_dispersion: float) -> float:
-            """Return the slope of the log-likelihood in the size, k = 1 / dispersion."""
+            """Return the derivative of the log-likelihood in k."""
             k = np.exp(-log_dispersion)
             by_count = digamma(counts + k) - digamma(k)
             by_row = (mean - y) / (mean + k) - np.log1p(mean / k)
             return (weight_of_count * by_count).sum() + (weights * by_row).sum()
 
-        least = _LEAST_DISPERSION / max(np.average(y, weights=weights), 1)
-        low, high = np.log([least, _MOST_DISPERSION])
+        min_dispersion = _MIN_DISPERSION / max(np.average(y, weights=weights), 1)
+        low, high = np.log([min_dispersion, _MAX_DISPERSION])
+        # k falls as the dispersion grows, so a positive slope asks for a smaller dispersion.
         if slope(low) >= 0:
             return float(np.exp(low))
         if slope(high) <= 0:
             return float(np.exp(high))
-        return float(np.exp(brentq(slope, low, high, xtol=1e-10)))
+        return float(np.exp(brentq(slope, low, high, xtol=_SEARCH_TOLERANCE)))
 
     def parameter_unit(self, value: float, y_mean: float) -> float:
         """What matters is the change in a row's variance, mean * (1 + dispersion * mean)."""
-        return value + 0.1 / y_mean
+        return value + _LARGE_SHARE / y_mean
 
     def parameter_is_at_limit(self, y_mean: float) -> bool:
         return bool(self._alpha * max(y_mean, 1) < _NEGLIGIBLE_SHARE)
@@ -170,16 +195,24 @@ class NegativeBinomial(BaseFamily):
 
     def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
         k = 1 / float(self._alpha)
-        ways = -betaln(k, y + 1) - np.log(y + k)
-        return weights * (ways - k * np.log1p(y / k) + xlogy(y, y / (y + k)))
+        # This is the log of the binomial coefficient (y + k - 1 choose y).
+        log_choose = -betaln(k, y + 1) - np.log(y + k)
+        return weights * (log_choose - k * np.log1p(y / k) + xlogy(y, y / (y + k)))
 
     def in_size(self, eta: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The negative log-likelihood's derivatives in k = 1 / dispersion.
+        """Return d/dk, d^2/dk^2 and d^2/(dk d eta) of each row's negative log-likelihood.
 
-        They are the first, the second, and the mixed one with eta.
+        Standard errors need these to allow for an estimated dispersion.
         """
-        k, mean = 1 / float(self._alpha), np.exp(eta)
-        miss = (y - mean) / (mean + k)
-        first = digamma(k) - digamma(y + k) + np.log1p(mean / k) + miss
-        second = polygamma(1, k) - polygamma(1, y + k) - (mean / k + miss) / (mean + k)
-        return first, second, -miss * mean / (mean + k)
+        k = 1 / float(self._alpha)
+        mean = np.exp(eta)
+        residual = (y - mean) / (mean + k)
+
+        first = digamma(k) - digamma(y + k) + np.log1p(mean / k) + residual
+        second = polygamma(1, k) - polygamma(1, y + k) - (mean / k + residual) / (mean + k)
+        mixed = -residual * mean / (mean + k)
+        return first, second, mixed
+
+    @property
+    def name(self) -> str:
+        return "negative_binomial"
