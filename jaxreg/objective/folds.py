@@ -1,6 +1,12 @@
-"""The default folds: each run of `count` rows of a class is dealt to them in a random order.
+"""The default folds of cross-validation, which are stratified and dealt like cards.
 
-That balances folds and classes, and needs no memory, so a stream gets the same folds.
+The rows of each stratum (a class, or events against censored times) are taken in order, in rounds
+of as many rows as there are folds. Each round gives one row to each fold, in a random order. So the
+folds are balanced, both in size and in their classes.
+
+The random order comes from a hash of each row's position in its stratum, and not from a generator
+with a state. So data that arrive in batches get the same folds as data in one array. The callers
+are `workflows/holdout/splits.py` and `solvers/cross_validate.py`.
 """
 
 import numpy as np
@@ -9,9 +15,18 @@ from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.metrics import has_classes
 
+# The hash is three rounds of an xorshift and a multiplication. The multipliers are odd, so each
+# round is a bijection of 64-bit integers, and no two positions tie. Changing any of these numbers
+# would change every user's folds.
+_HASH_SHIFT = 31
+_HASH_MULTIPLIERS = (0x9E3779B97F4A7C15, 0xD1342543DE82EF95, 0x9E3779B97F4A7C15)
+
 
 def strata(family: BaseFamily, y: Array) -> Array:
-    """Each row's class or event, from 0 to `family.n_outputs`. Other targets are one stratum."""
+    """Return each row's stratum, from 0 to `family.n_outputs`.
+
+    The stratum is the row's class or its event. With any other target, all the rows are in one.
+    """
     if family.n_outputs > 1:
         return y.argmax(1)
     if family.is_survival or (has_classes(family) and y.shape[1] == 1):
@@ -20,13 +35,25 @@ def strata(family: BaseFamily, y: Array) -> Array:
 
 
 def stratum_keys(family: BaseFamily, seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).integers(2**63, size=family.n_outputs + 1, dtype=np.uint64)
+    """Return a random key for each stratum, to pass to `dealt`."""
+    generator = np.random.default_rng(seed)
+    return generator.integers(2**63, size=family.n_outputs + 1, dtype=np.uint64)
 
 
 def dealt(first: int, rows: int, count: int, key: np.uint64) -> np.ndarray:
-    """The folds of so many rows of one stratum, which has had `first` rows before them."""
-    skip = first % count
-    x = np.arange(first - skip, -(-(first + rows) // count) * count, dtype=np.uint64) + key
-    for odd in (0x9E3779B97F4A7C15, 0xD1342543DE82EF95, 0x9E3779B97F4A7C15):
-        x = (x ^ (x >> np.uint64(31))) * np.uint64(odd)
-    return x.reshape(-1, count).argsort(1).ravel()[skip : skip + rows]
+    """Return the fold, from 0 to `count` - 1, of each of the next `rows` rows of one stratum.
+
+    `first` is the number of rows that the stratum has had before these.
+    """
+    # The positions are widened to whole rounds, and the surplus is dropped at the end.
+    already_dealt = first % count
+    start = first - already_dealt
+    stop = (first + rows + count - 1) // count * count
+
+    hashes = np.arange(start, stop, dtype=np.uint64) + key
+    for multiplier in _HASH_MULTIPLIERS:
+        hashes = (hashes ^ (hashes >> np.uint64(_HASH_SHIFT))) * np.uint64(multiplier)
+
+    # Sorting a round's hashes gives a random permutation of the folds.
+    folds = hashes.reshape(-1, count).argsort(1).ravel()
+    return folds[already_dealt : already_dealt + rows]

@@ -1,4 +1,9 @@
-"""A progress bar that appears once work has run for a while on a terminal."""
+"""A progress bar that appears on a terminal once work has run for a while.
+
+The workflows and the command line wrap their work in `with progress() as bar`. The solvers know
+nothing of the bar. They report finished fits to the `listener` of `paths/progress.py`, which this
+module connects to it. Nothing is shown unless stderr is a terminal and `rich` is installed.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -12,23 +17,31 @@ from jaxreg.paths.progress import listener
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_PATIENCE = 2.0  # seconds
+# Work that ends sooner shows no bar, which would only flicker.
+_DELAY_SECONDS = 2.0
 
 
 class Bar:
-    """Counts finished fits or rows. `total` is set once it is known."""
+    """A count of finished fits or rows. The caller sets `total` once that is known."""
 
     def __init__(self, activity: str) -> None:
-        self._activity = activity
         self.total: int | None = None
+        self._activity = activity
         self._done = 0
-        self._shown: Progress | None = None
+        self._display: Progress | None = None
 
     def advance(self, count: int) -> None:
+        """Count that many more fits or rows as finished."""
         self._done += count
-        if self._shown is not None:
-            total = self.total if self.total and self._done < self.total > 1 else None
-            self._shown.update(self._shown.task_ids[0], completed=self._done, total=total)
+        if self._display is not None:
+            task = self._display.task_ids[0]
+            self._display.update(task, completed=self._done, total=self._total_to_show())
+
+    def _total_to_show(self) -> int | None:
+        """Return the total, or None where a percentage of it would tell the user nothing."""
+        if self.total is None or self.total <= 1 or self._done >= self.total:
+            return None
+        return self.total
 
     def show(self) -> None:
         from rich.console import Console
@@ -37,27 +50,37 @@ class Bar:
         display = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
         display.add_task(self._activity, total=None)
         display.start()
-        self._shown = display
+        self._display = display
+        # This draws what was counted before the bar appeared.
         self.advance(0)
 
     def hide(self) -> None:
-        if self._shown is not None:
-            self._shown.stop()
+        if self._display is not None:
+            self._display.stop()
+
+
+def _can_show() -> bool:
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return on_terminal and find_spec("rich") is not None
 
 
 @contextmanager
 def progress(activity: str = "Fitting") -> Iterator[Bar]:
-    """A timer shows the bar, so that it also appears during one long step."""
+    """Yield a bar that is labelled with `activity`, and remove it when the block ends."""
     bar = Bar(activity)
-    if not (sys.stderr is not None and sys.stderr.isatty() and find_spec("rich")):
+    if not _can_show():
         yield bar
         return
-    timer, token = Timer(_PATIENCE, bar.show), listener.set(bar.advance)
+
+    # A timer's thread shows the bar, so that it appears even in the middle of one long step.
+    timer = Timer(_DELAY_SECONDS, bar.show)
+    token = listener.set(bar.advance)
     timer.start()
     try:
         yield bar
     finally:
         timer.cancel()
+        # The timer may be showing the bar just now, and must finish before the bar is hidden.
         timer.join()
         bar.hide()
         listener.reset(token)

@@ -85,7 +85,7 @@ def test_a_long_read_shows_progress_on_a_terminal(run, monkeypatch, line, activi
 
     run(FIT, TEXT)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_PATIENCE", 0.0)
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0.0)
     monkeypatch.setattr(TableFile, "typed", slowly)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", screen)

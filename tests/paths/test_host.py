@@ -130,7 +130,7 @@ def terminal(monkeypatch):
         return jaxreg.fit(*problem("binomial"), family="binomial")
 
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_PATIENCE", 0.0)
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0.0)
     return screen, fit
 
 
