@@ -1,32 +1,47 @@
-"""How a message names a parameter, a row or the target: as in Python, or as on the command line.
+"""The words of a message that differ between Python and the command line.
 
-A message asks here as it is made, so no text, and least of all a user's own, is ever rewritten.
+The same check serves both kinds of user, but one should be told to pass `cv='loo'` and the other
+`--folds loo`. So the code that builds a message calls these functions for such words. Translating
+the finished message would be unsafe, since it may quote the user's own column names and values.
+
+The wording is Python's, except inside `for_the_command_line`, which `__main__.py` enters.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_command_line: ContextVar[bool] = ContextVar("command_line", default=False)
-_FLAGS = {"cv": "folds"}  # the others are named as their parameters are
+_on_command_line: ContextVar[bool] = ContextVar("command_line", default=False)
+
+# The flags that are not named after their Python parameters.
+_FLAG_NAMES = {"cv": "folds"}
+
+# What a user of the command line calls the arguments of a fit.
+_ARGUMENT_NAMES = {
+    "X": "the table",
+    "y": "the target",
+    "weights": "the --weights column",
+    "lam": "--lam",
+}
 
 
 @contextmanager
 def for_the_command_line() -> Iterator[None]:
-    token = _command_line.set(True)
+    """Word the messages that are built inside this block for a user of the command line."""
+    token = _on_command_line.set(True)
     try:
         yield
     finally:
-        _command_line.reset(token)
+        _on_command_line.reset(token)
 
 
 def either(python: str, command_line: str) -> str:
-    """For a cure that differs in more than a name."""
-    return command_line if _command_line.get() else python
+    """Return whichever of the two texts suits the current user."""
+    return command_line if _on_command_line.get() else python
 
 
 def option(name: str, value: str | bool | None = None) -> str:
-    """A parameter, with a value if one is given.
+    """Return a parameter as the user would type it, with its value if one is given.
 
     >>> option("cv", "loo")
     "cv='loo'"
@@ -34,18 +49,19 @@ def option(name: str, value: str | bool | None = None) -> str:
     ...     option("cv", "loo")
     '--folds loo'
     """
-    flag = "--" + _FLAGS.get(name, name).replace("_", "-")
+    flag = "--" + _FLAG_NAMES.get(name, name).replace("_", "-")
     if value is None:
         return either(name, flag)
-    return either(f"{name}={value!r}", flag if value is True else f"{flag} {value}")
+    if value is True:
+        return either(f"{name}=True", flag)
+    return either(f"{name}={value!r}", f"{flag} {value}")
 
 
 def argument(name: str) -> str:
-    """What holds a bad value."""
-    columns = {"y": "the target", "X": "the table", "weights": "the --weights column"}
-    return either(name, columns.get(name, option(name) if name == "lam" else name))
+    """Return the user's name for an argument of a fit, such as "y" or "the target"."""
+    return either(name, _ARGUMENT_NAMES.get(name, name))
 
 
 def row(index: int) -> str:
-    """Rows are counted from 0 in Python, and from 1 by everyone else."""
+    """Return the user's name for a row. Python counts rows from 0, and the command line from 1."""
     return either(f"row {index}", f"data row {index + 1}")

@@ -1,4 +1,12 @@
-"""The text columns of a file: labels with several spellings, and words for a gap."""
+"""Tidy the labels in a file's text columns.
+
+Tables that were typed by hand spell one label in several ways, such as "sun", "Sun" and "SUN".
+Spellings that are beyond doubt the same label are merged into the commonest one. Others that only
+look alike, such as the genotypes "AA" and "Aa", are left for the caller to ask the user about.
+
+`tables/labels.py` defines the normal forms that are compared here: `appearance`, `plain_form` and
+`code_of`. The callers are `training_table.py` and `scoring.py`.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -8,67 +16,105 @@ from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.labels import GAP_WORDS, appearance, code_of, plain_form
 from jaxreg.tables.survey import MOST_LEVELS
 
-# The count is approximate, and a level may have a few spellings. More than this is no category.
-_MOST_SPELLINGS = 4 * MOST_LEVELS
-_SHORTEST_WORD = 3  # letters; in shorter codes, such as the genotypes AA and Aa, case has a meaning
-_INITIALS = ({"y", "n"}, {"m", "f"})  # in a column of just these, it has none
+# A column with more distinct values than this cannot be a category, so its labels are not counted.
+# The factor allows for several spellings of each level, and for the count being approximate.
+_MAX_SPELLINGS = 4 * MOST_LEVELS
+
+# In codes with fewer letters than this, such as the genotypes AA and Aa, case may have a meaning.
+_MIN_WORD_LETTERS = 3
+
+# But case has no meaning in a column that holds only yes/no or male/female initials.
+_PAIRS_OF_INITIALS = ({"y", "n"}, {"m", "f"})
 
 
 def count_labels(file: TableFile, sql: dict[str, str], where: str) -> dict[str, dict[str, int]]:
-    """How often each label occurs in the chosen rows, for those columns that hold categories."""
-    names = file.texts(sql)
+    """Return {column: {label: count}} for those columns in `sql` that may be categories.
+
+    Only the rows that meet the SQL condition `where` are counted.
+    """
+    text_columns = file.texts(sql)
+    if not text_columns:
+        return {}
+
+    sizes = file.aggregate(*(f"approx_count_distinct({sql[name]})" for name in text_columns))
+    names = [name for name, size in zip(text_columns, sizes, strict=True) if size <= _MAX_SPELLINGS]
     if not names:
         return {}
-    sizes = file.aggregate(*(f"approx_count_distinct({sql[name]})" for name in names))
-    names = [name for name, size in zip(names, sizes, strict=True) if size <= _MOST_SPELLINGS]
-    if not names:
-        return {}
-    counts = file.aggregate(*(f"histogram({sql[name]}) FILTER ({where})" for name in names))
-    return {name: found or {} for name, found in zip(names, counts, strict=True)}
+
+    histograms = file.aggregate(*(f"histogram({sql[name]}) FILTER ({where})" for name in names))
+    # The histogram of a column with no values is NULL.
+    return {name: counts or {} for name, counts in zip(names, histograms, strict=True)}
 
 
-def _is_word(look: str) -> bool:
-    """Ids hold digits, and ratings such as AAA repeat one letter."""
-    letters = [character for character in look if character.isalpha()]
-    is_code = any(map(str.isdigit, look)) or len(set(letters)) == 1
-    return look == "no" or (len(letters) >= _SHORTEST_WORD and not is_code)
+def _is_word(label: str) -> bool:
+    """Return whether a lower-case label is an ordinary word, whose case has no meaning."""
+    if label == "no":  # It is short, but it goes with "yes".
+        return True
+
+    letters = [character for character in label if character.isalpha()]
+    has_digits = any(character.isdigit() for character in label)  # Ids have digits.
+    repeats_one_letter = len(set(letters)) == 1  # The ratings AAA and Aaa differ.
+    return len(letters) >= _MIN_WORD_LETTERS and not has_digits and not repeats_one_letter
 
 
 def _are_one_label(spellings: list[str], are_initials: bool) -> bool:
-    """Whether they differ only in spacing, or are a word in lower, Title and UPPER case."""
+    """Return whether spellings differ only in spacing, or are one word in its usual cases."""
     forms = {code_of(plain_form(spelling)) for spelling in spellings}
+    if len(forms) == 1:
+        return True
+
     word = min(forms).lower()
-    cases = {word, word.capitalize(), word.title(), word.upper()}
-    return len(forms) == 1 or (forms <= cases and (are_initials or _is_word(word)))
+    usual_cases = {word, word.capitalize(), word.title(), word.upper()}
+    return forms <= usual_cases and (are_initials or _is_word(word))
 
 
-def usual_spellings(counts: dict[str, int]) -> dict[str, str]:
-    """For each label that is beyond doubt a commoner one, as "Sun" is beside "sun", that one."""
-    alike = defaultdict(list)
-    for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        alike[appearance(label)].append(label)
-    are_initials = set(alike) in _INITIALS
-    same = (labels for labels in alike.values() if _are_one_label(labels, are_initials))
-    return {rarer: usual for usual, *others in same for rarer in others}
+def spelling_corrections(counts: dict[str, int]) -> dict[str, str]:
+    """Return a map from each rarer spelling of a label to its commonest spelling.
+
+    >>> spelling_corrections({"sun": 9, "Sun": 2, "AA": 5, "Aa": 4})
+    {'Sun': 'sun'}
+    """
+    commonest_first = sorted(counts, key=lambda label: (-counts[label], label))
+    by_appearance = defaultdict(list)
+    for label in commonest_first:
+        by_appearance[appearance(label)].append(label)
+    are_initials = set(by_appearance) in _PAIRS_OF_INITIALS
+
+    corrections = {}
+    for spellings in by_appearance.values():
+        if _are_one_label(spellings, are_initials):
+            commonest, *rarer = spellings
+            corrections.update(dict.fromkeys(rarer, commonest))
+    return corrections
 
 
-def respelled(sql: str, spellings: dict[str, str]) -> str:
-    """SQL for the column with those labels replaced."""
-    pairs = ", ".join(f"{literal(old)}: {literal(new)}" for old, new in spellings.items())
+def respelled(sql: str, corrections: dict[str, str]) -> str:
+    """Return SQL for the column `sql` with each label in `corrections` replaced."""
+    pairs = ", ".join(f"{literal(old)}: {literal(new)}" for old, new in corrections.items())
+    # Looking up any other label gives NULL, and coalesce then keeps that label as it was.
     return f"coalesce(MAP {{{pairs}}}[{sql}], {sql})"
 
 
-def refuse_gap_words(name: str, labels: Collection[str], declared: bool) -> None:
-    """R writes NA for a gap. As a level, it would leave those rows unadjusted for the column.
+def refuse_missing_value_words(name: str, labels: Collection[str], is_declared: bool) -> None:
+    """Raise an error if a column has a label such as "NA", which may mark a missing value.
 
-    A column that is `declared` categorical keeps it, unless that was said for the sake of numbers.
+    R writes a missing value as NA. If that were taken for a level, its rows would not be adjusted
+    for the column, and the standard errors would mislead.
+
+    `is_declared` says that the user or the file declared the column categorical, which confirms
+    that the word is a level. It confirms nothing if the column also holds numeric codes, since
+    those may have been the reason for declaring it.
     """
     words = [label for label in labels if label.lower() in GAP_WORDS]
-    has_codes = any(label.lstrip("-")[:1].isdigit() for label in labels)
-    if not words or (declared and not has_codes):
+    if not words:
         return
-    keep = "give it another name" if has_codes else f"pass --categorical {name!r}"
+
+    has_numeric_codes = any(label.lstrip("-")[:1].isdigit() for label in labels)
+    if is_declared and not has_numeric_codes:
+        return
+
+    how_to_keep = "give it another name" if has_numeric_codes else f"pass --categorical {name!r}"
     raise ValueError(
-        f"The column {name!r} holds {words[0]!r}, and the errors depend on what that means. "
-        f"If it marks a gap, pass --na {words[0]!r}; if it is a level, {keep}."
+        f"The column {name!r} holds {words[0]!r}, and standard errors depend on what that means. "
+        f"If it marks a missing value, pass --na {words[0]!r}; if it is a level, {how_to_keep}."
     )

@@ -1,15 +1,21 @@
-"""`jaxreg score`."""
+"""`jaxreg score`: compare a saved model's predictions with the outcomes in a file.
 
+The outcome is the target, together with the event for a Cox model. This module finds its columns
+and reads the rows that have one. `model/scoring.py` computes the metrics. The "kind" of a column
+is explained in `new_tables.py`.
+"""
+
+from collections.abc import Collection
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 
-from jaxreg.cli.formulas import NamedColumns
-from jaxreg.cli.labels import count_labels, respelled, usual_spellings
-from jaxreg.cli.new_tables import needed_columns, opened_for, typed_for
-from jaxreg.cli.reading import event_and_value
-from jaxreg.cli.report import check_outputs, drawn, note, print_json
+from jaxreg.cli.formulas import FormulaColumns
+from jaxreg.cli.labels import count_labels, respelled, spelling_corrections
+from jaxreg.cli.new_tables import needed_columns, open_new_table, sql_for_columns
+from jaxreg.cli.reading import parse_event
+from jaxreg.cli.report import check_outputs, figure_saved_to, note, print_json
 from jaxreg.cli.rows import has_target
 from jaxreg.data.roles import Roles
 from jaxreg.model import calibration, scoring, summary
@@ -20,120 +26,196 @@ from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.formulas.schema import FormulaSchema
 from jaxreg.workflows.progress import progress
 
-_METRICS = {
+_METRICS_BY_FAMILY = {
     "binomial": ("deviance", "auc", "error_rate"),
     "multinomial": ("deviance", "error_rate"),
     "cox": ("deviance", "concordance"),
 }
-_FOR_QUANTITIES = ("deviance", "mae", "r2", "correlation")
+_METRICS_OF_OTHER_FAMILIES = ("deviance", "mae", "r2", "correlation")
+
+# The plot is square, since its two axes are on the same scale.
+_PLOT_INCHES = 5.5
 
 
-def _with_named_outcome(roles: Roles, options: SimpleNamespace, cox: bool) -> Roles:
-    """The options take the place of the columns that the fit named."""
-    if cox and isinstance(roles.target, list):
-        roles = replace(roles, target=roles.target[0], event=roles.target[-1])
-    if options.event:
-        event, value = event_and_value(options.event, [])
-        roles = replace(roles, event=event, event_value=value)
-    return replace(roles, target=options.target or roles.target)
+def run(options: SimpleNamespace) -> None:
+    """Print the model's scores on `options.file`, and draw its calibration if that is wanted."""
+    check_outputs([options.model, options.file], [options.plot])
+    model = load(options.model)
+    model._context = replace(model._context, roles=_roles_with_options(model, options))
+    metrics = _metrics_for(model)
+
+    with progress("Scoring"):
+        outcomes = _read_outcomes(model, options)
+        scores = {metric: _score_or_nan(model, outcomes, metric) for metric in metrics}
+
+    if options.plot:
+        with figure_saved_to(options.plot) as figure:
+            figure.set_size_inches(_PLOT_INCHES, _PLOT_INCHES)
+            calibration.draw(model, outcomes, figure.subplots())
+
+    _print_scores(len(outcomes.y), scores, options.as_json)
 
 
-def _outcome_columns(model: Model, options: SimpleNamespace) -> dict[str, str]:
-    """Their kinds."""
-    roles, schema, cox = model._context.roles, model._context.schema, model.family.is_survival
-    worded = model.classes is not None and model.classes.dtype.kind not in "iuf"
-    kind = "category" if worded else "number"
-    if options.event and not cox:
-        raise ValueError("--event is for the cox family. Leave it out.")
-    if isinstance(schema, FormulaSchema) and (left := NamedColumns.of(schema.formula.text)).targets:
-        if options.target or options.event:
-            raise ValueError(
-                "This model's formula names its target. Leave out --target and --event."
-            )
-        return dict.fromkeys(left.targets, "any" if left.transformed or cox else kind)
-    if not roles.target or (cox and not roles.event):
-        raise ValueError(
-            f"The model does not name its outcome. Pass --target{' and --event' * cox}."
-        )
-    return {name: "any" if name == roles.event else kind for name in roles.outcome}
+def _metrics_for(model: Model) -> list[str]:
+    """Return the names of the metrics to report."""
+    metrics = _METRICS_BY_FAMILY.get(model.family.name, _METRICS_OF_OTHER_FAMILIES)
+    # A Huber fit that chose its own delta has a deviance that cannot be compared with others.
+    delta_was_estimated = model._context.notes.delta_was_estimated
+    return [metric for metric in metrics if comparable(metric, delta_was_estimated) == metric]
 
 
-def _weights(roles: Roles, options: SimpleNamespace, file: TableFile) -> str | None:
-    """The column that was asked for, or else the fit's, if the file has it."""
-    fitted = roles.column("weights")
-    if options.weights or fitted is None:
-        return options.weights
+def _score_or_nan(model: Model, outcomes: scoring.Outcomes, metric: str) -> float:
+    """Return a score, or print a note and return NaN if these rows cannot give it.
+
+    AUC, for example, needs both classes. The other metrics are still worth having without it.
+    """
     try:
-        file.find(fitted)
-    except ValueError:
-        note(f"The file lacks the fit's weights {fitted!r}, so its rows count equally.")
-        return None
-    return fitted
-
-
-def _outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
-    roles, outcome = model._context.roles, _outcome_columns(model, options)
-    if True in (roles.strata, roles.entry):
-        raise ValueError("This model's strata or entries were no columns. Score it in Python.")
-    target = next(iter(outcome))
-    file = opened_for(model, options, target)
-    file.keep_rows(has_target(file, file.find(target), is_label=outcome[target] == "category"))
-    strata = roles.column("strata")
-    weights = _weights(roles, options, file)
-    others = {strata: "any", roles.column("entry"): "number", weights: "number"}
-    kinds = {name: kind for name, kind in others.items() if name} | outcome | needed_columns(model)
-    sql = typed_for(model, file, kinds)
-    # As in the fit, NA is a gap in a target of text, unless it is one of the classes.
-    labels = [] if model.classes is None else [literal(str(own)) for own in model.classes]
-    for name in (name for name in outcome if file.is_text(sql[name])):
-        classes = ", ".join([*labels, "NULL"])
-        value = file.spelling.value(file.find(name))
-        sql[name] = f"CASE WHEN {sql[name]} IN ({classes}) THEN {sql[name]} ELSE {value} END"
-    known = " AND ".join(f"{sql[name]} IS NOT NULL" for name in filter(None, [*outcome, strata]))
-    for name, counts in count_labels(file, {name: sql[name] for name in outcome}, known).items():
-        if spellings := usual_spellings(counts):
-            sql[name] = respelled(sql[name], spellings)
-    rows, lacking = file.aggregate(
-        f"count_if({known})", f"count_if(NOT (({known}) OR {file.blank}))"
-    )
-    if not rows:
-        raise ValueError(f"{str(options.file)!r} has no rows with an outcome to score.")
-    lacking += file.dropped
-    if lacking:
-        note(f"Dropped {lacking:,} row(s) with no target{' or stratum' * bool(strata)}.")
-    if weights:
-        note(f"The rows are weighted by {weights!r}.")
-    return scoring.outcomes(model, file.whole(sql, known), scoring.Given(weights=weights))
-
-
-def _score(model: Model, found: scoring.Outcomes, metric: str) -> float:
-    """One that these rows cannot give, such as AUC with one class, leaves the others standing."""
-    try:
-        return scoring.score(model, found, metric)
+        return scoring.score(model, outcomes, metric)
     except ValueError as error:
         note(str(error))
         return np.nan
 
 
-def run(options: SimpleNamespace) -> None:
-    check_outputs([options.model, options.file], [options.plot])
-    model = load(options.model)
-    context = model._context
-    roles = _with_named_outcome(context.roles, options, model.family.is_survival)
-    model._context = replace(context, roles=roles)
-    metrics = [
-        metric
-        for metric in _METRICS.get(model.family.name, _FOR_QUANTITIES)
-        if comparable(metric, context.notes.delta_was_estimated) == metric
-    ]
-    with progress("Scoring"):
-        found = _outcomes(model, options)
-        scores = {metric: _score(model, found, metric) for metric in metrics}
-    if options.plot:
-        with drawn(options.plot) as figure:
-            figure.set_size_inches(5.5, 5.5)
-            calibration.draw(model, found, figure.subplots())
-    if options.as_json:
-        return print_json({"rows": len(found.y), **scores})
-    cells = ([metric, f"{value:.5g}"] for metric, value in scores.items())
-    return print("\n".join(summary.aligned([["rows", f"{len(found.y):,}"], *cells])))
+def _print_scores(rows: int, scores: dict[str, float], as_json: bool) -> None:
+    if as_json:
+        print_json({"rows": rows, **scores})
+        return
+
+    table = [["rows", f"{rows:,}"]]
+    table += [[metric, f"{value:.5g}"] for metric, value in scores.items()]
+    print("\n".join(summary.aligned(table)))
+
+
+# Finding the columns.
+
+
+def _roles_with_options(model: Model, options: SimpleNamespace) -> Roles:
+    """Return the model's roles, with --target and --event in place of the columns of the fit."""
+    roles = model._context.roles
+    if model.family.is_survival and isinstance(roles.target, list):
+        # A Cox model that was fitted in Python may have y=["time", "event"].
+        roles = replace(roles, target=roles.target[0], event=roles.target[-1])
+    if options.event:
+        event, event_value = parse_event(options.event, columns=[])
+        roles = replace(roles, event=event, event_value=event_value)
+    if options.target:
+        roles = replace(roles, target=options.target)
+    return roles
+
+
+def _outcome_kinds(model: Model, options: SimpleNamespace) -> dict[str, str]:
+    """Return the kind of each column that makes up the outcome, with the target first."""
+    roles = model._context.roles
+    schema = model._context.schema
+    is_cox = model.family.is_survival
+    if options.event and not is_cox:
+        raise ValueError("--event is for the cox family. Leave it out.")
+
+    has_text_classes = model.classes is not None and model.classes.dtype.kind not in "iuf"
+    target_kind = "category" if has_text_classes else "number"
+
+    formula = FormulaColumns.of(schema.formula.text) if isinstance(schema, FormulaSchema) else None
+    if formula is not None and formula.targets:
+        if options.target or options.event:
+            raise ValueError(
+                "This model's formula names its target. Leave out --target and --event."
+            )
+        # An event, or a column that the left side transforms, may be of any type.
+        kind = "any" if formula.transforms_target or is_cox else target_kind
+        return dict.fromkeys(formula.targets, kind)
+
+    if not roles.target or (is_cox and not roles.event):
+        flags = "--target and --event" if is_cox else "--target"
+        raise ValueError(f"The model does not name its outcome. Pass {flags}.")
+    return {name: "any" if name == roles.event else target_kind for name in roles.outcome}
+
+
+def _weights_column(roles: Roles, options: SimpleNamespace, file: TableFile) -> str | None:
+    """Return the column that --weights names, or else the fit's column if the file has it."""
+    fit_weights = roles.column("weights")
+    if options.weights or fit_weights is None:
+        return options.weights
+
+    try:
+        file.find(fit_weights)
+    except ValueError:
+        note(f"The file lacks the fit's weights {fit_weights!r}, so its rows count equally.")
+        return None
+    return fit_weights
+
+
+# Reading the rows.
+
+
+def _read_outcomes(model: Model, options: SimpleNamespace) -> scoring.Outcomes:
+    """Read the rows that have an outcome, in the form that the metrics take."""
+    roles = model._context.roles
+    outcome_kinds = _outcome_kinds(model, options)
+    # A role is True if the fit was given values for it, and not the name of a column.
+    if True in (roles.strata, roles.entry):
+        raise ValueError(
+            "This model's strata or entry times were not given as columns. Score it in Python."
+        )
+
+    target = next(iter(outcome_kinds))
+    file = open_new_table(model, options, expected_column=target)
+    is_label = outcome_kinds[target] == "category"
+    file.keep_rows(has_target(file, file.find(target), is_label))
+
+    strata = roles.column("strata")
+    weights = _weights_column(roles, options, file)
+    optional_kinds = {strata: "any", roles.column("entry"): "number", weights: "number"}
+    kinds = {name: kind for name, kind in optional_kinds.items() if name}
+    kinds |= outcome_kinds
+    kinds |= needed_columns(model)
+    sql = sql_for_columns(model, file, kinds)
+
+    for name in outcome_kinds:
+        if file.is_text(sql[name]):
+            sql[name] = _text_outcome_sql(model, file, name, sql[name])
+    required = [name for name in (*outcome_kinds, strata) if name]
+    where = " AND ".join(f"{sql[name]} IS NOT NULL" for name in required)
+    _merge_spellings(file, sql, outcome_kinds, where)
+
+    _report_dropped_rows(file, where, has_strata=bool(strata))
+    if weights:
+        note(f"The rows are weighted by {weights!r}.")
+    return scoring.outcomes(model, file.whole(sql, where), scoring.Given(weights=weights))
+
+
+def _text_outcome_sql(model: Model, file: TableFile, name: str, text: str) -> str:
+    """Return SQL for an outcome column in which, as in the fit, a word such as NA is missing.
+
+    Such a word is kept if it is one of the model's classes. `text` is SQL for the column as text.
+    """
+    classes = [] if model.classes is None else [literal(str(label)) for label in model.classes]
+    # NULL matches nothing, and keeps the list from being empty.
+    listed = ", ".join([*classes, "NULL"])
+    value_or_missing = file.spelling.value(file.find(name))
+    return f"CASE WHEN {text} IN ({listed}) THEN {text} ELSE {value_or_missing} END"
+
+
+def _merge_spellings(
+    file: TableFile, sql: dict[str, str], names: Collection[str], where: str
+) -> None:
+    """Edit `sql` so that each label in the named columns has one spelling."""
+    label_counts = count_labels(file, {name: sql[name] for name in names}, where)
+    for name, counts in label_counts.items():
+        corrections = spelling_corrections(counts)
+        if corrections:
+            sql[name] = respelled(sql[name], corrections)
+
+
+def _report_dropped_rows(file: TableFile, where: str, has_strata: bool) -> None:
+    """Note how many rows fail the SQL condition `where`, and raise an error if they all do."""
+    rows, dropped = file.aggregate(
+        f"count_if({where})", f"count_if(NOT (({where}) OR {file.blank}))"
+    )
+    if not rows:
+        raise ValueError(f"{str(file.path)!r} has no rows with an outcome to score.")
+
+    # `keep_rows` has already set some rows aside.
+    dropped += file.dropped
+    if dropped:
+        missing = "target or stratum" if has_strata else "target"
+        note(f"Dropped {dropped:,} row(s) with no {missing}.")

@@ -1,9 +1,13 @@
-"""`jaxreg show`."""
+"""`jaxreg show`: print a saved model, and draw a page with the effect of each column.
+
+An effect is how the prediction changes with one column, while the others stay at typical values.
+`model/effects.py` computes the effects, and `plots/predictions.py` lays out the page.
+"""
 
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from jaxreg.cli.report import check_outputs, drawn, print_model
+from jaxreg.cli.report import check_outputs, figure_saved_to, print_model
 from jaxreg.model import effects
 from jaxreg.model.model import Model, load
 from jaxreg.plots import predictions as plots
@@ -13,43 +17,68 @@ from jaxreg.tables.formulas.schema import FormulaSchema
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LEVEL = 0.95
-_MOST_PANELS = 35  # more could not be read on one page
+_CONFIDENCE_LEVEL = 0.95
 
-
-def _title(model: Model) -> str:
-    context, target = model._context, model._context.roles.target
-    if isinstance(context.schema, FormulaSchema) and not model.family.is_survival:
-        left = left_side(
-            context.schema.formula.text, [column.name for column in context.schema.columns]
-        )
-        target = " + ".join(map(label, left.terms)) if left else target
-    if model.family.name == "binomial" and model.classes is not None:
-        target = f"{target or 'y'} = {model.classes[1]}"
-    subject = (
-        "the hazard" if model.family.is_survival else target if isinstance(target, str) else "y"
-    )
-    return (
-        f"Effects on {subject}: {model.family.name.replace('_', ' ')} model, {context.rows:,} rows"
-    )
-
-
-def _draw_effects(model: Model, figure: "Figure") -> None:
-    schema, ratios = effects.columns_of(model._context), model.family.ratio_name is not None
-    if not schema.columns or not (names := effects.by_size(model, schema)[:_MOST_PANELS]):
-        raise ValueError("This model uses no column, and so has no effects to draw.")
-    found = (effects.effect(model, schema, name, _LEVEL) for name in names)
-    remark = "Other columns are at typical values"
-    remark += ", and ratios are against those" * ratios + ".\nEach panel has its own scale."
-    if rest := len(schema.columns) - len(names):
-        remark += f" Not shown: {rest:,} column(s) with a smaller effect or none."
-    plots.page([each._curves(ratios) for each in found], _title(model), remark, figure)
+# More panels than this could not be read on one page.
+_MAX_PANELS = 35
 
 
 def run(options: SimpleNamespace) -> None:
+    """Print the model in `options.model`, and draw its effects if --effects was given."""
     check_outputs([options.model], [options.effects])
     model = load(options.model)
     if options.effects:
-        with drawn(options.effects) as figure:
+        with figure_saved_to(options.effects) as figure:
             _draw_effects(model, figure)
     print_model(model, options.as_json, options.top)
+
+
+def _draw_effects(model: Model, figure: "Figure") -> None:
+    """Draw a panel for each of the columns with the largest effects."""
+    schema = effects.columns_of(model._context)
+    names = effects.by_size(model, schema)[:_MAX_PANELS] if schema.columns else []
+    if not names:
+        raise ValueError("This model uses no column, and so has no effects to draw.")
+
+    # Some families have effects that are best read as ratios, such as odds or hazard ratios.
+    as_ratios = model.family.ratio_name is not None
+    panels = []
+    for name in names:
+        effect = effects.effect(model, schema, name, _CONFIDENCE_LEVEL)
+        panels.append(effect._curves(as_ratios))
+
+    caption = _caption(as_ratios, columns_not_shown=len(schema.columns) - len(names))
+    plots.page(panels, _title(model), caption, figure)
+
+
+def _title(model: Model) -> str:
+    family = model.family.name.replace("_", " ")
+    return f"Effects on {_predicted_quantity(model)}: {family} model, {model._context.rows:,} rows"
+
+
+def _predicted_quantity(model: Model) -> str:
+    """Return what the model predicts, such as "log(price)", "sold = yes" or "the hazard"."""
+    if model.family.is_survival:
+        return "the hazard"
+
+    target = model._context.roles.target
+    schema = model._context.schema
+    if isinstance(schema, FormulaSchema):
+        column_names = [column.name for column in schema.columns]
+        left = left_side(schema.formula.text, column_names)
+        if left:
+            target = " + ".join(label(term) for term in left.terms)
+
+    if model.family.name == "binomial" and model.classes is not None:
+        return f"{target or 'y'} = {model.classes[1]}"
+    return target if isinstance(target, str) else "y"
+
+
+def _caption(as_ratios: bool, columns_not_shown: int) -> str:
+    caption = "Other columns are at typical values"
+    if as_ratios:
+        caption += ", and ratios are against those"
+    caption += ".\nEach panel has its own scale."
+    if columns_not_shown:
+        caption += f" Not shown: {columns_not_shown:,} column(s) with a smaller effect or none."
+    return caption

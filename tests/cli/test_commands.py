@@ -70,7 +70,7 @@ def test_a_table_however_it_is_saved(run, text, options):
 
 def test_from_file_to_predictions(run, tmp_path):
     printed = run("fit t.csv --target price -o m --plot cv.png", CLEAN)
-    assert "family gaussian" in printed and printed == run("show m")
+    assert "Using the gaussian family" in printed and printed == run("show m")
     assert (tmp_path / "cv.png").read_bytes().startswith(b"\x89PNG")
     frame = pd.read_csv("t.csv", keep_default_na=False)
     frame.iloc[:, ::-1].to_parquet("t.parquet")

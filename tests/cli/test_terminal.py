@@ -53,8 +53,8 @@ def foreground():
 def test_ctrl_c_leaves_no_trace(run, foreground, monkeypatch, capsys, tmp_path, interrupt):
     run(FIT, TEXT)
     (tmp_path / "p.csv").write_text("old")
-    write = predicting._write
-    monkeypatch.setattr(predicting, "_write", lambda *args: (write(*args), interrupt()))
+    write = predicting.write_tables
+    monkeypatch.setattr(predicting, "write_tables", lambda *args: (write(*args), interrupt()))
     monkeypatch.setattr(sys, "argv", ["jaxreg", "predict", "m", "t.csv", "-o", "p.csv"])
     with pytest.raises(SystemExit) as end:
         main()
