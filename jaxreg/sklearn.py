@@ -123,9 +123,9 @@ class _GLM(BaseEstimator):
 
     def __setattr__(self, name: str, value: object) -> None:
         """Store any name for the lasso as "l1", the only name that `SelectFromModel` recognizes."""
+        is_lasso = name == "penalty" and isinstance(value, str) and penalty_name(value) == "l1"
         # "l1" itself is left alone, since `clone` checks that it gets back the very same object.
-        is_other_name = name == "penalty" and isinstance(value, str) and value != "l1"
-        if is_other_name and penalty_name(str(value)) == "l1":
+        if is_lasso and value != "l1":
             value = "l1"
         super().__setattr__(name, value)
 
@@ -311,6 +311,7 @@ class _Classifier(ClassifierMixin, _GLM):
     def _fit(
         self, X: Features, y: ArrayLike, weights: PerRow, offset: PerRow, **arguments: PerRow
     ) -> Self:
+        """Weight the classes, and fit the family that suits their number."""
         if is_frame(X):
             check_target_is_no_feature(X, y)
         X, y = self._validate_training_data(X, y)

@@ -10,7 +10,7 @@ function of one module:
     jaxreg show      showing.py
     jaxreg demo      tour.py
 
-The statistics is done by `workflows/` and `model/`. Most of the code here decides what a file's
+`workflows/` and `model/` do the statistical work. Most of the code here decides what a file's
 columns and rows mean. A file is queried through DuckDB (see `tables/files/table_file.py`), so a
 column is passed around as an SQL expression, and a choice of rows as an SQL condition. The values
 themselves are fetched last, and can therefore be streamed.

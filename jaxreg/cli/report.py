@@ -104,6 +104,7 @@ def _model_document(model: Model) -> dict[str, object]:
 
 
 def _cross_validation_document(model: Model) -> dict[str, object] | None:
+    """Return the "cv" entry of the JSON, which is None if lam was not cross-validated."""
     cv = model.cv
     if cv is None:
         return None

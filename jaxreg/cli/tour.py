@@ -36,6 +36,7 @@ def run() -> None:
 
 
 def _show_example(title: str, X: np.ndarray, y: np.ndarray, family: str) -> None:
+    """Print the whole tour for one data set."""
     started = time.perf_counter()
 
     # The columns are standardized by the training rows alone, so that the test rows stay unseen.

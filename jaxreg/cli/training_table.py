@@ -126,7 +126,7 @@ class TrainingTable:
         names = listing(incomplete, MAX_LISTED)
         if not self.rows:
             raise ValueError(
-                f"Standard errors need complete rows, but every row has a missing value in "
+                "Standard errors need complete rows, but every row has a missing value in "
                 f"{names}. Pass the emptiest columns to --drop."
             )
         if not incomplete:
