@@ -19,7 +19,7 @@ from bench.brief import usually
 
 Run = Callable[[float, float], tuple[float, float]]  # (tol, limit) -> (seconds, peak bytes)
 PATIENCE = 600  # seconds allowed for a run of jaxreg
-_MOST_RUNS = usually(200, brief=1)
+_MAX_RUNS = usually(200, brief=1)
 
 
 def peak_bytes() -> int:
@@ -76,6 +76,6 @@ def fastest(run: Run, tol: float, first: float) -> float:
     """The best of as many runs as start within 3 seconds."""
     times, stop = [first], time.monotonic() + 3 - first
     with suppress(TimeoutError):
-        while len(times) < _MOST_RUNS and time.monotonic() < stop:
+        while len(times) < _MAX_RUNS and time.monotonic() < stop:
             times.append(run(tol, 10 * first + 10)[0])
     return min(times)

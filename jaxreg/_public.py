@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from jaxreg.data.sources import Stream
-from jaxreg.descent.loop import gradient_descent
+from jaxreg.descent.gradient_descent import gradient_descent
 from jaxreg.descent.steps import gradient_step
 from jaxreg.model.model import Model, Path, load
 from jaxreg.notices import ConvergenceWarning

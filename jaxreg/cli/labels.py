@@ -14,11 +14,11 @@ from collections.abc import Collection
 from jaxreg.tables.files.sql import literal
 from jaxreg.tables.files.table_file import TableFile
 from jaxreg.tables.labels import GAP_WORDS, appearance, code_of, plain_form
-from jaxreg.tables.survey import MOST_LEVELS
+from jaxreg.tables.survey import MAX_LEVELS
 
 # A column with more distinct values than this cannot be a category, so its labels are not counted.
 # The factor allows for several spellings of each level, and for the count being approximate.
-_MAX_SPELLINGS = 4 * MOST_LEVELS
+_MAX_SPELLINGS = 4 * MAX_LEVELS
 
 # In codes with fewer letters than this, such as the genotypes AA and Aa, case may have a meaning.
 _MIN_WORD_LETTERS = 3

@@ -35,8 +35,8 @@ def run(options: SimpleNamespace) -> None:
 
 def _draw_effects(model: Model, figure: "Figure") -> None:
     """Draw a panel for each of the columns with the largest effects."""
-    schema = effects.columns_of(model._context)
-    names = effects.by_size(model, schema)[:_MAX_PANELS] if schema.columns else []
+    schema = effects.schema_with_ranges(model._context)
+    names = effects.columns_by_effect_size(model, schema)[:_MAX_PANELS] if schema.columns else []
     if not names:
         raise ValueError("This model uses no column, and so has no effects to draw.")
 

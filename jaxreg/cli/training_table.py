@@ -251,7 +251,7 @@ class TrainingTable:
     def group_numbers(self) -> np.ndarray | None:
         """Return the number of each row's group, or None if --groups was not given."""
         name = self.roles.groups
-        if name is None:
+        if not name:
             return None
 
         table = self.file.whole({"group": self.columns.group_sql[name]}, self.where)

@@ -4,7 +4,7 @@ In `fit(frame, "price", weights="count")`, two columns are not features. `split_
 columns out of the frame and returns their values. A penalty may name columns too, as in
 `L2(factor={"area": 0})`, and `TableColumns` translates those names to features.
 
-A column's name need not be text, so names are compared as `tables.frames.spelled` writes them.
+A column's name need not be text, so names are compared as `tables.frames.name_as_text` writes them.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -15,15 +15,15 @@ from typing import TypeVar
 import numpy as np
 
 from jaxreg.data.inputs import Features, PerRow
-from jaxreg.objective.penalties.named import PerColumn
+from jaxreg.objective.penalties.base import PerColumn
 from jaxreg.tables.frames import (
     Frame,
     column_values,
     is_frame,
     is_gap,
+    name_as_text,
     names_a_column,
     series_of,
-    spelled,
     without_columns,
 )
 from jaxreg.tables.schema import Schema, feature_names
@@ -44,9 +44,9 @@ def listed_names(X: Features, y: object) -> list[str]:
     if len(y) == X.shape[0] or names_a_column(X, y):
         return []
     # Only the first name must exist here, so that a later misspelling is reported as one.
-    if not y or spelled(y[0]) not in series_of(X):
+    if not y or name_as_text(y[0]) not in series_of(X):
         return []
-    return [spelled(name) for name in y]
+    return [name_as_text(name) for name in y]
 
 
 def names_of(X: Features, y: object) -> list[str]:
@@ -83,7 +83,7 @@ def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
     names = []
     for index, argument in enumerate(arguments):
         if names_a_column(X, argument):
-            name = spelled(argument)
+            name = name_as_text(argument)
             values[index] = column_values(X, name)
             names.append(name)
     if not names:
@@ -93,7 +93,7 @@ def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
 
 def name_or_values(X: Features, values: PerRow) -> PerRow:
     """Return the name of a Series that is one of X's columns. Anything else is returned as is."""
-    name = spelled(getattr(values, "name", None))
+    name = name_as_text(getattr(values, "name", None))
     if not is_frame(X) or np.shape(values) != X.shape[:1]:  # type: ignore[arg-type]
         return values
     columns = series_of(X)
@@ -108,7 +108,7 @@ def check_target_is_no_feature(X: Frame, y: object) -> None:
     if is_frame(y):
         targets = series_of(y)
     else:
-        name = spelled(getattr(y, "name", None))
+        name = name_as_text(getattr(y, "name", None))
         targets = {name: y}
 
     for name, target in targets.items():
@@ -151,7 +151,7 @@ def _same_values(first: list[object], second: np.ndarray) -> bool:
 class TableColumns:
     """Translates a penalty's arguments from the user's columns to the n features.
 
-    It implements the `Columns` protocol of `objective/penalties/named.py`. An array has no schema.
+    It implements the `Columns` protocol of `objective/penalties/base.py`. An array has no schema.
     Its columns are its features, and the first may be called either "x0" or 0.
     """
 
@@ -215,7 +215,7 @@ class TableColumns:
         """Yield a mapping's items with their keys as text, and refuse a key that is not known."""
         for key, value in values.items():  # type: ignore[attr-defined]
             is_array_index = self.schema is None and isinstance(key, Integral)
-            name = f"x{key}" if is_array_index else spelled(key)
+            name = f"x{key}" if is_array_index else name_as_text(key)
             if name not in known:
                 raise ValueError(f"In the penalty: {no_such_column(name, known)}")
             yield name, value
@@ -232,4 +232,4 @@ class TableColumns:
         if any(isinstance(key, str) for key in keys):
             return True
         columns = self.schema.features if self.schema else {}
-        return all(spelled(key) in columns for key in keys)
+        return all(name_as_text(key) in columns for key in keys)

@@ -23,7 +23,7 @@ from jaxreg.data.inputs import Batch, Features, PerRow, Targets
 from jaxreg.data.roles import Roles
 from jaxreg.data.sources import Source
 from jaxreg.data.weighting import Weighting, WeightSums, are_repeats
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.design.protocol import Design
 from jaxreg.design.standardization import Standardization
 from jaxreg.objective.families import BaseFamily
@@ -58,13 +58,13 @@ class Dataset:
     mesh: Mesh | None
     plan: Plan
     # For each column, whether it is the same throughout each of a survival model's risk sets.
-    never_compared: np.ndarray | bool = False
+    constant_in_risk_sets: np.ndarray | bool = False
     # For a fold or a draw, the dataset of all the rows.
     whole: "Dataset | None" = None
 
     # What another dataset has already computed. Only `_derived` sets these.
     _shared_design: Callable[[], Design] | None = None
-    _shared_moments: Moments | None = None
+    _shared_moments: ColumnSums | None = None
 
     @property
     def family(self) -> BaseFamily:
@@ -111,7 +111,7 @@ class Dataset:
         return placement.place(self.source, self.family, self.plan, self.mesh)
 
     @cached_property
-    def moments(self) -> Moments:
+    def moments(self) -> ColumnSums:
         """The weighted moments of the columns of X and y, with X'X if the plan uses it."""
         moments = self._shared_moments
         if moments is None:
@@ -196,12 +196,12 @@ class Dataset:
     # Other datasets that are made from this one.
 
     def _derived(
-        self, design: Callable[[], Design] | None = None, moments: Moments | None = None
+        self, design: Callable[[], Design] | None = None, moments: ColumnSums | None = None
     ) -> Self:
         """Return a copy that shares only what is passed here."""
         return replace(self, _shared_design=design, _shared_moments=moments)
 
-    def with_moments(self, moments: Moments) -> Self:
+    def with_moments(self, moments: ColumnSums) -> Self:
         """Return the same rows, whose moments the caller has found in a pass of its own."""
         return self._derived(lambda: self.design, moments)
 
@@ -218,7 +218,7 @@ class Dataset:
         encoding = self.encoding if columns is None else replace(self.encoding, columns=columns)
         return replace(self._derived(), source=source, encoding=encoding)
 
-    def reweighted(self, source: Source, moments: Moments | None = None) -> Self:
+    def reweighted(self, source: Source, moments: ColumnSums | None = None) -> Self:
         """Return a fold or a draw: these rows with the weights of `source`.
 
         Where `source` holds the very same X, that is neither copied nor sent to a device again.

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.data.inputs import Features
-from jaxreg.linalg.programs import beside, has_fast_float64
+from jaxreg.linalg.programs import has_fast_float64, on_device_of
 from jaxreg.objective.families import BaseFamily
 
 DeviceChoice: TypeAlias = jax.Device | Literal["host"] | None  # type: ignore[valid-type]
@@ -64,7 +64,7 @@ def fetched_if_misplaced(
     if device is not None:
         can_stay = X.devices() == {device}
     else:
-        with beside(X):
+        with on_device_of(X):
             can_stay = _default_device_supports(dtype)
     return X if can_stay else np.asarray(X)
 
@@ -77,7 +77,7 @@ def as_default(
         return jax.default_device(device)
     if mesh is not None:
         return nullcontext()
-    return beside(X)
+    return on_device_of(X)
 
 
 def find(platform: str, number: int) -> DeviceChoice:

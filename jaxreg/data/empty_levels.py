@@ -55,7 +55,7 @@ def _outcomes(batch: Batch, encoding: Encoding) -> np.ndarray:
 
     An outcome is a class, an event or a count above 0. A proportion has both of its classes.
     """
-    y = np.asarray(encoding.family.fitted_part(batch.y))
+    y = np.asarray(encoding.family.solver_y(batch.y))
     if encoding.family.name == "binomial":
         return np.c_[y > 0, y < 1]
     return y > 0

@@ -24,8 +24,8 @@ from jaxreg.design.host_matrix import densified
 from jaxreg.linalg.arrays import refuse_jax_sparse
 from jaxreg.linalg.programs import has_room
 from jaxreg.objective.alignment import check_aligned
+from jaxreg.objective.arguments import as_offset, check_offset_has_effect, check_y_columns
 from jaxreg.objective.families import BaseFamily, as_family
-from jaxreg.objective.problem import as_offset, check_offset_counts, check_y_columns
 from jaxreg.tables.frames import Frame, is_frame
 from jaxreg.tables.schema import Schema, feature_names
 from jaxreg.tables.survey import Survey
@@ -154,7 +154,7 @@ class Encoding:
         y = targets.encode(raw.used(raw.y), self.family, self.classes, position, raw.target_names)
         if offset is not None:
             rule = "Offsets must be finite."
-            inputs.complain("offset", offset, ~np.isfinite(offset), rule, position)
+            inputs.refuse_marked("offset", offset, ~np.isfinite(offset), rule, position)
 
         if self.dtype != np.float64:
             X = _as_float32("X", X)
@@ -233,7 +233,7 @@ def learn_encoding(
         labels = targets.distinct_labels(list(label_sets))
         family, classes = targets.choose_classes(family, labels, first.y.shape[1:])
     family = as_family(family)
-    check_offset_counts(family, first.offset)
+    check_offset_has_effect(family, first.offset)
     check_y_columns(family, first.y.shape)
 
     return Encoding(

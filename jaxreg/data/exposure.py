@@ -23,16 +23,16 @@ def check_family(family: BaseFamily) -> None:
         )
 
 
-def to_predict(exposure: PerRow, rows: tuple[int, ...]) -> np.ndarray:
+def checked_for_prediction(exposure: PerRow, rows: tuple[int, ...]) -> np.ndarray:
     """Return checked exposures for rows that are only predicted. There, 0 gives a mean of 0."""
     values = _broadcast(exposure, rows)
     is_valid = (values >= 0) & (values < np.inf)
     rule = "An exposure must be finite and 0 or more, so correct that row."
-    inputs.complain("exposure", values, ~is_valid, rule)
+    inputs.refuse_marked("exposure", values, ~is_valid, rule)
     return values
 
 
-def of_outcomes(exposure: PerRow, used: np.ndarray) -> np.ndarray:
+def checked_for_fit(exposure: PerRow, used: np.ndarray) -> np.ndarray:
     """Return checked exposures for rows that are fitted or scored, where they must be positive.
 
     `used` marks the rows of positive weight. The others may hold anything, and get 1.
@@ -40,11 +40,11 @@ def of_outcomes(exposure: PerRow, used: np.ndarray) -> np.ndarray:
     values = np.where(used, _broadcast(exposure, used.shape), 1)
     is_valid = (values > 0) & (values < np.inf)
     rule = "To be fitted or scored, a row needs a finite exposure above 0. Correct or drop the row."
-    inputs.complain("exposure", values, ~is_valid, rule)
+    inputs.refuse_marked("exposure", values, ~is_valid, rule)
     return values
 
 
-def added(exposure: Array, offset: Array | None) -> Array:
+def add_to_offset(exposure: Array, offset: Array | None) -> Array:
     """Return offset + log(exposure). The offset may have a further last axis, for the targets."""
     log_exposure = namespace(exposure).log(exposure)
     if offset is None:

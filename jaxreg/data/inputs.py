@@ -126,7 +126,7 @@ def refuse_tracers(*values: object) -> None:
         )
 
 
-def complain(
+def refuse_marked(
     name: str, values: Matrix, bad: np.ndarray, rule: str, position: Positions = None
 ) -> None:
     """Raise a ValueError for the first of the values that the mask `bad` marks, if there is one.
@@ -163,7 +163,7 @@ def check_finite(X: Matrix, position: Positions = None) -> None:
     elif is_sparse(X):
         _check_sparse_finite(X, position)
     else:
-        complain("X", X, ~np.isfinite(X), _FINITE_RULE, position)
+        refuse_marked("X", X, ~np.isfinite(X), _FINITE_RULE, position)
 
 
 def _check_sparse_finite(X: csr_array, position: Positions) -> None:
@@ -262,7 +262,7 @@ def as_weights(weights: object, m: int, start: int = 0) -> np.ndarray:
 
     is_valid = (weights >= 0) & (weights < np.inf)
     position = range(start, start + m)
-    complain("weights", weights, ~is_valid, "Weights must be finite and 0 or more.", position)
+    refuse_marked("weights", weights, ~is_valid, "Weights must be finite and 0 or more.", position)
     return weights
 
 
@@ -274,7 +274,7 @@ def as_lams(name: str, lams: object, ndim: int | None = None) -> np.ndarray:
         raise ValueError(f"{name} must be {wanted}. Got shape {lams.shape}.")
 
     is_valid = (lams >= 0) & (lams < np.inf)
-    complain(name, lams, ~is_valid, "lam must be finite and 0 or more.")
+    refuse_marked(name, lams, ~is_valid, "lam must be finite and 0 or more.")
     return lams
 
 

@@ -30,7 +30,7 @@ from jaxreg.design.device import DeviceRows, RowSplit
 from jaxreg.design.device_sparse import DeviceSparseMatrix
 from jaxreg.design.host import HostDesign
 from jaxreg.design.host_matrix import densified
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.design.on_device import DeviceDesign, power_of_two
 from jaxreg.design.protocol import Design
 from jaxreg.design.standardization import Standardization
@@ -155,7 +155,7 @@ def _y_and_offset(batch: Batch, family: BaseFamily) -> tuple[np.ndarray, np.ndar
     # If the loss depends only on eta - y, the offset can be subtracted from y once and for all.
     if family.shift_invariant and batch.offset is not None:
         return batch.y - batch.offset, None
-    return np.asarray(family.fitted_part(batch.y)), batch.offset
+    return np.asarray(family.solver_y(batch.y)), batch.offset
 
 
 # Working on the rows directly.
@@ -213,7 +213,7 @@ def standardized_block(batch: Batch, family: BaseFamily, scaling: Standardizatio
     return _host_design(batch, family).standardized(scaling).block
 
 
-def gram_moments(batch: Batch, family: BaseFamily, plan: Plan, most: int) -> Moments:
+def gram_moments(batch: Batch, family: BaseFamily, plan: Plan, most: int) -> ColumnSums:
     """Return the moments, with X'X, of a block of at most `most` rows that is on the host."""
     if plan.place != "device":
         return _host_design(batch, family).moments(with_gram=True)
@@ -241,7 +241,7 @@ def as_mesh(mesh: Mesh | None, X: Features) -> Mesh | None:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,))
 
 
-def readable(X: Features, mesh: Mesh | None) -> Features:
+def move_to_mesh(X: Features, mesh: Mesh | None) -> Features:
     """Move a JAX array onto the mesh from `as_mesh`, so that any of its rows can be indexed."""
     if not isinstance(X, jax.Array) or mesh is None:
         return X
@@ -269,7 +269,7 @@ def can_be_sent(source: Source) -> bool:
     return can_receive(copies * batch.X.nbytes)
 
 
-def sent(source: Source) -> Source:
+def send_to_device(source: Source) -> Source:
     """Return the source with a dense X on the default device, for fits and scores to share."""
     batch = source.resident
     if batch is None or not isinstance(batch.X, np.ndarray):

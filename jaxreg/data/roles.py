@@ -11,7 +11,7 @@ from typing import Literal, Self, TypeAlias
 
 from jaxreg.data import by_name
 from jaxreg.data.inputs import Features, PerRow, Targets
-from jaxreg.tables.frames import Frame, is_frame, names_a_column, series_of, spelled
+from jaxreg.tables.frames import Frame, is_frame, name_as_text, names_a_column, series_of
 from jaxreg.tables.schema import Schema
 
 Role: TypeAlias = Literal["weights", "offset", "exposure", "strata", "entry"]
@@ -79,13 +79,13 @@ class Roles:
 
         if not names_a_column(X, given) or self._is_value_for_all_rows(X, role, given, schema):
             return None
-        return spelled(given)
+        return name_as_text(given)
 
     def _is_value_for_all_rows(
         self, X: Frame, role: Role, given: PerRow, schema: Schema | None
     ) -> bool:
         """Return whether a scalar, as in `exposure=1`, is every row's value and not a name."""
-        name = spelled(given)
+        name = name_as_text(given)
         is_column = name in series_of(X)
         if role == "strata" and isinstance(given, str):
             return not is_column
@@ -107,7 +107,7 @@ class Roles:
 def _target_columns(X: Features, y: Targets) -> str | list[str] | None:
     """Return the name or the list of names that y is, or None if y holds values."""
     if names_a_column(X, y):
-        return spelled(y)
+        return name_as_text(y)
     return by_name.listed_names(X, y) or None
 
 
@@ -115,5 +115,5 @@ def _origin(X: Features, given: PerRow) -> Origin:
     """Return where an argument came from. A Series that is a column of X counts as its name."""
     name_or_values = by_name.name_or_values(X, given)
     if names_a_column(X, name_or_values):
-        return spelled(name_or_values)
+        return name_as_text(name_or_values)
     return given is not None

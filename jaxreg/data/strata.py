@@ -40,7 +40,7 @@ def check_family(family: BaseFamily, strata: PerRow, entry: PerRow) -> None:
             )
 
 
-def with_periods(
+def with_strata_and_entries(
     source: Source, rows: int, strata: PerRow, entry: PerRow
 ) -> tuple[Source, list[str] | None]:
     """Return the training rows with their strata and entries in y, and the names of the strata."""
@@ -53,13 +53,13 @@ def with_periods(
         labels = labels_of(strata, rows, batch.position)
         names = sorted(set(labels))
         refuse_lookalikes("strata", names)
-        stratum = numbered(labels, names, batch.position)
+        stratum = stratum_numbers(labels, names, batch.position)
 
-    y = joined(batch.y, stratum, entry, rows, batch.position)
+    y = extend_y(batch.y, stratum, entry, rows, batch.position)
     return Source.of(batch._replace(y=y)), names
 
 
-def joined(
+def extend_y(
     y: np.ndarray, stratum: np.ndarray | None, entry: PerRow, rows: int, position: np.ndarray
 ) -> np.ndarray:
     """Return y with a column of strata and one of entries in front, unless both are None.
@@ -86,7 +86,7 @@ def labels_of(strata: PerRow, rows: int, position: np.ndarray) -> np.ndarray:
     return np.array([text_of[label] for label in labels], object)
 
 
-def numbered(labels: np.ndarray, names: list[str], position: np.ndarray) -> np.ndarray:
+def stratum_numbers(labels: np.ndarray, names: list[str], position: np.ndarray) -> np.ndarray:
     """Return the index in `names` of each row's label, ignoring letter case and spacing."""
     index_of_key = {_matching_key(name): index for index, name in enumerate(names)}
     index_of_label = {label: index_of_key.get(_matching_key(label), -1) for label in set(labels)}
@@ -137,7 +137,7 @@ def _entry_times(entry: PerRow, y: np.ndarray, rows: int, position: np.ndarray) 
     entries = inputs.numbers("entry", survival.as_times("entry", given)).astype(y.dtype)
     is_valid = (entries >= 0) & (entries < np.inf)
     rule = "An entry time must be 0 or more, on the same scale as the times."
-    inputs.complain("entry", entries, ~is_valid, rule, position)
+    inputs.refuse_marked("entry", entries, ~is_valid, rule, position)
 
     # Ranks are compared, so that times which differ only by rounding count as equal. A censored
     # row may enter at its own time, and is then never at risk. An event must come after its entry.
@@ -154,7 +154,7 @@ def _entry_times(entry: PerRow, y: np.ndarray, rows: int, position: np.ndarray) 
     return entries
 
 
-def never_compared(batch: Batch) -> np.ndarray:
+def constant_in_risk_sets(batch: Batch) -> np.ndarray:
     """Return a mask of the features that are constant within every risk set.
 
     The partial likelihood compares only rows that are at risk together, so it says nothing about

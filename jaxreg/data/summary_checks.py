@@ -7,7 +7,7 @@ from jaxreg.data import cluster, inputs
 from jaxreg.data.encoding import Encoding
 from jaxreg.data.roles import Roles
 from jaxreg.data.sources import Source
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.wording import argument
 
 
@@ -24,7 +24,7 @@ def target_name(encoding: Encoding, roles: Roles, target: int) -> str:
     return f"Column {target} of y"
 
 
-def check_scale(moments: Moments, source: Source, encoding: Encoding, mesh: Mesh | None) -> None:
+def check_scale(moments: ColumnSums, source: Source, encoding: Encoding, mesh: Mesh | None) -> None:
     """Refuse a column whose square is not finite, or underflows."""
     limits = np.finfo(encoding.dtype)
     mean_square = moments.second / moments.weight
@@ -46,7 +46,7 @@ def check_scale(moments: Moments, source: Source, encoding: Encoding, mesh: Mesh
     )
 
 
-def check_has_fit(moments: Moments, encoding: Encoding, roles: Roles, intercept: bool) -> None:
+def check_has_fit(moments: ColumnSums, encoding: Encoding, roles: Roles, intercept: bool) -> None:
     """Refuse a y whose mean is at the edge of its range, which no finite intercept predicts."""
     family = encoding.family
     # These losses allow any mean, or have a range that is not known.
@@ -54,7 +54,7 @@ def check_has_fit(moments: Moments, encoding: Encoding, roles: Roles, intercept:
         return
 
     y_mean = np.asarray(moments.mean[encoding.features :])
-    cause = family.lack_of_fit(y_mean)
+    cause = family.why_nothing_to_fit(y_mean)
     if cause:
         raise NoFiniteFit(cause)
     if encoding.classes is not None:

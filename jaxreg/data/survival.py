@@ -11,7 +11,7 @@ import re
 import numpy as np
 
 from jaxreg.tables.frames import is_gap
-from jaxreg.tables.labels import appearance, label_of, looks_of
+from jaxreg.tables.labels import appearance, label_key, label_of
 from jaxreg.tables.text import listing
 from jaxreg.wording import either
 
@@ -94,7 +94,7 @@ def _as_events(values: np.ndarray, name: str | None) -> np.ndarray:
 def with_event(y: np.ndarray, value: str) -> np.ndarray:
     """Return the columns (time, status) as (time, event), where the status `value` is the event."""
     statuses = y[:, 1].tolist()
-    label_for = {status: looks_of(status) for status in set(statuses)}
+    label_for = {status: label_key(status) for status in set(statuses)}
 
     # Any other status counts as censored, which would be wrong for one that is simply not known.
     for status, label in label_for.items():

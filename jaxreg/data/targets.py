@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxreg.data import survival
-from jaxreg.data.inputs import check_room, complain, numbers, printable
+from jaxreg.data.inputs import check_room, numbers, printable, refuse_marked
 from jaxreg.linalg.arrays import refuse_jax_sparse
 from jaxreg.objective.families import BaseFamily, Binomial, Multinomial
 from jaxreg.tables.frames import is_gap
@@ -65,7 +65,7 @@ def check_present(y: np.ndarray, position: np.ndarray, name: str = "y") -> None:
     rule = _MISSING_TARGET_RULE
     if name != "y":
         rule = "This value cannot be missing or infinite, so drop that row."
-    complain(name, y, _is_missing(y), rule, position)
+    refuse_marked(name, y, _is_missing(y), rule, position)
 
 
 def check_target_present(y: np.ndarray, position: np.ndarray, names: Sequence[str]) -> None:
@@ -227,7 +227,7 @@ def encode(
         f"The {family.name} family needs {argument('y')} to be {family.domain}; this is out of "
         "range."
     )
-    complain("y", y, ~is_allowed, rule, position)
+    refuse_marked("y", y, ~is_allowed, rule, position)
     return y
 
 

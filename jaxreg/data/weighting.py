@@ -7,7 +7,7 @@ There are three kinds, which the user states with `weight_kind`. A weight of 3 m
     precision   The row is one observation with a third of the variance, such as a mean of three.
 
 The coefficients are the same for all three, except under Efron's rule for ties in a Cox model. So
-an unclear kind becomes an error only when something needs the kind and calls `known`.
+an unclear kind becomes an error only when something needs the kind and calls `require_kind`.
 """
 
 from typing import NamedTuple
@@ -121,7 +121,7 @@ def check_kind(given: str | None) -> None:
         )
 
 
-def known(weighting: Weighting | None) -> Weighting:
+def require_kind(weighting: Weighting | None) -> Weighting:
     """Return the weighting, or ask the user for `weight_kind` if it could not be inferred."""
     if weighting is None:
         raise ValueError(

@@ -7,7 +7,7 @@ with the machinery of `solvers/`.
 The public functions:
 
     steps.py            `gradient_step`, and the cost split into a smooth and a nonsmooth part
-    loop.py             `gradient_descent`, which checks its arguments and picks the method
+    gradient_descent.py the public function, which checks its arguments and picks the method
 
 First-order steps:
 

@@ -61,7 +61,7 @@ def _residual(problem: ScaledProblem, m: int, theta: Array) -> Array:
     build_hessian: Build
     if problem.penalty.traits.elastic:
         # Conjugate gradients need no matrix, so a `vmap` over many fits does not hold one for each.
-        build_hessian = partial(Products.of, axes=None, limit=_MAX_CG_STEPS, patient=True)
+        build_hessian = partial(Products.of, axes=None, limit=_MAX_CG_STEPS, no_fallback=True)
         loss, gradient, hessians = problem.loss.evaluate(theta, None)
     else:
         setting = Setting(rows=m, fits=1, compiled=True)
@@ -71,8 +71,8 @@ def _residual(problem: ScaledProblem, m: int, theta: Array) -> Array:
 
     point = Point(theta, cost=loss, gradient=gradient, damping=zero, hessians=hessians)
     hessian = build_hessian(problem, point)
-    problem = problem.under_curvature(hessian.diagonal)
+    problem = problem.with_spread(hessian.diagonal)
     step = newton_step(problem, hessian, point, running=zero == 0, steps=zero)
 
     # The floor is the error that the solve could not rule out, however short its step is.
-    return jnp.maximum(problem.relative(step.direction, theta), step.floor)
+    return jnp.maximum(problem.relative_size(step.direction, theta), step.floor)

@@ -26,7 +26,7 @@ from jaxreg.descent.minibatches import Minibatches
 from jaxreg.descent.optimizers import holds_tracers, optimizer_step
 from jaxreg.descent.steps import SplitCost
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, epsilon
-from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.batching import chunked_under_vmap
 from jaxreg.linalg.loops import choose, scan
 from jaxreg.linalg.programs import has_room, kernel, on_cpu, room_for
 from jaxreg.objective.column_scales import with_scaled_columns
@@ -158,7 +158,7 @@ def _descend_in_turns(inputs: Inputs, options: Options) -> Descent:
             return max(fits_in_memory, _MIN_CPU_BATCH)
         return fits_in_memory
 
-    return in_turns(partial(_descend, options=options), inputs, width)
+    return chunked_under_vmap(partial(_descend, options=options), inputs, width)
 
 
 def _descend(inputs: Inputs, options: Options) -> Descent:
@@ -309,7 +309,7 @@ def _divergence_ceiling(options: Options, first_cost: Array, lowest_cost: Array)
 def _has_converged_in_turns(problem: Problem, lam: Array, theta: Array, with_gram: bool) -> Array:
     """Run `has_converged` outside autodiff, and in bounded memory under a caller's `vmap`."""
     width = fits_at_once(problem, factorizes=False)
-    return in_turns(
+    return chunked_under_vmap(
         lambda arguments: has_converged(*arguments, with_gram=with_gram),
         jax.lax.stop_gradient((problem, lam, theta)),
         width=lambda is_mapped: width(is_mapped[0]),

@@ -25,7 +25,7 @@ from jaxreg.design.device_moments import device_gram, summarize
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Gram, Standardization
 from jaxreg.linalg.arrays import Array, epsilon
-from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.batching import chunked_under_vmap
 from jaxreg.linalg.cholesky import Factors
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.modes import in_standard_modes
@@ -60,7 +60,7 @@ def from_gram(cost: SplitCost, problem: Problem) -> SplitCost:
 
     The loss must be least squares, and the smooth part of the penalty a ridge.
     """
-    expansion = in_turns(_expand, problem, fits_at_once(problem))
+    expansion = chunked_under_vmap(_expand, problem, fits_at_once(problem))
     ridge = cost.lam * problem.masked_penalty.l2
 
     def smooth(theta: Array) -> Array:

@@ -21,11 +21,11 @@ from jax.tree_util import Partial
 
 from jaxreg.design.block import Block
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.batching import chunked_under_vmap
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.products import weighted_totals
 from jaxreg.linalg.programs import kernel
-from jaxreg.newton.derivatives import Response, predictor, with_small_chances
+from jaxreg.newton.derivatives import Response, predictor, with_accurate_complement
 from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.newton.state import Outcome
@@ -49,7 +49,7 @@ def descend(
     """Take at most `steps` Newton steps from `start`. For `fallback`, see `needs_fallback`."""
     problem = with_scaled_penalty(problem)
     width = fits_at_once(problem)
-    fits = in_turns(
+    fits = chunked_under_vmap(
         partial(_minimize, steps=steps, history=history, fallback=fallback),
         jax.lax.stop_gradient((problem, lam, start)),
         width=lambda is_mapped: width(is_mapped[0]),
@@ -111,7 +111,9 @@ def _minimize(
     valid = problem.valid() & is_valid_lam(lam).all()
     tolerances = Tolerances.of(problem.dtype, path=False).with_steps(1 + steps * valid)
 
-    fits = optimum(problem.folded(), lam[None], tolerances, start, unpenalized, solver)
+    fits = optimum(
+        problem.with_constant_weights(), lam[None], tolerances, start, unpenalized, solver
+    )
     return fits._replace(code=jnp.where(valid, fits.code, int(Status.INVALID_INPUT)))
 
 
@@ -130,7 +132,7 @@ def _loss_and_gradient_by_autodiff(
     # probability is near 1 gets back the digits that it lost to cancellation.
     eta, predictor_vjp = jax.vjp(partial(predictor, block, response), theta)
     eta_gradient, losses = jax.grad(total_loss, has_aux=True)(eta)
-    [gradient] = predictor_vjp(with_small_chances(response, eta, eta_gradient))
+    [gradient] = predictor_vjp(with_accurate_complement(response, eta, eta_gradient))
     return losses, gradient
 
 

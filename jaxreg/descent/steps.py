@@ -22,10 +22,11 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective import textbook
+from jaxreg.objective.arguments import as_scalar
 from jaxreg.objective.cost import evaluate, for_evaluation, nan_if_invalid
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty, PenaltyTerm
-from jaxreg.objective.problem import Problem, as_scalar, make_problem
+from jaxreg.objective.problem import Problem, make_problem
 from jaxreg.parameters import documented
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxreg.design.block import Block
 from jaxreg.design.device import DeviceRows, on_each_device
 from jaxreg.design.magnitudes import Magnitudes, sample_stride
-from jaxreg.design.moments import VARIANCE_ROUNDINGS, Moments, block_moments
+from jaxreg.design.moments import VARIANCE_ROUNDINGS, ColumnSums, block_moments
 from jaxreg.design.scaled_rows import ScaledRows, sum_blocks
 from jaxreg.design.standardization import Gram, Spread, Standardization
 from jaxreg.linalg.arrays import Array, epsilon
@@ -152,8 +152,10 @@ def _block_gram(block: Block) -> Gram:
 
 
 @kernel("with_gram", "with_magnitudes", "few")
-def device_moments(rows: DeviceRows, with_gram: bool, with_magnitudes: bool, few: bool) -> Moments:
-    """Return the `Moments` of the rows, in two passes, with the means as the pivot.
+def device_moments(
+    rows: DeviceRows, with_gram: bool, with_magnitudes: bool, few: bool
+) -> ColumnSums:
+    """Return the `ColumnSums` of the rows, in two passes, with the means as the pivot.
 
     Without `with_gram`, no product of two columns is formed. `few` is as in `summarize`.
     """

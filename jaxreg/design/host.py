@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.design.host_matrix import ExplicitMatrix, HostMatrix, Stored, pieces
-from jaxreg.design.moments import VARIANCE_ROUNDINGS, Moments, block_moments, sample_pivot
+from jaxreg.design.moments import VARIANCE_ROUNDINGS, ColumnSums, block_moments, sample_pivot
 from jaxreg.design.protocol import Sums, added
 from jaxreg.design.standardization import Standardization
 from jaxreg.design.views import DenseMatrix, MatrixView, SparseMatrix
@@ -83,9 +83,9 @@ class HostDesign:
         X = self.X.take(columns)
         return replace(self, X=X, views=[X] if isinstance(X, MatrixView) else [])
 
-    # Moments
+    # ColumnSums
 
-    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> Moments:
+    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> ColumnSums:
         """Return the moments of X and y as they were given, from one pass."""
         view = self.views[0]
         x_pivot = view.pivot(self.weights)
@@ -152,19 +152,19 @@ class HostDesign:
     # Passes over the rows
 
     def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
-        return added(function(block, *args) for block in self.blocks_at_hand(outputs))
+        return added(function(block, *args) for block in self.resident_blocks(outputs))
 
-    def blocks_at_hand(self, outputs: int, rough: bool = False) -> list[Block]:
+    def resident_blocks(self, outputs: int, rough: bool = False) -> list[Block]:
         if self.whole:
             return [self.block]
         if rough and self._float32_copy is not None:
-            return self._float32_copy.blocks_at_hand(outputs)
+            return self._float32_copy.resident_blocks(outputs)
 
         min_rows = max(_MIN_ROWS, _MIN_ROWS_PER_COLUMN * self.X.shape[1])
         min_rows = min(min_rows, _MIN_ROWS_IF_WIDE)
         return [self._block(rows) for rows in self._slices(outputs, min_rows)]
 
-    def held_for_grams(self, columns: int) -> int:
+    def gram_temporaries(self, columns: int) -> int:
         """Return 0, because the host's matrices bound the memory of a Gram matrix themselves."""
         return 0
 
@@ -208,11 +208,11 @@ class HostDesign:
         return Block(X=self.X.rows(rows), y=self.y[rows], weights=self.weights[rows], offset=offset)
 
 
-def _with_exact_constants(moments: Moments, dtype: np.dtype) -> Moments:
+def _with_exact_constants(moments: ColumnSums, dtype: np.dtype) -> ColumnSums:
     """Return the moments of a sparse X about the means, with sums of 0 for its constant columns.
 
     A sparse column's pivot is usually 0. If it is constant on the rows that have weight, its
-    variance then comes out as a rounding error, where `Moments` promises exactly 0.
+    variance then comes out as a rounding error, where `ColumnSums` promises exactly 0.
     """
     rounding = VARIANCE_ROUNDINGS * np.finfo(dtype).eps * moments.second / moments.weight
     constant = moments.variance <= rounding

@@ -10,8 +10,6 @@ Sums are taken about a "pivot", a point near the mean. For a column a, with row 
     second = sum_i w_i (a_i - pivot)^2
 
 About 0, a column with a large mean, such as Unix times, would lose its variance to cancellation.
-
-The class here is internal. The public `jaxreg.Moments` is another one, in `running/moments.py`.
 """
 
 from collections.abc import Sequence
@@ -33,7 +31,7 @@ PIVOT_SAMPLE_ROWS = 128
 VARIANCE_ROUNDINGS = 64
 
 
-class Moments(NamedTuple):
+class ColumnSums(NamedTuple):
     """Weighted sums about a pivot, for the n columns of X followed by the columns of y.
 
     A constant column's pivot is its value, so its sums are exactly 0.
@@ -68,11 +66,11 @@ class Moments(NamedTuple):
         variance = self.variance[:n]
         return abs(variance - mean * (1 - mean)) <= eps**0.5 * variance
 
-    def about(self, pivot: Array) -> "Moments":
+    def about(self, pivot: Array) -> "ColumnSums":
         """Return the sums of the same rows about another pivot."""
         return _total_about([self], pivot)
 
-    def take(self, columns: np.ndarray, n: int) -> "Moments":
+    def take(self, columns: np.ndarray, n: int) -> "ColumnSums":
         """Return the sums for some of X's n columns, and for y. X'X and X'y are left out."""
         y_columns = np.arange(n, len(self.pivot))
         kept = np.append(columns, y_columns)
@@ -85,12 +83,12 @@ class Moments(NamedTuple):
             magnitudes=None if self.magnitudes is None else self.magnitudes.take(columns),
         )
 
-    def plus(self, other: "Moments") -> "Moments":
+    def plus(self, other: "ColumnSums") -> "ColumnSums":
         """Return the total with the sums of other rows. If their pivot differs, use `merge`."""
         magnitudes = self.magnitudes
         if magnitudes is not None and other.magnitudes is not None:
             magnitudes = magnitudes.filled_from(other.magnitudes)
-        return Moments(
+        return ColumnSums(
             pivot=self.pivot,
             weight=self.weight + other.weight,
             n_rows=self.n_rows + other.n_rows,
@@ -107,7 +105,7 @@ def _sum_if_both(a: Array | None, b: Array | None) -> Array | None:
     return None if a is None or b is None else a + b
 
 
-def merge(parts: Sequence[Moments]) -> Moments:
+def merge(parts: Sequence[ColumnSums]) -> ColumnSums:
     """Return the moments of the union of some disjoint sets of rows, whatever their pivots."""
     # A part with no weight adds nothing, and its pivot may lie anywhere.
     parts = [part for part in parts if part.weight > 0] or parts[:1]
@@ -121,7 +119,7 @@ def merge(parts: Sequence[Moments]) -> Moments:
     return _total_about(parts, base + sum_about_base / total_weight)
 
 
-def _total_about(parts: Sequence[Moments], pivot: Array) -> Moments:
+def _total_about(parts: Sequence[ColumnSums], pivot: Array) -> ColumnSums:
     """Move each part's sums to this pivot, by the parallel axis theorem, and return their total.
 
     With shift = old pivot - new pivot, and for any two columns j and k:
@@ -135,7 +133,7 @@ def _total_about(parts: Sequence[Moments], pivot: Array) -> Moments:
     weights = xp.stack([part.weight for part in parts])
     new_firsts = old_firsts + weights[:, None] * shifts
 
-    total = reduce(Moments.plus, parts)
+    total = reduce(ColumnSums.plus, parts)
     second = total.second + (shifts * (old_firsts + new_firsts)).sum(0)
     total = total._replace(pivot=pivot, first=new_firsts.sum(0), second=second)
     if total.xx is None or total.xy is None:
@@ -166,7 +164,7 @@ def sample_pivot(a: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return heaviest_row + matmul(sample_weights, a[sampled] - heaviest_row) / total_weight
 
 
-def block_moments(block: Block, pivot: Array, with_gram: bool) -> Moments:
+def block_moments(block: Block, pivot: Array, with_gram: bool) -> ColumnSums:
     """Return the moments of one block, in the dtype of the pivot.
 
     The block's matrix must already be Z = [1, X - its part of the pivot]. Its y is centred here.
@@ -194,7 +192,7 @@ def block_moments(block: Block, pivot: Array, with_gram: bool) -> Moments:
     z_second = z_second.astype(pivot.dtype)
 
     offset = block.offset
-    return Moments(
+    return ColumnSums(
         pivot=pivot,
         weight=z_first[0],
         n_rows=(weight_column > 0).sum(dtype=z_first.dtype),

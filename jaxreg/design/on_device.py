@@ -15,7 +15,7 @@ import numpy as np
 from jaxreg.design.block import Block
 from jaxreg.design.device import DeviceRows
 from jaxreg.design.device_moments import device_moments
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.design.protocol import Sums, added
 from jaxreg.design.scaled_rows import ScaledRows
 from jaxreg.design.standardization import Standardization
@@ -54,7 +54,9 @@ class DeviceDesign:
     def of(cls, rows: DeviceRows) -> Self:
         return cls(ScaledRows(rows, scaling=None))
 
-    def moments(self, with_gram: bool, with_magnitudes: bool = False, few: bool = False) -> Moments:
+    def moments(
+        self, with_gram: bool, with_magnitudes: bool = False, few: bool = False
+    ) -> ColumnSums:
         """Return the moments in float64. If `few` rows have weight, only those are read."""
         moments = fetched(device_moments(self.source.rows, with_gram, with_magnitudes, few))
         # Indexing with () turns an array of no dimensions into a NumPy scalar.
@@ -84,10 +86,10 @@ class DeviceDesign:
         # With a single part, `added` just converts it to float64.
         return added([fetched(sums)])
 
-    def blocks_at_hand(self, outputs: int, rough: bool = False) -> None:
+    def resident_blocks(self, outputs: int, rough: bool = False) -> None:
         return None
 
-    def held_for_grams(self, columns: int) -> int:
+    def gram_temporaries(self, columns: int) -> int:
         return columns
 
     def bucket(self, count: int) -> int:

@@ -1,7 +1,7 @@
 """What solvers may ask of the data, wherever the rows are.
 
 `Rows` is all that Newton's method needs (`newton/losses.py`). A `Design` adds what the `fit` calls
-need before that, to choose their coordinates. `workflows/data/placement.py` picks one of three:
+need before that, to choose their coordinates. `data/placement.py` picks one of three:
 `HostDesign`, `DeviceDesign` or `StreamDesign`. Compiled solvers use `ScaledRows`, which is only a
 `Rows`.
 """
@@ -13,7 +13,7 @@ from typing import Protocol, Self, TypeAlias
 import numpy as np
 
 from jaxreg.design.block import Block
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
 
@@ -31,7 +31,7 @@ class Rows(Protocol):
         of a block.
         """
 
-    def blocks_at_hand(self, outputs: int, rough: bool = False) -> list[Block] | None:
+    def resident_blocks(self, outputs: int, rough: bool = False) -> list[Block] | None:
         """Return all the blocks at once, or None if they can only be read through `sum`.
 
         A solver that gets them may keep `outputs` numbers for each row between passes. With
@@ -41,7 +41,7 @@ class Rows(Protocol):
     def take(self, columns: np.ndarray) -> Self:
         """Return the same rows, with only the intercept's column and these columns of X."""
 
-    def held_for_grams(self, columns: int) -> int:
+    def gram_temporaries(self, columns: int) -> int:
         """Return what to add to `outputs` for Gram matrices that have so many columns in all."""
 
     def bucket(self, count: int) -> int:
@@ -55,7 +55,7 @@ class Rows(Protocol):
 class Design(Rows, Protocol):
     """The rows of a `fit` call, as a solver on the host sees them. Sums are NumPy arrays."""
 
-    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> Moments:
+    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> ColumnSums:
         """Return the moments of X and y as the user gave them. Call this before standardizing.
 
         `with_gram` adds X'X and X'y, and `with_magnitudes` adds each column's `Magnitudes`.

@@ -137,12 +137,12 @@ class ScaledRows(NamedTuple):
     def sum(self, function: Callable[..., T], *args: object, outputs: int) -> T:
         return sum_blocks(function, self, *args, outputs=outputs)
 
-    def blocks_at_hand(self, outputs: int, rough: bool = False) -> list[Block] | None:
+    def resident_blocks(self, outputs: int, rough: bool = False) -> list[Block] | None:
         z_is_on_one_device = self.scaling is None and self.rows.layout.mesh is None
         outputs_fit = self.shape[0] <= room_for(outputs, self.rows.y.dtype)
         return [self.as_block()] if z_is_on_one_device and outputs_fit else None
 
-    def held_for_grams(self, columns: int) -> int:
+    def gram_temporaries(self, columns: int) -> int:
         return columns
 
     def bucket(self, count: int) -> int:

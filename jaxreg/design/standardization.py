@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.magnitudes import Magnitudes
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.linalg.arrays import Array, namespace, ratio
 from jaxreg.linalg.products import matmul
 
@@ -74,7 +74,7 @@ class Standardization(NamedTuple):
     bulk: Array | None = None  # (n + 1,), see `Magnitudes.bulk_shares`. None means all 1.
 
     @classmethod
-    def of(cls, moments: Moments, n: int, intercept: bool, centre_y: bool) -> "Standardization":
+    def of(cls, moments: ColumnSums, n: int, intercept: bool, centre_y: bool) -> "Standardization":
         """Return `from_spreads`, for the moments of y and of an X with n columns."""
         mean = moments.mean
         variance = moments.variance
@@ -129,7 +129,7 @@ class Standardization(NamedTuple):
         shares_with_intercept = xp.pad(shares, (1, 0), constant_values=1)
         return self._replace(centre=centre, bulk=shares_with_intercept)
 
-    def revived(self) -> "Standardization":
+    def with_constant_columns(self) -> "Standardization":
         """Return the map with a scale of 1, and not 0, for the constant columns.
 
         A derivative with respect to X needs that, since changing a cell makes such a column vary.
@@ -144,7 +144,7 @@ class Standardization(NamedTuple):
         """Return flags of shape (n + 1,) for the coefficients that are fitted."""
         return self.inv_scale > 0
 
-    def gram(self, moments: Moments) -> Gram:
+    def gram(self, moments: ColumnSums) -> Gram:
         """Return the `Gram` in these coordinates, from moments that include X'X and X'y.
 
         The moments may be of other rows than those that chose the coordinates, such as a fold.

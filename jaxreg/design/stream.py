@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxreg.design.moments import Moments, merge
+from jaxreg.design.moments import ColumnSums, merge
 from jaxreg.design.protocol import Design, Sums, added
 from jaxreg.design.standardization import Standardization
 
@@ -21,10 +21,10 @@ class StreamDesign:
     parts: Callable[[], Iterable[Design]]  # starts a new pass over the parts
     padding: Callable[[int], int]  # the parts' `bucket`, which is needed without reading a part
 
-    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> Moments:
+    def moments(self, with_gram: bool, with_magnitudes: bool = False) -> ColumnSums:
         # Merging as the parts arrive avoids holding an X'X for each. The list is empty at first,
         # and then holds the total so far.
-        so_far: list[Moments] = []
+        so_far: list[ColumnSums] = []
         for part in self.parts():
             so_far = [merge([*so_far, part.moments(with_gram, with_magnitudes)])]
         return so_far[0]
@@ -47,10 +47,10 @@ class StreamDesign:
     def sum(self, function: Callable[..., Sums], *args: object, outputs: int) -> Sums:
         return added(part.sum(function, *args, outputs=outputs) for part in self.parts())
 
-    def blocks_at_hand(self, outputs: int, rough: bool = False) -> None:
+    def resident_blocks(self, outputs: int, rough: bool = False) -> None:
         return None
 
-    def held_for_grams(self, columns: int) -> int:
+    def gram_temporaries(self, columns: int) -> int:
         return columns
 
     def bucket(self, count: int) -> int:

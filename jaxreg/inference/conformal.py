@@ -8,8 +8,8 @@ independent unit, at the far end (Lee, Barber and Willett, 2023, "Distribution-f
 hierarchical data").
 
 A *tail* is the probability that y falls beyond one limit, so a 90% interval has tails of 0.05.
-`workflows/selection/residuals.py` finds the quantiles for all of `TAILS` when a model is fitted,
-and `workflows/results/intervals.py` applies them to new rows.
+`workflows/assessment/residuals.py` finds the quantiles for all of `TAILS` when a model is fitted,
+and `model/intervals.py` applies them to new rows.
 """
 
 from typing import NamedTuple, Self
@@ -113,7 +113,7 @@ def limits(residuals: np.ndarray, weights: np.ndarray, units: int) -> np.ndarray
     return np.array([lower, upper])
 
 
-def place_of(tail: float) -> int:
+def tail_index(tail: float) -> int:
     """Return the index of the largest of TAILS that does not exceed `tail`, or -1 if all do."""
     return int(TAILS.searchsorted(tail + _TAIL_SLACK, "right")) - 1
 

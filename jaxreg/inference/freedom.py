@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreg.inference.at_fit import CurvatureAtFit, active_entries
 from jaxreg.linalg.arrays import SQUARE_LIMIT, dot
-from jaxreg.linalg.pencil import SOUND, cholesky_whitening
+from jaxreg.linalg.pencil import MAX_SOLVE_ERROR, cholesky_whitening
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.row_span import RowSpan
@@ -52,7 +52,7 @@ def degrees_of_freedom(
         theta = np.asarray(reduction.narrowed(theta))
 
     # Targets that the penalty joins make up one problem, and share a row of `scaled_theta`.
-    n_problems = len(lams) // regression.joined
+    n_problems = len(lams) // regression.targets_per_problem
     scaled_theta = np.asarray(regression.scaling.to_scaled(theta)).reshape(n_problems, -1)
     depends_on_lam_alone = regression.family.quadratic and regression.penalty.traits.ridge
 
@@ -77,7 +77,7 @@ def degrees_of_freedom(
             return None
 
         if bands is None:
-            by_lam[lam] = shares.reshape(regression.joined, -1).sum(1, keepdims=True)
+            by_lam[lam] = shares.reshape(regression.targets_per_problem, -1).sum(1, keepdims=True)
         else:
             over_classes = shares.reshape(-1, problem.width).sum(0)
             slopes = _shares_of_columns(over_classes, reduction, problem, lam, curvature)
@@ -150,7 +150,7 @@ def _shares_of_columns(
     return np.asarray(slopes * shares[1:].sum() / (slopes.sum() or 1))
 
 
-def with_own_bands(
+def with_bands_per_target(
     regression: Regression, theta: np.ndarray, lams: np.ndarray, bands: Grouping
 ) -> np.ndarray | None:
     """Return `degrees_of_freedom` by band, where `lams` has the shape (targets, bands).
@@ -196,7 +196,7 @@ def _ridge_from_gram(
 
     # A constant column has a row of zeros in Z'WZ, and a 1 on the diagonal keeps that invertible.
     root, error_growth = cholesky_whitening(regression.gram.zz + np.diag(ridge + ~live))
-    if not error_growth * regression.eps < SOUND:
+    if not error_growth * regression.eps < MAX_SOLVE_ERROR:
         return None
 
     inverse_diagonal = dot(root, root)[:, 0]

@@ -5,7 +5,7 @@ held-out X and y:
 
     squared error = (mean(fit) - mean(y))^2 + var(y) + var(fit) - 2 cov(fit, y)
 
-So `workflows/selection/folds.py` can score every lam without reading the rows again. But the terms
+So `workflows/holdout/folds.py` can score every lam without reading the rows again. But the terms
 cancel when the fit is close. Each result therefore carries an estimate of its own rounding error,
 and the caller goes back to the rows if that is too large.
 """
@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.design.standardization import Standardization
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.pencil import SOUND, Pencil, cholesky_whitening, typical_lam
+from jaxreg.linalg.pencil import MAX_SOLVE_ERROR, Pencil, cholesky_whitening, typical_lam
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.ridge import gram_error
 from jaxreg.objective.metrics import Agreement
@@ -57,7 +57,7 @@ class Estimate(NamedTuple):
     ridge: RidgeFits | None = None  # the fits that were scored, if `of_ridge` made them
 
 
-def of_fits(theta: np.ndarray, held: Moments, eps: float) -> Estimate:
+def of_fits(theta: np.ndarray, held: ColumnSums, eps: float) -> Estimate:
     """Score given fits, of shape (lams, targets, n + 1) in the units of X, on the rows `held`."""
     slopes = theta[..., 1:]
     n = slopes.shape[-1]
@@ -82,7 +82,7 @@ def of_fits(theta: np.ndarray, held: Moments, eps: float) -> Estimate:
     )
 
 
-def of_ridge(trained: Regression, held: Moments, lams: np.ndarray) -> Estimate | None:
+def of_ridge(trained: Regression, held: ColumnSums, lams: np.ndarray) -> Estimate | None:
     """Fit a ridge to `trained` at every lam, and score the fits on the rows `held`.
 
     The coefficients of each lam and target are never formed, so the matrix products are done once
@@ -144,7 +144,7 @@ def _factor_ridge(trained: Regression, lams: np.ndarray) -> Pencil | None:
     # A constant column has a row of zeros in Z'WZ, and a 1 on the diagonal keeps that invertible.
     system = trained.gram.zz + np.diag(lam * ridge + ~trained.scaling.live)
     whitening, error_growth = cholesky_whitening(system)
-    if not error_growth * trained.eps < SOUND:
+    if not error_growth * trained.eps < MAX_SOLVE_ERROR:
         return None
     return Pencil.of(whitening, ridge, lam, rotate=np.ptp(lams) > 0)
 
@@ -186,7 +186,7 @@ def _mean_square(
     return mean_square, size_of_terms
 
 
-def _agreement(held: Moments, bias: Array, variance: Array, covariance: Array) -> Agreement:
+def _agreement(held: ColumnSums, bias: Array, variance: Array, covariance: Array) -> Agreement:
     """Complete the predictions' moments. `bias` is their mean less that of y."""
     targets = slice(-bias.shape[-1], None)
     y_mean = held.mean[targets]

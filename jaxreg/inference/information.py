@@ -186,7 +186,7 @@ class LossInBasis:
             return information
 
         assert isinstance(self.family, NegativeBinomial)
-        _, second_derivative, mixed_derivative = self.family.in_size(eta, y)
+        _, second_derivative, mixed_derivative = self.family.derivatives_in_size(eta, y)
         border = matmul(flat_changes, weights * mixed_derivative)
         corner = (weights * second_derivative).sum()
         return np.block([[information, border], [border.T, corner]])
@@ -200,7 +200,7 @@ class LossInBasis:
             return scores
 
         assert isinstance(self.family, NegativeBinomial)
-        dispersion_scores, _, _ = self.family.in_size(rows.eta, rows.y)
+        dispersion_scores, _, _ = self.family.derivatives_in_size(rows.eta, rows.y)
         return np.c_[scores, dispersion_scores]
 
     def information_roots(self, rows: RowsInBasis) -> np.ndarray:

@@ -10,15 +10,13 @@ Two conventions hold throughout.
 Start with `arrays`, `products` and `loops`, which nearly every other file in jaxreg uses.
 
 Writing one formula for both NumPy and JAX:
-    arrays           the `Array` type, `namespace`, and reductions over rows
-    segments         sums within groups, and scattering
+    arrays           the `Array` type, `namespace`, reductions over rows, and sums within groups
     products         matrix products at full precision
     loops            `while` and `if`, run by Python or compiled
     dense            Cholesky, LU, QR and symmetric eigendecompositions
 
 Solving linear systems:
     cholesky         a batch of systems, each restricted to its own free entries
-    shared_cholesky  the same, for systems that have most of their free entries in common
     cg               preconditioned conjugate gradients
     pencil           one factorization of H + lam D that serves every lam
     null_space       the same for an H that is singular, or nearly so
@@ -26,7 +24,7 @@ Solving linear systems:
 
 Arithmetic that needs care:
     compensated      sums that keep their rounding error
-    running          cumulative sums of exponentials, without overflow
+    exponential_sums cumulative sums of exponentials, without overflow
     logarithm        a fast log(1 + u)
 
 Working with JAX's compiler and transformations:

@@ -4,8 +4,8 @@
 grow with the rows of X, that soon fills the device. These functions run a batch in chunks instead.
 
 * `map_in_chunks` is for a batch that jaxreg makes itself, such as the folds of a cross-validation.
-* `in_turns` and `closure_in_turns` are for a batch that a user may make, by applying `vmap` to one
-  of jaxreg's functions. Outside a `vmap` they are plain calls.
+* `chunked_under_vmap` and `closure_chunked_under_vmap` are for a batch that a user may make, by
+  applying `vmap` to one of jaxreg's functions. Outside a `vmap` they are plain calls.
 
 Callers usually choose the size of a chunk, its `width`, with `programs.room_for`.
 """
@@ -69,11 +69,11 @@ def _map_equal_chunks(function: Callable[[A], T], batch: A, count: int, width: i
     return jax.tree.map(join_chunks, results)
 
 
-def in_turns(function: Callable[[A], T], argument: A, width: Callable[[A], int]) -> T:
+def chunked_under_vmap(function: Callable[[A], T], argument: A, width: Callable[[A], int]) -> T:
     """Return `function(argument)`, in such a way that a caller's `vmap` runs it in chunks.
 
     Args:
-        function: It must close over no array. Otherwise use `closure_in_turns`.
+        function: It must close over no array. Otherwise use `closure_chunked_under_vmap`.
         argument: A pytree. The leaves that are not mapped, such as X, are shared by all chunks.
         width: Returns how many elements may run at once. It is given a pytree like `argument`,
             whose leaves are bools that say whether the `vmap` maps that leaf.
@@ -94,7 +94,7 @@ def in_turns(function: Callable[[A], T], argument: A, width: Callable[[A], int])
             # Each element of a further `vmap`, outside this one, holds a whole chunk.
             return max(width(outer_is_mapped) // chunk_size, 1)
 
-        result = in_turns(whole_batch, argument, outer_width)
+        result = chunked_under_vmap(whole_batch, argument, outer_width)
         return result, jax.tree.map(lambda _: True, result)
 
     # JAX cannot run a `custom_vmap` in reverse mode, so derivatives use the plain function.
@@ -121,10 +121,11 @@ def _map_some_leaves(function: Callable[[A], T], argument: A, is_mapped: A, widt
     return map_in_chunks(apply_to, batch, width)
 
 
-def closure_in_turns(compute: Callable[[], T], width: int | None) -> T:
+def closure_chunked_under_vmap(compute: Callable[[], T], width: int | None) -> T:
     """Return `compute()`, in such a way that a caller's `vmap` runs `width` elements at a time.
 
-    This is `in_turns` for a function that closes over its arrays. A width of None sets no limit.
+    This is `chunked_under_vmap` for a function that closes over its arrays. A width of None sets no
+    limit.
     """
     if width is None:
         return compute()
@@ -136,5 +137,5 @@ def closure_in_turns(compute: Callable[[], T], width: int | None) -> T:
     def compute_from(arrays: list[Array]) -> list[Array]:
         return jaxpr_as_fun(ClosedJaxpr(jaxpr, arrays))()
 
-    result_leaves = in_turns(compute_from, list(traced.consts), lambda _: width)
+    result_leaves = chunked_under_vmap(compute_from, list(traced.consts), lambda _: width)
     return jax.tree.unflatten(jax.tree.structure(result_shapes), result_leaves)

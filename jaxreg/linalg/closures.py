@@ -5,8 +5,8 @@ cases.
 
 * The function closes over nothing that is traced. `ClosedFunction` passes it as a static argument.
 * It closes over a traced value, as when a user differentiates a fit with respect to a parameter of
-  their loss. `opened` then converts it to an `OpenFunction`, a pytree that has those values as
-  leaves. This is known as closure conversion.
+  their loss. `closure_converted` then converts it to an `OpenFunction`, a pytree that has those
+  values as leaves. This is known as closure conversion.
 
 The custom families and penalties in `objective/` are the callers. `meshes.py` explains the kinds of
 mesh axis that appear here.
@@ -69,7 +69,9 @@ class OpenFunction(UserCode):
         return evaluate(self.values, args)
 
 
-def opened(function: Callable[..., Array], *shapes: jax.ShapeDtypeStruct) -> OpenFunction | None:
+def closure_converted(
+    function: Callable[..., Array], *shapes: jax.ShapeDtypeStruct
+) -> OpenFunction | None:
     """Return the function as an `OpenFunction`, or None if it closes over nothing traced.
 
     `shapes` gives the shape and dtype of each of the function's arguments.

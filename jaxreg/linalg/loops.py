@@ -5,7 +5,7 @@ Newton's method is written once, for both kinds of array, and these stand in for
 
     repeat         loops while any flag is set
     choose         picks between two values that are already computed, flag by flag
-    chosen_lazily  does the same, but on NumPy arrays skips computing a value that no flag needs
+    choose_lazily  does the same, but on NumPy arrays skips computing a value that no flag needs
     when           computes a value only if a flag is set, in compiled code too
     scan           loops over the rows of an input, for JAX alone
 
@@ -59,7 +59,7 @@ def choose(condition: Array, new: T, old: T) -> T:
     return jax.tree.map(choose_leaf, new, old)
 
 
-def chosen_lazily(condition: Array, compute: Callable[[], T], old: T) -> T:
+def choose_lazily(condition: Array, compute: Callable[[], T], old: T) -> T:
     """Return `choose(condition, compute(), old)`. On NumPy arrays, compute only if necessary.
 
     Compiled code always computes. Use this for work that is too cheap to compile a branch for.

@@ -26,7 +26,7 @@ from typing import NamedTuple
 
 from jaxreg.linalg import dense
 from jaxreg.linalg.arrays import Array, absolute, namespace, ratio
-from jaxreg.linalg.loops import chosen_lazily, repeat
+from jaxreg.linalg.loops import choose_lazily, repeat
 from jaxreg.linalg.pencil import equilibrated
 from jaxreg.linalg.products import matmul
 
@@ -112,7 +112,7 @@ def _whiten_again(
     """Improve the basis B by one eigendecomposition of B' H B."""
     xp = namespace(unit_hessian)
     # The first basis only rescales the columns, so the first round need not read the rows.
-    matrix = chosen_lazily(last.rounds_done > 0, lambda: in_basis(last.basis), unit_hessian)
+    matrix = choose_lazily(last.rounds_done > 0, lambda: in_basis(last.basis), unit_hessian)
 
     # A third round works on the unresolved directions alone. Its very long vectors would swamp the
     # directions that are already white.

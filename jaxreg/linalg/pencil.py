@@ -22,7 +22,7 @@ from jaxreg.linalg.products import matmul
 
 # A Cholesky factor is accurate enough if a solve with it has at most this relative error. Each
 # round of iterative refinement then gains about three digits.
-SOUND = 1e-3
+MAX_SOLVE_ERROR = 1e-3
 
 
 class Pencil(NamedTuple):
@@ -98,7 +98,7 @@ def cholesky_whitening(system: Array) -> tuple[Array, Array]:
     """Return B with B' system B = I, and the factor by which a solve magnifies rounding errors.
 
     That factor is the largest variance inflation factor, system_jj * inverse_jj, and it is NaN if
-    the factorization failed. Compare eps times the factor with `SOUND`.
+    the factorization failed. Compare eps times the factor with `MAX_SOLVE_ERROR`.
     """
     basis = dense.inverse_root(system)
     inverse_diagonal = (basis**2).sum(1)

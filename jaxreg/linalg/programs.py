@@ -75,7 +75,7 @@ def on_the_host() -> AbstractContextManager[object]:
         return nullcontext()
 
 
-def beside(array: object) -> AbstractContextManager[object]:
+def on_device_of(array: object) -> AbstractContextManager[object]:
     """Return a context in which the device that holds `array`, if any, is the default device."""
     if not isinstance(array, jax.Array):
         return nullcontext()

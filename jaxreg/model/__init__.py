@@ -7,7 +7,7 @@ A model has three parts:
 
 - `theta`, the intercept and then a coefficient for each of the n features. Its shape is (n + 1,),
   or (n + 1, outputs), where the outputs are the targets, or the classes of a multinomial model.
-- A `Context` (`context.py`, with `notes.py`): the family, the columns, and all else that the fits
+- A `Context` (`context.py`): the family, the columns, and all else that the fits
   to one data set share.
 - An `Assessment` (`assessment.py`): the deviance, the covariance and what intervals need.
 

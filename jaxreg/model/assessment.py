@@ -84,7 +84,7 @@ def check_level(level: float) -> None:
         raise ValueError(f"level must be between 0 and 1, such as 0.95; got {level}.")
 
 
-def tail(level: float) -> float:
+def tail_probability(level: float) -> float:
     """Return the probability on each side of an interval, such as 0.025 for a level of 0.95."""
     check_level(level)
     return (1 - level) / 2
@@ -95,10 +95,10 @@ def critical_value(dof: np.ndarray | float, level: float) -> np.ndarray:
 
     Infinite degrees of freedom give the normal distribution's, which is 1.96 at a level of 0.95.
     """
-    return -stdtrit(dof, tail(level))
+    return -stdtrit(dof, tail_probability(level))
 
 
-def named_rows(context: Context, theta: np.ndarray) -> Table:
+def theta_table(context: Context, theta: np.ndarray) -> Table:
     """Return theta as a table with the columns name, coef and, if needed, class or target.
 
     The rows run through each target or class in turn, with its intercept first.
@@ -135,7 +135,7 @@ def wald_tests(
 
 
 def wald_columns(coef: np.ndarray, assessment: Assessment, level: float) -> Table:
-    """Return `wald_tests` for each entry of a flat theta, in the order of `named_rows`.
+    """Return `wald_tests` for each entry of a flat theta, in the order of `theta_table`.
 
     Unlike `Coefficients.table`, this does not compare the levels of a category with a base level.
     """

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 # More bins show more of the curve, and fewer make each point less noisy. Deciles are customary,
 # and the least size of a bin is a tuning choice.
-_MOST_BINS = 10
+_MAX_BINS = 10
 _LEAST_ROWS_PER_BIN = 25
 # Single rows are thinned to at most this many, so that the plot stays legible and quick to draw.
-_MOST_SCATTERED_ROWS = 3000
+_MAX_SCATTERED_ROWS = 3000
 
 
 def draw(model: Fitted, outcomes: Outcomes, ax: "Axes") -> None:
@@ -38,7 +38,7 @@ def draw(model: Fitted, outcomes: Outcomes, ax: "Axes") -> None:
 
     mean = np.asarray(context.inverse_link(outcomes.eta))
     exposure = np.ones(len(mean)) if outcomes.exposure is None else outcomes.exposure
-    labels = context.outputs(model.theta)[: plots.MOST_LINES]
+    labels = context.outputs(model.theta)[: plots.MAX_LINES]
     curves = {}
     for label, predicted, observed in zip(labels, mean.T, outcomes.y.T, strict=False):
         rate = predicted / exposure
@@ -47,7 +47,7 @@ def draw(model: Fitted, outcomes: Outcomes, ax: "Axes") -> None:
     # If y is the prediction plus noise, as in least squares, single rows are worth showing too.
     scattered = None
     if context.family.shift_invariant and len(curves) == 1:
-        step = math.ceil(len(mean) / _MOST_SCATTERED_ROWS)
+        step = math.ceil(len(mean) / _MAX_SCATTERED_ROWS)
         scattered = (mean[::step], outcomes.y[::step])
     plots.calibration(curves, _axis_quantity(model, outcomes), scattered, ax)
 
@@ -92,7 +92,7 @@ def _binned(
 
     The bins hold about equal exposure, and rows with the same `sort_key` stay together.
     """
-    bin_count = np.clip(len(weights) // _LEAST_ROWS_PER_BIN, 1, _MOST_BINS)
+    bin_count = np.clip(len(weights) // _LEAST_ROWS_PER_BIN, 1, _MAX_BINS)
     shares = np.arange(1, bin_count) / bin_count
     edges = np.quantile(sort_key, shares, weights=weights * exposure, method="inverted_cdf")
     # Ties can leave a bin empty, so the bins in use are numbered afresh.

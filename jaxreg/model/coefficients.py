@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import diags_array
 
-from jaxreg.model.assessment import Assessment, Table, check_level, named_rows, wald_tests
+from jaxreg.model.assessment import Assessment, Table, check_level, theta_table, wald_tests
 from jaxreg.model.base_levels import Coding, against_base_levels
 from jaxreg.model.context import Context
 from jaxreg.model.estimate import Estimate
@@ -64,7 +64,7 @@ class Coefficients:
     def table(self, level: float) -> Table:
         """Return `Model.table`: the contrasts and their tests, or with no covariance, theta."""
         check_level(level)
-        table = named_rows(self.context, self.theta)
+        table = theta_table(self.context, self.theta)
         if self.estimate is None:
             return table
 

@@ -4,7 +4,8 @@ All the fits of a path share one context, which `workflows/reporting.py` makes. 
 it to encode new rows, and `storage.py` saves it. Pickles hold the names of its fields.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import jax
 import numpy as np
@@ -13,9 +14,30 @@ from jaxreg.data.roles import Roles
 from jaxreg.linalg.arrays import Array
 from jaxreg.model import older_formats
 from jaxreg.model.archive import Header
-from jaxreg.model.notes import Notes
 from jaxreg.objective.families import BaseFamily
+from jaxreg.tables.files.cells import Spelling
 from jaxreg.tables.schema import Schema, feature_names
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notes:
+    """How a model was fitted, and what was decided for the user along the way."""
+
+    plan: str | None = None  # Where and by what method the fit ran, in words.
+    chosen_penalty: str | None = None  # The penalty that cross-validation picked from a list.
+    band_names: list[str] | None = None  # Under `Banded`, the groups that have a lam each.
+    weights_are_ambiguous: bool = False  # They are integers, and `weight_kind` was not given.
+    delta_was_estimated: bool = False  # The Huber loss's delta came from the data.
+    assumed: list[str] = field(default_factory=list)  # The command line's guesses, as sentences.
+    spelling: Spelling | None = None  # How the command line's input file wrote its values.
+
+    @classmethod
+    def from_record(cls, record: Header) -> Self:
+        """Return the notes that a model file holds as JSON."""
+        fields = dict(record)
+        if fields.get("spelling") is not None:
+            fields["spelling"] = Spelling(**fields["spelling"])
+        return cls(**fields)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -37,7 +37,7 @@ _GRID_POINTS = 101
 _ARRAY_RANGE_IN_SDS = 2
 # Two variances count as equal within this relative difference, which covers float32's rounding.
 _VARIANCE_TOLERANCE = 1e-5
-_MOST_ROWS_PRINTED = 30  # About one screen.
+_MAX_ROWS_PRINTED = 30  # About one screen.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -116,8 +116,8 @@ class Effect:
         """Return a short table: evenly spaced rows, or the first rows if the column is discrete."""
         table = self.table()
         row_count = len(table["value"])
-        step = 1 if self._discrete else math.ceil(row_count / _MOST_ROWS_PRINTED)
-        shown = range(0, row_count, step)[:_MOST_ROWS_PRINTED]
+        step = 1 if self._discrete else math.ceil(row_count / _MAX_ROWS_PRINTED)
+        shown = range(0, row_count, step)[:_MAX_ROWS_PRINTED]
 
         heads = [printable(self.name), *list(table)[1:]]
         body = [[_formatted(column[row]) for column in table.values()] for row in shown]
@@ -127,7 +127,7 @@ class Effect:
         return lines
 
 
-def columns_of(context: Context) -> Schema:
+def schema_with_ranges(context: Context) -> Schema:
     """Return the model's columns, with their ranges and typical values."""
     schema = context.schema
     if schema is None and context.mean is not None:
@@ -153,7 +153,7 @@ def _array_column(name: str, mean: float, sd: float) -> Column:
     return Column(name, "number", missing=0, span=span, typical=mean)
 
 
-def by_size(model: Fitted, schema: Schema) -> list[str]:
+def columns_by_effect_size(model: Fitted, schema: Schema) -> list[str]:
     """Return the names of the columns that have an effect, from the largest effect down.
 
     A column's size is the sum of its features' (coef x sd)^2, so a rare level counts for little.
@@ -170,7 +170,7 @@ def by_size(model: Fitted, schema: Schema) -> list[str]:
 
 
 def effect(model: Fitted, schema: Schema, name: str, level: float) -> Effect:
-    """Return the effect of the named column. `schema` is what `columns_of` gives for the model."""
+    """Return the effect of the named column. `schema` is the model's `schema_with_ranges`."""
     check_level(level)
     context = model._context
     column = _column_named(schema, name)

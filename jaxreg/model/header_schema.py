@@ -21,7 +21,7 @@ from typing import (
 )
 
 from jaxreg.data.roles import Roles
-from jaxreg.model.notes import Notes
+from jaxreg.model.context import Notes
 from jaxreg.tables.schema import Column
 
 # A table may have thousands of columns, and annotations are slow to read.

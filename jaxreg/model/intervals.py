@@ -24,7 +24,7 @@ from jaxreg.data import inputs
 from jaxreg.data.inputs import Features, PerRow
 from jaxreg.inference import conformal
 from jaxreg.model import mean_limits, new_rows
-from jaxreg.model.assessment import tail
+from jaxreg.model.assessment import tail_probability
 from jaxreg.model.fitted import Fitted
 from jaxreg.model.new_rows import NewRows
 from jaxreg.objective.metrics import predicts_a_quantity
@@ -201,7 +201,7 @@ def _supported_tail_index(quantiles: np.ndarray, level: float) -> int:
 
     A quantile is infinite if there were too few held-out rows for so small a tail.
     """
-    index = conformal.place_of(tail(level))
+    index = conformal.tail_index(tail_probability(level))
     is_supported = np.isfinite(quantiles).all(axis=(0, 1))
     if index >= 0 and is_supported[index]:
         return index
@@ -227,7 +227,7 @@ def _imputed_cells(model: Fitted, X: Features) -> dict[str, np.ndarray]:
     schema = model._context.schema
     if schema is None or not is_frame(X):
         return {}
-    masks = schema.guessed_cells(X, model._context.rows)
+    masks = schema.imputed_cells(X, model._context.rows)
     return {name: is_imputed for name, is_imputed in masks.items() if is_imputed.any()}
 
 

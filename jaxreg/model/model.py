@@ -29,7 +29,7 @@ from jaxreg.objective.status import Status
 from jaxreg.parameters import documented
 from jaxreg.plots import fits as plots
 from jaxreg.scoring.metrics import MetricRule
-from jaxreg.tables.frames import spelled
+from jaxreg.tables.frames import name_as_text
 from jaxreg.tables.text import printable
 
 if TYPE_CHECKING:
@@ -250,9 +250,9 @@ class Model:
         Print the result, or call its `table` or `plot`. It has confidence limits if the fit was
         given `covariance=`, and ratios if the link is a log or a logit.
         """
-        schema = effects.columns_of(self._context)
+        schema = effects.schema_with_ranges(self._context)
         is_column_number = self._context.schema is None and isinstance(name, Integral)
-        column_name = f"x{name}" if is_column_number else spelled(name)
+        column_name = f"x{name}" if is_column_number else name_as_text(name)
         return effects.effect(self, schema, column_name, level)
 
     @documented(times="The times at which to evaluate each curve, in the units of the fit.")
@@ -426,7 +426,7 @@ class CrossValidation:
         degrees of freedom instead.
         """
         if self._bands is not None:
-            shown = self._bands.most_important(plots.MOST_GROUPS)
+            shown = self._bands.most_important(plots.MAX_GROUPS)
             return plots.group_lams(*self._bands, shown, ax)
         label = f"held-out {self.metric}"
         return plots.error_curve(

@@ -30,12 +30,12 @@ from jaxreg.data.roles import Role
 from jaxreg.design.host_matrix import Stored, densified
 from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import Array, fetched
-from jaxreg.linalg.programs import beside, has_fast_float64, on_cpu
+from jaxreg.linalg.programs import has_fast_float64, on_cpu, on_device_of
 from jaxreg.model.context import Context
 from jaxreg.notices import warn
 from jaxreg.objective.alignment import check_aligned
+from jaxreg.objective.arguments import as_array, as_offset, leading_axes
 from jaxreg.objective.cost import linear_predictor
-from jaxreg.objective.problem import as_array, as_offset, leading_axes
 from jaxreg.tables.frames import column_values, is_frame, without_columns
 from jaxreg.tables.schema import Correction, Schema, positional
 
@@ -84,7 +84,7 @@ def _in_float64_beside(X: object) -> Iterator[None]:
         # Setting JAX's flags takes time, and NumPy does not need them.
         yield
         return
-    with jax.enable_x64(True), jax.core.eval_context(), beside(X):
+    with jax.enable_x64(True), jax.core.eval_context(), on_device_of(X):
         yield
 
 
@@ -163,7 +163,7 @@ def stratum_numbers(
     if np.isscalar(given):
         given = np.full(row_count, given, object)
     labels = strata.labels_of(given, row_count, positions)
-    return strata.numbered(labels, names, positions)
+    return strata.stratum_numbers(labels, names, positions)
 
 
 # Step 2: the matrix of features.
@@ -189,14 +189,14 @@ def _encode_resolved(
     total_offset: Array | None = None
     if offset is not None:
         offsets = inputs.numbers("offset", offset)
-        inputs.complain("offset", offsets, ~np.isfinite(offsets), "Offsets must be finite.")
+        inputs.refuse_marked("offset", offsets, ~np.isfinite(offsets), "Offsets must be finite.")
         total_offset = offsets
 
-    row_exposures = None if exposure is None else exposures.to_predict(exposure, axes)
+    row_exposures = None if exposure is None else exposures.checked_for_prediction(exposure, axes)
     if row_exposures is not None:
         # An exposure of 0 is allowed. It makes eta minus infinity, and so the mean 0.
         with np.errstate(divide="ignore"):
-            total_offset = exposures.added(row_exposures, total_offset)
+            total_offset = exposures.add_to_offset(row_exposures, total_offset)
 
     row_offsets = None
     if total_offset is not None:
@@ -274,7 +274,7 @@ def _traced_linear_predictors(
         row_shape = np.shape(X)[:-1]  # type: ignore[call-overload, arg-type]
         row_exposures = jnp.broadcast_to(as_array("exposure", exposure), row_shape)  # type: ignore[arg-type]
         offsets = None if offset is None else as_array("offset", offset)  # type: ignore[arg-type]
-        offset = exposures.added(row_exposures, offsets)
+        offset = exposures.add_to_offset(row_exposures, offsets)
 
     if context.schema is not None or is_frame(X):
         raise TypeError(

@@ -26,7 +26,7 @@ from jaxreg.wording import either
 
 _Columns: TypeAlias = dict[str, list[str]]  # The cells of each column, under its head.
 
-_MOST_OUTPUTS = 12  # More targets or classes than this would make a table too wide to read.
+_MAX_OUTPUTS = 12  # More targets or classes than this would make a table too wide to read.
 _LEVEL = 0.95
 _LIMIT_HEADS = {"lower": "2.5%", "upper": "97.5%"}  # The percentiles at that level.
 
@@ -69,17 +69,17 @@ def _theta_table(coefficients: Coefficients, top: int | None) -> Iterator[str]:
 
     rows = [["feature", *_output_heads(coefficients, if_single="coef"), "|coef| x sd"]]
     if context.family.has_intercept:
-        rows.append([INTERCEPT, *_number_cells(theta[0, :_MOST_OUTPUTS], _COEF_DIGITS), ""])
+        rows.append([INTERCEPT, *_number_cells(theta[0, :_MAX_OUTPUTS], _COEF_DIGITS), ""])
     for position in shown:
         effect = abs(theta[position]).max() * context.sd[position - 1]
-        cells = _number_cells(theta[position, :_MOST_OUTPUTS], _COEF_DIGITS)
+        cells = _number_cells(theta[position, :_MAX_OUTPUTS], _COEF_DIGITS)
         rows.append([printable(names[position - 1]), *cells, f"{effect:.3g}"])
 
     yield from aligned(rows)
     yield from not_shown(
         (len(nonzero) - len(shown), "smaller effect", "smaller effects"),
         (len(names) - len(nonzero), "coefficient that is 0", "coefficients that are 0"),
-        (theta.shape[1] - _MOST_OUTPUTS, "more column", "more columns"),
+        (theta.shape[1] - _MAX_OUTPUTS, "more column", "more columns"),
     )
 
 
@@ -132,7 +132,7 @@ def _error_table(coefficients: Coefficients, top: int | None) -> Iterator[str]:
     positions = np.array(intercept + sorted(features[:top]), int)
 
     # The table runs through the outputs in turn, and the same positions are shown for each.
-    output_starts = rows_per_output * np.arange(min(output_count, _MOST_OUTPUTS))
+    output_starts = rows_per_output * np.arange(min(output_count, _MAX_OUTPUTS))
     indices = (output_starts[:, None] + positions).ravel()
     shown = {name: column[indices] for name, column in table.items()}
     yield from _aligned_columns(_error_columns(coefficients, shown, indices % rows_per_output))
@@ -243,7 +243,7 @@ def _output_heads(coefficients: Coefficients, if_single: str) -> list[str]:
     context = coefficients.context
     if coefficients.theta.ndim == 1:
         return [if_single]
-    outputs = context.outputs(coefficients.theta)[:_MOST_OUTPUTS].tolist()
+    outputs = context.outputs(coefficients.theta)[:_MAX_OUTPUTS].tolist()
     if context.family.n_outputs > 1 and context.classes is not None:
         return [printable(label) for label in outputs]
     return [f"y{number}" for number in outputs]

@@ -23,16 +23,23 @@ from jaxreg.model.context import Context
 from jaxreg.model.fitted import Fitted
 from jaxreg.model.new_rows import NewRows
 from jaxreg.objective.alignment import check_aligned
-from jaxreg.objective.problem import check_y_columns
+from jaxreg.objective.arguments import check_y_columns
 from jaxreg.scoring.metrics import MetricRule, as_metric, comparable
 from jaxreg.scoring.scorer import Scorer
 from jaxreg.tables.formulas.formula import Formula, left_side
 from jaxreg.tables.formulas.schema import FormulaSchema
-from jaxreg.tables.frames import Frame, column_values, is_frame, names_a_column, series_of, spelled
-from jaxreg.tables.labels import looks_of
+from jaxreg.tables.frames import (
+    Frame,
+    column_values,
+    is_frame,
+    name_as_text,
+    names_a_column,
+    series_of,
+)
+from jaxreg.tables.labels import label_key
 from jaxreg.tables.text import listing
 
-_MOST_CLASSES_LISTED = 8  # This keeps an error message short.
+_MAX_CLASSES_LISTED = 8  # This keeps an error message short.
 
 
 class Given(NamedTuple):
@@ -115,7 +122,7 @@ def outcomes(model: Fitted, X: Features, given: Given) -> Outcomes:
     stratum = new_rows.stratum_numbers(context, stratum_labels, row_count, positions)
     return Outcomes(
         eta=eta,
-        y=strata.joined(y, stratum, entry, row_count, positions),
+        y=strata.extend_y(y, stratum, entry, row_count, positions),
         weights=weights[positions],
         exposure=None if rows.exposure is None else rows.exposure[positions],
     )
@@ -134,7 +141,7 @@ def _rows_and_weights(
     if weights is not None and exposure is not None:
         # A row of weight 0 may hold any exposure, which must not fail the checks in `encode`.
         is_used = inputs.as_weights(weights, count_rows(X) or 0) > 0
-        exposure = exposures.of_outcomes(exposure, is_used)
+        exposure = exposures.checked_for_fit(exposure, is_used)
 
     rows = new_rows.encode(context, X, offset, exposure, model.theta)
     if len(rows.axes) != 1:
@@ -143,7 +150,7 @@ def _rows_and_weights(
     checked_weights = inputs.as_weights(weights, rows.axes[0])
     if rows.exposure is not None:
         # This raises for an exposure of 0, which a row may have only if it is merely predicted.
-        exposures.of_outcomes(rows.exposure, checked_weights > 0)
+        exposures.checked_for_fit(rows.exposure, checked_weights > 0)
     return rows, checked_weights
 
 
@@ -203,10 +210,10 @@ def _target_of_formula(left: Formula, X: Frame, y: Targets, is_used: np.ndarray)
 def _is_raw_target(X: Frame, y: Targets, columns: list[str]) -> bool:
     """Return whether y names, or equals, these columns of X."""
     if names_a_column(X, y):
-        return [spelled(y)] == columns
+        return [name_as_text(y)] == columns
     if isinstance(y, list | tuple) and len(y) != X.shape[0]:
         # It cannot be a value for each row, so it is a list of names.
-        return [spelled(name) for name in y] == columns
+        return [name_as_text(name) for name in y] == columns
     if len(columns) != 1 or columns[0] not in series_of(X):
         return False
     return np.array_equal(np.asarray(y), column_values(X, columns[0]))
@@ -251,11 +258,11 @@ def _match_to_classes(y: np.ndarray, classes: np.ndarray, positions: np.ndarray)
         return y  # These may be proportions, which are no class.
 
     index_by_value = {label: index for index, label in enumerate(class_list)}
-    index_by_looks = {looks_of(label): index for label, index in index_by_value.items()}
+    index_by_looks = {label_key(label): index for label, index in index_by_value.items()}
     labels = y.ravel().tolist()
     index_of = {}
     for label in set(labels):
-        similar = index_by_looks.get(looks_of(label), -1)
+        similar = index_by_looks.get(label_key(label), -1)
         index_of[label] = index_by_value.get(label, similar)
     indices = np.array([index_of[label] for label in labels]).reshape(y.shape)
 
@@ -265,6 +272,6 @@ def _match_to_classes(y: np.ndarray, classes: np.ndarray, positions: np.ndarray)
         raise ValueError(
             f"{wording.argument('y')} holds {y.item(*first)!r:.60} at "
             f"{wording.row(positions[first[0]])}, which is none of the model's classes, "
-            f"{listing(class_list, _MOST_CLASSES_LISTED)}. Correct it."
+            f"{listing(class_list, _MAX_CLASSES_LISTED)}. Correct it."
         )
     return classes[indices]

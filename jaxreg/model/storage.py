@@ -21,9 +21,8 @@ from jaxreg.data.roles import Roles
 from jaxreg.model import archive, file_schema, older_formats
 from jaxreg.model.archive import Contents, Header, Refusal
 from jaxreg.model.assessment import Assessment
-from jaxreg.model.context import Context
+from jaxreg.model.context import Context, Notes
 from jaxreg.model.fitted import Fitted
-from jaxreg.model.notes import Notes
 from jaxreg.objective.families import BaseFamily, Family, from_record
 from jaxreg.objective.status import Status
 from jaxreg.tables.formulas.schema import FormulaSchema
@@ -236,5 +235,5 @@ def _schema_of(header: Header, pickled_formula: Header | None) -> Schema | None:
             f"This model file's formula holds {listing(unlisted)}, which is not among the listed "
             "transforms and could run code. jaxreg writes no such file: fit the model again."
         )
-    schema.check_sound()
+    schema.check_restored()
     return schema

@@ -28,7 +28,7 @@ _STANDARDIZED = {
     False: "",
 }
 _BOUNDED_PREFIX = "bounded "  # The name of a penalty with bounds begins with this.
-_MOST_COLUMNS_NAMED = 5  # This keeps the line on missing values short.
+_MAX_COLUMNS_NAMED = 5  # This keeps the line on missing values short.
 # Standardizing is advised once the columns' sds differ by this factor. A lower one would give the
 # advice more often. The exact value is a tuning choice.
 _UNEVEN_SD_RATIO = 100
@@ -238,8 +238,8 @@ def _missing_value_lines(context: Context) -> Iterator[str]:
 def _count_missing(columns: list[Column], what: str) -> str:
     """Return the total of these columns' missing values, then `what`, then each column's count."""
     total = sum(column.missing for column in columns)
-    counts = [f"{column.name} {column.missing:,}" for column in columns[:_MOST_COLUMNS_NAMED]]
-    if len(columns) > _MOST_COLUMNS_NAMED:
+    counts = [f"{column.name} {column.missing:,}" for column in columns[:_MAX_COLUMNS_NAMED]]
+    if len(columns) > _MAX_COLUMNS_NAMED:
         counts.append("...")
     return f"{total:,} {what} ({', '.join(counts)})"
 

@@ -40,7 +40,7 @@ def survival_curves(
     baseline = baseline_of(model)
     times = inputs.numbers("times", survival.as_times("times", np.asarray(times)))
     is_invalid = ~(times >= 0)  # Unlike times < 0, this catches NaN.
-    inputs.complain("times", times, is_invalid, "A time must be 0 or more.")
+    inputs.refuse_marked("times", times, is_invalid, "A time must be 0 or more.")
 
     X, [strata] = new_rows.split_off_roles(context, X, strata=strata)
     rows = new_rows.encode(context, X, offset, exposure=None, theta=model.theta)

@@ -7,7 +7,8 @@ kink of the penalty and at no bound. Among these the objective is smooth, and it
 
 H is the Hessian of the mean loss, and P that of the penalty. C is 0 unless the model has several
 classes. Adding one number to a column's coefficient in every class changes no probability, so H is
-singular along such a shift. C gives the shift some curvature (see `ScaledProblem.pinned`).
+singular along such a shift. C gives the shift some curvature (see
+`ScaledProblem.with_shift_curvature`).
 
 Degrees of freedom, standard errors, leave-one-out predictions and the derivatives of an optimum
 all need this matrix. Its callers differ in how they leave out the inactive coefficients, and in how
@@ -51,7 +52,11 @@ class HessianAtFit(NamedTuple):
         else:
             penalty = xp.asarray(curvature.matrices()).reshape(loss_hessian.shape)
 
-        return cls(loss=loss_hessian, pinned_loss=problem.pinned(loss_hessian), penalty=penalty)
+        return cls(
+            loss=loss_hessian,
+            pinned_loss=problem.with_shift_curvature(loss_hessian),
+            penalty=penalty,
+        )
 
     def total(self) -> Array:
         """Return H + P + C."""

@@ -12,10 +12,9 @@ return the optimum of least norm. After the fit they take these steps:
 A ridge needs none of this, since its own factorization finds the null space.
 """
 
-from jaxreg.linalg.arrays import Array, absolute, namespace
+from jaxreg.linalg.arrays import Array, absolute, namespace, scattered
 from jaxreg.linalg.pencil import Whitening
 from jaxreg.linalg.products import matmul
-from jaxreg.linalg.segments import scattered
 from jaxreg.newton.hessians.whitened import whiten
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point

@@ -136,14 +136,16 @@ def loss_and_gradient(
     weights = response.weights(block)
     loss, derivative = response.family.loss_and_gradient(eta, response.column(block.y))
 
-    derivative = _zero_where_unweighted(with_small_chances(response, eta, derivative), weights)
+    derivative = _zero_where_unweighted(
+        with_accurate_complement(response, eta, derivative), weights
+    )
     derivative *= weights
 
     total_loss = weighted_totals(_zero_where_unweighted(loss, weights), weights[..., 0])
     return total_loss, block.X.rmatvec(as_columns(derivative))
 
 
-def with_small_chances(response: Response, eta: Array, slope: Array) -> Array:
+def with_accurate_complement(response: Response, eta: Array, slope: Array) -> Array:
     """Return the loss's derivatives in eta, `slope`, with the likeliest class's made accurate.
 
     For that class, p - y loses its digits as p nears 1. But a row's derivatives sum to 0 over the
@@ -200,7 +202,7 @@ def row_hessians(block: Block, response: Response, eta: Array, damping: Array) -
 
     def across_classes_accurately(change: Array) -> Array:
         # The loss ignores a common shift of the classes, so the likeliest can be held still. Its
-        # part of the product then follows from the others', as in `with_small_chances`.
+        # part of the product then follows from the others', as in `with_accurate_complement`.
         product = across_classes(change - (is_likeliest * change).sum(-1, keepdims=True))
         return product - is_likeliest * product.sum(-1, keepdims=True)
 

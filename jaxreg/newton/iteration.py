@@ -17,7 +17,7 @@ The package's docstring defines terms and shapes.
 from typing import NamedTuple
 
 from jaxreg.linalg.arrays import Array, dot, namespace
-from jaxreg.linalg.loops import choose, chosen_lazily
+from jaxreg.linalg.loops import choose, choose_lazily
 from jaxreg.newton import line_search, outliers, sharing, stopping, subproblem
 from jaxreg.newton.anderson import AndersonHistory
 from jaxreg.newton.hessians.protocol import Hessian, Step
@@ -26,7 +26,7 @@ from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Shared, SharingState
 from jaxreg.newton.state import Outcome, Point, TrialStep
 from jaxreg.newton.stopping import Progress
-from jaxreg.objective.penalties.elastic import stopped
+from jaxreg.objective.penalties.elastic import step_to_breakpoints
 from jaxreg.objective.status import RUNNING, Status
 
 # An accelerated step must keep this fraction of the plain step's predicted decrease, so that it
@@ -81,7 +81,7 @@ def first_state(problem: ScaledProblem, method: Method, start: Array, stale: Arr
     all_false = outcome.singular
 
     hessians = None
-    if method.own_matrices:
+    if method.matrix_per_fit:
         hessians = xp.zeros((*theta.shape, problem.size), theta.dtype)
     damping = zero + problem.family.needs_damping  # 1 if the family needs it, and else 0
     point = Point(theta, cost=outcome.cost, gradient=zero_rows, damping=damping, hessians=hessians)
@@ -143,7 +143,7 @@ def iterate(
         newly_exact = sharing_state.built_here & ~was_exact
         trial = trial._replace(length=xp.where(newly_exact, 1, trial.length))
 
-    problem = problem.under_curvature(chosen.hessian.diagonal)
+    problem = problem.with_spread(chosen.hessian.diagonal)
     problem = problem.with_error_scale_cached(point.theta)
 
     # 3. Find the next step, by minimizing the penalty plus a quadratic model of the loss.
@@ -219,7 +219,7 @@ def _with_step(problem: ScaledProblem, point: Point, trial: TrialStep, step: Arr
     penalty_change = problem.penalty.change(point.theta, step, problem.lam)[:, None]
     return trial._replace(
         step=step,
-        relative_size=problem.relative(step, point.theta),
+        relative_size=problem.relative_size(step, point.theta),
         predicted_decrease=-dot(point.gradient, step) - penalty_change,
     )
 
@@ -242,7 +242,10 @@ def _accelerate(
             # The history describes one smooth piece of J. So the correction may neither move a
             # coefficient off a kink nor carry one across.
             correction *= penalty.active(history.last_end, problem.lam)
-            step = stopped(penalty, history.last_end, correction, problem.lam) - point.theta
+            step = (
+                step_to_breakpoints(penalty, history.last_end, correction, problem.lam)
+                - point.theta
+            )
         trial = _with_step(problem, point, plain, step)
 
         # A correction that happens to cancel the step must not pass for convergence.
@@ -250,7 +253,7 @@ def _accelerate(
         descends = trial.predicted_decrease > _MIN_ACCELERATED_DECREASE * plain.predicted_decrease
         return choose(descends, trial, plain)
 
-    return chosen_lazily(moved & history.has_changes, corrected, plain)
+    return choose_lazily(moved & history.has_changes, corrected, plain)
 
 
 def _residual_floor(
@@ -279,12 +282,12 @@ def _monitor(problem: ScaledProblem, state: State, fresh: Array) -> tuple[Progre
     monitored = (previous.code == RUNNING) & (previous.steps >= _STEPS_BEFORE_MONITORING)
 
     # A fit that is not monitored gets its value of `monitored`, which is False.
-    on_plateau = chosen_lazily(
+    on_plateau = choose_lazily(
         monitored,
         lambda: stopping.is_on_plateau(problem, state.point, state.trial, state.initial_cost),
         monitored,
     )
-    progress = chosen_lazily(
+    progress = choose_lazily(
         monitored & fresh,
         lambda: state.progress.updated(problem, state.point, state.trial.step, on_plateau),
         state.progress,
@@ -304,7 +307,7 @@ def _new_outcome(problem: ScaledProblem, state: State, residual: Array, singular
     # A fit that has converged takes its last step without a trial. On a quadratic, a Newton step
     # gains half of what its slope predicts.
     converged = code == Status.CONVERGED
-    theta = chosen_lazily(
+    theta = choose_lazily(
         converged, lambda: stopping.take_last_step(problem, point.theta, trial.step), point.theta
     )
     last_gain = converged * trial.predicted_decrease / 2

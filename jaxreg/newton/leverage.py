@@ -15,8 +15,8 @@ is exact for ridge regression (Golub, Heath and Wahba, 1979), and is otherwise a
 A model with several classes has an eta for each. So eta, y and g have the shape (rows, classes),
 and Q, D and the leverages (rows, classes, classes), where `classes` is 1 for most families.
 
-Everything here runs on NumPy and on JAX. The callers supply Q. They are `inference/leverage.py` on
-the host, and `solvers/leave_one_out.py` in compiled code.
+Everything here runs on NumPy and on JAX. The callers supply Q. They are
+`inference/leave_one_out.py` on the host, and `solvers/leave_one_out.py` in compiled code.
 """
 
 import jax

@@ -17,7 +17,7 @@ curvature to each row's loss instead: see `BaseFamily.damped_curvature`.
 """
 
 from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace, ratio
-from jaxreg.linalg.loops import choose, chosen_lazily
+from jaxreg.linalg.loops import choose, choose_lazily
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point, TrialStep
 
@@ -124,7 +124,7 @@ def _is_acceptable(problem: ScaledProblem, old: Point, new: Point, trial: TrialS
     xp = namespace(new.cost)
     required_decrease = _ARMIJO_FRACTION * trial.length * trial.predicted_decrease
     meets_armijo = new.cost <= old.cost - required_decrease
-    better = chosen_lazily(
+    better = choose_lazily(
         ~meets_armijo, lambda: _is_better_within_rounding(problem, old, new, trial), meets_armijo
     )
 

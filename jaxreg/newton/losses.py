@@ -22,12 +22,11 @@ from jax.tree_util import Partial
 from jaxreg.design.block import Block
 from jaxreg.design.protocol import Rows, Sums, added
 from jaxreg.design.standardization import Gram
-from jaxreg.linalg.arrays import Array, Operator, dot, namespace
-from jaxreg.linalg.batching import closure_in_turns
+from jaxreg.linalg.arrays import Array, Operator, dot, namespace, scattered
+from jaxreg.linalg.batching import closure_chunked_under_vmap
 from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import on_cpu
-from jaxreg.linalg.segments import scattered
 from jaxreg.newton import derivatives
 from jaxreg.newton.derivatives import Response, RowHessians
 
@@ -195,7 +194,7 @@ class RowLoss(Loss):
         fits = len(theta)
         full_theta = self._to_full(theta)
         damping = self._full_damping(damping)
-        blocks = self.rows.blocks_at_hand(fits * self.classes, rough)
+        blocks = self.rows.resident_blocks(fits * self.classes, rough)
         response = self._padded_response
 
         def with_row_hessians(block: Block) -> tuple[Block, RowHessians]:
@@ -242,7 +241,7 @@ class RowLoss(Loss):
         # Under `vmap` each fit holds the rows in its own basis. A GPU has no room for all of those
         # copies, so there the fits take turns.
         on_accelerator = namespace(basis) is not np and not on_cpu()
-        return closure_in_turns(from_rows, width=1 if on_accelerator else None)
+        return closure_chunked_under_vmap(from_rows, width=1 if on_accelerator else None)
 
     def saturates(self, theta: Array) -> Array:
         [weight] = self._sum(derivatives.saturated_weight, self._to_full(theta), fits=1)
@@ -263,7 +262,7 @@ class RowLoss(Loss):
         `fits` and `gram_columns` tell how many numbers the function holds for each row, which sets
         the size of a block.
         """
-        outputs = self.rows.bucket(fits) * self.classes + self.rows.held_for_grams(gram_columns)
+        outputs = self.rows.bucket(fits) * self.classes + self.rows.gram_temporaries(gram_columns)
         return self.rows.sum(function, self._padded_response, *args, outputs=outputs)
 
     def _padded(self, array: Array) -> Array:

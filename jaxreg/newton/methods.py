@@ -28,11 +28,11 @@ from jaxreg.newton.sharing import Build
 from jaxreg.newton.state import Point
 
 # Each fit builds its own matrix in each pass, up to this many entries and multiplications.
-_MAX_OWN_MATRIX_SIZE = 64
-_MAX_OWN_MATRIX_MULTIPLICATIONS = 2e6
+_MAX_PER_FIT_SIZE = 64
+_MAX_PER_FIT_MULTIPLICATIONS = 2e6
 
 # Streamed rows take longer to read than any arithmetic on them, so there the limit is higher.
-_MAX_OWN_MATRIX_SIZE_STREAMED = 128
+_MAX_PER_FIT_SIZE_STREAMED = 128
 
 # Past this many entries, conjugate gradients are tried before a factorization. On a path, one
 # factorization serves many lams, so the limit is higher.
@@ -76,7 +76,7 @@ class Setting(NamedTuple):
     compiled: bool = False  # lam and the penalty's factors are traced, and so may be 0
     fallback: bool = True  # conjugate gradients may give up, and leave the fit to a factorization
 
-    def has_own_hessians(self, problem: ScaledProblem) -> bool:
+    def has_hessian_per_fit(self, problem: ScaledProblem) -> bool:
         """Return whether each fit should build its own Hessian matrix in each pass."""
         size = problem.size
         several_fits = self.fits > 1
@@ -89,21 +89,21 @@ class Setting(NamedTuple):
 
         if self.gram:
             # The matrix is at hand, so only its factorization for each fit takes time.
-            return self.fits == 1 or size <= _MAX_OWN_MATRIX_SIZE // 2
+            return self.fits == 1 or size <= _MAX_PER_FIT_SIZE // 2
         if self.streamed:
-            return size <= _MAX_OWN_MATRIX_SIZE_STREAMED
+            return size <= _MAX_PER_FIT_SIZE_STREAMED
 
         # A batch computes every class's block for each column in use, and not only its entries.
         side = problem.loss.classes * min(size, problem.width) if several_fits else size
         multiplications = self.rows * side**2
-        return size <= _MAX_OWN_MATRIX_SIZE and multiplications <= _MAX_OWN_MATRIX_MULTIPLICATIONS
+        return size <= _MAX_PER_FIT_SIZE and multiplications <= _MAX_PER_FIT_MULTIPLICATIONS
 
 
 class Method(NamedTuple):
     """How the iteration gets its Hessian. The fields after `price` concern only a shared one."""
 
     build: Build
-    own_matrices: bool = False  # each pass gives each fit's Hessian matrix
+    matrix_per_fit: bool = False  # each pass gives each fit's Hessian matrix
     price: float | None = None  # what a shared Hessian costs, in iterations; None if there is none
     constant: bool = False  # it is exact for every fit at every theta
     accelerated: bool = False  # steps get Anderson's correction
@@ -128,22 +128,22 @@ def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method
                 f"A Penalty with a prox serves up to {SQUARE_LIMIT:,} coefficients; this model has "
                 f"{problem.size:,}. Use a built-in penalty, or fewer columns."
             )
-        return [_by_products(problem, setting, patient=True)]
+        return [_by_products(problem, setting, no_fallback=True)]
 
     shared = factored(problem, batch)
-    if setting.has_own_hessians(problem):
+    if setting.has_hessian_per_fit(problem):
         if not traits.ridge:
-            return [Method(Matrices.of, own_matrices=True)]
+            return [Method(Matrices.of, matrix_per_fit=True)]
         if setting.fits == 1:
-            return [Method(shared.build, own_matrices=True)]
+            return [Method(shared.build, matrix_per_fit=True)]
         # A ridge gives up on plain Cholesky if its columns are nearly collinear.
-        return [Method(Matrices.of, own_matrices=True), shared]
+        return [Method(Matrices.of, matrix_per_fit=True), shared]
 
     if _must_factor(problem, setting) or _is_worth_factoring(problem, setting, shared):
         return [shared]
     if not setting.fallback:
-        return [_by_products(problem, setting, patient=True)]
-    return [_by_products(problem, setting, patient=False), shared]
+        return [_by_products(problem, setting, no_fallback=True)]
+    return [_by_products(problem, setting, no_fallback=False), shared]
 
 
 def _must_factor(problem: ScaledProblem, setting: Setting) -> bool:
@@ -195,28 +195,28 @@ def factored(problem: ScaledProblem, batch: int) -> Method:
     )
 
 
-def _by_products(problem: ScaledProblem, setting: Setting, patient: bool) -> Method:
-    """Return the method of conjugate gradients. Unless it is `patient`, it gives up if slow."""
+def _by_products(problem: ScaledProblem, setting: Setting, no_fallback: bool) -> Method:
+    """Return the method of conjugate gradients. Unless it is `no_fallback`, it gives up if slow."""
     # The principal axes need a dense matrix of the columns, which pays if several classes use it.
     affordable = problem.width <= SQUARE_LIMIT // 2 and not setting.sparse
     use_axes = affordable and problem.loss.classes > 1 and problem.penalty.traits.ridge
     axes = principal_axes(problem) if use_axes else None
 
-    limit = _MAX_PATIENT_PRODUCTS if patient else problem.size // _ENTRIES_PER_PRODUCT
-    return Method(partial(Products.of, axes=axes, limit=limit, patient=patient))
+    limit = _MAX_PATIENT_PRODUCTS if no_fallback else problem.size // _ENTRIES_PER_PRODUCT
+    return Method(partial(Products.of, axes=axes, limit=limit, no_fallback=no_fallback))
 
 
-def hessian_by_products(
+def inverse_hessian_by_products(
     problem: ScaledProblem, theta: Array, active: Array, accuracy: float
-) -> tuple[Operator, Operator]:
-    """Return two functions, which multiply by the Hessian of J at one fit and by its inverse.
+) -> Operator:
+    """Return a function that multiplies by the inverse of the Hessian of J at one fit.
 
-    Both act on the `active` entries. The inverse runs conjugate gradients to the relative
-    `accuracy`. They serve to differentiate an optimum when there are too many entries to factor.
+    It acts on the `active` entries, and runs conjugate gradients to the relative `accuracy`. It
+    serves to differentiate an optimum when there are too many entries to factor.
     """
     # Only theta and the damping are read. The cost and the gradient are placeholders.
     point = Point(theta, cost=problem.lam, gradient=theta, damping=0 * problem.lam)
-    method = _by_products(problem, Setting(rows=0, fits=1), patient=True)
+    method = _by_products(problem, Setting(rows=0, fits=1), no_fallback=True)
     hessian = cast(Products, method.build(problem, point))
 
     curvature = problem.penalty.curvature(theta, point.gradient, problem.lam)
@@ -234,4 +234,4 @@ def hessian_by_products(
         end = conjugate_gradients(times, rhs, precondition, lambda cg: cg.size <= goal, limit)
         return end.x
 
-    return times, inverse
+    return inverse

@@ -13,7 +13,9 @@ from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.status import SEPARABLE, Status
 
 
-def restored(theta: Array, scaling: Standardization, penalty: PenaltyTerm, classes: int) -> Array:
+def to_user_units(
+    theta: Array, scaling: Standardization, penalty: PenaltyTerm, classes: int
+) -> Array:
     """Return standardized coefficients in the units of X and y.
 
     theta has shape (lams, targets or classes, n + 1), and `penalty` is in the units of X. Where a

@@ -13,7 +13,7 @@ How to measure an error
 The common shift of the classes
     A multinomial loss does not change if a column's coefficient rises equally in every class. So
     its Hessian is singular along these shifts, although the data are not collinear. `centring`
-    takes the shifts out of a vector, and `pinned` gives them curvature in a matrix.
+    takes the shifts out of a vector, and `with_shift_curvature` gives them curvature in a matrix.
 
 The package's docstring defines the other terms and the shapes.
 """
@@ -27,9 +27,8 @@ from jax.tree_util import Partial
 
 from jaxreg.design.protocol import Rows
 from jaxreg.design.standardization import Gram, Standardization
-from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
+from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio, totals
 from jaxreg.linalg.dense import diagonal_of
-from jaxreg.linalg.segments import totals
 from jaxreg.newton.derivatives import Response, loss_and_gradient
 from jaxreg.newton.losses import GramLoss, Loss, RowLoss
 from jaxreg.objective.families import BaseFamily, Gaussian
@@ -76,7 +75,7 @@ class ScaledProblem:
     eps: float  # the relative rounding error of a product with X
 
     # An iteration sets these for its own use.
-    spread: Array | None = None  # see `under_curvature`
+    spread: Array | None = None  # see `with_spread`
     cached_scale: _CachedScale | None = None  # see `with_error_scale_cached`
 
     @property
@@ -143,7 +142,7 @@ class ScaledProblem:
 
     # Measuring errors.
 
-    def relative(self, step: Array, theta: Array) -> Array:
+    def relative_size(self, step: Array, theta: Array) -> Array:
         """Return the size of each fit's step from theta, as the stopping rule measures it."""
         return largest(step / self.error_scale(theta))
 
@@ -176,7 +175,7 @@ class ScaledProblem:
         """
         return replace(self, cached_scale=_CachedScale(theta, self.error_scale(theta)))
 
-    def under_curvature(self, diagonal: Array) -> Self:
+    def with_spread(self, diagonal: Array) -> Self:
         """Return the problem with `spread` estimated from the diagonal of a Hessian.
 
         A column's spread is its standard deviation among the rows that still have curvature. That
@@ -229,7 +228,7 @@ class ScaledProblem:
 
         return remove_common_shift
 
-    def pinned(self, hessians: Array) -> Array:
+    def with_shift_curvature(self, hessians: Array) -> Array:
         """Return the Hessians with curvature added along the common shifts.
 
         The shifts then do not pass for collinearity. The gradient has no part along them, so the

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, dot, largest, namespace
-from jaxreg.linalg.loops import choose, chosen_lazily, repeat
+from jaxreg.linalg.loops import choose, choose_lazily, repeat
 from jaxreg.linalg.programs import on_cpu
 from jaxreg.newton.hessians.protocol import MultiplyingHessian
 from jaxreg.newton.problem import ScaledProblem
@@ -148,7 +148,7 @@ def projected_search(model: QuadraticModel, start: Iterate, step: Array) -> tupl
         else:
             # The model changes with the square of a step, so below sqrt(eps) that is all rounding.
             needs_check = length * relative_size > problem.eps**0.5
-        retry = chosen_lazily(needs_check, lambda: model.increase(start, new) > 0, needs_check)
+        retry = choose_lazily(needs_check, lambda: model.increase(start, new) > 0, needs_check)
 
         # Backtracking does not skip over the first kink.
         shorter = xp.minimum(length * _BACKTRACK_FACTOR, _MAX_KINK_MULTIPLE * first_kink)

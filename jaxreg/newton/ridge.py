@@ -24,7 +24,7 @@ import numpy as np
 from jaxreg.linalg import dense
 from jaxreg.linalg.arrays import Array, absolute, dot, largest, namespace, ratio
 from jaxreg.linalg.loops import choose, repeat, when
-from jaxreg.linalg.pencil import SOUND, Pencil, typical_lam
+from jaxreg.linalg.pencil import MAX_SOLVE_ERROR, Pencil, typical_lam
 from jaxreg.newton.hessians.whitened import Whitened
 from jaxreg.newton.problem import ScaledData
 from jaxreg.newton.state import Outcome, Point
@@ -94,7 +94,7 @@ def solve(
     return repeat(lambda fits: fits.code == RUNNING, solve_more, unsolved)
 
 
-def worth_mending(data: ScaledData, lam: Array) -> Array:
+def refinement_threshold(data: ScaledData, lam: Array) -> Array:
     """Return the relative error above which refinement is worth a pass over the rows.
 
     Callers pass it to `solve` as the `goal`.
@@ -169,7 +169,7 @@ def _solve_by_one_factorization(
     not_far_below = lam >= _MIN_TRUSTED_LAM_FRACTION * factored_lam
     trusted = factors.serves(lam, data.eps) & not_far_below
     unique = ~factors.singular & ((lam > 0) | ~factors.has_null_space)
-    trusted |= (error < SOUND) & unique
+    trusted |= (error < MAX_SOLVE_ERROR) & unique
 
     theta = data.scaling.live * pencil.solve(data.gram.zy, pencil.divisors(lam))
     fits = _outcome_from_gram(data, theta, error)

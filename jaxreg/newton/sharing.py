@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
-from jaxreg.linalg.batching import closure_in_turns
+from jaxreg.linalg.batching import closure_chunked_under_vmap
 from jaxreg.linalg.loops import choose, when
 from jaxreg.newton.anderson import AndersonHistory
 from jaxreg.newton.hessians.protocol import Hessian
@@ -83,7 +83,7 @@ class Shared(NamedTuple):
 
         # The outliers of a heavy-tailed column can lose their curvature under any penalty. But the
         # column keeps the curvature of its typical values, which limits the fall.
-        with_spread = problem.under_curvature(self.hessian.diagonal)
+        with_spread = problem.with_spread(self.hessian.diagonal)
         spread = with_spread.effects(xp.ones_like(theta))
         outlier_decay = xp.minimum(decay, (spread / problem.bulk) ** 2)
         return largest(xp.where(unrestrained, decay, outlier_decay))
@@ -139,7 +139,7 @@ def refresh(
     # What Anderson's method has learned is true only of the old Hessian.
     restarted = state._replace(built_here=is_middle, anderson=AndersonHistory.empty(point.theta))
     state = choose(any_asking, restarted, state)
-    return state, closure_in_turns(rebuilt_if_needed, at_once)
+    return state, closure_chunked_under_vmap(rebuilt_if_needed, at_once)
 
 
 def is_too_slow(residual: Array, previous_residual: Array, goal: Array, price: float) -> Array:

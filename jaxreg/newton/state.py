@@ -33,7 +33,7 @@ class TrialStep(NamedTuple):
     """A proposed step. The next line search evaluates J at theta + length * step."""
 
     step: Array
-    relative_size: Array  # of the whole step, by `ScaledProblem.relative`
+    relative_size: Array  # of the whole step, by `ScaledProblem.relative_size`
     predicted_decrease: Array  # in J over the whole step, if the loss were linear
     length: Array  # the fraction of the step to try, at most 1
     damping: Array  # for the next Hessian that is built

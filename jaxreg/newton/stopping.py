@@ -91,7 +91,7 @@ class Progress(NamedTuple):
         on_ray = steady & on_plateau
 
         # A stall shows no progress of any kind, as when the steps are only rounding noise.
-        advancing = steady & (problem.relative(step, point.theta) > problem.tolerances.tol)
+        advancing = steady & (problem.relative_size(step, point.theta) > problem.tolerances.tol)
         rounding = _COST_ROUNDING_ERRORS * problem.eps * absolute(point.cost)
         cost_fell = self.cost - point.cost > rounding
         stalled = ~(cost_fell | shrinking | advancing)
@@ -144,7 +144,7 @@ def is_on_plateau(
     negligible_gain = trial.predicted_decrease < problem.eps**power * initial_cost
 
     step = outliers.without_outlier_moves(problem, trial.step)
-    large_step = problem.relative(step, point.theta) > problem.tolerances.tol
+    large_step = problem.relative_size(step, point.theta) > problem.tolerances.tol
 
     resisted = _is_resisted(problem, point, trial)
 

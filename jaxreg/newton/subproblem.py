@@ -153,7 +153,7 @@ def _active_set_step(
     floor = xp.where(end.going, 1, end.floor)
     step = end.iterate.x - theta
     if not hessian.is_matrix:
-        # A matrix is `pinned` against a common shift of the classes, but products are not.
+        # A matrix has added curvature along a common shift of the classes, but products have none.
         step = problem.centring()(step)
 
     # Kinks and bounds can make the optimum unique although a Newton system is singular.

@@ -10,8 +10,7 @@ problems" (2012). It then checks the condition for all the others, and fits agai
 The drivers (`paths/driver.py`, `solvers/driver.py`) own that loop. This module has its tests.
 """
 
-from jaxreg.linalg.arrays import Array, any_in_row, largest, ratio
-from jaxreg.linalg.segments import scattered
+from jaxreg.linalg.arrays import Array, any_in_row, largest, ratio, scattered
 from jaxreg.newton.problem import ScaledProblem
 
 # A critical lam may exceed lam by this multiple of the error that is left inside the working set.

@@ -11,6 +11,7 @@ The parts of J:
 - `families/` has the losses, and `penalties/` the penalties.
 - `problem.py` checks the arguments of the pure functions, and bundles them as a `Problem`. The pure
   functions are the public calls that work under `jit`, `vmap` and `grad`, such as `solve`.
+- `arguments.py` converts and checks those arguments one by one.
 - `cost.py` has the public `cost`, `gradient`, `hand_gradient` and `predict`.
 - `column_scales.py` carries out `standardize=True` for the pure functions.
 - `status.py` has the ways in which a fit can end, and the tolerances.

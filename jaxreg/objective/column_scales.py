@@ -46,7 +46,7 @@ class ColumnScales(NamedTuple):
 
     @classmethod
     def of_problem(cls, problem: Problem) -> Self:
-        return cls.of(column_spread(problem.folded().rows), problem.intercept)
+        return cls.of(column_spread(problem.with_constant_weights().rows), problem.intercept)
 
     def on_raw_columns(self, penalty: PenaltyTerm) -> PenaltyTerm:
         """Return the standardized penalty as a function of the raw columns' coefficients."""

@@ -21,19 +21,18 @@ from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel, on_cpu, room_for
 from jaxreg.objective import textbook
 from jaxreg.objective.alignment import check_aligned
-from jaxreg.objective.families import BaseFamily, as_family
-from jaxreg.objective.families.guarded import Guarded
-from jaxreg.objective.penalties import BasePenalty, PenaltyTerm
-from jaxreg.objective.problem import (
-    Problem,
+from jaxreg.objective.arguments import (
     as_array,
     as_offset,
     as_theta,
-    check_offset_counts,
+    check_offset_has_effect,
     leading_axes,
-    make_problem,
     working_dtype,
 )
+from jaxreg.objective.families import BaseFamily, as_family
+from jaxreg.objective.families.guarded import Guarded
+from jaxreg.objective.penalties import BasePenalty, PenaltyTerm
+from jaxreg.objective.problem import Problem, make_problem
 from jaxreg.parameters import documented
 
 # A function of (theta, data, lam, family, penalty), such as `textbook.cost`. It must be a sum over
@@ -163,7 +162,7 @@ def predict(
     X = as_array("X", X)
     if offset is not None:
         offset = as_array("offset", offset)
-    check_offset_counts(family, offset, row_axes=X.ndim - 1)
+    check_offset_has_effect(family, offset, row_axes=X.ndim - 1)
 
     eta = linear_predictor(theta, X, family, offset)
     return jnp.asarray(family.mean(eta))

@@ -35,12 +35,12 @@ def strata(family: BaseFamily, y: Array) -> Array:
 
 
 def stratum_keys(family: BaseFamily, seed: int) -> np.ndarray:
-    """Return a random key for each stratum, to pass to `dealt`."""
+    """Return a random key for each stratum, to pass to `deal_folds`."""
     generator = np.random.default_rng(seed)
     return generator.integers(2**63, size=family.n_outputs + 1, dtype=np.uint64)
 
 
-def dealt(first: int, rows: int, count: int, key: np.uint64) -> np.ndarray:
+def deal_folds(first: int, rows: int, count: int, key: np.uint64) -> np.ndarray:
     """Return the fold, from 0 to `count` - 1, of each of the next `rows` rows of one stratum.
 
     `first` is the number of rows that the stratum has had before these.

@@ -132,7 +132,7 @@ def _safe_sqrt(value: Array) -> Array:
     return is_positive * namespace(value).where(value <= 0, 1, value) ** 0.5
 
 
-def spread(mean: Array, square: Array, rows: Array | float) -> Array:
+def standard_error_of_mean(mean: Array, square: Array, rows: Array | float) -> Array:
     """Return the standard error of a mean of `rows` values, given the mean of their squares."""
     variance = square - mean**2
     degrees_of_freedom = namespace(mean, rows).maximum(rows - 1, 1)
@@ -158,7 +158,7 @@ def over_folds(weights: Array, means: Array, errors: Array) -> tuple[Array, Arra
     # The deviations from the mean have a mean of 0, and their squares do not cancel.
     zero = 0 * mean
     variance = (shares * (means - mean) ** 2).sum(0)
-    between_folds = spread(zero, variance, n_folds)
+    between_folds = standard_error_of_mean(zero, variance, n_folds)
     return mean, xp.where(n_folds > 1, between_folds, errors.sum(0))
 
 
@@ -214,8 +214,10 @@ def _auc(eta: Array, y: Array, weights: Array) -> tuple[Array, Array]:
 
     # The area is a mean over the positives, and equally one over the negatives. DeLong adds the
     # variances of those two means.
-    over_positives = spread(area, (positive * negatives_below**2).sum(), (has_weight * y).sum())
-    over_negatives = spread(
+    over_positives = standard_error_of_mean(
+        area, (positive * negatives_below**2).sum(), (has_weight * y).sum()
+    )
+    over_negatives = standard_error_of_mean(
         area, (negative * positives_above**2).sum(), (has_weight * (1 - y)).sum()
     )
     return area, xp.hypot(over_positives, over_negatives)

@@ -133,7 +133,7 @@ def _batches(
     if not problem.penalty.traits.convex:
         # Each answer is defined as the local minimum that is reached from the one before.
         return list(ranks[:, None])
-    if setting.has_own_hessians(problem) and not screened:
+    if setting.has_hessian_per_fit(problem) and not screened:
         max_lams = max(_SMALL_PROBLEM_BATCH_FITS // weightings, _SMALL_PROBLEM_MIN_BATCH_LAMS)
         return starts.schedule([ranks], max_lams, _SMALL_PROBLEM_STRIDE)
     return _runs_of_similar_lams(problem, lams[:, 0])

@@ -18,8 +18,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxreg.linalg.arrays import SQUARE_LIMIT
-from jaxreg.linalg.segments import scattered
+from jaxreg.linalg.arrays import SQUARE_LIMIT, scattered
 from jaxreg.newton import optima, ridge
 from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledProblem
@@ -108,8 +107,8 @@ def _solve(regression: Regression, lams: np.ndarray, warm_start: np.ndarray | No
     # Targets that were solved as one problem all report its residual and its code.
     return Fits(
         theta=theta,
-        residual=fits.residual[..., 0].repeat(narrow.joined, 1),
-        code=code.repeat(narrow.joined, 1),
+        residual=fits.residual[..., 0].repeat(narrow.targets_per_problem, 1),
+        code=code.repeat(narrow.targets_per_problem, 1),
     )
 
 
@@ -131,8 +130,8 @@ def _final_codes(
 def restored_in_place(regression: Regression, theta: np.ndarray) -> np.ndarray:
     """Convert a standardized theta to the units of X and y, in place, and return it.
 
-    theta has shape (lams, targets or classes, n + 1). This is `optima.restored` on only the columns
-    that can be nonzero, which are few on a wide lasso's path.
+    theta has shape (lams, targets or classes, n + 1). This is `optima.to_user_units` on only the
+    columns that can be nonzero, which are few on a wide lasso's path.
     """
     penalty = regression.penalty
     in_some_support = theta[..., 1:].any((0, 1))
@@ -142,7 +141,7 @@ def restored_in_place(regression: Regression, theta: np.ndarray) -> np.ndarray:
 
     scaling = regression.scaling
     scaling = scaling._replace(centre=scaling.centre[columns], inv_scale=scaling.inv_scale[entries])
-    theta[..., entries] = optima.restored(
+    theta[..., entries] = optima.to_user_units(
         theta[..., entries], scaling, penalty.take(columns), regression.family.n_outputs
     )
     return theta
@@ -156,7 +155,7 @@ def _ridge_in_closed_form(regression: Regression, lams: np.ndarray) -> ScaledFit
     # A fit whose error is above the goal is refined by a pass over the rows. Digits beyond the
     # tolerance are never worth reading a stream again.
     streamed = regression.plan.streamed
-    goal = data.tolerances.inner_tol if streamed else ridge.worth_mending(data, lam)
+    goal = data.tolerances.inner_tol if streamed else ridge.refinement_threshold(data, lam)
 
     fits = ScaledFits.of(ridge.solve(data, lam, goal))
     listener.get()(fits.code.size)
@@ -167,7 +166,7 @@ def _solve_each_target(
     regression: Regression, lams: np.ndarray, warm_start: np.ndarray | None
 ) -> ScaledFits:
     """Return fits with the axes (lam, target), from a path for each target."""
-    targets = regression.targets // regression.joined
+    targets = regression.targets // regression.targets_per_problem
     lams = np.broadcast_to(lams, (len(lams), targets))
     if warm_start is not None:
         warm_start = np.asarray(regression.scaling.to_scaled(warm_start))

@@ -113,7 +113,7 @@ class ProblemShape:
         return _KERNELS_FOR_NEWTON
 
     @property
-    def heavy(self) -> bool:
+    def repays_compiling(self) -> bool:
         """Whether the work is large enough to repay compiling for an accelerator."""
         m = self.rows or 0
         n = self.columns
@@ -206,7 +206,7 @@ def _place(shape: ProblemShape) -> Place:
 
     dense_in_memory = shape.rows is not None and shape.stored is None
     can_move = dense_in_memory and shape.accelerator and not shape.coupled
-    return "device" if can_move and shape.heavy else "host"
+    return "device" if can_move and shape.repays_compiling else "host"
 
 
 def _uses_gram(shape: ProblemShape, streamed: bool) -> bool:

@@ -16,11 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.design.host import HostDesign
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.design.protocol import Design
 from jaxreg.design.standardization import Gram, Spread, Standardization
-from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.segments import scattered
+from jaxreg.linalg.arrays import Array, scattered
 from jaxreg.newton.methods import Setting
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.newton.row_span import RowSpan
@@ -72,7 +71,7 @@ class Regression:
 
     design: Callable[[], Design]  # gives the rows, and is called only if they are needed
     explicit: Callable[[Standardization], ExplicitRows]  # gives them densely, to find their span
-    moments: Moments  # the sums of the columns of X and y, and X'X if the plan uses it
+    moments: ColumnSums  # the sums of the columns of X and y, and X'X if the plan uses it
     family: BaseFamily
     penalty: PenaltyTerm  # on the n slopes
     intercept: bool
@@ -89,7 +88,7 @@ class Regression:
         return y_columns // self.family.n_outputs
 
     @property
-    def joined(self) -> int:
+    def targets_per_problem(self) -> int:
         """The number of targets in each problem: all if the penalty ties them, and otherwise 1."""
         return self.targets if self.penalty.traits.joint else 1
 
@@ -111,7 +110,7 @@ class Regression:
             x_spread = Spread(moments.mean[:n], moments.variance[:n])
             scaling = scaling.for_heavy_tails(moments.magnitudes, x_spread)
         if self.penalty.traits.moves_constant_columns:
-            scaling = scaling.revived()
+            scaling = scaling.with_constant_columns()
 
         inv_scale = np.array(scaling.inv_scale)
         inv_scale[0] = 1 if self.intercept else 0
@@ -197,7 +196,7 @@ class Regression:
         fitted = np.array(self.scaling.live)
         if self.penalty.traits.selects and lams.all():
             fitted[self._duplicates] = False
-        classes = self.family.n_outputs * self.joined
+        classes = self.family.n_outputs * self.targets_per_problem
         return np.flatnonzero(np.tile(fitted, classes))
 
     @cached_property

@@ -99,7 +99,7 @@ def _refit_as_one_batch(
     # At lam 0, a batch would be denied a Hessian for each fit, in case of collinear columns. Here
     # such fits are redone alone, so this asks for the setting of several positive lams.
     setting = regression.setting(np.ones(2))
-    if not setting.has_own_hessians(batch):
+    if not setting.has_hessian_per_fit(batch):
         return np.full(len(supports), RUNNING)
 
     without_fallback = methods(batch, setting, len(supports))[:1]

@@ -22,10 +22,9 @@ import numpy as np
 
 from jaxreg.design.block import Block
 from jaxreg.design.protocol import Design
-from jaxreg.linalg.arrays import Array, absolute, any_in_row, dot
+from jaxreg.linalg.arrays import Array, absolute, any_in_row, dot, scattered
 from jaxreg.linalg.dense import inverse_root
 from jaxreg.linalg.products import matmul
-from jaxreg.linalg.segments import scattered
 from jaxreg.newton.losses import RowLoss
 from jaxreg.newton.methods import factored
 from jaxreg.newton.optima import final_code
@@ -111,7 +110,7 @@ class Reweighted:
     """Solves a regression at falling `lams`, under many weightings of its rows at once.
 
     `standardized` marks the features whose penalty follows their sd in each fit's own rows. Check
-    `can_serve` before calling `fits`.
+    `is_applicable` before calling `fits`.
     """
 
     def __init__(self, regression: Regression, standardized: np.ndarray, lams: np.ndarray) -> None:
@@ -129,7 +128,7 @@ class Reweighted:
         return whole.restricted(self.regression.fitted_entries(self.lams))
 
     @property
-    def can_serve(self) -> bool:
+    def is_applicable(self) -> bool:
         """Whether a batch can solve this regression, and is likely to be quicker."""
         return self._model_allows_batch() and self._size_suits_batch()
 
@@ -158,7 +157,7 @@ class Reweighted:
             return False
 
         can_borrow = self.setting.rows > _MIN_ROWS_PER_COLUMN * self.problem.width
-        return can_borrow or self.setting.has_own_hessians(self.problem)
+        return can_borrow or self.setting.has_hessian_per_fit(self.problem)
 
     def fits(
         self, factors: np.ndarray, slack: np.ndarray, full: np.ndarray | None = None
@@ -181,7 +180,7 @@ class Reweighted:
         if full is not None:
             scaled_full = np.asarray(regression.scaling.to_scaled(full))
             warm_start = scaled_full.reshape(1, -1)[:, problem.entries]
-            if not self.setting.has_own_hessians(problem):
+            if not self.setting.has_hessian_per_fit(problem):
                 problem = replace(problem, slack=_BORROWED_STEP_FRACTION * problem.slack)
                 borrowing_solver = self._solver_with_hessian_at(warm_start)
 
@@ -277,7 +276,7 @@ class Reweighted:
         if problem.penalty.traits.selects:
             # Passing a damping asks for the Hessians too. Where they are cheap, that lets a device
             # reuse the program that it compiled for the solver.
-            damping = 0 * problem.lam if self.setting.has_own_hessians(problem) else None
+            damping = 0 * problem.lam if self.setting.has_hessian_per_fit(problem) else None
             gradient = problem.loss.evaluate(theta[-1], damping).gradient
             critical = problem.penalty.critical_lams(theta[-1], gradient)
             used |= critical > problem.lam * (1 - _TIE_FRACTION)

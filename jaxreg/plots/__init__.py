@@ -6,5 +6,5 @@
 - `axes.py` makes new axes, and turns the user's names into safe labels.
 
 The callers are the `plot` methods of the results, and the command line. matplotlib is optional, so
-it is imported only when something is drawn. The sizes and counts in these files were chosen by eye.
+it is imported only when something is drawn.
 """

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Callers show at most this many groups, so that the figure fits on a page.
-MOST_GROUPS = 40
+MAX_GROUPS = 40
 # A path has lines for at most this many features, since more are slow to draw and add nothing.
 _MAX_PATHS = 500
 # The leading features each get a name and one of these colours. The rest are grey, as C7 is.

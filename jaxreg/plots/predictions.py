@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # At most this many classes or targets are drawn, since matplotlib has that many colours.
-MOST_LINES = 10
+MAX_LINES = 10
 
 # At most this many levels of a categorical column fit along the x axis.
 _MAX_LEVELS = 24
@@ -171,7 +171,7 @@ def _draw_effect(curves: Curves, ax: "Axes") -> None:
         ax.axhline(1, color="0.5", lw=0.8)
 
     shown = _set_level_ticks(ax, curves) if curves.discrete else slice(None)
-    n_outputs = min(len(curves.outputs), MOST_LINES)
+    n_outputs = min(len(curves.outputs), MAX_LINES)
     for output in range(n_outputs):
         _draw_output(ax, curves, shown, output, n_outputs)
 

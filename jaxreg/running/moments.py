@@ -18,9 +18,9 @@ from jaxreg.linalg.meshes import may_differ_by_device, varying_like
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.alignment import check_aligned
+from jaxreg.objective.arguments import as_array
 from jaxreg.objective.families import Gaussian
 from jaxreg.objective.penalties import BasePenalty, PenaltyTerm, as_penalty
-from jaxreg.objective.problem import as_array
 from jaxreg.parameters import documented
 from jaxreg.running import fitting
 from jaxreg.running.sums import Sums
@@ -187,7 +187,7 @@ class Moments(NamedTuple):
         term = _as_penalty_term(penalty, layout)
         unpenalized = Unpenalized.of_penalty(term, lam)
         solution = _solve(self, term, _as_lam(lam, layout), bool(standardize), unpenalized)
-        return solution._of_family(Gaussian())
+        return solution._with_link_of(Gaussian())
 
     @documented(
         theta="The coefficients, shaped as `solve` returns them. If they have a first axis of "

@@ -22,7 +22,7 @@ from jaxreg.extras import require
 from jaxreg.inference.concordance import concordance
 from jaxreg.linalg.arrays import Array
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.metrics import BUILT_IN, DEVIANCE, Metric, built_in, spread
+from jaxreg.objective.metrics import BUILT_IN, DEVIANCE, Metric, built_in, standard_error_of_mean
 from jaxreg.wording import either, option
 
 LossFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
@@ -112,7 +112,7 @@ def _mean_loss(
     if losses.shape == weights.shape:
         mean = np.average(losses, weights=weights)
         mean_square = np.average(losses**2, weights=weights)
-        return mean, float(spread(mean, mean_square, len(y)))
+        return mean, float(standard_error_of_mean(mean, mean_square, len(y)))
 
     # The function never saw the weights, so its own average is right only if they are equal.
     if losses.ndim > 0 or np.ptp(weights) > 0:

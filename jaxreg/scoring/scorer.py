@@ -26,7 +26,7 @@ from jaxreg.linalg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import kernel
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.metrics import Agreement, Metric, RowLoss, spread
+from jaxreg.objective.metrics import Agreement, Metric, RowLoss, standard_error_of_mean
 
 
 class Score(NamedTuple):
@@ -179,7 +179,7 @@ class Scorer:
         if self.metric.by_row is not None:
             loss_sums = [sums for tally in tallies for sums in tally.loss_sums]
             mean, mean_square = np.sum(loss_sums, axis=0) / weight
-            se = np.asarray(spread(mean, mean_square, rows))
+            se = np.asarray(standard_error_of_mean(mean, mean_square, rows))
             return Score(weight=weight, mean=mean, se=se)
 
         return self._score_whole_set([block for tally in tallies for block in tally.blocks])

@@ -18,10 +18,11 @@ from jaxreg.linalg.arrays import Array, is_traced
 from jaxreg.linalg.meshes import replicated
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.objective import folds, leverage, metrics
+from jaxreg.objective.arguments import as_array, as_multicolumn_y
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.metrics import DEVIANCE, Metric
 from jaxreg.objective.penalties import BasePenalty
-from jaxreg.objective.problem import Problem, as_array, as_y, given_family, make_problem
+from jaxreg.objective.problem import Problem, given_family, make_problem
 from jaxreg.objective.status import Tolerances
 from jaxreg.parameters import documented
 from jaxreg.solvers import leave_one_out
@@ -88,7 +89,7 @@ def cross_validate(
     coupled = None
     if problem.family.couples_rows:
         user_family = as_family(family)
-        coupled = CoupledLoss(user_family, as_y(user_family, y).astype(problem.dtype))
+        coupled = CoupledLoss(user_family, as_multicolumn_y(user_family, y).astype(problem.dtype))
 
     if per_target:
         _check_per_target(problem, refit)
@@ -111,7 +112,7 @@ def cross_validate(
     assert fits is not None
     lam, fit = best_lam_and_fit(problem, inputs.lams, scores, fits, scoring.larger_is_better)
     lam = lam.reshape(user_shape_of_lam(problem, np.shape(lams)[1:], per_target))
-    return ScoresAndBest(*scores, lam=lam, best=fit._of_family(given_family(family, problem)))
+    return ScoresAndBest(*scores, lam=lam, best=fit._with_link_of(given_family(family, problem)))
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,7 @@ def _stratified_folds(problem: Problem, count: int, key: jax.Array | None) -> Ar
     stratum_count = len(stratum_keys)
     fold_sequences: Array
     if key is None:
-        sequences = [folds.dealt(0, m, count, stratum_key) for stratum_key in stratum_keys]
+        sequences = [folds.deal_folds(0, m, count, stratum_key) for stratum_key in stratum_keys]
         fold_sequences = np.array(sequences, np.int32)
     else:
         runs = math.ceil(m / count)

@@ -19,10 +19,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreg.linalg.arrays import Array, any_in_row
-from jaxreg.linalg.batching import closure_in_turns, map_in_chunks
+from jaxreg.linalg.arrays import Array, any_in_row, scattered
+from jaxreg.linalg.batching import closure_chunked_under_vmap, map_in_chunks
 from jaxreg.linalg.loops import choose, repeat, when, zeros_like_result
-from jaxreg.linalg.segments import scattered
 from jaxreg.newton import working_set
 from jaxreg.newton.iteration import State, first_state, iterate
 from jaxreg.newton.methods import Method, Setting, methods
@@ -166,7 +165,7 @@ def _first_shared_hessian(problem: ScaledProblem, method: Method, state: State) 
     if method.refreshes:
         # The first iteration builds the real one. To build it here too would compile that twice.
         return zeros_like_result(build)
-    return closure_in_turns(build, method.at_once)
+    return closure_chunked_under_vmap(build, method.at_once)
 
 
 class _Round(NamedTuple):

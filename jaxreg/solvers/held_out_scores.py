@@ -22,7 +22,7 @@ from jaxreg.linalg.batching import map_in_chunks
 from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.objective import metrics
 from jaxreg.objective.families import BaseFamily
-from jaxreg.objective.families.guarded import defused
+from jaxreg.objective.families.guarded import without_overflow
 from jaxreg.objective.metrics import Agreement, Metric
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Status, Tolerances
@@ -115,7 +115,7 @@ def _score_fold(
 ) -> tuple[_FoldScore, Solution | None]:
     """Return one fold's scores at all the lams and, with `refit`, its fits."""
     all_rows = inputs.problem.without_junk()
-    weights = inputs.problem.folded().rows.weights
+    weights = inputs.problem.with_constant_weights().rows.weights
     training = _with_weights(inputs, weights * split.trained)
     scored_weights = weights * split.scored
     fits = solutions(training, inputs.lams, inputs.tolerances, options.unpenalized)
@@ -217,7 +217,7 @@ def _score_rows(
     """Return each target's score under these row weights, and the standard error of that score."""
     family = problem.family
     # A row of weight 0 must not overflow, since 0 * inf is NaN.
-    eta, y = defused(family, eta, problem.rows.y, weights)
+    eta, y = without_overflow(family, eta, problem.rows.y, weights)
 
     if metric.by_moments is not None:  # such as R^2, which has no standard error within a fold
         predictions = family.mean(family.capped(eta))
@@ -237,7 +237,7 @@ def _score_rows(
     shares = ratio(weights, weights.sum())[:, None]
     mean = (shares * losses).sum(0)
     mean_square = (shares * losses**2).sum(0)
-    return mean, metrics.spread(mean, mean_square, (weights > 0).sum())
+    return mean, metrics.standard_error_of_mean(mean, mean_square, (weights > 0).sum())
 
 
 def _average_folds(problem: Problem, fold_scores: _FoldScore, per_target: bool) -> Scores:

@@ -49,15 +49,13 @@ from jaxreg.objective.status import Tolerances
 from jaxreg.solvers import dual, inverse_hessians, tangent
 from jaxreg.solvers.routes import is_wide
 from jaxreg.solvers.scaling import fitted_rows, for_solving, scaled
+from jaxreg.solvers.unpenalized import MAX_FACTORED_CLASS_SIZE
 
 # The Hessian of up to this many coefficients is always factored.
 _ALWAYS_FACTORED = 512
 # A larger one is left to conjugate gradients if it has more columns than this for each row of X.
 # The loss's Hessian then has a low rank, so they need few steps. Both values are tuning choices.
 _MAX_FACTORED_COLUMNS_PER_ROW = 4
-# Conjugate gradients also take a ridge of many classes with more coefficients than this, where the
-# principal axes of X precondition them. `unpenalized.py` stops factoring at the same size.
-_MOST_FACTORED_CLASSES = 1024
 
 # These estimate the memory of one fit's tangent, and so set how many fits are done at once.
 _MATRIX_COPIES = 8  # arrays of the size of the Hessian or of Z, in `_by_conditions`
@@ -97,8 +95,8 @@ def _differentiable_jvp(
 
     # A constant column's coefficient is 0, but would not stay so if X moved. So it is "revived".
     tolerances = Tolerances.of(lam.dtype, path=False)
-    data, _ = scaled(jax.lax.stop_gradient(problem).folded(), tolerances)
-    scaling = data.scaling.revived()
+    data, _ = scaled(jax.lax.stop_gradient(problem).with_constant_weights(), tolerances)
+    scaling = data.scaling.with_constant_columns()
     thetas = scaling.to_scaled(original_thetas)
 
     # First move the inputs, and the coefficients that bounds hold. That already gives the cost's
@@ -114,7 +112,7 @@ def _differentiable_jvp(
         optima = partial(_by_multipliers, replace(data, scaling=scaling), thetas)
         _, dactive = jax.jvp(optima, (problem, lam), (dproblem, dlam))
     elif problem.penalty.traits.known_by_prox:
-        data, _ = scaled(problem, tolerances, revive=True)
+        data, _ = scaled(problem, tolerances, keep_constant_columns=True)
         dactive = _by_prox(data, problem.rows.shape[0], lam / scaling.weight, thetas, -dconditions)
     else:
         # The checkpoint keeps reverse mode from storing a standardized copy of X for each fold.
@@ -276,7 +274,7 @@ def _tangent_of_fit(
 def _is_factored(data: ScaledData, m: int) -> bool:
     """Return whether to build the Hessian as a matrix, and not use conjugate gradients."""
     size = data.classes * (data.penalty.size + 1)
-    if data.classes > 1 and data.penalty.traits.ridge and size > _MOST_FACTORED_CLASSES:
+    if data.classes > 1 and data.penalty.traits.ridge and size > MAX_FACTORED_CLASS_SIZE:
         return False
     limit = max(_MAX_FACTORED_COLUMNS_PER_ROW * m * data.classes, _ALWAYS_FACTORED)
     return size <= min(SQUARE_LIMIT, limit)
@@ -307,7 +305,7 @@ def _raised_from_zero(data: ScaledData, lam: Array) -> Array:
 
 def _ready_for_hessians(data: ScaledData, problem: Problem, factored: bool) -> ScaledData:
     """Return the data with its constant columns revived, and with Z'Z or else Z in memory."""
-    revived = data.scaling.revived()
+    revived = data.scaling.with_constant_columns()
     if factored and data.family.quadratic:
         # Z'Z is summed just as the fit summed it, so XLA computes it once for both.
         return replace(for_solving(data, with_gram=True), scaling=revived)
@@ -376,7 +374,7 @@ def _by_prox(data: ScaledData, m: int, lam: Array, thetas: Array, rhs: Array) ->
         assert hessians is not None and jacobians_from is not None
 
         # A coefficient that is held at 0 has a row of zeros, and gets a 1 on the diagonal.
-        hessians = problem.pinned(hessians)
+        hessians = problem.with_shift_curvature(hessians)
         jitter = problem.eps**_JITTER_POWER * diagonal_of(hessians[0]).clip(_JITTER_FLOOR)
         [jacobian] = jacobians_from(hessians + jnp.diag(jitter + ~problem.live[0]))
 

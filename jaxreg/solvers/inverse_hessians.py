@@ -24,7 +24,7 @@ from jaxreg.linalg.dense import diagonal_of
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.at_fit import HessianAtFit
 from jaxreg.newton.hessians.whitened import whiten
-from jaxreg.newton.methods import hessian_by_products
+from jaxreg.newton.methods import inverse_hessian_by_products
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
@@ -76,7 +76,7 @@ def at_optimum(problem: ScaledProblem, theta: Array, active: Array, factored: bo
 
 def _by_conjugate_gradients(problem: ScaledProblem, theta: Array, active: Array) -> Inverse:
     accuracy = problem.eps**_CG_ACCURACY_POWER
-    _, inverse = hessian_by_products(problem, theta, active, accuracy=accuracy)
+    inverse = inverse_hessian_by_products(problem, theta, active, accuracy=accuracy)
     return Inverse(seen=inverse)
 
 

@@ -37,7 +37,7 @@ from jaxreg.newton.leverage import (
 from jaxreg.newton.problem import ScaledData, ScaledProblem
 from jaxreg.objective import leverage
 from jaxreg.objective.column_scales import with_scaled_penalty
-from jaxreg.objective.families.guarded import defused
+from jaxreg.objective.families.guarded import without_overflow
 from jaxreg.objective.problem import Problem
 from jaxreg.objective.status import Tolerances
 from jaxreg.solvers.dual import DualSystem
@@ -65,7 +65,7 @@ def moves(problem: Problem, lam: Array, theta: Array) -> tuple[Array, Array]:
     or one for each target. The changes have the shape (rows, targets or classes).
     """
     problem = with_scaled_penalty(problem)
-    data, _ = scaled(problem, Tolerances.of(problem.dtype, path=True), revive=True)
+    data, _ = scaled(problem, Tolerances.of(problem.dtype, path=True), keep_constant_columns=True)
     block = ScaledRows(fitted_rows(problem), data.scaling).as_block()
     m = problem.rows.shape[0]
     classes = problem.family.n_outputs
@@ -132,7 +132,7 @@ def _moves_of_target(
     block = rows_of_target(block, family, target)
     z = block.X.explicit()
     eta = matmul(z, theta.T) + (0 if block.offset is None else block.offset)
-    eta, y = defused(family, eta, block.y, block.weights)
+    eta, y = without_overflow(family, eta, block.y, block.weights)
     curvatures = row_curvatures(family, eta, y, block.weights)
 
     has_room: Array = jnp.array(True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.batching import chunked_under_vmap
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel
 from jaxreg.newton import ridge
@@ -79,7 +79,7 @@ def _normal_equation(problem: Problem, lam: Array) -> jax.Array:
     """Solve outside autodiff, and then attach the derivatives of the optimum."""
     problem = with_scaled_penalty(problem)
     width = fits_at_once(problem)
-    theta = in_turns(
+    theta = chunked_under_vmap(
         _accurate_theta,
         jax.lax.stop_gradient((problem, lam)),
         width=lambda is_mapped: width(is_mapped[0]),
@@ -108,5 +108,5 @@ def _accurate_theta(arguments: tuple[Problem, Array]) -> Array:
 def _textbook_solver(data: ScaledData, m: int, lam: Array, warm_start: Array | None) -> Outcome:
     """Solve the standardized problem by the textbook's formula. This is a `routes.Solver`."""
     data = for_solving(data, with_gram=True)
-    refine_above = ridge.worth_mending(data, lam)
+    refine_above = ridge.refinement_threshold(data, lam)
     return ridge.solve(data, lam, refine_above, textbook.normal_equation)

@@ -23,10 +23,10 @@ from jax.typing import ArrayLike
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.objective import cost
 from jaxreg.objective.alignment import check_aligned
+from jaxreg.objective.arguments import as_array, check_offset_has_effect
 from jaxreg.objective.families import BaseFamily, as_family
 from jaxreg.objective.families.base import InverseLink
 from jaxreg.objective.families.custom import elementwise
-from jaxreg.objective.problem import as_array, check_offset_counts
 from jaxreg.parameters import documented
 
 # The subclass for each (result type, link). The references are weak, so that a subclass lives only
@@ -76,7 +76,7 @@ class Predicting:
         family = self._built_in_family()
         X = as_array("X", X)
         offset = None if offset is None else as_array("offset", offset)
-        check_offset_counts(family, offset, row_axes=X.ndim - 1)
+        check_offset_has_effect(family, offset, row_axes=X.ndim - 1)
 
         eta_from_theta: Callable[[jax.Array], jax.Array]
         eta_from_theta = partial(cost.linear_predictor, X=X, family=family, offset=offset)
@@ -104,7 +104,7 @@ class Predicting:
             return jnp.asarray(self._built_in_family().mean(eta))
         return jnp.asarray(elementwise(link, 0, eta))
 
-    def _of_family(self, family: BaseFamily) -> Self:
+    def _with_link_of(self, family: BaseFamily) -> Self:
         """Return the same result, with the family's inverse link attached."""
         return cast(Self, linked(type(self), family.inverse_link, self._field_values()))
 

@@ -172,7 +172,7 @@ def _solve_and_unscale(
         extra_cost = penalty.value(held_by_bounds, lam)
         cost += extra_cost.reshape(*cost.shape[:2], -1).sum(-1, keepdims=True)
 
-    theta = optima.restored(theta, scaling, penalty, data.family.n_outputs)
+    theta = optima.to_user_units(theta, scaling, penalty, data.family.n_outputs)
 
     # For the next step, theta must have one row for each fit, as the other fields do.
     fits = fits._replace(theta=theta[:, : cost.shape[1]], cost=cost)
@@ -191,7 +191,7 @@ def _default_solver(
     is_linear_ridge = data.family.quadratic and data.penalty.traits.ridge
     if is_linear_ridge and data.penalty.size < SQUARE_LIMIT:
         with_gram = for_solving(data, with_gram=True)
-        refine_above = ridge.worth_mending(data, lam)
+        refine_above = ridge.refinement_threshold(data, lam)
         return ridge.solve(with_gram, lam, refine_above)
     return solve_each_target(solve_path, data, m, lam, warm_start, unpenalized)
 

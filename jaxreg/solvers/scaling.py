@@ -30,11 +30,13 @@ def fitted_rows(problem: Problem) -> DeviceRows:
     return problem.rows
 
 
-def scaled(problem: Problem, limits: Tolerances, revive: bool = False) -> tuple[ScaledData, Array]:
+def scaled(
+    problem: Problem, limits: Tolerances, keep_constant_columns: bool = False
+) -> tuple[ScaledData, Array]:
     """Return the standardized problem, and whether X and y are finite.
 
     A constant column normally gets an inverse scale of 0, which holds its coefficient at 0. With
-    `revive` it gets 1 instead, which a derivative in X needs.
+    `keep_constant_columns` it gets 1 instead, which a derivative in X needs.
     """
     family = problem.family
     rows = fitted_rows(problem)
@@ -50,8 +52,8 @@ def scaled(problem: Problem, limits: Tolerances, revive: bool = False) -> tuple[
         # centred among its typical values, and not at its mean.
         magnitudes = device_magnitudes(jax.lax.stop_gradient(rows))
         scaling = scaling.for_heavy_tails(magnitudes, x_spread)
-    if revive or problem.penalty.traits.moves_constant_columns:
-        scaling = scaling.revived()
+    if keep_constant_columns or problem.penalty.traits.moves_constant_columns:
+        scaling = scaling.with_constant_columns()
 
     null_intercept = family.null_intercept(y_spread.mean - scaling.y_centre, offset_summary)
     data = ScaledData(

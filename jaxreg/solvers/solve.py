@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.batching import in_turns, map_in_chunks
+from jaxreg.linalg.batching import chunked_under_vmap, map_in_chunks
 from jaxreg.linalg.modes import in_standard_modes
 from jaxreg.linalg.programs import kernel, room_for
 from jaxreg.newton.state import Outcome
@@ -87,7 +87,7 @@ def solve(
         warm_start=None if theta is None else warm_start,
     )
     solution = _compiled_solve_one_lam(inputs, Unpenalized.of(problem, lam))
-    return solution._of_family(given_family(family, problem))
+    return solution._with_link_of(given_family(family, problem))
 
 
 @documented()
@@ -125,7 +125,7 @@ def sweep(
     )
     tolerances = Tolerances.of(problem.dtype, path=True, tol=tol, max_steps=max_steps)
     fits = solutions(problem, problem.as_lams(lams), tolerances, Unpenalized.of(problem, lams))
-    return fits._of_family(given_family(family, problem))
+    return fits._with_link_of(given_family(family, problem))
 
 
 @kernel("unpenalized", batch=lambda problem, lams, *_: lams)
@@ -186,7 +186,7 @@ def _solve(inputs: _Inputs, unpenalized: Unpenalized) -> Solution:
     tolerances = jax.tree.map(lambda limit: jnp.asarray(limit, lam.dtype), inputs.tolerances)
 
     width = fits_at_once(problem, len(lam))
-    fits = in_turns(
+    fits = chunked_under_vmap(
         partial(_checked_fits, unpenalized=unpenalized),
         jax.lax.stop_gradient(inputs._replace(problem=problem, tolerances=tolerances)),
         width=lambda is_mapped: width(is_mapped.problem),
@@ -224,7 +224,7 @@ def _checked_fits(inputs: _Inputs, unpenalized: Unpenalized) -> Outcome:
     largest_lam = jnp.where(lam_is_valid, lam, 1).max()
     lam = jnp.where(lam_is_valid, lam, largest_lam)
 
-    safe_problem = replace(problem.folded(), penalty=penalty)
+    safe_problem = replace(problem.with_constant_weights(), penalty=penalty)
     fits = optimum(safe_problem, lam, tolerances, warm_start, unpenalized)
 
     valid = lam_is_valid & problem.valid()

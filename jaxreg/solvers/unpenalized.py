@@ -33,8 +33,9 @@ from jaxreg.objective.status import Status
 _MAX_UNKNOWN_FREE_COLUMNS = 1024
 
 # In a multinomial model with more coefficients than this, the matrices of a factorization take far
-# more memory than the data. The exact value is a tuning choice.
-_COSTLY_FACTORIZATION_SIZE = 1024
+# more memory than the data. So a ridge, and its derivative, are left to conjugate gradients. The
+# exact value is a tuning choice.
+MAX_FACTORED_CLASS_SIZE = 1024
 
 
 class Unpenalized(NamedTuple):
@@ -89,7 +90,7 @@ def needs_fallback(problem: Problem, lams: ArrayLike) -> bool:
     """
     penalty = problem.penalty
     classes = problem.family.n_outputs
-    is_costly = classes > 1 and classes * (penalty.size + 1) > _COSTLY_FACTORIZATION_SIZE
+    is_costly = classes > 1 and classes * (penalty.size + 1) > MAX_FACTORED_CLASS_SIZE
     if not (is_costly and penalty.traits.ridge):
         return True
 

@@ -92,7 +92,7 @@ def _without_string_views(table: "pyarrow.Table") -> "pyarrow.Table":
     return table.cast(arrow.schema(fields))
 
 
-def spelled(name: object) -> str:
+def name_as_text(name: object) -> str:
     """Return a column's name as text. pandas also allows names such as 4 and ("price", 2020)."""
     if isinstance(name, tuple):
         # Inside a tuple, a NumPy scalar would print as "np.int64(2020)".
@@ -102,7 +102,7 @@ def spelled(name: object) -> str:
 
 def series_of(frame: Frame) -> dict[str, "Series"]:
     """Return the frame's columns in their order, each under its name as text."""
-    return {spelled(series.name): series for series in _wrapped(frame).iter_columns()}
+    return {name_as_text(series.name): series for series in _wrapped(frame).iter_columns()}
 
 
 def names_a_column(frame: object, value: object) -> bool:
@@ -110,7 +110,7 @@ def names_a_column(frame: object, value: object) -> bool:
     if not is_frame(frame):
         return False
     if isinstance(value, tuple):  # The names in a pandas MultiIndex are tuples.
-        return len(value) <= _MAX_NAME_PARTS and spelled(value) in series_of(frame)
+        return len(value) <= _MAX_NAME_PARTS and name_as_text(value) in series_of(frame)
     return isinstance(value, str | Integral | float)
 
 
@@ -129,7 +129,7 @@ def column_values(frame: Frame, name: str) -> np.ndarray:
 def without_columns(frame: Frame, names: Sequence[str]) -> Frame:
     """Return a frame of the same library that lacks the named columns."""
     wrapped = _wrapped(frame)
-    dropped = [name for name in wrapped.columns if spelled(name) in names]
+    dropped = [name for name in wrapped.columns if name_as_text(name) in names]
     return wrapped.drop(dropped).to_native()
 
 

@@ -6,7 +6,7 @@ spell one label in several ways, so labels are compared in one of these normal f
     code_of      ignores a needless decimal point        "1.0"         ->  "1"
     plain_form   ignores spacing and invisible marks     " New  York"  ->  "New York"
     appearance   ignores those, case and homoglyphs      " New  York"  ->  "new york"
-    looks_of     ignores all of these, for any value     1.0           ->  "1"
+    label_key    ignores all of these, for any value     1.0           ->  "1"
 
 Labels with the same plain form are one label. Labels with only the same appearance are
 "lookalikes". They may be a slip ("Paris" and "paris") or may truly differ (the genotypes "AA" and
@@ -67,7 +67,7 @@ def appearance(text: str) -> str:
     return plain_form(text).lower()
 
 
-def looks_of(value: object) -> str:
+def label_key(value: object) -> str:
     """Return a key that is shared by all values that print as one label, as 1, 1.0 and " 1" do."""
     return code_of(appearance(label_of(value)))
 

@@ -371,7 +371,7 @@ class Schema:
         row[0, self.features[column.name]] = chosen[column.first_indicator :] / count
         return csr_array(row)
 
-    def guessed_cells(self, frame: Frame, training_rows: int) -> dict[str, np.ndarray]:
+    def imputed_cells(self, frame: Frame, training_rows: int) -> dict[str, np.ndarray]:
         """Return, for each column, a mask of the rows whose value the model has to guess."""
         series = series_of(frame)
         return {
@@ -412,7 +412,9 @@ class Schema:
                 row[features] = column.typical
         return row
 
-    def spare_features(self, free: np.ndarray, present: np.ndarray, intercept: bool) -> list[int]:
+    def redundant_features(
+        self, free: np.ndarray, present: np.ndarray, intercept: bool
+    ) -> list[int]:
         """Return the indices of the redundant indicators, whose coefficients can be held at 0.
 
         A category's indicators add up to the intercept's column. A penalty or a bound settles that

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from narwhals import Series
 
 # No category may have more levels than this. It bounds the memory that a column of ids can take.
-MOST_LEVELS = 20_000
+MAX_LEVELS = 20_000
 # So few levels are never taken for ids, however few the rows. Both values are tuning choices.
 _FEW_LEVELS = 20
 
@@ -90,9 +90,9 @@ _QUANTITIES = (
 
 
 def is_id_like(distinct: int, rows: int) -> bool:
-    """Return whether there are too many levels: under two rows for each, or over `MOST_LEVELS`."""
+    """Return whether there are too many levels: under two rows for each, or over `MAX_LEVELS`."""
     allowed = max(rows / 2, _FEW_LEVELS)
-    return distinct > min(allowed, MOST_LEVELS)
+    return distinct > min(allowed, MAX_LEVELS)
 
 
 def _how_to_declare_a_category() -> str:
@@ -185,7 +185,7 @@ class _Tally:
         self.missing += other.missing
 
         # A column that is past the limit will be refused, so its further labels need no memory.
-        if len(self.counts) <= MOST_LEVELS:
+        if len(self.counts) <= MAX_LEVELS:
             self.counts.update(other.counts)
             self.label_weights.update(other.label_weights)
             self.declared_order = list(dict.fromkeys(self.declared_order + other.declared_order))
@@ -198,9 +198,9 @@ class _Tally:
 
     @property
     def id_like(self) -> bool:
-        """Whether the column has too many levels. A declared category may have `MOST_LEVELS`."""
+        """Whether the column has too many levels. A declared category may have `MAX_LEVELS`."""
         if self.kind == "category":
-            return len(self.counts) > MOST_LEVELS
+            return len(self.counts) > MAX_LEVELS
         return is_id_like(len(self.counts), rows=self.counts.total() + self.missing)
 
     def check_labels(self, name: str) -> None:
@@ -360,7 +360,7 @@ class Survey:
         for name, tally in self.tallies.items():
             if tally.id_like:
                 levels = len(tally.counts)
-                size = f"over {MOST_LEVELS:,}" if levels > MOST_LEVELS else f"{levels:,}"
+                size = f"over {MAX_LEVELS:,}" if levels > MAX_LEVELS else f"{levels:,}"
                 descriptions.append(f"{name!r} ({size})")
         if not descriptions:
             return
@@ -369,5 +369,5 @@ class Survey:
         raise ValueError(
             "Some text has so many distinct values that it looks like an id or free text: "
             f"{', '.join(descriptions)}. {drop}, or group its values. To keep one with up to "
-            f"{MOST_LEVELS:,} levels, {_how_to_declare_a_category()}."
+            f"{MAX_LEVELS:,} levels, {_how_to_declare_a_category()}."
         )

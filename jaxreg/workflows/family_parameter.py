@@ -19,19 +19,19 @@ from jaxreg.workflows.spec import Spec, without_penalty
 
 # A scale needs few digits, so its turns end when it changes by less than this share.
 _SCALE_TOLERANCE = 1e-3
-_MOST_SCALE_TURNS = 20
+_MAX_SCALE_TURNS = 20
 # The errors of a pilot fit are too small to give a scale, unless there are so many rows for each
 # coefficient.
 _PILOT_ROWS_A_COEFFICIENT = 3
 # With more columns than this, the pilot fits would take too long.
-_MOST_PILOT_COLUMNS = 1024
+_MAX_PILOT_COLUMNS = 1024
 # Errors below this share of the spread of y are those of an exact fit, and are only rounding.
 _LEAST_SCALE_SHARE = 1e-6
 
 # The alternation starts from this value of the parameter, when it has no nearby fit to start from.
 _FIRST_VALUE = 1.0
 # It converges linearly, as a rule in a few turns. This cap only ends one that never settles.
-_MOST_TURNS = 100
+_MAX_TURNS = 100
 
 
 def _fitted_rows(data: Dataset, theta: np.ndarray) -> FittedRows:
@@ -53,7 +53,7 @@ def _check_one_target(data: Dataset, spec: Spec) -> None:
 
 
 def _allows_pilot_fit(data: Dataset) -> bool:
-    if data.features > _MOST_PILOT_COLUMNS:
+    if data.features > _MAX_PILOT_COLUMNS:
         return False
     return bool(data.moments.n_rows >= _PILOT_ROWS_A_COEFFICIENT * (data.features + 1))
 
@@ -71,7 +71,7 @@ def estimate_once(data: Dataset, spec: Spec) -> Spec:
     least = _LEAST_SCALE_SHARE * value
     lam_0 = np.zeros((1, 1))
     theta = None
-    for _ in range(_MOST_SCALE_TURNS):
+    for _ in range(_MAX_SCALE_TURNS):
         theta = pilot.with_parameter(value).optima(pilot_data, lam_0, warm_start=theta).theta
         previous = value
         value = max(family.estimate_parameter(_fitted_rows(data, theta[0])), least)
@@ -100,7 +100,7 @@ def alternate(
         warm_start = _as_warm_start(nearby)
     tol = spec.tolerances(data, path=False).tol
 
-    for _ in range(_MOST_TURNS):
+    for _ in range(_MAX_TURNS):
         fits = spec.optima(data, np.array([[lam]]), warm_start=warm_start)
         # A coefficient with no estimate leaves the means well defined, so only these end the turns.
         if Status.MAX_STEPS in fits.code or Status.DIVERGED in fits.code:

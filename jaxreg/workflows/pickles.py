@@ -14,11 +14,10 @@ from jaxreg.data.roles import Roles
 from jaxreg.linalg.compensated import Compensated
 from jaxreg.model.assessment import Assessment
 from jaxreg.model.bands import Bands
-from jaxreg.model.context import Context
+from jaxreg.model.context import Context, Notes
 from jaxreg.model.effects import Effect
 from jaxreg.model.intervals import Interval
 from jaxreg.model.model import CrossValidation, Model, Path, _unpickled
-from jaxreg.model.notes import Notes
 from jaxreg.objective import families, penalties
 from jaxreg.running.moments import Moments
 from jaxreg.running.sums import Sums, Totals

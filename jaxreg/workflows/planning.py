@@ -23,17 +23,17 @@ def planned(
     # An X that the named device has no room for goes there a block at a time, in each pass.
     in_blocks = is_named and not placement.can_be_sent(source)
     if is_named and not in_blocks:
-        source = placement.sent(source)
+        source = placement.send_to_device(source)
 
     shape = _shape(source, encoding, lams, options, in_blocks).under(penalty)
     # Asking for the platform starts JAX's backend, which small work should not wait for.
-    if options.device is None and shape.heavy and not on_cpu():
+    if options.device is None and shape.repays_compiling and not on_cpu():
         is_usable = has_fast_float64() and placement.can_be_sent(source)
         shape = replace(shape, accelerator=is_usable)
 
     plan = make_plan(shape)
     if plan.place == "device" and not in_blocks:
-        source = placement.sent(source)
+        source = placement.send_to_device(source)
     return source, plan
 
 

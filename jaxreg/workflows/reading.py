@@ -57,7 +57,7 @@ def read(
     arguments = resolve(X, y, options)
     with _settings(arguments), progress() as bar:
         mesh = arguments.options.mesh
-        arguments = arguments._replace(X=placement.readable(arguments.X, mesh))
+        arguments = arguments._replace(X=placement.move_to_mesh(arguments.X, mesh))
         cluster.together(mesh, options.check)
         grid = cluster.together(mesh, lambda: _checked_lams(lams, many))
         data, spec = _dataset_and_spec(arguments, grid)
@@ -122,7 +122,7 @@ def _dataset_and_spec(arguments: Arguments, lams: np.ndarray | None) -> tuple[Da
     if data.targets == 1:  # Many targets may yet be fitted a few at a time.
         data.check_room(count)
     if options.strata is not None or options.entry is not None:
-        data = _with_columns_never_compared(data)
+        data = _with_constant_columns_marked(data)
     return data, spec
 
 
@@ -155,7 +155,7 @@ def _encoded(
     roles = arguments.roles
     if encoding.family.is_survival:
         rows = sources.rows_given(given.X)
-        source, names = strata.with_periods(source, rows, options.strata, options.entry)
+        source, names = strata.with_strata_and_entries(source, rows, options.strata, options.entry)
         roles = replace(roles, stratum_names=names)
     if isinstance(given.X, Stream):  # A stream yields its own weights and offset.
         roles = replace(roles, weights=True, offset=encoding.offset)
@@ -181,9 +181,9 @@ def _whole_offset(X: Features, arguments: Arguments) -> PerRow:
     if rows is None:
         raise ValueError("A Stream yields its own offset. Yield the log of the exposure there.")
     is_used = inputs.as_weights(options.weights, rows) > 0
-    exposures = exposure.of_outcomes(options.exposure, is_used)
+    exposures = exposure.checked_for_fit(options.exposure, is_used)
     offset = None if options.offset is None else inputs.numbers("offset", options.offset)
-    return exposure.added(exposures, offset)
+    return exposure.add_to_offset(exposures, offset)
 
 
 def _check_processes_agree(
@@ -198,11 +198,11 @@ def _check_processes_agree(
     cluster.agree(options.mesh, "columns, lams, offset or options", describe)
 
 
-def _with_columns_never_compared(data: Dataset) -> Dataset:
+def _with_constant_columns_marked(data: Dataset) -> Dataset:
     """Mark the columns of which a survival model's risk sets say nothing, and warn of them."""
     assert data.source.resident is not None
-    data = replace(data, never_compared=strata.never_compared(data.source.resident))
-    varying = np.flatnonzero(data.never_compared & (data.sd > 0))
+    data = replace(data, constant_in_risk_sets=strata.constant_in_risk_sets(data.source.resident))
+    varying = np.flatnonzero(data.constant_in_risk_sets & (data.sd > 0))
     if len(varying):
         names = listing([data.encoding.names[j] for j in varying], 8)
         warn(

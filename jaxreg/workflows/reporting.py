@@ -7,9 +7,8 @@ coefficients before the targets, and with no axis of targets if y had none.
 import numpy as np
 
 from jaxreg.data.dataset import Dataset
-from jaxreg.model.context import Context
+from jaxreg.model.context import Context, Notes
 from jaxreg.model.model import Model, Path
-from jaxreg.model.notes import Notes
 from jaxreg.objective.status import status_of
 from jaxreg.paths.fits import Fits
 from jaxreg.workflows.assessment.assess import assess

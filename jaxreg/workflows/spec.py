@@ -89,14 +89,14 @@ class Spec:
         Without a penalty on them, the levels of a category are collinear with the intercept. So
         one level of each such category is held, as are the features that are excluded.
         """
-        held = self.excluded | data.never_compared
+        held = self.excluded | data.constant_in_risk_sets
         schema = data.encoding.schema
         if schema is not None:
             is_free = unbounded(self.penalty) & (unpenalized | ~self.penalty.penalized)
             # An excluded level is the base already, so its category has none to spare.
             is_free = np.asarray(is_free & ~self.excluded)
-            is_present = (data.sd > 0) & np.logical_not(data.never_compared)
-            held[schema.spare_features(is_free, is_present, data.intercept)] = True
+            is_present = (data.sd > 0) & np.logical_not(data.constant_in_risk_sets)
+            held[schema.redundant_features(is_free, is_present, data.intercept)] = True
         return np.flatnonzero(held)
 
     def _standardized_penalty(self, data: Dataset) -> PenaltyTerm:

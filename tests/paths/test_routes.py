@@ -78,7 +78,7 @@ def routes(monkeypatch):
         monkeypatch.setattr(owner, name, noted)
 
     def hessian(problem, method, *_):
-        return "own" if method.own_matrices else "shared" if method.price else "products"
+        return "own" if method.matrix_per_fit else "shared" if method.price else "products"
 
     spy(solver, "iterate", hessian)
     spy(working_set, "check", "working set")

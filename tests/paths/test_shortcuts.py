@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxreg
-from jaxreg.linalg.shared_cholesky import SharedFactors
+from jaxreg.linalg.cholesky import SharedFactors
 from jaxreg.newton import derivatives, ridge
 from jaxreg.newton.hessians.whitened import Whitened
 from jaxreg.newton.row_span import RowSpan

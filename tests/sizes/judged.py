@@ -14,8 +14,8 @@ from tests.sizes import thresholds
 from tests.sizes.thresholds import Shape, drawn
 
 # A larger X, or a larger X'X, takes more than about a second to fit.
-_MOST_CELLS = 5_000_000
-_MOST_MULTIPLICATIONS = 5e9
+_MAX_CELLS = 5_000_000
+_MAX_MULTIPLICATIONS = 5e9
 _SHARE_OF_LAM_MAX = 0.3  # A lasso then keeps some columns and drops others.
 _BREACH = 1e-5  # as a share of the null model's largest gradient
 
@@ -25,7 +25,7 @@ def cheap_shapes(packages: tuple[str, ...]) -> set[Shape]:
     return {
         shape
         for shape in thresholds.above(packages)
-        if shape.cells <= _MOST_CELLS and shape.cells * min(shape) <= _MOST_MULTIPLICATIONS
+        if shape.cells <= _MAX_CELLS and shape.cells * min(shape) <= _MAX_MULTIPLICATIONS
     }
 
 

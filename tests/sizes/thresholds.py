@@ -20,7 +20,7 @@ HOST = ("linalg", "design", "objective", "newton", "paths")
 
 _SMALLEST = 32  # The tiny problems of the other tests cross any threshold below this.
 _LONGEST_SIDE = 2**14  # A larger constant limits cells or multiplications, and not a side of X.
-_MOST_ROWS = 2**20  # Folds are dealt on the host, so even tracing takes memory for each row.
+_MAX_ROWS = 2**20  # Folds are dealt on the host, so even tracing takes memory for each row.
 _NARROW = 20  # columns, where the rows are what is varied
 _TALL = 4  # rows for each column, which is past every rule that asks for a tall X
 _WIDE = 3  # columns for each row, which is past the rule for the span of the rows
@@ -73,7 +73,7 @@ def _readings(threshold: int, step: int) -> list[Shape]:
     by_cells = Shape(threshold // width + step, columns)
     narrow_width = _NARROW if step > 0 else _NARROW + 1
     by_multiplications = Shape(threshold // narrow_width**2 + step, _NARROW)
-    return [shape for shape in (by_cells, by_multiplications) if shape.rows <= _MOST_ROWS]
+    return [shape for shape in (by_cells, by_multiplications) if shape.rows <= _MAX_ROWS]
 
 
 def below(packages: Iterable[str]) -> set[Shape]:

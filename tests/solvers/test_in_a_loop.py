@@ -151,7 +151,7 @@ def test_a_result_predicts_as_its_family_does_along_any_axes(name):
     thetas, X = rng.normal(size=(2, 4, 5, *columns)), rng.normal(size=(6, 7, 4))
     offset = rng.normal(size=(6, 7, *columns))
     zeros = np.zeros((2, 4))
-    found = jaxreg.Solution(thetas, zeros, zeros, zeros, zeros)._of_family(as_family(family))
+    found = jaxreg.Solution(thetas, zeros, zeros, zeros, zeros)._with_link_of(as_family(family))
     expected = jaxreg.predict(thetas[1, 2], X, family=family, offset=offset)
     predictions = jax.jit(lambda found: found.predict(X, offset))(copy.deepcopy(found))
     assert predictions.shape == (2, 4, 6, 7, *columns)
@@ -186,7 +186,7 @@ def test_a_result_is_still_a_named_tuple_that_can_be_carried_and_pickled():
 
 def test_a_result_that_has_lost_its_family_does_not_give_logits():
     own = jaxreg.Family(lambda eta, y: (eta - y) ** 2, mean=lambda eta: 2 * eta)
-    found = jaxreg.Solution(np.ones(2), *np.zeros(4))._of_family(own)
+    found = jaxreg.Solution(np.ones(2), *np.zeros(4))._with_link_of(own)
     as_released = b"cjaxreg.solvers.results\nSolution\n((F1\nF2\nlF0\nF0\nI0\nI0\nt\x81."
     assert pickle.loads(as_released).converged
     for each in (pickle.loads(pickle.dumps(found)), pickle.loads(as_released)):

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
-from jaxreg.linalg.batching import in_turns
+from jaxreg.linalg.batching import chunked_under_vmap
 from jaxreg.linalg.loops import when
 from tests.reference import optimum, problem
 
@@ -67,7 +67,7 @@ def test_taking_turns_changes_no_value_or_derivative(width):
         by_inner = jax.vmap(lambda a, b: function((shared, a, b)), (0, None))
         return jax.vmap(by_inner, (None, 0))(inner, outer)
 
-    turns = partial(in_turns, plain, width=lambda _: width)
+    turns = partial(chunked_under_vmap, plain, width=lambda _: width)
     assert_allclose(table(turns, shared), table(plain, shared))
     assert_allclose(*(jax.grad(lambda s, f=f: table(f, s).sum())(shared) for f in (turns, plain)))
 

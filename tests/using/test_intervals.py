@@ -143,7 +143,7 @@ def test_the_limits_also_lie_around_the_mean_of_the_folds_fits():
 def test_a_whole_weight_counts_as_repeated_rows():
     errors, counts = np.arange(1000.0), 1 + 3 * (np.arange(1000) > 800)
     found, repeated = conformal.limits(errors, counts, 1000), errors.repeat(counts)
-    assert_allclose(found[:, conformal.place_of(0.1)], np.quantile(repeated, [0.1, 0.9]), atol=2)
+    assert_allclose(found[:, conformal.tail_index(0.1)], np.quantile(repeated, [0.1, 0.9]), atol=2)
 
 
 def test_rare_counts_may_always_be_zero():
@@ -156,7 +156,7 @@ def test_rare_counts_may_always_be_zero():
 
 @pytest.mark.parametrize("most", [3000, 50_000])
 def test_a_stream_that_is_read_once_has_the_limits_of_its_array(most, monkeypatch, tmp_path):
-    monkeypatch.setattr(row_sample, "_MOST_ROWS", most)
+    monkeypatch.setattr(row_sample, "_MAX_ROWS", most)
     X, y = draw("skewed", np.random.default_rng(0), 20_000)
     passes = []
 

@@ -21,9 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.linalg.arrays import Array, any_in_row, epsilon, largest, namespace, ratio
-from jaxreg.linalg.cholesky import Factors
+from jaxreg.linalg.cholesky import Factors, SharedFactors
 from jaxreg.linalg.loops import repeat
-from jaxreg.linalg.shared_cholesky import SharedFactors
 from jaxreg.newton.hessians.protocol import NewtonSystem, Step
 from jaxreg.newton.problem import ScaledProblem
 

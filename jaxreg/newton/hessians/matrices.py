@@ -13,14 +13,12 @@ import jax
 import numpy as np
 
 from jaxreg.linalg import dense
-from jaxreg.linalg.arrays import Array, Operator, namespace
+from jaxreg.linalg.arrays import Array, Operator, namespace, scattered
 from jaxreg.linalg.batching import map_in_chunks
-from jaxreg.linalg.cholesky import Factors
+from jaxreg.linalg.cholesky import Factors, SharedFactors
 from jaxreg.linalg.loops import when, zeros_like_result
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import on_cpu, room_for
-from jaxreg.linalg.segments import scattered
-from jaxreg.linalg.shared_cholesky import SharedFactors
 from jaxreg.newton.hessians import jittered_cholesky
 from jaxreg.newton.hessians.protocol import NewtonSystem, Step, positive_diagonal
 from jaxreg.newton.problem import ScaledProblem
@@ -63,7 +61,7 @@ class Matrices(NamedTuple):
     def of(cls, problem: ScaledProblem, point: Point) -> "Matrices":
         """Take the Hessians that were evaluated at `point`."""
         assert point.hessians is not None
-        stack = problem.pinned(point.hessians)
+        stack = problem.with_shift_curvature(point.hessians)
         return cls(stack, diagonal=positive_diagonal(problem, dense.diagonal_of(stack)))
 
     @property

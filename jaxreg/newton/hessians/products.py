@@ -22,10 +22,10 @@ from jaxreg.linalg.arrays import (
     largest,
     namespace,
     ratio,
+    totals,
 )
 from jaxreg.linalg.cg import Search, conjugate_gradients
 from jaxreg.linalg.pencil import Pencil, typical_lam
-from jaxreg.linalg.segments import totals
 from jaxreg.newton.hessians.protocol import NewtonSystem, Step, positive_diagonal
 from jaxreg.newton.losses import Linearization
 from jaxreg.newton.problem import ScaledProblem
@@ -80,17 +80,26 @@ class Products(NamedTuple):
     diagonal: Array  # raised to be positive
     axes: Pencil | None  # from `principal_axes`, or None to precondition by the diagonal
     limit: int  # the most products in one solve
-    patient: bool  # whether a fit goes on after a solve that reached the limit; if not, it fails
+    no_fallback: (
+        bool  # whether a fit goes on after a solve that reached the limit; if not, it fails
+    )
 
     @classmethod
     def of(
-        cls, problem: ScaledProblem, point: Point, axes: Pencil | None, limit: int, patient: bool
+        cls,
+        problem: ScaledProblem,
+        point: Point,
+        axes: Pencil | None,
+        limit: int,
+        no_fallback: bool,
     ) -> "Products":
         """Prepare the products at `point`, in one pass over the rows."""
         rough = _float32_is_enough(problem, point)
         hessian = problem.loss.linearized(point.theta, point.damping, rough)
         diagonal = positive_diagonal(problem, hessian.diagonal)
-        return cls(hessian=hessian, diagonal=diagonal, axes=axes, limit=limit, patient=patient)
+        return cls(
+            hessian=hessian, diagonal=diagonal, axes=axes, limit=limit, no_fallback=no_fallback
+        )
 
     @property
     def is_matrix(self) -> bool:
@@ -130,7 +139,7 @@ class Products(NamedTuple):
 
         end = conjugate_gradients(times, rhs, precondition, is_solved, self.limit)
         floor = estimated_error(end)
-        if not self.patient:
+        if not self.no_fallback:
             floor = xp.where(end.going, np.nan, floor)
         return Step(end.x, floor=floor, singular=xp.zeros(floor.shape, bool))
 

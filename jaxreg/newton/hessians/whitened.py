@@ -25,7 +25,7 @@ import numpy as np
 
 from jaxreg.linalg import dense, null_space, pencil
 from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
-from jaxreg.linalg.loops import chosen_lazily, when
+from jaxreg.linalg.loops import choose_lazily, when
 from jaxreg.linalg.pencil import Pencil, Whitening
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.hessians.protocol import NewtonSystem, Step
@@ -74,13 +74,13 @@ def whiten(
     # An entry that is held at 0 may have no curvature. It gets 1, to keep the matrix invertible.
     penalty_diagonal = problem.lam[0] * problem.penalty.l2 + ~problem.live.any(0)
     basis, growth = pencil.cholesky_whitening(
-        problem.pinned(point.hessians[0]) + xp.diag(penalty_diagonal)
+        problem.with_shift_curvature(point.hessians[0]) + xp.diag(penalty_diagonal)
     )
     by_cholesky = Whitening(basis, excess=xp.zeros_like(basis), singular=xp.asarray(False))
 
     if magnifies is not None:
         growth = xp.maximum(growth, magnifies(basis, growth))
-    max_error = min(pencil.SOUND, problem.eps**_MAX_CHOLESKY_ERROR_POWER)
+    max_error = min(pencil.MAX_SOLVE_ERROR, problem.eps**_MAX_CHOLESKY_ERROR_POWER)
     accurate = growth * problem.eps < max_error  # False if Cholesky failed, which gives NaN
     return when(~accurate, lambda: _whiten_from_rows(problem, point, penalty_diagonal), by_cholesky)
 
@@ -105,7 +105,7 @@ def _whiten_from_rows(problem: ScaledProblem, point: Point, penalty_diagonal: Ar
 
     # 3. Add the rest of the penalty.
     weak_penalty = penalty_diagonal - strong_penalty
-    basis = chosen_lazily(
+    basis = choose_lazily(
         weak_penalty.any(), lambda: null_space.with_penalty(basis, weak_penalty), basis
     )
 
@@ -129,12 +129,13 @@ def _principal_directions(
         matrix = problem.loss.hessian_in_basis(point.theta, point.damping, basis)
         matrix += matmul(basis.T * added_diagonal, basis)
         if problem.family.n_outputs > 1:
-            # This is the curvature that `pinned` gives to a common shift of the classes.
+            # This is the curvature that `with_shift_curvature` gives to a common shift of the
+            # classes.
             shifts = basis.T - problem.centring()(basis.T)
             matrix += matmul(shifts * problem.shift_curvature(loss_diagonal), shifts.T)
         return matrix
 
-    matrix = problem.pinned(hessian) + xp.diag(added_diagonal)
+    matrix = problem.with_shift_curvature(hessian) + xp.diag(added_diagonal)
     # A penalized fit will be reported as unique, so it may discard only what is surely null.
     strict = problem.lam[0, 0] > 0
     directions = null_space.principal_directions(matrix, matrix_in_basis, problem.eps, strict)
@@ -230,5 +231,5 @@ class Whitened(NamedTuple):
         # At a lam below its own, the factorization may be too steep by the ratio of the two.
         discount = xp.where(self.rotated, problem.eps**_ROTATED_ERROR_POWER, 1)
         steepness = ratio(self.pencil.lam, lam) * discount
-        floor = xp.where(served, steepness * problem.relative(direction, system.theta), 1)
+        floor = xp.where(served, steepness * problem.relative_size(direction, system.theta), 1)
         return Step(direction, floor=floor, singular=self.singular & served)

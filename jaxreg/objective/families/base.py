@@ -216,7 +216,7 @@ class BaseFamily:
         """Return a change in eta that counts as large, given the sd of y. It scales tolerances."""
         return namespace(sd).ones_like(sd)
 
-    def lack_of_fit(self, y_mean: np.ndarray) -> str:
+    def why_nothing_to_fit(self, y_mean: np.ndarray) -> str:
         """Return why rows with this mean of y have nothing to fit, whatever the intercept does.
 
         The text is empty if there is no such reason.
@@ -229,14 +229,14 @@ class BaseFamily:
         """Return the family that solvers use on these rows.
 
         If the family `couples_rows`, the result remembers how these rows are related. Its methods
-        must then get the eta of all the rows at once, with `fitted_part(y)` for y. Its values times
+        must then get the eta of all the rows at once, with `solver_y(y)` for y. Its values times
         the weights still add up to the loss and its derivatives.
 
         `copies` says how many observations each row stands for, if that is known.
         """
         return self
 
-    def fitted_part(self, y: Array) -> Array:
+    def solver_y(self, y: Array) -> Array:
         """Return the columns of y that the result of `for_rows` takes."""
         return y[:, -1:] if self.y_columns else y
 
@@ -377,13 +377,17 @@ class BaseFamily:
         """Return each row's deviance: twice the excess of its loss over a perfect fit's."""
         return 2 * np.asarray(self.loss(eta, y))
 
-    def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    def saturated_log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
         """Return each row's weighted log-likelihood in the saturated model, where mean = y."""
         return np.zeros(y.shape)
 
-    def saturated_mean(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """Return `saturated` for a y that is the mean of as many observations as its weight."""
-        return self.saturated(y, weights, scale)
+    def saturated_log_likelihood_of_means(
+        self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
+        """Return the same for a y that is the mean of as many observations as its weight says."""
+        return self.saturated_log_likelihood(y, weights, scale)
 
     def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Return a y at which the Hessian equals Fisher's information.

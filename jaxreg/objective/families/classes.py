@@ -103,7 +103,9 @@ class Binomial(BaseFamily):
         """A perfect fit to a proportion still has a loss, the entropy of y, which is taken off."""
         return 2 * (np.asarray(self.loss(eta, y)) - entr(y) - entr(1 - y))
 
-    def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    def saturated_log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
         """The weight of a proportion is its number of trials."""
         has_proportions = (y * (1 - y)).any()
         if not has_proportions:

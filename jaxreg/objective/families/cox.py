@@ -82,7 +82,7 @@ class Cox(BaseFamily):
             use_efron=self.ties == "efron",
         )
 
-    def fitted_part(self, y: Array) -> Array:
+    def solver_y(self, y: Array) -> Array:
         """Return the event column, with NaN in invalid rows so that later checks notice them."""
         is_valid = self.allows(y[:, -2:]).all(1, keepdims=True)
         return namespace(y).where(is_valid, y[:, -1:], np.nan)
@@ -107,7 +107,7 @@ class Cox(BaseFamily):
     def domain(self) -> str:
         return DOMAIN
 
-    def lack_of_fit(self, y_mean: np.ndarray) -> str:
+    def why_nothing_to_fit(self, y_mean: np.ndarray) -> str:
         if (y_mean <= 0).any():
             return (
                 "There are no events to learn from: every time is censored. The event must be 1 in "

@@ -17,7 +17,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.linalg.closures import ClosedFunction, OpenFunction, opened
+from jaxreg.linalg.closures import ClosedFunction, OpenFunction, closure_converted
 from jaxreg.linalg.programs import UserCode, kernel, on_the_host
 from jaxreg.objective.families.base import BaseFamily, InverseLink
 from jaxreg.parameters import documented
@@ -124,7 +124,7 @@ class Family(BaseFamily, UserCode):
     def as_argument(self, dtype: DTypeLike) -> Self:
         """If the loss closes over traced values, return a family that has them as leaves."""
         scalar = jax.ShapeDtypeStruct((), dtype)
-        converted_loss = opened(self._loss, scalar, scalar)
+        converted_loss = closure_converted(self._loss, scalar, scalar)
         return self if converted_loss is None else type(self)(converted_loss)
 
     @property

@@ -15,7 +15,9 @@ from jaxreg.linalg.arrays import Array
 from jaxreg.objective.families.base import BaseFamily
 
 
-def defused(family: BaseFamily, eta: Array, y: Array, weights: Array) -> tuple[Array, Array]:
+def without_overflow(
+    family: BaseFamily, eta: Array, y: Array, weights: Array
+) -> tuple[Array, Array]:
     """Return eta and y, with 0 and 1 in the rows of weight 0 whose loss would overflow.
 
     The other rows of weight 0 are kept, since the derivative in a row's weight needs its loss.
@@ -28,7 +30,7 @@ def defused(family: BaseFamily, eta: Array, y: Array, weights: Array) -> tuple[A
 
 @dataclass(frozen=True)
 class Guarded(BaseFamily):
-    """Another family's loss and gradient, applied after `defused`. It has no other methods."""
+    """Another family's loss and gradient, after `without_overflow`. It has no other methods."""
 
     family: BaseFamily
     weights: Array
@@ -37,7 +39,7 @@ class Guarded(BaseFamily):
         return "family", "weights"
 
     def loss(self, eta: Array, y: Array) -> Array:
-        return self.family.loss(*defused(self.family, eta, y, self.weights))
+        return self.family.loss(*without_overflow(self.family, eta, y, self.weights))
 
     def gradient(self, eta: Array, y: Array) -> Array:
-        return self.family.gradient(*defused(self.family, eta, y, self.weights))
+        return self.family.gradient(*without_overflow(self.family, eta, y, self.weights))

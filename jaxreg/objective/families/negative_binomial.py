@@ -193,13 +193,15 @@ class NegativeBinomial(BaseFamily):
     def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.exp(eta)
 
-    def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    def saturated_log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
         k = 1 / float(self._alpha)
         # This is the log of the binomial coefficient (y + k - 1 choose y).
         log_choose = -betaln(k, y + 1) - np.log(y + k)
         return weights * (log_choose - k * np.log1p(y / k) + xlogy(y, y / (y + k)))
 
-    def in_size(self, eta: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+    def derivatives_in_size(self, eta: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return d/dk, d^2/dk^2 and d^2/(dk d eta) of each row's negative log-likelihood.
 
         Standard errors need these to allow for an estimated dispersion.

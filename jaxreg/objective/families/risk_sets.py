@@ -25,8 +25,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, epsilon, namespace
-from jaxreg.linalg.segments import scattered, totals
+from jaxreg.linalg.arrays import Array, epsilon, namespace, scattered, totals
 from jaxreg.objective.families import efron
 from jaxreg.objective.families.base import BaseFamily, InverseLink
 from jaxreg.objective.families.risk_sums import IntervalSets, NestedSets, RiskSums
@@ -167,7 +166,7 @@ class RiskSets(BaseFamily):
         return np.asarray(self._unsorted(np.log(hazard) + risks.sums.log_risk) - eta)[:, 0]
 
     def allows(self, y: Array) -> Array:
-        """`Cox.fitted_part` has put NaN in the invalid rows."""
+        """`Cox.solver_y` has put NaN in the invalid rows."""
         return namespace(y).isfinite(y) & ((self.weights * self.event).sum() > 0)
 
     @property

@@ -11,8 +11,8 @@ serves strata and late entry.
 
 exp(eta) may overflow in one risk set and vanish in another. So each risk set measures risks in its
 own "unit", which is exp of about its largest eta. The log of a unit is called a "level", as in
-`linalg/running.py`. `over_rows` is in the unit of event k, and `over_events` takes r_i in that unit
-too, so the units cancel in all of Cox's formulas.
+`linalg/exponential_sums.py`. `over_rows` is in the unit of event k, and `over_events` takes r_i in
+that unit too, so the units cancel in all of Cox's formulas.
 
 Rows lie on the last axis, in order of time. Any axes before it are a batch of fits.
 """
@@ -24,7 +24,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from jaxreg.linalg.arrays import Array, Operator, namespace
-from jaxreg.linalg.running import levels, running_sum
+from jaxreg.linalg.exponential_sums import levels, running_sum
 
 # A row that is not in the risk set at its own time, such as one of weight 0, may lie far above that
 # set's level. Its log risk is capped, so that the risk and its square are finite in float32.

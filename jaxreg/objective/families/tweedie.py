@@ -166,7 +166,9 @@ class Tweedie(BaseFamily):
     def expected_y(self, eta: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.exp(eta)
 
-    def saturated(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    def saturated_log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
         if self.name == "poisson":
             return weights * (xlogy(y, y) - y - gammaln(y + 1))
         if self.name == "gamma":
@@ -184,12 +186,14 @@ class Tweedie(BaseFamily):
         # At a mean of 0, a y of 0 is certain, so its log-likelihood is 0.
         return weights * (y > 0) * log_density
 
-    def saturated_mean(self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    def saturated_log_likelihood_of_means(
+        self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
         unweighted = np.ones(1)
         if self.name == "poisson":
             # A rate times its exposure is a count.
-            return self.saturated(weights * y, unweighted, scale)
-        return self.saturated(y, unweighted, scale / weights)
+            return self.saturated_log_likelihood(weights * y, unweighted, scale)
+        return self.saturated_log_likelihood(y, unweighted, scale / weights)
 
     @property
     def name(self) -> str:

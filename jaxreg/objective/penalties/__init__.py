@@ -5,7 +5,7 @@ only stores its arguments, since the number of features is not known yet. Its me
 a `PenaltyTerm`, which holds arrays with an entry for each coefficient. Solvers ask the term for its
 value, gradient, proximal step and so on.
 
-- `named.py` has `BasePenalty`, and the user's `L2`, `L1` and `ElasticNet`.
+- `base.py` has `BasePenalty`, and the user's `L2`, `L1` and `ElasticNet`.
 - `elastic.py` has `PenaltyTerm`. It is the term of those three, and the base class of all others.
 - `traits.py` has the records in which a term describes itself and its Hessian to a solver.
 - `general.py` has what the terms other than the elastic net share.
@@ -22,11 +22,11 @@ The other files each hold one kind of penalty:
 """
 
 from jaxreg.objective.penalties.banded import Banded
+from jaxreg.objective.penalties.base import L1, L2, BasePenalty, ElasticNet
 from jaxreg.objective.penalties.concave import MCP, SCAD
 from jaxreg.objective.penalties.custom import Penalty
 from jaxreg.objective.penalties.elastic import PenaltyTerm
 from jaxreg.objective.penalties.group import GroupLasso
-from jaxreg.objective.penalties.named import L1, L2, BasePenalty, ElasticNet
 from jaxreg.objective.penalties.quadratic import Quadratic
 
 __all__ = [

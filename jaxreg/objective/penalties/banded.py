@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array
+from jaxreg.objective.penalties.base import BasePenalty
 from jaxreg.objective.penalties.columns import Columns
 from jaxreg.objective.penalties.elastic import PenaltyTerm
 from jaxreg.objective.penalties.grouping import LABELS_DOC, Grouping, Labels
-from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.parameters import documented
 
 

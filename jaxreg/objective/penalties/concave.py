@@ -22,9 +22,9 @@ from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, epsilon, is_traced, namespace
 from jaxreg.objective.families.base import as_parameter
+from jaxreg.objective.penalties.base import BasePenalty
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
-from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 

@@ -22,13 +22,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxreg.linalg.arrays import Array, namespace, ratio
-from jaxreg.linalg.closures import ClosedFunction, OpenFunction, opened
+from jaxreg.linalg.closures import ClosedFunction, OpenFunction, closure_converted
 from jaxreg.linalg.products import matmul
 from jaxreg.linalg.programs import UserCode, kernel, on_the_host
+from jaxreg.objective.penalties.base import BasePenalty
 from jaxreg.objective.penalties.columns import Columns
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import GeneralPenalty
-from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 
@@ -310,7 +310,7 @@ def _as_user_function(
         raise ValueError(
             f"The penalty's {call} must return shape {expected_shape}; it returns {shape}."
         )
-    return opened(function, *arguments) or ClosedFunction(function)
+    return closure_converted(function, *arguments) or ClosedFunction(function)
 
 
 def _check_convex_and_smooth(term: PenaltyTerm, probes: np.ndarray) -> None:

@@ -277,7 +277,7 @@ def least_norm(penalty: PenaltyTerm) -> PenaltyTerm:
     return PenaltyTerm(l2=xp.where(penalty.l2.any(), penalty.l2, 1))
 
 
-def stopped(penalty: PenaltyTerm, theta: Array, step: Array, lam: Lam) -> Array:
+def step_to_breakpoints(penalty: PenaltyTerm, theta: Array, step: Array, lam: Lam) -> Array:
     """Return theta + step, with each coefficient stopped at the first kink or bound it meets."""
     fraction, stop = penalty.breakpoints(theta, step, lam)
     return namespace(fraction).where(fraction <= 1, stop, theta + step)

@@ -14,8 +14,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from jaxreg.linalg.arrays import Array, namespace
-from jaxreg.linalg.segments import scattered, totals
+from jaxreg.linalg.arrays import Array, namespace, scattered, totals
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 
 # Marks a dataclass field as part of a pytree's structure, and not as one of its arrays.

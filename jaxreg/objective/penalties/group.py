@@ -20,14 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxreg.linalg.arrays import Array, Operator, epsilon, is_traced, namespace, ratio
-from jaxreg.linalg.segments import totals
+from jaxreg.linalg.arrays import Array, Operator, epsilon, is_traced, namespace, ratio, totals
 from jaxreg.objective.families.base import as_parameter
+from jaxreg.objective.penalties.base import BasePenalty
 from jaxreg.objective.penalties.columns import Columns, PerColumn
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import STATIC, GeneralPenalty
 from jaxreg.objective.penalties.grouping import LABELS_DOC, Grouping, Labels
-from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 

@@ -18,10 +18,10 @@ from scipy.sparse.linalg import splu
 
 from jaxreg.linalg.arrays import Array, is_traced, namespace
 from jaxreg.linalg.products import matmul
+from jaxreg.objective.penalties.base import BasePenalty
 from jaxreg.objective.penalties.columns import Columns
 from jaxreg.objective.penalties.elastic import Lam, PenaltyTerm
 from jaxreg.objective.penalties.general import GeneralPenalty
-from jaxreg.objective.penalties.named import BasePenalty
 from jaxreg.objective.penalties.traits import Curvature, Traits
 from jaxreg.parameters import documented
 

@@ -1,9 +1,9 @@
 """The schema of a model whose features are made by a formula.
 
-A frame becomes X in two steps. `_cleaned` reads the formula's columns as `Schema` would: dates
-become days, gaps are filled, and labels are matched with the training levels. The `Evaluator` then
-runs the formula on those columns. See `tables/schema.py` for the words column, feature, level and
-term.
+A frame becomes X in two steps. `prepared_columns` reads the formula's columns as `Schema` would:
+dates become days, gaps are filled, and labels are matched with the training levels. The `Evaluator`
+then runs the formula on those columns. See `tables/schema.py` for the words column, feature, level
+and term.
 
 A formula has two kinds of category. A "labelled" column holds labels, and its `Column` has the
 levels. A "coded" column holds numbers that `C(column)` takes for the codes of levels. It remains a
@@ -88,7 +88,7 @@ class FormulaSchema(Schema):
             all_levels=all_levels,
             mended=True,
         )
-        data, _ = cls(columns, untrained, made={})._cleaned(frame, used, unseen=None)
+        data, _ = cls(columns, untrained, made={}).prepared_columns(frame, used, unseen=None)
         evaluated = untrained.of(data)
         trained = replace(untrained, transforms=evaluated.transforms, levels=evaluated.levels)
         return cls(columns, trained, evaluated.made)
@@ -137,7 +137,7 @@ class FormulaSchema(Schema):
             state = vars(self.restored(state["columns"], record, formula.scope))
         vars(self).update(state)
 
-    def check_sound(self) -> None:
+    def check_restored(self) -> None:
         """Raise an error if a restored formula does not make the features that its file names."""
         # These two fail if their parts of the file are malformed.
         names = self.names
@@ -159,7 +159,7 @@ class FormulaSchema(Schema):
         }
         frame = require("pandas", "formulas").DataFrame(row, index=[0])
         with warnings.catch_warnings(action="ignore"):
-            data, _ = self._cleaned(frame, np.ones(1, bool), unseen=None)
+            data, _ = self.prepared_columns(frame, np.ones(1, bool), unseen=None)
             return evaluator.of(data).made
 
     @property
@@ -214,7 +214,7 @@ class FormulaSchema(Schema):
         rows = np.broadcast_to(used, frame.shape[0])
         if not rows.any():
             return np.zeros((len(rows), len(self.names))), None
-        data, _ = self._cleaned(frame, rows, unseen)
+        data, _ = self.prepared_columns(frame, rows, unseen)
         return self._matrix(data, rows), None
 
     def for_new_rows(
@@ -226,11 +226,11 @@ class FormulaSchema(Schema):
             return X, []
 
         rows = np.ones(frame.shape[0], bool)
-        data, unseen_labels = self._cleaned(frame, rows, unseen)
+        data, unseen_labels = self.prepared_columns(frame, rows, unseen)
         X = self._matrix(data, rows)
         return X, list(corrections(self.evaluator, self.features, data, X, unseen_labels))
 
-    def _cleaned(
+    def prepared_columns(
         self, frame: Frame, rows: np.ndarray, unseen: Notify | None
     ) -> tuple["DataFrame", dict[str, Unseen]]:
         """Return the rows in a mask as the `Evaluator` takes them, and where labels are unseen.
@@ -322,7 +322,9 @@ class FormulaSchema(Schema):
         X, _ = self.encode(pandas.DataFrame(columns))
         return X
 
-    def spare_features(self, free: np.ndarray, present: np.ndarray, intercept: bool) -> list[int]:
+    def redundant_features(
+        self, free: np.ndarray, present: np.ndarray, intercept: bool
+    ) -> list[int]:
         """Return the indices of the redundant features in the terms with no penalty or bounds.
 
         formulaic knows which levels to drop to give a formula full rank. So those terms are
@@ -350,11 +352,11 @@ class FormulaSchema(Schema):
                 spare.append(self.features[term][0])
         return spare
 
-    def guessed_cells(self, frame: Frame, training_rows: int) -> dict[str, np.ndarray]:
+    def imputed_cells(self, frame: Frame, training_rows: int) -> dict[str, np.ndarray]:
         """Return the masks that `Schema` does, but with unseen codes for each coded column."""
         coded = [column for column in self.categories if not column.levels]
         unseen_codes = {column.name: self._level_indices(column, frame) < 0 for column in coded}
-        return super().guessed_cells(frame, training_rows) | unseen_codes
+        return super().imputed_cells(frame, training_rows) | unseen_codes
 
     def level_totals(
         self, values: np.ndarray, X: np.ndarray | csr_array, table: object, position: np.ndarray

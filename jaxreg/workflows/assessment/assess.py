@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.data.dataset import Dataset
 from jaxreg.inference.baseline import Baseline
 from jaxreg.model.assessment import Assessment
-from jaxreg.objective.families.cox import RiskSets
+from jaxreg.objective.families.risk_sets import RiskSets
 from jaxreg.workflows.assessment import likelihood
 from jaxreg.workflows.assessment.errors import Errors
 from jaxreg.workflows.assessment.likelihood import Misfit

@@ -16,10 +16,11 @@ import numpy as np
 from jaxreg.data import inputs, placement
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.groups import Groups
-from jaxreg.data.weighting import known
+from jaxreg.data.weighting import require_kind
 from jaxreg.design.block import Block
 from jaxreg.inference import undecided
-from jaxreg.inference.covariance import Covariance, Passes, Uncertainty
+from jaxreg.inference.covariance import Covariance, Uncertainty
+from jaxreg.inference.information import Passes
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.model.assessment import Assessment
 from jaxreg.objective.families import BaseFamily
@@ -58,7 +59,9 @@ def has_spare_rows(data: Dataset, spec: Spec) -> bool:
     """Whether an unpenalized fit has more observations than unknowns."""
     data, spec = without_penalty(data, spec)
     unknowns = np.count_nonzero(spec.regression(data, unpenalized=True).scaling.live)
-    return bool(unknowns < known(data.weighting).observations and unknowns <= data.moments.n_rows)
+    return bool(
+        unknowns < require_kind(data.weighting).observations and unknowns <= data.moments.n_rows
+    )
 
 
 class Errors(NamedTuple):
@@ -79,7 +82,7 @@ class Errors(NamedTuple):
             raise ValueError(refusal)
         errors._check_size(data)
         if data.source.resident is not None:  # A stream's weights are known only after a pass.
-            known(data.weighting)
+            require_kind(data.weighting)
         return errors
 
     def _check_kind(self, family: BaseFamily) -> None:
@@ -129,7 +132,7 @@ class Errors(NamedTuple):
 
     def _of_unpenalized(self, data: Dataset, spec: Spec, fits: Fits) -> Assessment:
         family = spec.family
-        weighting = known(data.weighting)
+        weighting = require_kind(data.weighting)
         # No model of y says how the rows were sampled, so sampling weights need a sandwich.
         if self.kind == "model" and weighting.kind == "sampling":
             return self._replace(kind="sandwich")._of_unpenalized(data, spec, fits)
@@ -188,7 +191,7 @@ class Errors(NamedTuple):
         if self.kind == "model":
             return covariance.from_model()
         groups = 0 if self.groups is None else self.groups.size
-        rows_are_repeated = known(data.weighting).repeats_rows and not groups
+        rows_are_repeated = require_kind(data.weighting).repeats_rows and not groups
         return covariance.from_scores(groups, rows_are_repeated, jackknife=self.kind != "hc0")
 
     def _student_dof(self, data: Dataset, df: np.ndarray) -> np.ndarray | None:
@@ -198,7 +201,7 @@ class Errors(NamedTuple):
         if self.groups is not None:
             return np.full_like(df, self.groups.size - 1)
         if data.family.has_scale or not data.family.has_likelihood:
-            return known(data.weighting).observations - df
+            return require_kind(data.weighting).observations - df
         return None
 
     def _describe(self, data: Dataset, dof: np.ndarray | None) -> str:
@@ -206,7 +209,7 @@ class Errors(NamedTuple):
         if self.groups is not None:
             method = text if self.kind == "hc0" else "jackknife"
             text = f"{method}, clustered in {self.groups.size:,} groups"
-        text += known(data.weighting).describe()
+        text += require_kind(data.weighting).describe()
         if dof is not None:
             text += f"; Student's t with {dof.min():,.6g} degrees of freedom"
         return text
@@ -239,9 +242,9 @@ def _with_undecided(
         marked = np.tile(np.append(False, columns), data.family.n_outputs)
         return undecided.of_coefficients(marked)
 
-    never_compared = directions_of(data.never_compared & (data.sd > 0))
+    constant_in_risk_sets = directions_of(data.constant_in_risk_sets & (data.sd > 0))
     without_estimate = np.array(
-        [np.r_[each.flat + never_compared, each.lost] for each in by_target]
+        [np.r_[each.flat + constant_in_risk_sets, each.lost] for each in by_target]
     )
     # A column of zeros, such as an empty cell of an interaction, is held at 0 with no variance. It
     # spoils the contrasts that use it, and not the errors of the other coefficients.
@@ -262,7 +265,7 @@ def _with_undecided(
 
 
 def _check_residual_df(data: Dataset, df: np.ndarray) -> None:
-    observations = known(data.weighting).observations
+    observations = require_kind(data.weighting).observations
     if observations * data.family.n_outputs <= df.max():
         raise ValueError(
             f"The fit uses {df.max():.4g} degrees of freedom for {observations:,.4g} observations, "

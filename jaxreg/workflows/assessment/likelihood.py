@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.data.dataset import Dataset
-from jaxreg.data.weighting import known
+from jaxreg.data.weighting import require_kind
 from jaxreg.inference.held_out import of_fits
 from jaxreg.objective.families import BaseFamily
 
@@ -52,20 +52,20 @@ def _misfit_from_rows(data: Dataset, family: BaseFamily, theta: np.ndarray) -> M
         # In a float32 fit, a large offset would otherwise round away digits of eta.
         offset = None if batch.offset is None else batch.offset.astype(float)
         eta = np.asarray(batch._replace(offset=offset).eta(theta), float)
-        y = np.asarray(family.fitted_part(batch.y), float)
+        y = np.asarray(family.solver_y(batch.y), float)
         weights = batch.weights[:, None].astype(float)
         deviance += (weights * bound.deviance(eta, y)).sum(0)
         if bound.has_scale:
             variance = bound.hessian_diagonal(eta, bound.expected_y(eta, y))
             pearson += (weights * bound.gradient(eta, y) ** 2 / variance).sum(0)
         else:
-            saturated += bound.saturated(y, weights, np.ones(1)).sum(0)
+            saturated += bound.saturated_log_likelihood(y, weights, np.ones(1)).sum(0)
     return Misfit._make(_by_target(data, row) for row in data.total(sums))
 
 
 def scale(data: Dataset, misfit: Misfit, df: np.ndarray) -> np.ndarray:
     """Return Pearson's estimate of phi. It is NaN if no degrees of freedom are left for it."""
-    weighting = known(data.weighting)
+    weighting = require_kind(data.weighting)
     residual_df = weighting.observations - df
     pearson = misfit.pearson
     if weighting.kind == "sampling":  # Only the ratios of such weights matter.
@@ -88,7 +88,7 @@ def r_squared(data: Dataset, misfit: Misfit) -> np.ndarray:
 
 def maximum(data: Dataset, family: BaseFamily, misfit: Misfit, df: np.ndarray) -> np.ndarray:
     """Return the log-likelihood. Sampling weights have none, and count by their effective size."""
-    weighting = known(data.weighting)
+    weighting = require_kind(data.weighting)
     if family.quadratic:
         return _gaussian_maximum(data, misfit)
 
@@ -105,7 +105,7 @@ def maximum(data: Dataset, family: BaseFamily, misfit: Misfit, df: np.ndarray) -
 
 def _gaussian_maximum(data: Dataset, misfit: Misfit) -> np.ndarray:
     """Return the normal log-likelihood at the most likely variance."""
-    weighting = known(data.weighting)
+    weighting = require_kind(data.weighting)
     size = weighting.effective_size
     are_precisions = weighting.kind == "precision"
     variance = misfit.deviance / (size if are_precisions else weighting.sums.total)
@@ -119,10 +119,14 @@ def _saturated(
     data: Dataset, family: BaseFamily, phi: np.ndarray, are_precisions: bool
 ) -> np.ndarray:
     """Return the saturated model's log-likelihood at this scale, from a pass over y."""
-    of_rows = family.saturated_mean if are_precisions else family.saturated
+    of_rows = (
+        family.saturated_log_likelihood_of_means
+        if are_precisions
+        else family.saturated_log_likelihood
+    )
     sums = []
     for batch in data.batches():
-        y = np.asarray(family.fitted_part(batch.y), float)
+        y = np.asarray(family.solver_y(batch.y), float)
         sums.append(of_rows(y, batch.weights[:, None], phi).sum(0))
     return _by_target(data, data.total(np.asarray(sum(sums))))
 
@@ -130,4 +134,4 @@ def _saturated(
 def observations(data: Dataset) -> float:
     """Return the sample size in BIC."""
     share = data.family.informative_share(float(data.moments.mean[-1]))
-    return float(known(data.weighting).effective_size * share)
+    return float(require_kind(data.weighting).effective_size * share)

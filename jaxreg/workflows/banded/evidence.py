@@ -38,7 +38,7 @@ def _design_effect(data: Dataset, groups: Groups) -> float:
     group_weights = np.zeros(groups.size)
     power_sums = np.zeros((3, _DIRECTIONS))  # Of weight^2 times the products^0, ^1 and ^2.
     for batch in data.batches():
-        y = np.asarray(data.family.fitted_part(batch.y))
+        y = np.asarray(data.family.solver_y(batch.y))
         weights = batch.weights.astype(float)
         along_y = (y - mean[n:]) @ directions[:, n:].T
         products = np.asarray(predictor(batch.X, along_x)) * along_y

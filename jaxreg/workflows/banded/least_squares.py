@@ -104,7 +104,7 @@ class Axes(NamedTuple):
             size=len(group),
         )
 
-    def along(self, v: Array) -> np.ndarray:
+    def to_rotated(self, v: Array) -> np.ndarray:
         """Return rows of Z, or gradients with respect to theta, in the rotated coordinates."""
         parts = [v[:, self.unrotated]]
         for entries, axes in self.rotated:
@@ -177,7 +177,7 @@ class BandedSquares:
             return np.asarray(vectors.T)
 
         self.axes = Axes.principal(self.group, self.ridge, eigenvectors)
-        rotated_zz = self.axes.along(self.axes.along(zz).T)
+        rotated_zz = self.axes.to_rotated(self.axes.to_rotated(zz).T)
         self.times = partial(matmul, b=rotated_zz)
         self.diagonal = rotated_zz.diagonal()
 
@@ -197,7 +197,7 @@ class BandedSquares:
             return vectors.T
 
         self.axes = Axes.principal(self.group, self.ridge, singular_vectors)
-        rotated_z = self.axes.along(z)
+        rotated_z = self.axes.to_rotated(z)
         self.times = lambda v: matmul(matmul(v, rotated_z.T), rotated_z)
         self.diagonal = (rotated_z**2).sum(0)
 
@@ -208,7 +208,7 @@ class BandedSquares:
         [product] = self.regression.scaled_design.sum(_gram_product, v, outputs=len(v))
         return product
 
-    def added(self, lams: np.ndarray) -> np.ndarray:
+    def penalty_diagonal(self, lams: np.ndarray) -> np.ndarray:
         """Return what the penalty adds to the diagonal of Z'Z, in the rotated coordinates."""
         return lams[:, self.axes.group] * self.axes.ridge
 
@@ -222,7 +222,7 @@ class BandedSquares:
         solution = np.zeros(rhs.shape) if start is None else start.copy()
         for first in range(0, len(rhs), _TARGETS_AT_ONCE):
             targets = slice(first, first + _TARGETS_AT_ONCE)
-            added = self.added(lams if len(lams) == 1 else lams[targets])
+            added = self.penalty_diagonal(lams if len(lams) == 1 else lams[targets])
             solution[targets] += self._correction(added, rhs[targets], solution[targets], accuracy)
         return solution
 
@@ -251,7 +251,7 @@ class BandedSquares:
         """
         regression = self.regression
         accuracy = regression.eps**_FINAL_ACCURACY_POWER
-        theta = self.axes.theta(self.solve(lams, self.axes.along(self.zy), accuracy))
+        theta = self.axes.theta(self.solve(lams, self.axes.to_rotated(self.zy), accuracy))
 
         residual = self._relative_error_bound(lams, theta)
         converged = residual <= regression.tolerances.tol * regression.slack

@@ -16,13 +16,13 @@ from jaxreg.data.dataset import Dataset
 from jaxreg.data.inputs import Batch
 from jaxreg.data.sources import Source
 from jaxreg.design.block import Block
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.design.protocol import Design
 from jaxreg.inference.at_fit import CurvatureAtFit
 from jaxreg.linalg.arrays import SQUARE_LIMIT, Array, dot, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.newton.derivatives import Response, predictor
-from jaxreg.newton.methods import hessian_by_products
+from jaxreg.newton.methods import inverse_hessian_by_products
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties.grouping import Grouping
 from jaxreg.paths.optimum import optimum
@@ -36,7 +36,7 @@ _FIT_ACCURACY = 1e-4
 # That allowed in the adjoint. The search uses only the signs of the slopes.
 _SLOPE_ACCURACY = 1e-2
 # Up to so many coefficients H is factored. With more, conjugate gradients find the adjoint sooner.
-_MOST_FACTORED = 256
+_MAX_FACTORED = 256
 
 
 class HeldOut(NamedTuple):
@@ -92,7 +92,7 @@ class BandedFold:
         spec: Spec,
         train: Source,
         test: Source,
-        moments: tuple[Moments, Moments] | None,
+        moments: tuple[ColumnSums, ColumnSums] | None,
     ) -> None:
         """`moments` are those of the training and the held-out rows, if least squares has them."""
         assert spec.lam_groups is not None
@@ -145,15 +145,15 @@ class BandedFold:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The fit and the adjoint are two solves with one H, on each group's principal axes."""
         axes = squares.axes
-        fit = squares.solve(lams, axes.along(squares.zy), _FIT_ACCURACY, self.last_fit)
+        fit = squares.solve(lams, axes.to_rotated(squares.zy), _FIT_ACCURACY, self.last_fit)
         loss, gradient = self._held_out_loss(axes.theta(fit))
-        adjoint = squares.solve(lams, axes.along(gradient), _SLOPE_ACCURACY, self.last_adjoint)
+        adjoint = squares.solve(lams, axes.to_rotated(gradient), _SLOPE_ACCURACY, self.last_adjoint)
         self.last_fit = fit
         self.last_adjoint = adjoint
         listener.get()(len(adjoint))
 
         groups_of_axes = Grouping(self.groups.names, axes.group)
-        return loss, -groups_of_axes.sums(adjoint * squares.added(lams) * fit)
+        return loss, -groups_of_axes.sums(adjoint * squares.penalty_diagonal(lams) * fit)
 
     def _by_newton(self, lams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the loss and its slopes at lams of shape (groups,), which the targets share."""
@@ -180,13 +180,13 @@ def _adjoint(
     """Solve H v = gradient for one target, whose classes are laid end to end."""
     problem = regression.scaled(target).at(np.array(lam))
     # Each product of conjugate gradients would be a pass over a stream.
-    most_factored = SQUARE_LIMIT if regression.plan.streamed else _MOST_FACTORED
+    most_factored = SQUARE_LIMIT if regression.plan.streamed else _MAX_FACTORED
     adjoint = np.zeros(len(theta))
     if problem.size <= most_factored:
         curvature = CurvatureAtFit.of(problem, theta, float(lam))
         rotated = matmul(gradient[curvature.entries], curvature.basis)
         adjoint[curvature.entries] = matmul(curvature.basis, rotated)
     else:
-        _, inverse = hessian_by_products(problem, theta[None], problem.live, _SLOPE_ACCURACY)
+        inverse = inverse_hessian_by_products(problem, theta[None], problem.live, _SLOPE_ACCURACY)
         adjoint[:] = inverse(gradient[None])[0]
     return adjoint

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from jaxreg.data.dataset import Dataset
-from jaxreg.inference.freedom import degrees_of_freedom, with_own_bands
+from jaxreg.inference.freedom import degrees_of_freedom, with_bands_per_target
 from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.penalties.banded import lam_layout
 from jaxreg.objective.penalties.grouping import Grouping
@@ -124,7 +124,7 @@ class BandedSpec(Spec):
         """Return for each target the intercept's degrees of freedom, and then each group's."""
         groups = self.lam_groups
         if self.differs_by_target:
-            return with_own_bands(regression, theta, self.group_lams, groups)
+            return with_bands_per_target(regression, theta, self.group_lams, groups)
         return degrees_of_freedom(regression, theta, lams, groups, unique=unique, insist=insist)
 
 

@@ -12,7 +12,7 @@ from jaxreg.data.sources import Source
 from jaxreg.data.summary_checks import NoFiniteFit, check_has_fit, target_name
 from jaxreg.notices import warn
 from jaxreg.tables.text import listing
-from jaxreg.workflows.holdout.splits import Splits, side
+from jaxreg.workflows.holdout.splits import Splits, fold_side
 
 
 def _can_be_degenerate(data: Dataset) -> bool:
@@ -52,7 +52,7 @@ def check_held_out_classes(data: Dataset, splits: Splits) -> None:
     if data.targets == 1:
         return
     for fold in range(splits.folds):
-        counts = _rows_off_the_edges(data, side(data.source, splits, fold, train=False))
+        counts = _rows_off_the_edges(data, fold_side(data.source, splits, fold, train=False))
         has_one_class = (counts == 0).sum(0) == 1
         if has_one_class.any():
             name = target_name(data.encoding, data.roles, int(has_one_class.argmax()))
@@ -69,7 +69,7 @@ def _where_degenerate(data: Dataset, splits: Splits | None) -> dict[int, str]:
         return dict.fromkeys(np.flatnonzero(rests_on_one_row).tolist(), "once a row is left out")
     places: dict[int, str] = {}
     for fold in range(splits.folds):
-        counts = _rows_off_the_edges(data, side(data.source, splits, fold, train=True))
+        counts = _rows_off_the_edges(data, fold_side(data.source, splits, fold, train=True))
         for target in np.flatnonzero(counts.min(0) == 0).tolist():
             places.setdefault(target, f"in the training rows of fold {fold}")
     return places

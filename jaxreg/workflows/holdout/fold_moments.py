@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreg.data import placement
 from jaxreg.data.dataset import Dataset
-from jaxreg.design.moments import Moments, merge
+from jaxreg.design.moments import ColumnSums, merge
 from jaxreg.design.on_device import DeviceDesign
 from jaxreg.workflows.holdout.fold_rows import folds_share_x
 from jaxreg.workflows.holdout.splits import Partition, Splits
@@ -19,13 +19,13 @@ from jaxreg.workflows.holdout.splits import Partition, Splits
 # A fold's rows are copied out of X so many at a time, which is enough for BLAS and bounds the copy.
 _ROWS_AT_ONCE = 8192
 # The Gram matrices of all the folds may hold so many numbers (1 GB).
-_MOST_NUMBERS = 2**27
+_MAX_NUMBERS = 2**27
 
 
 class FoldMoments(NamedTuple):
-    held_out: dict[int, Moments]  # By fold. A fold that holds out no weight is absent.
+    held_out: dict[int, ColumnSums]  # By fold. A fold that holds out no weight is absent.
 
-    def training(self, fold: int) -> Moments:
+    def training(self, fold: int) -> ColumnSums:
         return merge([moments for other, moments in self.held_out.items() if other != fold])
 
     def has_both_sides(self, fold: int) -> bool:
@@ -35,7 +35,7 @@ class FoldMoments(NamedTuple):
 
 def with_fold_moments(data: Dataset, splits: Splits) -> tuple[Dataset, FoldMoments | None]:
     """Return the dataset with its moments known, and those of the folds, where they can serve."""
-    has_room = splits.folds * data.features**2 <= _MOST_NUMBERS
+    has_room = splits.folds * data.features**2 <= _MAX_NUMBERS
     if not (isinstance(splits, Partition) and data.plan.gram and has_room and folds_share_x(data)):
         return data, None
 
@@ -47,9 +47,9 @@ def with_fold_moments(data: Dataset, splits: Splits) -> tuple[Dataset, FoldMomen
     return data.with_moments(whole), FoldMoments(held_out)
 
 
-def _by_blocks(data: Dataset, splits: Partition) -> dict[int, Moments]:
+def _by_blocks(data: Dataset, splits: Partition) -> dict[int, ColumnSums]:
     """Sort each batch by fold, and add each fold's rows to its running moments."""
-    by_fold: dict[int, Moments] = {}
+    by_fold: dict[int, ColumnSums] = {}
     for batch, folds in splits.labelled(data.batches()):
         order = folds.argsort(kind="stable")
         ends = np.bincount(folds).cumsum()
@@ -61,7 +61,7 @@ def _by_blocks(data: Dataset, splits: Partition) -> dict[int, Moments]:
     return by_fold
 
 
-def _on_device(data: Dataset, splits: Partition) -> dict[int, Moments]:
+def _on_device(data: Dataset, splits: Partition) -> dict[int, ColumnSums]:
     """X stays where it is, and each fold gives the weight 0 to the rows of the others."""
     [(batch, folds)] = splits.labelled(data.batches())
     by_fold = {}

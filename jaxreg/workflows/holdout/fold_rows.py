@@ -16,7 +16,7 @@ from jaxreg.design.host_matrix import Stored
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import matmul
 from jaxreg.workflows.holdout import degenerate, relearning
-from jaxreg.workflows.holdout.splits import side
+from jaxreg.workflows.holdout.splits import fold_side
 from jaxreg.workflows.holdout.validation import Validation
 
 # A column whose known values have less than this share of the weight has none, but for rounding.
@@ -31,8 +31,8 @@ def folds_share_x(data: Dataset) -> bool:
 def sides(data: Dataset, validation: Validation, fold: int) -> tuple[Source, Source]:
     """Return the fold's training rows and its held-out rows."""
     assert validation.splits is not None
-    train = side(data.source, validation.splits, fold, train=True)
-    test = side(data.source, validation.splits, fold, train=False)
+    train = fold_side(data.source, validation.splits, fold, train=True)
+    test = fold_side(data.source, validation.splits, fold, train=False)
     if data.has_gaps:
         train, test = refilled(data, train, test)
     elif relearning.learns_from_rows(data):

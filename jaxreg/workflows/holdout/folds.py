@@ -21,7 +21,7 @@ from jaxreg.data.dataset import Dataset
 from jaxreg.data.inputs import Batch
 from jaxreg.data.sources import Source
 from jaxreg.data.summary_checks import NoFiniteFit
-from jaxreg.design.moments import Moments
+from jaxreg.design.moments import ColumnSums
 from jaxreg.inference import held_out
 from jaxreg.objective.metrics import CORRELATION, DEVIANCE, predicts_a_quantity
 from jaxreg.paths import relaxed
@@ -134,9 +134,9 @@ class Folds:
         negated_lams, original_order = np.unique(-self.lams, return_inverse=True)
         regression = self.spec.regression(data, path=True)
         batch = Reweighted(regression, self.spec.standardized(data), -negated_lams)
-        if not (self._differ_only_in_weights and batch.can_serve):
+        if not (self._differ_only_in_weights and batch.is_applicable):
             return {}
-        if not batch.setting.has_own_hessians(batch.problem):
+        if not batch.setting.has_hessian_per_fit(batch.problem):
             return {}
 
         fits_by_fold: dict[int, Fits] = {}
@@ -183,7 +183,7 @@ class Folds:
     def _lams_for(self, training: Dataset) -> np.ndarray:
         return self.lams * self.validation.share_of_lam(training, self.data)
 
-    def _in_closed_form(self, training: Dataset, held: Moments) -> FoldScore | None:
+    def _in_closed_form(self, training: Dataset, held: ColumnSums) -> FoldScore | None:
         """Return a ridge's score from moments alone, or None if that is not accurate enough."""
         if not self.spec.penalty.traits.ridge or self.spec.differs_by_target:
             return None
@@ -195,7 +195,7 @@ class Folds:
         score = Score.of(self.validation.metric, estimate.moments)
         return FoldScore.of(score)._replace(ridge=estimate.ridge)
 
-    def _as_path(self, training: Dataset, test: Source, held: Moments | None) -> FoldScore:
+    def _as_path(self, training: Dataset, test: Source, held: ColumnSums | None) -> FoldScore:
         """Solve and score the fold, for as many lams at a time as the memory allows."""
         spec = self.spec.for_scoring()
         coefficients = self.data.targets * self.data.plan.shape.coefficients
@@ -223,7 +223,7 @@ class Folds:
     # The three ways to score fits.
 
     def _of_fits(
-        self, theta: np.ndarray, training: Dataset, test: Source, held: Moments | None
+        self, theta: np.ndarray, training: Dataset, test: Source, held: ColumnSums | None
     ) -> Score:
         if held is not None:
             estimate = held_out.of_fits(theta, held, self.data.eps)

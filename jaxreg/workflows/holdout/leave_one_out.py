@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.sources import Source
-from jaxreg.inference.leverage import RidgeSmoother, check_size
+from jaxreg.inference.leave_one_out import RidgeSmoother
 from jaxreg.linalg.arrays import SQUARE_LIMIT
 from jaxreg.objective import leverage
 from jaxreg.paths.optimum import optimum
@@ -24,7 +24,7 @@ from jaxreg.scoring.scorer import Score, Scorer
 from jaxreg.wording import option
 from jaxreg.workflows.holdout import target_blocks
 from jaxreg.workflows.holdout.fold_score import FoldScore
-from jaxreg.workflows.holdout.one_step import MOST_REFITS, Approximation, standardized_blocks
+from jaxreg.workflows.holdout.one_step import MAX_REFITS, Approximation, standardized_blocks
 from jaxreg.workflows.holdout.predictions import Predictions
 from jaxreg.workflows.holdout.validation import Validation
 from jaxreg.workflows.spec import Spec
@@ -56,7 +56,7 @@ def check(data: Dataset, spec: Spec, validation: Validation) -> None:
         # These coefficients are in use at every lam, so the Hessian is at least this large.
         regression = spec.regression(data)
         is_always_free = regression.scaling.live & (regression.scaled_penalty.kink == 0)
-        check_size(int(is_always_free.sum()) * spec.family.n_outputs)
+        leverage.check_size(int(is_always_free.sum()) * spec.family.n_outputs)
 
 
 def _is_in_the_span(data: Dataset, spec: Spec) -> bool:
@@ -149,7 +149,7 @@ def _approximate_scores(approximation: Approximation) -> tuple[Score, np.ndarray
     falling = np.argsort(-lams)
     for start in range(0, len(lams), _LAMS_IN_A_STRETCH):
         stretch = falling[start : start + _LAMS_IN_A_STRETCH].tolist()
-        most_refits = 0 if _is_past_the_best(lams, sign * mean, se) else MOST_REFITS
+        most_refits = 0 if _is_past_the_best(lams, sign * mean, se) else MAX_REFITS
         scored = _stretch_scores(approximation, stretch, most_refits)
         for (lam, target), score in scored.items():
             mean[lam, target] = score.mean.item()
@@ -219,9 +219,7 @@ def predictions(
             if lams[target] == lam:
                 by_target[target].append(rows.pick(is_wanted(rows.position)))
 
-        _approximation(data, spec, validation, np.array([lam]), None).predict(
-            [0], MOST_REFITS, keep
-        )
+        _approximation(data, spec, validation, np.array([lam]), None).predict([0], MAX_REFITS, keep)
     return [_side_by_side(by_target)] if all(by_target) else []
 
 

@@ -20,7 +20,7 @@ from jaxreg.data.inputs import Batch
 from jaxreg.data.sources import Source
 from jaxreg.data.summary_checks import NoFiniteFit
 from jaxreg.design.block import Block
-from jaxreg.inference.leverage import OneStep
+from jaxreg.inference.leave_one_out import OneStep
 from jaxreg.objective.leverage import FEW_ROWS, trusted_leverage
 from jaxreg.paths.fits import Fits
 from jaxreg.paths.progress import listener, uncounted
@@ -33,7 +33,7 @@ from jaxreg.workflows.holdout.validation import Validation
 from jaxreg.workflows.spec import Spec
 
 # At one lam, so many rows may be refitted. That is enough for every row of a small table.
-MOST_REFITS = FEW_ROWS
+MAX_REFITS = FEW_ROWS
 
 # It is given the index of a lam, a target, and some rows' predictions for those two.
 Receiver: TypeAlias = Callable[[int, int, Predictions], None]

@@ -56,7 +56,7 @@ def relearned(data: Dataset, train: Source, test: Source) -> tuple[Source, Sourc
 
     train = Source.of(batch._replace(X=X.astype(data.encoding.dtype, copy=False)))
     if isinstance(batch.X, jax.Array):
-        train = placement.sent(train)
+        train = placement.send_to_device(train)
     return train, train.map(lambda rows: rows._replace(weights=test.weights))
 
 
@@ -69,7 +69,9 @@ def _relearn_schema(schema: FormulaSchema, frame: Frame, weights: np.ndarray) ->
 
     # An evaluator whose transforms have no state learns it from the first rows that it sees.
     untrained = replace(schema.evaluator, transforms=packed({}))
-    training_rows, _ = FormulaSchema(columns, untrained, {})._cleaned(frame, weights > 0, None)
+    training_rows, _ = FormulaSchema(columns, untrained, {}).prepared_columns(
+        frame, weights > 0, None
+    )
     learned = untrained.of(training_rows)
 
     trained = replace(untrained, transforms=learned.transforms)

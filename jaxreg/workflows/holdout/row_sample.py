@@ -25,12 +25,12 @@ from jaxreg.workflows.holdout.splits import HeldOutCounts, Partition, Splits
 
 # From k residuals, the coverage of a 95% interval has a standard error of sqrt(0.95 * 0.05 / k).
 # That is 0.1% for the largest sample, and 0.7% for the smallest.
-_MOST_ROWS = 50_000
+_MAX_ROWS = 50_000
 _FEWEST_ROWS = 1000
 # With many targets the sample shrinks, so that all their residuals take no more than 64 MB.
-_MOST_RESIDUALS = 2**23
+_MAX_RESIDUALS = 2**23
 # With wide rows a stream's sample shrinks, so that its X and y take no more than 16 MB.
-_MOST_KEPT_NUMBERS = 2**21
+_MAX_KEPT_NUMBERS = 2**21
 
 _PHI = (5**0.5 - 1) / 2
 
@@ -40,7 +40,7 @@ _Labelled: TypeAlias = tuple[Batch, np.ndarray]
 
 def share_of(rows: float, targets: int) -> float:
     """Return the share of the rows to sample. A share of 1 or more takes them all."""
-    wanted = np.clip(_MOST_RESIDUALS // targets, _FEWEST_ROWS, _MOST_ROWS)
+    wanted = np.clip(_MAX_RESIDUALS // targets, _FEWEST_ROWS, _MAX_ROWS)
     return float(wanted / rows)
 
 
@@ -100,7 +100,7 @@ class KeptRows:
 def _capacity(batch: Batch) -> int:
     """Return the most rows of this width to keep. Even half of that is a large enough sample."""
     row_width = batch.X.shape[1] + batch.y.shape[1]
-    return int(np.clip(_MOST_KEPT_NUMBERS // row_width, 2 * _FEWEST_ROWS, _MOST_ROWS))
+    return int(np.clip(_MAX_KEPT_NUMBERS // row_width, 2 * _FEWEST_ROWS, _MAX_ROWS))
 
 
 def _sampled(parts: list[_Labelled], share: float) -> list[_Labelled]:

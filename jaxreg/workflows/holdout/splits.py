@@ -7,7 +7,7 @@
 - `Pairs` are any other (train, test) sets of rows, such as those of a time series.
 
 Neither copies any rows. Both say how many times each row of a batch is on one side of a fold, and
-`side` multiplies the weights by those counts. So the same code serves arrays and streams.
+`fold_side` multiplies the weights by those counts. So the same code serves arrays and streams.
 
 Folds are stratified where y allows it. A *stratum* in this module is a class, or whether a row has
 an event (see `objective/folds.py`). It has nothing to do with the strata of a Cox model.
@@ -126,7 +126,7 @@ def make_splits(data: Dataset, cv: SplitRule, seed: int) -> Splits:
     return _group_folds(data, groups, n_folds, seed)
 
 
-def side(source: Source, splits: Splits, fold: int, train: bool) -> Source:
+def fold_side(source: Source, splits: Splits, fold: int, train: bool) -> Source:
     """Return a fold's training or held-out rows, as all the rows with weight 0 on the others."""
 
     def batches() -> Iterator[Batch]:
@@ -166,7 +166,7 @@ def _random_folds(data: Dataset, n_folds: int, seed: int) -> Partition:
             fold_of_row = np.empty(len(batch.y), int)
             for stratum in np.flatnonzero(np.bincount(strata)).tolist():
                 rows = np.flatnonzero(strata == stratum)
-                fold_of_row[rows] = default_folds.dealt(
+                fold_of_row[rows] = default_folds.deal_folds(
                     rows_seen[stratum], len(rows), n_folds, keys[stratum]
                 )
                 rows_seen[stratum] += len(rows)
@@ -349,7 +349,7 @@ def _is_partition(pairs: list[_Pair], rows: int) -> bool:
 
 def _check_training_rows(data: Dataset, splits: Splits) -> None:
     for fold in range(splits.folds):
-        if not has_rows(data, side(data.source, splits, fold, train=True)):
+        if not has_rows(data, fold_side(data.source, splits, fold, train=True)):
             raise ValueError(
                 f"Fold {fold} has no training rows of positive weight. Use other folds."
             )

@@ -18,7 +18,7 @@ from jaxreg.workflows.solved import Solved
 # With fewer rows or groups than this, percentile intervals are too narrow.
 _FEW_UNITS = 50
 # With more coefficients than this, one unpenalized fit may take longer than all the draws.
-_MOST_COEFFICIENTS = 1024
+_MAX_COEFFICIENTS = 1024
 
 
 class Limits(NamedTuple):
@@ -57,9 +57,9 @@ def of_draws(full: Solved, scheme: Scheme, some_failed: bool) -> Limits:
 def _jackknife(full: Solved, cause: str) -> Limits:
     """`cause` says why percentiles will not do."""
     data = full.data
-    if data.plan.shape.coefficients > _MOST_COEFFICIENTS:
+    if data.plan.shape.coefficients > _MAX_COEFFICIENTS:
         return Limits(
-            refusal=f"{cause}, and resample finds other limits for up to {_MOST_COEFFICIENTS:,} "
+            refusal=f"{cause}, and resample finds other limits for up to {_MAX_COEFFICIENTS:,} "
             "coefficients. With more rows than that, use fit(covariance='sandwich')."
         )
     if not has_spare_rows(data, full.spec):

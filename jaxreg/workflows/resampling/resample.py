@@ -13,7 +13,7 @@ from jaxreg.data.dataset import Dataset
 from jaxreg.data.devices import DeviceChoice
 from jaxreg.data.inputs import Features, PerRow, Targets
 from jaxreg.data.sources import Source, Stream
-from jaxreg.data.weighting import known
+from jaxreg.data.weighting import require_kind
 from jaxreg.notices import warn
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.families.cox import strata_and_entries
@@ -36,7 +36,7 @@ from jaxreg.workflows.solved import Solved, at_one_lam
 from jaxreg.workflows.spec import Spec
 
 # NumPy can draw without replacement from fewer repeats than this.
-_MOST_REPEATS = 10**9
+_MAX_REPEATS = 10**9
 _CAUSES = {
     SEPARABLE: "separable",
     Status.ILL_POSED: "with collinear columns",
@@ -120,13 +120,13 @@ def _check_arguments(X: Features, method: str, draws: int, seed: int, mesh: Mesh
 
 def _repeats(data: Dataset) -> np.ndarray | None:
     """Return the weights as integers, if they count repeated rows and are not all 1."""
-    weighting = known(data.weighting)
+    weighting = require_kind(data.weighting)
     if not weighting.repeats_rows or (data.source.weights == 1).all():
         return None
-    if weighting.sums.fractional_weights or weighting.sums.total >= _MOST_REPEATS:
+    if weighting.sums.fractional_weights or weighting.sums.total >= _MAX_REPEATS:
         raise ValueError(
             "To be resampled, frequency weights must be whole numbers that add up to under "
-            f"{_MOST_REPEATS:,}. Correct them, or pass another weight_kind."
+            f"{_MAX_REPEATS:,}. Correct them, or pass another weight_kind."
         )
     return data.source.weights.astype(np.int64)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxreg.model.assessment import Table, named_rows, tail, wald_columns
+from jaxreg.model.assessment import Table, tail_probability, theta_table, wald_columns
 from jaxreg.model.coefficients import Coefficients
 from jaxreg.model.model import Model
 from jaxreg.notices import warn
@@ -134,7 +134,7 @@ class Resamples:
         """
         context = self.model._context
         theta = self.model.theta
-        table = named_rows(context, theta)
+        table = theta_table(context, theta)
         p = self.p
 
         if self.failed == len(self):
@@ -165,7 +165,7 @@ class Resamples:
 
         context = self.model._context
         theta = self.model.theta
-        names = _row_labels(named_rows(context, theta))
+        names = _row_labels(theta_table(context, theta))
         lower, upper = self._percentiles(level)
         # The intercept gets an sd of 0, since the plot leaves out effects of 0.
         sd = np.tile(np.append(0, context.sd), theta[0].size)
@@ -197,7 +197,9 @@ class Resamples:
         quantile = np.nanquantile if self._unidentified.any() else np.quantile
         theta = self._converged_theta
         # Weibull's rule puts the k-th of B draws at k / (B + 1), as is usual for the bootstrap.
-        return quantile(theta, [tail(level), 1 - tail(level)], axis=0, method="weibull")
+        return quantile(
+            theta, [tail_probability(level), 1 - tail_probability(level)], axis=0, method="weibull"
+        )
 
     def _error_columns(self, level: float) -> Table:
         """Return the columns se, lower and upper, from the source that `_limits` names."""

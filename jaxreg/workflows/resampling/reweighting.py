@@ -24,7 +24,7 @@ from jaxreg.workflows.solved import Solved
 # A batch has as many draws as hold this many numbers (32 MB), within the next two limits.
 _NUMBERS_AT_ONCE = 2**22
 _LEAST_AT_ONCE = 4
-_MOST_AT_ONCE = 256
+_MAX_AT_ONCE = 256
 # The first batch is this small, so that little is lost if most of its draws fail.
 _FIRST_BATCH = 16
 
@@ -65,7 +65,7 @@ def refits(fitter: DrawFitter, scheme: Scheme, draws: int) -> Iterator[Fits]:
 def _draws_at_once(full: Solved, scheme: Scheme) -> int:
     """A draw holds an eta for each row and class, and a few copies of theta."""
     numbers = max(len(scheme.position) * full.spec.family.n_outputs, 4 * full.fits.theta.size)
-    return int(np.clip(_NUMBERS_AT_ONCE // numbers, _LEAST_AT_ONCE, _MOST_AT_ONCE))
+    return int(np.clip(_NUMBERS_AT_ONCE // numbers, _LEAST_AT_ONCE, _MAX_AT_ONCE))
 
 
 def _shares_of_lam(data: Dataset, scheme: Scheme, factors: np.ndarray) -> np.ndarray:
@@ -95,7 +95,7 @@ def _batch_solver(full: Solved) -> _BatchSolver | None:
         slack = np.ones(len(factors))
         return Fits.joined(batch.fits(factors, slack=slack, full=full.fits.theta[0]))
 
-    return solve if batch.can_serve else None
+    return solve if batch.is_applicable else None
 
 
 def _in_the_span(full: Solved, factors: np.ndarray) -> Fits:

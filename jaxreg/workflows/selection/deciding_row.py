@@ -18,7 +18,7 @@ from jaxreg.data.dataset import Dataset
 from jaxreg.design.host_matrix import densified
 from jaxreg.linalg.arrays import ratio
 from jaxreg.notices import warn
-from jaxreg.objective.metrics import DEVIANCE, spread
+from jaxreg.objective.metrics import DEVIANCE, standard_error_of_mean
 from jaxreg.paths.progress import uncounted
 from jaxreg.workflows.holdout.predictions import Predictions
 from jaxreg.workflows.selection import out_of_fold
@@ -104,7 +104,7 @@ def _others_prefer_rival(
     weights = at_best.weights[others]
     gains = _row_losses(trial, at_best.pick(others)) - _row_losses(trial, at_rival.pick(others))
     gain = np.average(gains, weights=weights)
-    se = spread(gain, np.average(gains**2, weights=weights), len(gains))
+    se = standard_error_of_mean(gain, np.average(gains**2, weights=weights), len(gains))
     return bool(gain > se)
 
 

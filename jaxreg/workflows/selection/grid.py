@@ -164,7 +164,7 @@ def _range_from_lam_max(regression: Regression, has_offset: bool) -> tuple[float
 
 def _lam_max(regression: Regression, has_offset: bool) -> float:
     """Return the least lam at which every penalized coefficient of every target is 0."""
-    targets = range(regression.targets // regression.joined)
+    targets = range(regression.targets // regression.targets_per_problem)
     if _null_model_is_exact(regression, has_offset):
         problems = (regression.scaled(target) for target in targets)
         return max(float(lam_max(problem, problem.null)) for problem in problems)

@@ -24,7 +24,7 @@ from jaxreg.workflows.holdout.fold_rows import folds_share_x, sides
 from jaxreg.workflows.holdout.fold_score import FoldScore
 from jaxreg.workflows.holdout.predictions import Predictions
 from jaxreg.workflows.holdout.row_sample import is_sampled
-from jaxreg.workflows.holdout.splits import side
+from jaxreg.workflows.holdout.splits import fold_side
 from jaxreg.workflows.selection.trials import Trial
 
 
@@ -144,7 +144,7 @@ def mean_refit(trial: Trial, chosen: np.ndarray) -> np.ndarray:
     assert splits is not None
     thetas = []
     for score in trial.by_fold:
-        training = data.reweighted(side(data.source, splits, score.fold, train=True))
+        training = data.reweighted(fold_side(data.source, splits, score.fold, train=True))
         with uncounted():
             thetas.append(_refit(trial, chosen, training))
     return np.asarray(np.mean(thetas, 0))

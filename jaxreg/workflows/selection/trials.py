@@ -19,9 +19,9 @@ from jaxreg.workflows.selection.grid import automatic_lams, further_lams
 from jaxreg.workflows.spec import Spec
 
 # With many targets, the fits to all the rows are kept only up to so many coefficients (128 MB).
-_MOST_PATH_COEFFICIENTS = 2**24
+_MAX_PATH_COEFFICIENTS = 2**24
 # An automatic grid is extended at most so often. With no noise, the loss would fall for ever.
-_MOST_EXTENSIONS = 4
+_MAX_EXTENSIONS = 4
 
 
 class Trial(NamedTuple):
@@ -105,7 +105,7 @@ def _trials(
 
     grid = automatic_lams(spec.regression(data), data.encoding.offset)
     trials = _scored(data, spec, validation, moments, grid)
-    for _ in range(_MOST_EXTENSIONS):
+    for _ in range(_MAX_EXTENSIONS):
         best = _best(trials)
         if not choice.still_falls(data, validation.metric, best.lams, best.loss):
             break
@@ -123,7 +123,7 @@ def _scored(
 ) -> list[Trial]:
     """Fit all the rows and score the held-out ones at these lams."""
     coefficients = len(lams) * data.targets * (data.features + 1)
-    keeps_path = data.targets == 1 or coefficients <= _MOST_PATH_COEFFICIENTS or validation.relax
+    keeps_path = data.targets == 1 or coefficients <= _MAX_PATH_COEFFICIENTS or validation.relax
     fits = None
     if validation.splits is None:
         if keeps_path:

@@ -7,7 +7,7 @@
 
 which one factorization gives for all lams and targets (Golub, Heath and Wahba, 1979).
 
-`workflows/selection/leave_one_out.py` builds one of the two, and then hands it the rows a block at
+`workflows/holdout/leave_one_out.py` builds one of the two, and then hands it the rows a block at
 a time. Blocks are standardized (`design/standardization.py`), and their weights sum to 1 over all
 the blocks.
 """

@@ -14,9 +14,10 @@ from jaxreg.descent import first_order, newton_steps
 from jaxreg.descent.optimizers import check_optimizer
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.modes import in_standard_modes
+from jaxreg.objective.arguments import as_scalar
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import BasePenalty
-from jaxreg.objective.problem import Problem, as_scalar, given_family, make_problem
+from jaxreg.objective.problem import Problem, given_family, make_problem
 from jaxreg.parameters import documented
 from jaxreg.solvers.results import Descent
 from jaxreg.solvers.unpenalized import needs_fallback
@@ -107,7 +108,7 @@ def gradient_descent(
         if steps < _DEFAULT_STEPS:
             start = newton_steps.refusing_derivative(start)
         run = newton_steps.descend(problem, lam, start, int(steps), bool(history), fallback)
-        return run._of_family(family)
+        return run._with_link_of(family)
 
     rate = None
     if learning_rate is not None:
@@ -119,7 +120,7 @@ def gradient_descent(
     options = first_order.Options(
         steps=int(steps), optimizer=optimizer, batch_size=batch_size, history=bool(history)
     )
-    return first_order.descend(inputs, options)._of_family(family)
+    return first_order.descend(inputs, options)._with_link_of(family)
 
 
 def _check_minibatches(problem: Problem, batch_size: int, key: jax.Array | None) -> None:
