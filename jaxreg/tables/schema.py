@@ -230,7 +230,7 @@ class Column:
     def unseen_message(self, shown: str, reference_level: object) -> str:
         """Return the message that lists unseen labels, and says how they are treated."""
         if self.lenient:
-            rule = "get the average of its levels"
+            rule = "get the average effect of the known levels"
         elif reference_level is None:
             rule = "count as none of its levels"
         else:

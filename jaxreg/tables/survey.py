@@ -10,7 +10,7 @@ of each column, its tally, and tallies can be merged. Rows of weight 0 count as 
 
 Text becomes a category, unless it seems to be something else: ids, or numbers or dates that were
 read as text. Those would give a useless fit without any error, so they are refused. The user can
-overrule the checks by giving the column a categorical type. `workflows.data.encoding` is the
+overrule the checks by giving the column a categorical type. `data.encoding` is the
 caller.
 """
 

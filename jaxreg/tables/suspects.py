@@ -192,9 +192,9 @@ class Suspects:
         if indexes:
             drop = either("Drop them", "Pass them to --drop")
             raise ValueError(
-                "These columns look like row numbers, which give y away if the rows are sorted: "
-                f"{listing(indexes)}. {drop}. To fit a trend, call the column 'trend', or name it "
-                "in a formula."
+                f"These columns look like row numbers: {listing(indexes)}. If the rows are sorted "
+                f"by y, such a column leaks y into the model. {drop}. To fit a trend, call the "
+                "column 'trend', or name it in a formula."
             )
 
     def _holds_row_numbers(self, name: str) -> bool:

@@ -52,8 +52,8 @@ def no_such_column(name: str, names: Iterable[object]) -> ValueError:
     elif closest:
         hint = f"Did you mean {by_folded_name[closest[0]]!r}?"
     else:
-        hint = f"There are {listing(by_folded_name.values(), _MAX_COLUMNS_SHOWN)}."
-    return ValueError(f"The column {name!r} is missing. {hint}")
+        hint = f"The table has {listing(by_folded_name.values(), _MAX_COLUMNS_SHOWN)}."
+    return ValueError(f"The column {name!r} is missing from the table. {hint}")
 
 
 @contextmanager

@@ -217,7 +217,7 @@ class Spelling:
             if other_mark in example:
                 cure += f"; if {other_mark!r} is the decimal mark, pass --decimal {other_mark!r}"
         else:
-            cure = f"If that marks a gap, pass --na {example!r}"
+            cure = f"If that marks a missing value, pass --na {example!r}"
 
         if not required:
             cure += f"; if the values are codes, pass --categorical {name!r}"

@@ -25,5 +25,5 @@ Making its features:
     unseen.py       gives a label that was unseen in training the average of the levels
     pitfalls.py     refuses terms that are probably mistakes, judging by the data
 
-`workflows.data.by_formula` calls these in turn when a model is fitted.
+`data.by_formula` calls these in turn when a model is fitted.
 """

@@ -27,7 +27,7 @@ _DOTTED_NAME = (
 )
 
 _INTERCEPT_SYMBOLS = ("0", "1")
-_SELF_CROSSING = "crosses a term with itself, which adds nothing"
+_SELF_CROSSING = "is the interaction of a term with itself, which is just that term"
 
 
 def from_r_syntax(text: str, columns: Collection[str] | None) -> str:

@@ -1,6 +1,6 @@
 """Terms that would run without an error, yet are unlikely to mean what their writer meant.
 
-These checks need the table, unlike those in `operators.py`. `workflows.data.by_formula` runs them
+These checks need the table, unlike those in `operators.py`. `data.by_formula` runs them
 once, when a model is fitted. The argument `plain` is the schema that the formula's columns would
 have without a formula.
 """
