@@ -16,13 +16,13 @@ from jaxreg.tables.labels import appearance, code_of
 from jaxreg.tables.survey import MONTH
 
 # These patterns are for DuckDB, in which \pL matches a letter and \PL anything else.
-# Beside its digits, a number, date or time may have signs and these few words. The letters e, t
-# and z are those in "1e5" and "2024-01-31T12:00Z".
+# Beside its digits, a number, date or time may have any character that is no letter, and these few
+# words. The letters e, t and z are those in "1e5" and "2024-01-31T12:00Z".
 _BESIDE_DIGITS = rf"(\PL|{MONTH}|[ap]m|utc|days?|[etz])*"
 _SHORT_UNIT = r"\pL{0,3}"
 # A "quantity" is a number, a date, a time or a truth value.
 _QUANTITY = rf"{_BESIDE_DIGITS}\d{_BESIDE_DIGITS}{_SHORT_UNIT}|true|false|-?inf"
-# A note has a letter or a run of dashes.
+# A note has a letter or a run of dashes, as a ruled line has.
 _PROSE = r"\pL|--"
 
 
@@ -86,7 +86,8 @@ def has_data(file: TableFile, levels: Mapping[str, list[str | None] | None]) -> 
     """Return SQL for whether a row holds data that a model can predict from.
 
     `levels` maps each of the model's columns to its levels, or to None if it is not a category.
-    A row holds data if it has a quantity in any column, or a label that the model knows.
+    A level of None stands for the missing values. A row holds data if it has a quantity in any
+    column, or a label that the model knows.
     """
     categories = {name: known for name, known in levels.items() if known is not None}
 
@@ -96,6 +97,7 @@ def has_data(file: TableFile, levels: Mapping[str, list[str | None] | None]) -> 
         labels = [level for level in known if level]
         normalized_labels = {code_of(appearance(label)) for label in labels}
         signs_of_data.append(_is_among(text, labels))
+        # A label also counts if it differs in letter case, or as 1.0 differs from 1.
         signs_of_data.append(_is_among(as_code(f"lower({text})"), normalized_labels))
 
     # If the model has only categories, a true row of data may hold nothing but new labels.
@@ -110,6 +112,7 @@ def _has_all_labels(file: TableFile, columns: Collection[str]) -> str:
     """Return SQL for whether each of those cells has a label that is not marked as a note."""
     if not columns:
         return f"(NOT {file.blank})"
+    # For an empty cell the test is NULL, which counts as false.
     note_mark = literal(NOTE_MARK)
     tests = (f"NOT regexp_matches({file.spelling.text(name)}, {note_mark})" for name in columns)
     return f"({' AND '.join(tests)})"

@@ -93,7 +93,7 @@ class Dataset:
         """Make one pass over the rows that this process holds."""
         return self.source.batches()
 
-    def total(self, value: T) -> T:
+    def sum_over_processes(self, value: T) -> T:
         """Return the sum of a value over all the processes that share the rows."""
         return cluster.total(self.mesh, value)
 
@@ -160,7 +160,7 @@ class Dataset:
         assert self.source.resident is not None
         return placement.explicit_rows(self.source.resident, self.family, scaling)
 
-    def bound(self, family: BaseFamily) -> BaseFamily:
+    def family_on_rows(self, family: BaseFamily) -> BaseFamily:
         """Return the family as the solvers use it on all these rows. See `BaseFamily.for_rows`."""
         return self._bound_family if family is self.family else self._bind(family)
 
@@ -171,9 +171,9 @@ class Dataset:
 
     def _bind(self, family: BaseFamily) -> BaseFamily:
         batch = self.source.resident
-        return family if batch is None else self.bound_to(batch, family)
+        return family if batch is None else self.family_on(batch, family)
 
-    def bound_to(self, batch: Batch, family: BaseFamily) -> BaseFamily:
+    def family_on(self, batch: Batch, family: BaseFamily) -> BaseFamily:
         """Return the family for some rows, each weighted as given times how often it is drawn."""
         if not family.couples_rows:
             return family.for_rows(batch.y, batch.weights)

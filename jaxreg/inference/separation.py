@@ -24,7 +24,7 @@ _NULL_JITTER = 1e-2
 _FIT_JITTER = 1e-9
 # A variance that has grown by this factor counts as unbounded. It must be under 1 / _FIT_JITTER.
 _UNBOUNDED_GROWTH = 1e5
-# If every column is suspect, only effects above this share of the largest are named.
+# If every unrestrained column is suspect, only effects above this share of the largest are named.
 _LEADING_SHARE = 0.2
 
 
@@ -51,11 +51,12 @@ def separating_columns(regression: Regression, fits: Fits, lams: np.ndarray) -> 
 
     # The columns are standardized, so a coefficient's size measures its effect.
     effects = _largest_over_classes(abs(theta) * suspect, problem.width)
-    if not effects.any():
+    if not effects.any():  # No variance stands out, so any unrestrained column may be to blame.
         effects = _largest_over_classes(abs(theta) * unrestrained, problem.width)
 
-    candidates = _largest_over_classes(unrestrained, problem.width)
-    threshold = _LEADING_SHARE * effects.max() if effects[candidates].all() else 0
+    is_unrestrained = _largest_over_classes(unrestrained, problem.width)
+    all_are_suspect = effects[is_unrestrained].all()
+    threshold = _LEADING_SHARE * effects.max() if all_are_suspect else 0
     largest_first = np.argsort(-effects, kind="stable")
     return largest_first[: np.count_nonzero(effects > threshold)]
 
@@ -63,7 +64,8 @@ def separating_columns(regression: Regression, fits: Fits, lams: np.ndarray) -> 
 def _unrestrained(problem: ScaledProblem, theta: np.ndarray, lam: float) -> np.ndarray:
     """Mark the coefficients that the penalty does not keep from running off to infinity."""
     penalized = problem.penalty.penalized & (lam > 0)
-    unrestrained = (problem.inv_scale > 0) & ~penalized
+    is_fitted = problem.inv_scale > 0  # It is 0 for a constant column or an absent intercept.
+    unrestrained = is_fitted & ~penalized
     if not problem.penalty.traits.convex:
         unrestrained |= theta != 0  # MCP and SCAD are flat far from 0.
     return np.asarray(unrestrained)
@@ -77,9 +79,10 @@ def _has_unbounded_variance(problem: ScaledProblem, theta: np.ndarray) -> np.nda
 
     null_variances = np.linalg.inv(null_hessian).diagonal()
     fit_variances = np.linalg.inv(fit_hessian).diagonal()
+    # Rounding can make a huge variance negative.
     return ~(abs(fit_variances) < _UNBOUNDED_GROWTH * null_variances)
 
 
 def _largest_over_classes(by_entry: np.ndarray, width: int) -> np.ndarray:
-    """Return one value for each column of X, from one for each class and coefficient."""
+    """Return one value for each column of X, from one for each class, intercept and slope."""
     return by_entry.reshape(-1, width).max(0)[1:]

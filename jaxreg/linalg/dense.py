@@ -2,7 +2,7 @@
 
 NumPy arrays go to SciPy's LAPACK, and JAX arrays to `lapack.py`. A "stack" is a batch of matrices,
 of shape (q, p, p). A failed Cholesky factorization or eigendecomposition gives NaN on both paths,
-because compiled code cannot raise an error.
+because compiled code cannot raise an error. A "root" is a Cholesky factor.
 
 LAPACK reads a matrix by columns, while NumPy and JAX store it by rows. So a symmetric matrix is
 passed as its transpose, which is the same matrix in the order that needs no copy.
@@ -94,7 +94,10 @@ def solve_triangular(roots: Array, rhs: Array, transposed: bool) -> Array:
 
 
 def solve(stack: Array, rhs: Array) -> Array:
-    """Solve with each matrix of the stack for its row of `rhs`, by LU factorization."""
+    """Solve with each matrix of the stack for its row of `rhs`, by LU factorization.
+
+    A singular matrix raises an error in NumPy, and gives values that are not finite in JAX.
+    """
     if namespace(stack, rhs) is jnp:
         return _map_over_stack(lapack.solve, stack, rhs)
     return np.linalg.solve(stack, rhs[..., None])[..., 0]
@@ -121,7 +124,7 @@ def solve_positive(matrix: Array, rhs: Array) -> Array:
 
 
 def inverse_root(matrix: Array) -> Array:
-    """Return the upper triangular B with B' matrix B = I, the inverse of the Cholesky factor L'.
+    """Return B = inv(L)', where matrix = L L'. B is upper triangular, and B' matrix B = I.
 
     The result is NaN if the matrix is not positive definite.
     """

@@ -2,8 +2,8 @@
 
 The log-loss needs this for u = exp(-|eta|), and it is the slow part of that loss
 (`objective/families/classes.py`). On a CPU, XLA's `log1p` takes four times as long as its
-exponential, and a third of a step of logistic descent. A series is as accurate, and XLA runs it on
-whole vectors:
+exponential. That is a third of the time of each step of logistic descent. A series is as accurate,
+and XLA runs it on whole vectors:
 
     log(x) = 2 (s + s^3 / 3 + s^5 / 5 + ...),  where s = (x - 1) / (x + 1).
 """

@@ -29,7 +29,7 @@ _annotations_of = cache(get_type_hints)
 
 
 class CrossValidationRecord(TypedDict):
-    """The fields of a `CrossValidation` that are text. Its other fields are arrays."""
+    """The fields of a `CrossValidation` that are text. The rest are not in the header."""
 
     metric: str
     method: str
@@ -39,12 +39,12 @@ class FormulaRecord(TypedDict):
     """What `FormulaSchema.record` returns."""
 
     text: str
-    terms: list[list[list[str]]]
+    terms: list[list[list[str]]]  # Each term's factors, as [text, kind].
     features: dict[str, list[str]]
     transforms: dict[str, object]
     levels: dict[str, object]
-    all_levels: NotRequired[bool]
-    mended: NotRequired[bool]
+    all_levels: NotRequired[bool]  # Whether a category keeps its first level.
+    mended: NotRequired[bool]  # Whether `rewriting.as_meant` applies. Formats 1 and 2 lack it.
 
 
 class Document(TypedDict):
@@ -62,7 +62,7 @@ class Document(TypedDict):
     roles: Roles
     notes: Notes
     cv: CrossValidationRecord | None
-    errors: NotRequired[str | None]
+    errors: NotRequired[str | None]  # The kind of covariance, in words.
     formula: NotRequired[FormulaRecord]
     arrays: list[str]
 

@@ -40,7 +40,7 @@ def _fitted_rows(data: Dataset, theta: np.ndarray) -> FittedRows:
         np.array([batch.eta(theta)[:, 0], batch.y[:, 0], batch.weights], float)
         for batch in data.batches()
     ]
-    return FittedRows(*np.hstack(data.total(parts)))
+    return FittedRows(*np.hstack(data.sum_over_processes(parts)))
 
 
 def _check_one_target(data: Dataset, spec: Spec) -> None:

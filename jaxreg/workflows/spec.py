@@ -118,7 +118,7 @@ class Spec:
             design=lambda: data.design,
             explicit=data.explicit_rows,
             moments=data.moments,
-            family=data.bound(self.family),
+            family=data.family_on_rows(self.family),
             penalty=self._standardized_penalty(data),
             intercept=data.intercept and self.family.has_intercept,
             held=self._held_at_zero(data, unpenalized),

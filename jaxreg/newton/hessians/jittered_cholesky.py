@@ -3,8 +3,13 @@
 Each diagonal entry is raised by a tiny fraction of itself, the *jitter*. A column that depends on
 earlier ones then has a pivot that is all jitter, in place of 0, and is called *flat*. A *pivot* is
 the square of a diagonal entry of the factor, so it is the curvature that a column has left once
-the earlier ones have adjusted. Its *growth* is the column's diagonal entry over its pivot. The
-largest growth estimates the condition number.
+the earlier ones have adjusted. Its *growth* is the loss's part of the column's diagonal entry, over
+its pivot. The largest growth among the columns that are not flat estimates the condition number.
+
+The caller takes a short step as a sign that the fit is near its optimum, and a poor solve could
+give that sign falsely. So each step comes with a *floor*: a relative error that the fit may have
+however short the step is. The floor is eps times the largest growth, or more if the jitter has
+shortened the step. A floor of NaN means that the solve has failed.
 
 One factorization is nearly always enough. There are two reasons for another:
 
@@ -34,9 +39,9 @@ Factorize = Callable[[Array, Array, Array, Array], Factors | SharedFactors]
 _JITTER_FOR_SUMS = 20
 _JITTER_PER_ENTRY = 2
 
-# A fit gets this many tries at a factorization, and each raise multiplies its jitter by this much.
-# More jitter is more sure to succeed, but spoils the step. The exact values are tuning choices.
-_MAX_TRIES = 4
+# A fit's factorization may fail this many times, and each raise multiplies its jitter by this
+# much. More jitter is more sure to succeed, but spoils the step. The values are tuning choices.
+_MAX_FAILURES = 4
 _JITTER_RAISE = 100
 
 # A flat direction gathers the jitter of all its columns in the pivot of the last. If that column
@@ -53,7 +58,7 @@ _GATHERED_COLUMNS = 10
 # Along a flat direction, a right side within this multiple of its rounding error counts as 0.
 _NOISE_MULTIPLE = 10
 
-# Where theta is near 0, a step is measured against this power of eps, as in `error_scale`.
+# Where theta is near 0, a step is measured against this power of eps, much as in `error_scale`.
 _LEAST_SCALE_POWER = 0.25
 
 
@@ -83,6 +88,7 @@ def solve(
     free = system.free
     rhs = system.rhs
     traits = problem.penalty.traits
+    # `problem.eps` is the rounding of a product with X, and `epsilon(rhs)` that of Cholesky.
     first_jitter = _JITTER_FOR_SUMS * problem.eps + _JITTER_PER_ENTRY * free.shape[1] * epsilon(rhs)
 
     def attempt(last: _Attempt) -> _Attempt:
@@ -91,7 +97,7 @@ def solve(
         # not convex, that is the likely cure, so its first failure does not raise the jitter.
         penalty_part = xp.where(last.failures > 0, penalty_diagonal.clip(0), penalty_diagonal)
         diagonal = loss_diagonal + penalty_part
-        excused_failures = not traits.convex
+        excused_failures = 0 if traits.convex else 1
         raises = (last.failures - excused_failures).clip(0) + last.testing
         jitter = first_jitter * _JITTER_RAISE**raises
 
@@ -112,13 +118,14 @@ def solve(
         suspicious &= not traits.ridge
         floor = xp.where(gives_up, np.nan, problem.eps * growth)
 
-        # The host can see when there is no L2 term, and skips this.
+        # The jitter can outweigh an elastic net's L2 term, and then a short step does not mean a
+        # small error. The host can see when there is no L2 term, and skips this.
         if traits.elastic and not traits.ridge and (xp is not np or penalty_diagonal.any()):
             size = _relative_step_size(problem, system.theta, direction, jitter)
             shortfall = _shortfall(factors, jitter * diagonal, penalty_diagonal * free)
             floor = xp.maximum(floor, size * shortfall)
 
-        has_tries_left = last.failures + 1 < _MAX_TRIES
+        has_tries_left = last.failures + 1 < _MAX_FAILURES
         return _Attempt(
             step=Step(direction=direction, floor=floor, singular=singular),
             retry=(failed & has_tries_left) | suspicious,
@@ -146,7 +153,8 @@ def _relative_step_size(
     scale = largest(theta) + problem.eps**_LEAST_SCALE_POWER * problem.unit
     size = ratio(largest(direction), scale)
 
-    # The gradient's rounding alone makes steps of this size, though a given step may be shorter.
+    # The gradient is a mean over the rows, so its rounding is about eps / sqrt(rows). Along a flat
+    # direction the curvature is the jitter, so rounding alone makes steps of their ratio.
     size_from_rounding = problem.eps / (jitter * problem.rows**0.5)
     return namespace(size, jitter).maximum(size, size_from_rounding)
 
@@ -160,4 +168,5 @@ def _shortfall(factors: Factors | SharedFactors, added: Array, l2_curvature: Arr
     xp = namespace(added, l2_curvature)
     true_curvature = xp.maximum(l2_curvature, factors.pivots - _GATHERED_COLUMNS * added)
     outweighed = (l2_curvature > 0) & (true_curvature < added)
+    # `ratio` gives 0 where its divisor is 0, which leaves out the entries that are not outweighed.
     return largest(ratio(added, true_curvature * outweighed))

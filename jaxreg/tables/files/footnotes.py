@@ -29,7 +29,7 @@ _MAX_LABELS = 20_000
 
 def with_footnotes_joined(header: Header, rows: Iterator[Row]) -> Iterator[Row]:
     """Yield the rows below the header, with the whole of each footnote in its first cell."""
-    body = (row for row in rows if header.stands_above(row))
+    body = (row for row in rows if header.is_body_row(row))
     data_labels: set[str] = set()  # the first cells of the rows that are surely data
 
     for row, in_footer in _mark_footer(body):

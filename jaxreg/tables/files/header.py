@@ -2,7 +2,8 @@
 
 A title or notes may stand above the header, and a file may have no header at all. A row of data
 that was taken for a header would be lost without notice, so a header that looks like data is an
-error, which the user settles with --header or --no-header. `staging.py` is the caller.
+error, which the user settles with --header or --no-header. Numbers that form a sequence, such as
+years or 1, 2, 3, are taken for names. `staging.py` is the caller.
 """
 
 import itertools
@@ -26,8 +27,8 @@ _YEAR = re.compile(r"\s*(19|20)\d\d\s*")
 # In a column with a smaller share of distinct cells than this, any real value would occur again. So
 # a first cell that does not recur is a name. The exact value is a tuning choice.
 _FEW_DISTINCT_SHARE = 0.2
-# Numbers in a row of data increase by chance, six of them once in 720 times. From this many on, an
-# increasing row is taken for names, however uneven its steps.
+# Six numbers in a row of data are in rising order by chance only once in 720 times. From this many
+# on, a rising row is taken for names, however uneven its steps.
 _MIN_UNEVEN_SEQUENCE = 6
 
 
@@ -40,11 +41,11 @@ class Header(NamedTuple):
     renamed: dict[str, str]  # for each repeated name, from the new name to the written one
     min_cells: int  # A row may stop after this many cells, since the later columns have no names.
 
-    def stands_above(self, row: Row) -> bool:
+    def is_body_row(self, row: Row) -> bool:
         """Return whether the row is below the header, and is not the header again.
 
-        Files that were joined end to end repeat their header. But if the names are numbers, an
-        equal row may be data.
+        Files that were joined end to end repeat their header. But if the last name is a number,
+        an equal row may be data.
         """
         if row.line <= self.line:
             return False
@@ -67,6 +68,7 @@ def find_header(
 
     `expected` is a name that the header should hold. `present` is whether the file has a header, or
     None if the user has not said. Without a header, the columns are named 0, 1, 2 and so on.
+    `may_have_title` is False if the user has said how many lines to skip.
     """
     rows = [row for row in sample if not row.is_blank]
     if not rows:
@@ -133,6 +135,7 @@ def _start_of_table(rows: list[Row], expected: str | None) -> int:
     # A header may be one cell short: see `_has_row_labels`.
     candidates = rows[:MAX_TITLE_ROWS]
     wide = [index for index, row in enumerate(candidates) if len(row.cells) >= usual_width - 1]
+    # A full row has at least two filled cells, and over half as many as the fullest row.
     full = [index for index in wide if _count_filled(rows[index].cells) > max(most_filled / 2, 1)]
 
     # A name that is a number could match a cell of data, so it is no guide.

@@ -33,7 +33,7 @@ _SELF_CROSSING = "is the interaction of a term with itself, which is just that t
 def from_r_syntax(text: str, columns: Collection[str] | None) -> str:
     """Return the formula with ** for R's ^, and with backticks around columns such as ph.karno.
 
-    If `columns` is None, any dotted name is taken for a column unless it belongs to np or contr.
+    If `columns` is None, any dotted name is taken for a column unless it starts with np. or contr.
     """
 
     def translated(match: re.Match[str]) -> str:
@@ -91,12 +91,15 @@ def _syntax_tree(text: str) -> _Node:
 
 
 def refuse_arithmetic(text: str) -> None:
-    """Raise an error for an operator that makes no sense as a way of combining terms."""
+    """Raise an error for an operator that makes no sense as a way of combining terms.
+
+    `text` is as the user wrote it, before `from_r_syntax`.
+    """
     tree = _syntax_tree(text)
     if tree.symbol == "~" and len(tree.operands) == 2:
         _check_left_side(tree.operands[0])
 
-    # A dot stands for many columns, so it may be crossed with itself, and anything taken from it.
+    # In a formula, "." means all the other columns. So ".**2", ".:." and ". - x" are allowed.
     for node in tree.walk():
         match node:
             # x ** 2
@@ -109,7 +112,7 @@ def refuse_arithmetic(text: str) -> None:
                 if (left.factors & right.factors) - {"."}:
                     raise _arithmetic_error(node, _SELF_CROSSING)
 
-            # after - before
+            # after - before, which removes a name that occurs nowhere on its left
             case _Node("-", [terms, removed]):
                 if "." not in terms.leaves and set(removed.leaves) - set(terms.leaves):
                     raise _arithmetic_error(node, "takes out a term that is not there")

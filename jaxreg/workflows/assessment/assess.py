@@ -70,10 +70,10 @@ def _information_criteria(
     if df is None or not family.has_likelihood or data.weighting is None:
         return {}
     unknowns = df + 1 if solved.spec.estimates_at_each_lam else df
-    log_likelihood = likelihood.maximum(data, family, misfit, df)
+    log_likelihood = likelihood.log_likelihood(data, family, misfit, df)
     return {
         "aic": 2 * unknowns - 2 * log_likelihood,
-        "bic": np.log(likelihood.observations(data)) * unknowns - 2 * log_likelihood,
+        "bic": np.log(likelihood.bic_sample_size(data)) * unknowns - 2 * log_likelihood,
     }
 
 
@@ -93,7 +93,7 @@ def _baseline_hazard(solved: Solved, theta: np.ndarray) -> Baseline:
     data = solved.data
     family = solved.spec.family
     batch = data.source.resident
-    risk_sets = data.bound(family)
+    risk_sets = data.family_on_rows(family)
     assert batch is not None and isinstance(risk_sets, RiskSets)
     eta = batch.eta(family.centred(theta, data.x_mean))
     return Baseline.of(batch.y, risk_sets.log_hazards(eta))

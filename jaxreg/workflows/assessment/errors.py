@@ -163,7 +163,7 @@ class Errors(NamedTuple):
         """Return each target's covariance before any scale, and the rank of its Hessian."""
         regression = spec.regression(data, unpenalized=True)
         scaled = np.asarray(regression.scaling.to_scaled(fits.theta[0])).reshape(data.targets, -1)
-        passes = Passes(partial(self._blocks, data, regression), data.total)
+        passes = Passes(partial(self._blocks, data, regression), data.sum_over_processes)
         # An estimated parameter is one more unknown, unless it is at the edge of its range.
         y_mean = float(data.moments.mean[-1])
         with_parameter = spec.estimates_at_each_lam

@@ -1,8 +1,9 @@
 """The deviance of a fit, its scale and its log-likelihood, as statsmodels defines them.
 
 With the scale phi, the log-likelihood is that of the saturated model less deviance / (2 phi). Most
-families have phi = 1. The Gaussian, gamma and Tweedie families estimate it. Each result has one
-value for each target.
+families have phi = 1. The gamma and Tweedie families take Pearson's estimate of it, and the
+Gaussian takes the variance of maximum likelihood. `data/weighting.py` explains the three kinds of
+weight. Each result has one value for each target.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxreg.data.dataset import Dataset
 from jaxreg.data.weighting import require_kind
-from jaxreg.inference.held_out import of_fits
+from jaxreg.inference import held_out
 from jaxreg.objective.families import BaseFamily
 
 # A deviance from X'X loses digits when the fit is nearly exact. If its relative error may be above
@@ -35,7 +36,7 @@ def _by_target(data: Dataset, sums: np.ndarray) -> np.ndarray:
 def misfit(data: Dataset, family: BaseFamily, theta: np.ndarray) -> Misfit:
     """Return the sums for a theta of shape (targets or classes, n + 1)."""
     if data.plan.gram:
-        estimate = of_fits(theta[None], data.moments, data.eps)
+        estimate = held_out.of_fits(theta[None], data.moments, data.eps)
         if estimate.rounding <= _LARGEST_ROUNDING or data.plan.streamed:
             mean_square = np.asarray(estimate.moments.squared_error)[0].clip(0)
             squares = mean_square * data.moments.weight
@@ -44,7 +45,7 @@ def misfit(data: Dataset, family: BaseFamily, theta: np.ndarray) -> Misfit:
 
 
 def _misfit_from_rows(data: Dataset, family: BaseFamily, theta: np.ndarray) -> Misfit:
-    bound = data.bound(family)
+    on_rows = data.family_on_rows(family)
     theta = theta.astype(data.encoding.dtype)
     sums = np.zeros((3, len(theta)))
     deviance, pearson, saturated = sums
@@ -54,13 +55,14 @@ def _misfit_from_rows(data: Dataset, family: BaseFamily, theta: np.ndarray) -> M
         eta = np.asarray(batch._replace(offset=offset).eta(theta), float)
         y = np.asarray(family.solver_y(batch.y), float)
         weights = batch.weights[:, None].astype(float)
-        deviance += (weights * bound.deviance(eta, y)).sum(0)
-        if bound.has_scale:
-            variance = bound.hessian_diagonal(eta, bound.expected_y(eta, y))
-            pearson += (weights * bound.gradient(eta, y) ** 2 / variance).sum(0)
+        deviance += (weights * on_rows.deviance(eta, y)).sum(0)
+        if on_rows.has_scale:
+            # At the expected y the Hessian is Fisher's information, so this is Pearson's residual.
+            variance = on_rows.hessian_diagonal(eta, on_rows.expected_y(eta, y))
+            pearson += (weights * on_rows.gradient(eta, y) ** 2 / variance).sum(0)
         else:
-            saturated += bound.saturated_log_likelihood(y, weights, np.ones(1)).sum(0)
-    return Misfit._make(_by_target(data, row) for row in data.total(sums))
+            saturated += on_rows.saturated_log_likelihood(y, weights, np.ones(1)).sum(0)
+    return Misfit._make(_by_target(data, row) for row in data.sum_over_processes(sums))
 
 
 def scale(data: Dataset, misfit: Misfit, df: np.ndarray) -> np.ndarray:
@@ -86,33 +88,37 @@ def r_squared(data: Dataset, misfit: Misfit) -> np.ndarray:
     return np.asarray(1 - misfit.deviance / np.where(total > 0, total, np.nan))
 
 
-def maximum(data: Dataset, family: BaseFamily, misfit: Misfit, df: np.ndarray) -> np.ndarray:
-    """Return the log-likelihood. Sampling weights have none, and count by their effective size."""
+def log_likelihood(data: Dataset, family: BaseFamily, misfit: Misfit, df: np.ndarray) -> np.ndarray:
+    """Return the log-likelihood of the fit.
+
+    Sampling weights define no true likelihood, so their weighted sum is rescaled to Kish's
+    effective sample size.
+    """
     weighting = require_kind(data.weighting)
     if family.quadratic:
-        return _gaussian_maximum(data, misfit)
+        return _gaussian_log_likelihood(data, misfit)
 
     are_precisions = weighting.kind == "precision"
     phi = scale(data, misfit, df) if family.has_scale else np.ones(1)
     saturated = misfit.saturated
     if family.has_scale or are_precisions:
         saturated = _saturated(data, family, phi, are_precisions)
-    log_likelihood = saturated - misfit.deviance / (2 * phi)
+    total = saturated - misfit.deviance / (2 * phi)
     if are_precisions:
-        return log_likelihood
-    return log_likelihood * (weighting.effective_size / weighting.sums.total)
+        return total
+    return total * (weighting.effective_size / weighting.sums.total)
 
 
-def _gaussian_maximum(data: Dataset, misfit: Misfit) -> np.ndarray:
+def _gaussian_log_likelihood(data: Dataset, misfit: Misfit) -> np.ndarray:
     """Return the normal log-likelihood at the most likely variance."""
     weighting = require_kind(data.weighting)
     size = weighting.effective_size
     are_precisions = weighting.kind == "precision"
     variance = misfit.deviance / (size if are_precisions else weighting.sums.total)
-    log_likelihood = -size / 2 * (np.log(2 * np.pi * variance) + 1)
+    total = -size / 2 * (np.log(2 * np.pi * variance) + 1)
     if are_precisions:  # Each row's variance is the common one over its weight.
-        return log_likelihood + weighting.sums.logs / 2
-    return log_likelihood
+        return total + weighting.sums.logs / 2
+    return total
 
 
 def _saturated(
@@ -128,10 +134,10 @@ def _saturated(
     for batch in data.batches():
         y = np.asarray(family.solver_y(batch.y), float)
         sums.append(of_rows(y, batch.weights[:, None], phi).sum(0))
-    return _by_target(data, data.total(np.asarray(sum(sums))))
+    return _by_target(data, data.sum_over_processes(np.asarray(sum(sums))))
 
 
-def observations(data: Dataset) -> float:
-    """Return the sample size in BIC."""
+def bic_sample_size(data: Dataset) -> float:
+    """Return the number of observations. A Cox model counts the events in y's last column."""
     share = data.family.informative_share(float(data.moments.mean[-1]))
     return float(require_kind(data.weighting).effective_size * share)

@@ -100,7 +100,7 @@ def _independent_units(data: Dataset, parts: list[Predictions]) -> np.ndarray:
     position = np.concatenate([np.zeros(0, int), *(part.position for part in parts)])
     if data.given.groups is not None:
         return np.asarray(data.given.groups)[position]
-    processes = data.total(1)
+    processes = data.sum_over_processes(1)
     return position * processes + cluster.process(data.mesh)
 
 
@@ -145,7 +145,7 @@ def _has_rows_for_folds(data: Dataset) -> bool:
         return False
     if not data.family.has_log_mean:
         return True
-    positive = data.total(sum((batch.y > 0).sum(0) for batch in data.batches()))
+    positive = data.sum_over_processes(sum((batch.y > 0).sum(0) for batch in data.batches()))
     return bool(np.min(positive) > np.ceil(rows / _FOLDS))
 
 

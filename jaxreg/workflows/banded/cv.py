@@ -93,7 +93,7 @@ def _scored_candidates(trial: Trial, single: choice.Choices) -> tuple[np.ndarray
     spec = BandedSpec.of(trial.spec, searched)
     searched_scores = Folds.of(trial.data, spec, trial.validation, np.ones(1)).scores()
     by_fold = [
-        FoldScore.joined([_at(of_single, indices), of_searched], 0)
+        FoldScore.joined([_at(of_single, indices), of_searched], axis=0)
         for of_single, of_searched in zip(trial.by_fold, searched_scores, strict=True)
     ]
     return candidates, by_fold

@@ -100,7 +100,9 @@ class _Folds(NamedTuple):
             train, test = sides(data, validation, fold)
             both_moments = None
             if moments is None:
-                weight = data.total(sum(batch.weights.sum() for batch in test.batches()))
+                weight = data.sum_over_processes(
+                    sum(batch.weights.sum() for batch in test.batches())
+                )
             elif fold in moments.held_out:
                 both_moments = (moments.training(fold), moments.held_out[fold])
                 weight = moments.held_out[fold].weight

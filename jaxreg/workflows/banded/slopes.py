@@ -79,7 +79,9 @@ def _terms(
     terms = []
     for sign, source in sources:
         part = data.reweighted(source)
-        terms.append(_Term(sign, part.design.standardized(regression.scaling), part.bound(family)))
+        terms.append(
+            _Term(sign, part.design.standardized(regression.scaling), part.family_on_rows(family))
+        )
     return terms
 
 

@@ -29,7 +29,7 @@ def _rows_off_the_edges(data: Dataset, rows: Source) -> np.ndarray:
         y = batch.y[batch.weights > 0]
         counts[0] += (y > 0).sum(0)
         counts[1] += (y < top).sum(0)
-    return data.total(counts)
+    return data.sum_over_processes(counts)
 
 
 def moved_inside_range(data: Dataset, train: Source) -> Source:

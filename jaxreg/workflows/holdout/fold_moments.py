@@ -67,7 +67,7 @@ def _on_device(data: Dataset, splits: Partition) -> dict[int, ColumnSums]:
     by_fold = {}
     for fold in range(splits.folds):
         is_held_out = folds == fold
-        if not data.total(np.count_nonzero(is_held_out)):
+        if not data.sum_over_processes(np.count_nonzero(is_held_out)):
             continue
         design = placement.reweighted(data.design, batch.weights * is_held_out, data.mesh)
         if isinstance(design, DeviceDesign):

@@ -70,7 +70,7 @@ def _means_of_known_values(data: Dataset, rows: Source) -> np.ndarray:
         known = _filled(batch.X, batch.gaps, np.zeros(data.features))
         sums[0] += matmul(weights, known) if isinstance(known, Array) else weights @ known
         sums[1] += weights.sum() - weights @ batch.gaps
-    total, weight = data.total(sums)
+    total, weight = data.sum_over_processes(sums)
     return total / np.where(weight > _NO_WEIGHT * weight.max(), weight, np.inf)
 
 

@@ -16,7 +16,7 @@ from jaxreg.scoring.scorer import Score
 _LARGEST_SCORED_ERROR = {np.dtype(np.float64): 1.5e-4, np.dtype(np.float32): 1e-2}
 
 
-def is_too_rough(data: Dataset, fits: Fits) -> np.ndarray:
+def is_unconverged(data: Dataset, fits: Fits) -> np.ndarray:
     """Return for each lam and target whether the fit stopped too far from its optimum to score."""
     is_near = fits.residual <= _LARGEST_SCORED_ERROR[data.encoding.dtype]
     return np.asarray((fits.code == Status.MAX_STEPS) & ~is_near)

@@ -32,7 +32,7 @@ from jaxreg.scoring.scorer import Score, Scorer
 from jaxreg.workflows.holdout import target_blocks
 from jaxreg.workflows.holdout.fold_moments import FoldMoments, with_fold_moments
 from jaxreg.workflows.holdout.fold_rows import folds_share_x, sides
-from jaxreg.workflows.holdout.fold_score import FoldScore, is_too_rough
+from jaxreg.workflows.holdout.fold_score import FoldScore, is_unconverged
 from jaxreg.workflows.holdout.predictions import predict
 from jaxreg.workflows.holdout.splits import has_rows
 from jaxreg.workflows.holdout.validation import Validation
@@ -83,7 +83,7 @@ class Folds:
             [score._replace(ridge=None) for score in self._for_targets(part)._scores()]
             for part in parts
         ]
-        return [FoldScore.joined(list(blocks), 1) for blocks in zip(*by_block, strict=True)]
+        return [FoldScore.joined(list(blocks), axis=1) for blocks in zip(*by_block, strict=True)]
 
     def _for_targets(self, part: slice) -> "Folds":
         assert self.validation.splits is not None
@@ -205,13 +205,13 @@ class Folds:
             lams = self._lams_for(training)[start : start + size, None]
             fits = spec.solve(training, lams, path=True, where=" in a cross-validation fold")
             theta = fits.theta
-            too_rough = is_too_rough(self.data, fits)
+            unconverged = is_unconverged(self.data, fits)
             if self.validation.relax:
                 theta = relaxed.blended(theta, relaxed.refits(spec.regression(training), theta))
-                too_rough = too_rough.repeat(len(relaxed.BLENDS), 0)
-            score = self._of_fits(theta, training, test, held).without(too_rough)
+                unconverged = unconverged.repeat(len(relaxed.BLENDS), 0)
+            score = self._of_fits(theta, training, test, held).without(unconverged)
             scores.append(self._with_fits(score, theta))
-        return FoldScore.joined(scores, 0)
+        return FoldScore.joined(scores, axis=0)
 
     def _with_fits(self, score: Score, theta: np.ndarray) -> FoldScore:
         """Keep the fits with their score, if intervals will need them and they take little room."""
@@ -291,7 +291,7 @@ class Folds:
 
     def _deviance_of_all(self, rows: Batch, theta: np.ndarray) -> np.ndarray:
         """Return the summed deviance of these rows, taken as one set, at each lam."""
-        family = self.data.bound_to(rows, self.spec.family)
+        family = self.data.family_on(rows, self.spec.family)
         size = max(_COUPLED_VALUES_AT_ONCE // len(rows.y), 1)
         deviances = []
         for start in range(0, len(theta), size):

@@ -123,7 +123,7 @@ def scores(
         score, lacking = _block_scores(data.for_targets(part), spec, validation, lams, None)
         by_block.append(FoldScore.of(score))
         unscored |= lacking
-    joined = FoldScore.joined(by_block, 1)
+    joined = FoldScore.joined(by_block, axis=1)
     return Score(weight=joined.weight, mean=joined.mean, se=joined.se), unscored
 
 
@@ -173,9 +173,9 @@ def _stretch_scores(
     def add(lam: int, target: int, rows: Predictions) -> None:
         scorers[lam, target].add(rows.eta[:, None], rows.y, rows.weights)
 
-    incomplete, too_rough = approximation.predict(stretch, most_refits, add)
+    incomplete, unconverged = approximation.predict(stretch, most_refits, add)
     return {
-        (lam, target): scorer.result().without(too_rough[lam, target])
+        (lam, target): scorer.result().without(unconverged[lam, target])
         for (lam, target), scorer in scorers.items()
         if not incomplete[lam]
     }

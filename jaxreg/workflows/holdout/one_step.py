@@ -27,7 +27,7 @@ from jaxreg.paths.progress import listener, uncounted
 from jaxreg.paths.regression import Regression
 from jaxreg.wording import row
 from jaxreg.workflows.holdout import degenerate
-from jaxreg.workflows.holdout.fold_score import is_too_rough
+from jaxreg.workflows.holdout.fold_score import is_unconverged
 from jaxreg.workflows.holdout.predictions import Predictions
 from jaxreg.workflows.holdout.validation import Validation
 from jaxreg.workflows.spec import Spec
@@ -83,14 +83,14 @@ class Approximation:
         refits: _Refits = defaultdict(lambda: defaultdict(list))
         for lam, target in product(stretch, range(self.data.targets)):
             untrusted = self._by_one_step(lam, target, receive)
-            incomplete[lam] |= self.data.total(len(untrusted)) > most_refits
+            incomplete[lam] |= self.data.sum_over_processes(len(untrusted)) > most_refits
             if not incomplete[lam]:
                 for position in untrusted:
                     refits[position][lam].append(target)
             listener.get()(1)
         with uncounted():
-            too_rough = self._by_refits(dict(refits), receive)
-        return incomplete, too_rough
+            unconverged = self._by_refits(dict(refits), receive)
+        return incomplete, unconverged
 
     def _by_one_step(self, lam: int, target: int, receive: Receiver) -> list[int]:
         """Predict the rows of low leverage, and return the positions of the others."""
@@ -117,21 +117,21 @@ class Approximation:
         The lams of one row make one path. Every process takes part in the refits of every row.
         """
         data = self.data
-        too_rough = np.zeros((len(self.lams), data.targets), bool)
+        unconverged = np.zeros((len(self.lams), data.targets), bool)
         left_out = self._rows_at(list(refits))
         for owner, by_position in enumerate(data.gather(refits)):
             for position, targets_by_lam in by_position.items():
                 is_here = owner == cluster.process(data.mesh)
                 lams = sorted(targets_by_lam)
                 fits = self._without_row(position, is_here, lams)
-                too_rough[lams] |= is_too_rough(data, fits)
+                unconverged[lams] |= is_unconverged(data, fits)
                 if is_here:
                     self._pass_on(left_out[position], fits, targets_by_lam, receive)
-        return too_rough
+        return unconverged
 
     def _rows_at(self, positions: list[int]) -> dict[int, Batch]:
         """Return each of those rows as a batch. If no process wants any, there is no pass."""
-        if not self.data.total(len(positions)):
+        if not self.data.sum_over_processes(len(positions)):
             return {}
         return {
             int(batch.position[index]): batch.pick(np.array([index]))

@@ -141,7 +141,7 @@ def fold_side(source: Source, splits: Splits, fold: int, train: bool) -> Source:
 def has_rows(data: Dataset, source: Source) -> bool:
     """Return whether any process has a row of positive weight. A stream stops at the first."""
     has_local_rows = any(batch.weights.any() for batch in source.batches())
-    return bool(data.total(has_local_rows))
+    return bool(data.sum_over_processes(has_local_rows))
 
 
 # A number of folds.
@@ -250,7 +250,7 @@ def _check_sizes(data: Dataset, n_folds: int) -> None:
     if data.encoding.classes is not None and data.targets == 1:
         _check_class_sizes(data, data.encoding.classes, n_folds)
     elif data.source.resident is not None:
-        rows = data.total(len(data.source.resident.y))
+        rows = data.sum_over_processes(len(data.source.resident.y))
         _check_enough_rows(rows, n_folds)
 
 
@@ -269,9 +269,9 @@ def _check_class_sizes(data: Dataset, classes: np.ndarray, n_folds: int) -> None
     for batch in data.batches():
         sizes += np.bincount(_strata(data, batch), minlength=len(sizes))
         proportions += int(np.count_nonzero(batch.y % 1))
-    sizes = data.total(sizes)
+    sizes = data.sum_over_processes(sizes)
     _check_enough_rows(sizes.sum(), n_folds)
-    if data.total(proportions):  # A row with a proportion holds some of both classes.
+    if data.sum_over_processes(proportions):  # A row with a proportion holds some of both classes.
         return
 
     rarest = sizes[: len(classes)].argmin()

@@ -145,7 +145,7 @@ def _warn(at_edge: np.ndarray, edge: str, lam: float, direction: str, advice: st
         f"Pass {direction} lams: they may do better.", f"A {direction} --lam may do better."
     )
     message = (
-        f"The choice of lam{targets} lies at the edge of the grid: {lam:.4g} is the {edge} lam that "
-        f"was tried. {cure} {advice}"
+        f"The choice of lam{targets} lies at the edge of the grid: {lam:.4g} is the {edge} lam "
+        f"that was tried. {cure} {advice}"
     )
     warn(message.rstrip())

@@ -32,10 +32,10 @@ def best_model(trials: list[Trial], request: Request) -> Model:
     if validation.per_target and len(trials) > 1:
         return _best_for_each_target(trials, request)
 
-    winner = int(np.argmin([trial.least for trial in trials]))
+    winner = int(np.argmin([trial.least_loss for trial in trials]))
     model = _model(trials[winner], request, targets=validation.scored)
     assert model.cv is not None
-    least = [trial.least_by_target for trial in trials]
+    least = [trial.least_loss_by_target for trial in trials]
     model.cv.penalty = winner
     model.cv.by_penalty = validation.sign * np.mean(least, 1, where=validation.scored)
     if len(trials) > 1:
@@ -47,7 +47,7 @@ def best_model(trials: list[Trial], request: Request) -> Model:
 
 def _best_for_each_target(trials: list[Trial], request: Request) -> Model:
     validation = trials[0].validation
-    least = np.array([trial.least_by_target for trial in trials])
+    least = np.array([trial.least_loss_by_target for trial in trials])
     winners = least.argmin(0)
     models = {
         winner: _model(trials[winner], request, targets=(winners == winner) & validation.scored)

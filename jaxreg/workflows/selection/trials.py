@@ -1,4 +1,8 @@
-"""`Trial`: one penalty's held-out scores over a grid of lams, and its fits to all the rows."""
+"""`Trial`: one penalty's held-out scores over a grid of lams, and its fits to all the rows.
+
+`best_trial` is the entry point. It makes the grid if the call gave none, extends it while the loss
+still falls, and under `relax` returns the best blend.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,16 +15,17 @@ from jaxreg.paths.fits import Fits
 from jaxreg.workflows import family_parameter
 from jaxreg.workflows.holdout import folds, leave_one_out
 from jaxreg.workflows.holdout.fold_moments import FoldMoments
-from jaxreg.workflows.holdout.fold_score import FoldScore, is_too_rough
+from jaxreg.workflows.holdout.fold_score import FoldScore, is_unconverged
 from jaxreg.workflows.holdout.folds import ALL_ROWS, Folds
 from jaxreg.workflows.holdout.validation import Validation
 from jaxreg.workflows.selection import choice
 from jaxreg.workflows.selection.grid import automatic_lams, further_lams
 from jaxreg.workflows.spec import Spec
 
-# With many targets, the fits to all the rows are kept only up to so many coefficients (128 MB).
+# With many targets, the fits to all the rows are kept only up to this many coefficients (128 MB),
+# unless they are to be relaxed.
 _MAX_PATH_COEFFICIENTS = 2**24
-# An automatic grid is extended at most so often. With no noise, the loss would fall for ever.
+# An automatic grid is extended this many times at most. With no noise, the loss falls for ever.
 _MAX_EXTENSIONS = 4
 
 
@@ -45,13 +50,13 @@ class Trial(NamedTuple):
         return self.validation.as_loss(self.mean)
 
     @property
-    def least_by_target(self) -> np.ndarray:
+    def least_loss_by_target(self) -> np.ndarray:
         loss = self.loss
         return np.where(np.isfinite(loss), loss, np.inf).min(0)
 
     @property
-    def least(self) -> float:
-        return float(self.least_by_target.mean())
+    def least_loss(self) -> float:
+        return float(self.least_loss_by_target.mean())
 
     def choices(self) -> choice.Choices:
         loss = self.loss
@@ -65,7 +70,7 @@ class Trial(NamedTuple):
         pairs = zip(self.by_fold, more.by_fold, strict=True)
         return self._replace(
             lams=np.r_[self.lams, more.lams],
-            by_fold=[FoldScore.joined(list(pair), 0) for pair in pairs],
+            by_fold=[FoldScore.joined(list(pair), axis=0) for pair in pairs],
             fits=fits,
             unscored=np.r_[self.unscored, more.unscored],
             fold_moments=self.fold_moments or more.fold_moments,
@@ -82,13 +87,17 @@ def best_trial(data: Dataset, spec: Spec, validation: Validation, lams: np.ndarr
 
 
 def _best(trials: list[Trial]) -> Trial:
-    return min(trials, key=lambda trial: trial.least)
+    return min(trials, key=lambda trial: trial.least_loss)
 
 
 def _with_pilot_parameter(
     data: Dataset, spec: Spec, validation: Validation, lams: np.ndarray | None
 ) -> Spec:
-    """Scores compare only at one value of the parameter: that at the lam a first round chooses."""
+    """Return the spec with the family's parameter, such as a dispersion, fixed at an estimate.
+
+    The scores of different lams compare only at one value of it. So it is estimated at the lam that
+    a pilot round of cross-validation chooses.
+    """
     null_spec = family_parameter.of_null_model(data, spec)
     [pilot] = _trials(data, null_spec, replace(validation, relax=False), lams)
     [best] = pilot.choices().best
@@ -125,15 +134,16 @@ def _scored(
     coefficients = len(lams) * data.targets * (data.features + 1)
     keeps_path = data.targets == 1 or coefficients <= _MAX_PATH_COEFFICIENTS or validation.relax
     fits = None
-    if validation.splits is None:
+    if validation.splits is None:  # This is leave-one-out.
         if keeps_path:
             fits = spec.solve(data, lams[:, None])
         by_fold, unscored = _left_out(data, spec, validation, lams, fits)
     else:
-        each = Folds(data=data, spec=spec, validation=validation, moments=moments, lams=lams)
+        all_folds = Folds(data=data, spec=spec, validation=validation, moments=moments, lams=lams)
         if keeps_path:
-            fits = each.batched.get(ALL_ROWS) or spec.solve(data, lams[:, None])
-        by_fold = each.scores()
+            # The fit to all the rows may have been solved in one batch with the folds.
+            fits = all_folds.batched.get(ALL_ROWS) or spec.solve(data, lams[:, None])
+        by_fold = all_folds.scores()
         unscored = np.zeros(len(lams), bool)
 
     trials = []
@@ -164,7 +174,7 @@ def _left_out(
     theta = None if fits is None else fits.theta
     score, unscored = leave_one_out.scores(data, spec, validation, lams, theta)
     if fits is not None:
-        score = score.without(is_too_rough(data, fits))
+        score = score.without(is_unconverged(data, fits))
     return [FoldScore.of(score)], unscored
 
 
