@@ -54,7 +54,7 @@ class Uncertainty(NamedTuple):
 class Covariance:
     """The covariance estimates of one fit. theta is a flat vector in standardized coordinates.
 
-    `with_dispersion` allows for the error in a negative binomial's estimated dispersion. If the fit
+    `with_parameter` allows for the error in the family's estimated parameter. If the fit
     is `separable`, the directions along which it has run off towards infinity count as flat.
     """
 
@@ -65,7 +65,7 @@ class Covariance:
         theta: np.ndarray,
         passes: Passes,
         *,
-        with_dispersion: bool,
+        with_parameter: bool,
         separable: bool,
     ) -> None:
         self.regression = regression
@@ -85,14 +85,14 @@ class Covariance:
             theta,
             self.curvature,
             passes,
-            with_dispersion=with_dispersion,
+            with_parameter=with_parameter,
             separable=separable,
         )
 
     def from_model(self) -> Uncertainty:
         """Return the inverse of the information. The caller multiplies it by any scale of y."""
-        # The derivatives in the dispersion are known only at the observed y.
-        information = self.loss.information(expected=not self.loss.with_dispersion)
+        # The derivatives in the parameter are known only at the observed y.
+        information = self.loss.information(expected=not self.loss.with_parameter)
         inverse, flat = self._invert(information)
 
         # H^-1 H H^-1 is H^-1, less the curvature that `_invert` added to make H regular.
@@ -140,13 +140,13 @@ class Covariance:
     def _invert(self, information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the inverse of the information, and mixtures of the directions that are flat.
 
-        The inverse has the shape (unknowns, directions), since no dispersion is reported. A flat
-        direction is given a curvature of 1, which leaves the other directions as they are.
+        The inverse has the shape (unknowns, directions), since the parameter is not reported. A
+        flat direction is given a curvature of 1, which leaves the other directions as they are.
         """
         basis = self.curvature.basis
         size = len(self.loss.directions)
         system = information.copy()
-        among_directions = system[:size, :size]  # This view leaves out a dispersion.
+        among_directions = system[:size, :size]  # This view leaves out the family's parameter.
 
         # A shift of all classes is flat, and so is a column of zeros, which marks collinearity.
         among_directions += matmul(basis.T, matmul(self.curvature.added, basis))

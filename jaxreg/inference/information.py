@@ -6,7 +6,7 @@ the mean loss. `covariance.py` turns these into covariances.
 The unknowns are not the coefficients themselves, but coordinates along the columns of
 `CurvatureAtFit.basis`, which are called *directions* here. The information is close to the identity
 in that basis. Summing it there keeps the digits of nearly collinear columns, which Z'WZ would lose.
-A negative binomial's estimated dispersion may follow the directions as one more unknown.
+A family's estimated parameter may follow the directions as one more unknown.
 
 Rows are standardized (`design/standardization.py`), and their weights sum to 1.
 """
@@ -23,7 +23,6 @@ from jaxreg.inference.at_fit import CurvatureAtFit
 from jaxreg.linalg.products import crossproduct, matmul
 from jaxreg.newton import derivatives
 from jaxreg.newton.derivatives import Response
-from jaxreg.objective.families import NegativeBinomial
 from jaxreg.paths.regression import Regression
 
 # Sums over a sparse X are used only if rounding in Z'WZ leaves a smaller relative error than this
@@ -60,7 +59,7 @@ class RowsInBasis(NamedTuple):
 class LossInBasis:
     """The derivatives of one target's loss at the fit theta, along the directions of `curvature`.
 
-    theta is a flat vector in standardized coordinates. `with_dispersion` and `separable` are as in
+    theta is a flat vector in standardized coordinates. `with_parameter` and `separable` are as in
     `covariance.Covariance`.
     """
 
@@ -72,7 +71,7 @@ class LossInBasis:
         curvature: CurvatureAtFit,
         passes: Passes,
         *,
-        with_dispersion: bool,
+        with_parameter: bool,
         separable: bool,
     ) -> None:
         self.regression = regression
@@ -81,7 +80,7 @@ class LossInBasis:
         self.theta = theta.reshape(self.family.n_outputs, -1)
         self.curvature = curvature
         self.passes = passes
-        self.with_dispersion = with_dispersion
+        self.with_parameter = with_parameter
         self.separable = separable
         self.directions = self.shaped_as_theta(curvature.basis.T)
         self._kept_rows: list[RowsInBasis] | None = None
@@ -107,7 +106,7 @@ class LossInBasis:
         That is much quicker for columns of indicators, but loses digits if they are collinear.
         """
         is_sparse = self.regression.plan.shape.stored is not None
-        if not is_sparse or self.with_dispersion or self.family.couples_rows or self.separable:
+        if not is_sparse or self.with_parameter or self.family.couples_rows or self.separable:
             return False
 
         # The change of basis magnifies the rounding of Z'WZ by this factor in each direction.
@@ -182,11 +181,10 @@ class LossInBasis:
 
         flat_changes = changes.reshape(len(changes), eta.size)
         information = matmul(gradient_changes.reshape(flat_changes.shape), flat_changes.T)
-        if not self.with_dispersion:
+        if not self.with_parameter:
             return information
 
-        assert isinstance(self.family, NegativeBinomial)
-        _, second_derivative, mixed_derivative = self.family.derivatives_in_size(eta, y)
+        _, second_derivative, mixed_derivative = self.family.parameter_derivatives(eta, y)
         border = matmul(flat_changes, weights * mixed_derivative)
         corner = (weights * second_derivative).sum()
         return np.block([[information, border], [border.T, corner]])
@@ -196,12 +194,11 @@ class LossInBasis:
     def scores(self, rows: RowsInBasis) -> np.ndarray:
         """Return each row's score, of shape (rows, unknowns)."""
         scores = self.family.row_scores(rows.eta, rows.y, rows.changes).T
-        if not self.with_dispersion:
+        if not self.with_parameter:
             return scores
 
-        assert isinstance(self.family, NegativeBinomial)
-        dispersion_scores, _, _ = self.family.derivatives_in_size(rows.eta, rows.y)
-        return np.c_[scores, dispersion_scores]
+        parameter_scores, _, _ = self.family.parameter_derivatives(rows.eta, rows.y)
+        return np.c_[scores, parameter_scores]
 
     def information_roots(self, rows: RowsInBasis) -> np.ndarray:
         """Return R, of shape (rows, classes, directions), such that a row's information is R'R.

@@ -209,7 +209,7 @@ def _family_lines(context: Context) -> Iterator[str]:
     """Yield the family's parameter, and what its coefficients mean if that is not obvious."""
     family = context.family
     if family.likelihood_parameter:
-        yield f"dispersion {family.likelihood_parameter:.4g}"
+        yield f"{family.parameter_name} {family.likelihood_parameter:.4g}"
 
     if family.is_survival:
         line = "coefficients are log hazard ratios"

@@ -6,7 +6,7 @@ done (`Estimation`). This module has the two loops:
 - `estimate_once` is for a scale of the errors, such as Huber's delta. It uses an unpenalized pilot
   fit, so the value depends on the data alone, and every lam and fold has the same loss.
 - `alternate` is for a parameter of the likelihood, such as a negative binomial's dispersion. It is
-  coordinate ascent on the penalized likelihood at one lam.
+  coordinate ascent on the penalized likelihood at one lam, so it finds a local optimum.
 """
 
 import numpy as np
@@ -28,9 +28,7 @@ _MAX_PILOT_COLUMNS = 1024
 # Errors below this share of the spread of y are those of an exact fit, and are only rounding.
 _LEAST_SCALE_SHARE = 1e-6
 
-# The alternation starts from this value of the parameter, when it has no nearby fit to start from.
-_FIRST_VALUE = 1.0
-# It converges linearly, as a rule in a few turns. This cap only ends one that never settles.
+# The alternation converges linearly, as a rule in a few turns. This ends one that never settles.
 _MAX_TURNS = 100
 
 
@@ -41,6 +39,11 @@ def _fitted_rows(data: Dataset, theta: np.ndarray) -> FittedRows:
         for batch in data.batches()
     ]
     return FittedRows(*np.hstack(data.sum_over_processes(parts)))
+
+
+def _initial_value(data: Dataset, spec: Spec) -> float:
+    no_fit = np.zeros((1, data.features + 1))
+    return spec.family.initial_parameter(lambda: _fitted_rows(data, no_fit))
 
 
 def _check_one_target(data: Dataset, spec: Spec) -> None:
@@ -62,8 +65,7 @@ def estimate_once(data: Dataset, spec: Spec) -> Spec:
     """Return the spec with its family's scale: that of a pilot fit's errors, or else that of y."""
     _check_one_target(data, spec)
     family = spec.family
-    no_fit = np.zeros((1, data.features + 1))
-    value = family.initial_parameter(_fitted_rows(data, no_fit))
+    value = _initial_value(data, spec)
     if not _allows_pilot_fit(data):
         return spec.with_parameter(value)
 
@@ -95,7 +97,7 @@ def alternate(
     _check_one_target(data, spec)
     warm_start = None
     if nearby is None:
-        spec = spec.with_parameter(_FIRST_VALUE)
+        spec = spec.with_parameter(_initial_value(data, spec))
     else:
         warm_start = _as_warm_start(nearby)
     tol = spec.tolerances(data, path=False).tol

@@ -271,6 +271,11 @@ class BaseFamily:
 
     def as_argument(self, dtype: DTypeLike) -> Self:
         """Return the family ready to be passed to a program that computes in `dtype`."""
+        if self.lacks_parameter and self.estimation is Estimation.AT_EACH_LAM:
+            name = self.parameter_name
+            raise ValueError(
+                f"Only the fit calls estimate a {name}. Pass {type(self).__name__}({name})."
+            )
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
 
     # 3. For cross-validation and predictions.
@@ -311,6 +316,12 @@ class BaseFamily:
         return self.name
 
     # 4. For estimating a parameter. `workflows/family_parameter.py` has the loops that call these.
+    #
+    # The methods of the other sections must also work while the parameter is None. If it is
+    # estimated AT_EACH_LAM, then these must hold too:
+    # - The loss is the negative log-likelihood, but for terms that do not depend on eta.
+    # - `saturated_log_likelihood` and `held_out_deviance` include the terms in the parameter.
+    # - `has_scale` is False, since that stands for a factor which is estimated after the fit.
 
     # The attribute that the fit calls estimate if it is None, and when they do so.
     parameter_name: ClassVar[str | None] = None
@@ -342,8 +353,19 @@ class BaseFamily:
         """Return the best parameter, given the linear predictors of a fit."""
         raise NotImplementedError
 
-    def initial_parameter(self, rows: FittedRows) -> float:
-        """Return a first value for a parameter that is estimated once. `rows.eta` is the offset."""
+    def initial_parameter(self, read_rows: Callable[[], FittedRows]) -> float:
+        """Return the value that the estimation starts from.
+
+        A parameter that has the units of y must take its start from the rows, or else the answer
+        could depend on those units. `read_rows` makes a pass over them, with the offset as eta.
+        """
+        return 1.0
+
+    def parameter_derivatives(self, eta: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return d/dp, d^2/dp^2 and d^2/(dp d eta) of each row's negative log-likelihood.
+
+        p is any smooth, monotone function of a parameter that is estimated at each lam.
+        """
         raise NotImplementedError
 
     def parameter_unit(self, value: float, y_mean: float) -> float:
@@ -416,7 +438,7 @@ class BaseFamily:
 
     @property
     def name(self) -> str:
-        """The family's name in messages and model files."""
+        """The name in messages and model files. `from_record` finds the class that it spells."""
         return type(self).__name__.lower()
 
     def to_record(self) -> dict[str, object]:

@@ -7,6 +7,7 @@
 | curvature | 1                                   | 0                          |
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -106,8 +107,9 @@ class Huber(BaseFamily):
     def traceable(self) -> tuple[str, ...]:
         return ("delta",)
 
-    def initial_parameter(self, rows: FittedRows) -> float:
+    def initial_parameter(self, read_rows: Callable[[], FittedRows]) -> float:
         """The spread of y about its median gives the first delta. A constant y gets 1."""
+        rows = read_rows()
         errors = rows.y - rows.eta
         centred = errors - _weighted_median(errors, rows.weights)
         return _robust_delta(centred, rows.weights) or 1.0

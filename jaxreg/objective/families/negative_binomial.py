@@ -11,11 +11,9 @@ The likelihood is simpler in terms of k = 1 / alpha, which is called the size.
 
 import math
 from dataclasses import dataclass
-from typing import Self
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 from scipy.optimize import brentq
 from scipy.special import betaln, digamma, gammaln, polygamma, xlogy
 
@@ -133,13 +131,6 @@ class NegativeBinomial(BaseFamily):
     def traceable(self) -> tuple[str, ...]:
         return ("dispersion",)
 
-    def as_argument(self, dtype: DTypeLike) -> Self:
-        if self.dispersion is None:
-            raise ValueError(
-                "Only the fit calls estimate a dispersion. Pass NegativeBinomial(dispersion)."
-            )
-        return super().as_argument(dtype)
-
     def capped(self, eta: Array) -> Array:
         return capped_exponent(eta)
 
@@ -201,7 +192,7 @@ class NegativeBinomial(BaseFamily):
         log_choose = -betaln(k, y + 1) - np.log(y + k)
         return weights * (log_choose - k * np.log1p(y / k) + xlogy(y, y / (y + k)))
 
-    def derivatives_in_size(self, eta: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+    def parameter_derivatives(self, eta: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return d/dk, d^2/dk^2 and d^2/(dk d eta) of each row's negative log-likelihood.
 
         Standard errors need these to allow for an estimated dispersion.

@@ -177,7 +177,7 @@ class Errors(NamedTuple):
                 target,
                 theta,
                 passes,
-                with_dispersion=with_parameter,
+                with_parameter=with_parameter,
                 separable=code == SEPARABLE,
             )
             uncertainty = self._of_this_kind(data, covariance)
