@@ -3,6 +3,7 @@
 In `fit(frame, "price", weights="count")`, two columns are not features. `split_off` takes such
 columns out of the frame and returns their values. A penalty may name columns too, as in
 `L2(factor={"area": 0})`, and `TableColumns` translates those names to features.
+`check_target_is_no_feature` refuses a target that was passed by value and left in the frame.
 
 A column's name need not be text, so names are compared as `tables.frames.name_as_text` writes them.
 """
@@ -92,7 +93,10 @@ def split_off(X: Features, *arguments: PerRow) -> tuple[Features, list[PerRow]]:
 
 
 def name_or_values(X: Features, values: PerRow) -> PerRow:
-    """Return the name of a Series that is one of X's columns. Anything else is returned as is."""
+    """Return the name of a Series that is one of X's columns. Anything else is returned as is.
+
+    This lets `exposure=frame.years` take that column out of X, as `exposure="years"` does.
+    """
     name = name_as_text(getattr(values, "name", None))
     if not is_frame(X) or np.shape(values) != X.shape[:1]:  # type: ignore[arg-type]
         return values
@@ -171,7 +175,10 @@ class TableColumns:
         return [term for term, features in self.schema.terms.items() for _ in features]
 
     def widened(self, values: T) -> T | np.ndarray:
-        """Repeat one value for each column over its features. Other shapes are returned as is."""
+        """Turn a value for each column, or each term of a formula, into a value for each feature.
+
+        Values of any other shape are returned as they are.
+        """
         if self.schema is None:
             return values
         terms = self.schema.terms
@@ -194,7 +201,7 @@ class TableColumns:
 
         indices = self._feature_indices()
         items = list(self._checked_items(values, indices))
-        # The widest go first, so that a value for one level overrides the value for its column.
+        # Names with the most features go first, so that a level's value overrides its column's.
         items.sort(key=lambda item: -indices[item[0]].size)
 
         numbers = np.full(self.n, default)

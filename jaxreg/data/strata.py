@@ -6,6 +6,7 @@ up to its time. With either argument, y grows from the columns (time, event) to
     (stratum number, entry, time, event),
 
 so that whatever selects rows for a fold or a draw takes their strata and entries along.
+`constant_in_risk_sets` finds the features that such a model cannot estimate.
 
 Below, `rows` is the number of rows in X as given, and `position` lists those of positive weight.
 """
@@ -43,7 +44,10 @@ def check_family(family: BaseFamily, strata: PerRow, entry: PerRow) -> None:
 def with_strata_and_entries(
     source: Source, rows: int, strata: PerRow, entry: PerRow
 ) -> tuple[Source, list[str] | None]:
-    """Return the training rows with their strata and entries in y, and the names of the strata."""
+    """Return the training rows with their strata and entries in y, and the names of the strata.
+
+    The rows must be in memory. The names are None if there are no strata.
+    """
     batch = source.resident
     assert batch is not None
 
@@ -106,8 +110,8 @@ def stratum_numbers(labels: np.ndarray, names: list[str], position: np.ndarray) 
 def _matching_key(label: str) -> str:
     """Return a key that is equal for labels that look alike, and for one date in any unit.
 
-    A date's key is its count of nanoseconds, because that is how some model files of format 3 name
-    such a stratum.
+    A date's key is its count of nanoseconds, because some saved models (version 3 of the file
+    format) name such a stratum by that count.
     """
     if not _DATE.fullmatch(label):
         return appearance(label)

@@ -1,6 +1,7 @@
 """A SciPy sparse matrix whose products run on the default JAX device. It is never made dense.
 
-`DeviceSparseMatrix` is the `SparseMatrix` of `views.py` with its three products replaced, so a
+`DeviceSparseMatrix` is the `SparseMatrix` of `views.py` with three products of the stored matrix x
+replaced: x v, x' s and x' diag(h) x. It inherits the centring and scaling around them, so a
 `HostDesign` uses it like any other view. The entries are sent to the device once, as triplets of
 value, row and column. The transpose, the squared entries and any subset of the columns are all
 derived from them there.
@@ -32,7 +33,7 @@ _MAX_STRIP_COLUMNS = 64
 class _Entries(NamedTuple):
     """A sparse matrix x in coordinate (COO) form. The padding consists of entries of value 0.
 
-    The entries that a `DeviceSparseMatrix` holds are sorted by column.
+    The entries that a `DeviceSparseMatrix` holds are sorted by column, with the padding last.
     """
 
     values: jax.Array
@@ -49,7 +50,10 @@ class _Entries(NamedTuple):
         return 1 << (most.bit_length() - 1)
 
     def times(self, v: np.ndarray, n_rows: int, power: int = 1) -> np.ndarray:
-        """Return (x v)', where x has `n_rows` rows and each of its entries is raised to `power`."""
+        """Return (x v)', where x has `n_rows` rows and each of its entries is raised to `power`.
+
+        v has a column for each vector, and the result has a row for each.
+        """
         width = self.vectors_at_once(max(n_rows, len(v)))
         boundaries = range(width, v.shape[1], width)
         chunks = np.split(v.astype(self.values.dtype), boundaries, axis=1)
@@ -114,7 +118,8 @@ class DeviceSparseMatrix(SparseMatrix):
     # If this matrix was made from another, this function derives its entries from the other's.
     entries_from_parent: Callable[[], _Entries] | None = None
 
-    # `matvec` never selects the columns in use, since each number of them would compile programs.
+    # This stops `matvec` from copying out the columns with nonzero coefficients. The copies would
+    # differ in padded size, and each new size compiles programs.
     min_vectors_to_select_columns = sys.maxsize
 
     @cached_property

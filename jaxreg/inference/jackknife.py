@@ -1,7 +1,9 @@
 """The meat of a sandwich covariance: the sum of the squared influences of rows, or of groups.
 
 Call a row or a group a *unit*. `covariance.py` gives each unit's influence d and information A, in
-a basis in which the information of all the rows is I. The sum of d d' is the estimate HC0.
+a basis in which the information of all the rows is I. The sum of d d' is the estimate HC0. In the
+shapes below, "directions" is the size of that basis, and "classes" is the number of linear
+predictors in a row.
 
 That is too small, since the fit has leaned towards each unit. Without the unit the information is
 I - A, so one Newton step moves the estimate by (I - A)^-1 d. The sum of the squares of these moves
@@ -10,8 +12,9 @@ McCaffrey, 2002). It is the step of `newton/leverage.py`, seen in the coefficien
 
 The eigenvalues of A are the unit's leverages. A leverage of 1 is *decisive*: the unit alone
 determines that direction. Its residual there is 0 by construction, so nothing can be said of the
-error of any coefficient that the direction involves. Such directions are called *lost*, and are
-returned beside the meat, as the mixtures of `undecided.py`.
+error of any coefficient that the direction involves. Such directions are called *lost*. There may
+be thousands, so only a few random linear combinations of them are returned beside the meat. These
+*mixtures* are enough to tell which contrasts have no error estimate, as `undecided.py` explains.
 """
 
 from collections.abc import Callable, Iterable
@@ -28,8 +31,8 @@ from jaxreg.linalg.products import crossproduct, matmul, row_grams
 # Each step of conjugate gradients is a pass over the rows. Ordinary groups need fewer than ten.
 _MAX_PASSES = 200
 
-# The tolerances below are powers of eps, with their values in float64 in brackets. Each must stay
-# well above rounding, and the exact powers are tuning choices.
+# The tolerances below are powers of eps, with their values in float64 in parentheses. Each must
+# stay well above rounding, and the exact powers are tuning choices.
 
 # A leverage this close to 1 is decisive (9e-8).
 _DECISIVE_POWER = 0.45
@@ -38,7 +41,8 @@ _DECISIVE_POWER = 0.45
 _INVOLVED_POWER = 0.25
 # The jackknife's moves are solved to this relative residual (9e-8).
 _MOVE_TOLERANCE_POWER = 0.45
-# The search for lost directions is solved more exactly, since its error passes for one (4e-10).
+# The search for lost directions is solved more exactly, since what it leaves unsolved would be
+# mistaken for a lost direction (4e-10).
 _PROBE_TOLERANCE_POWER = 0.6
 # Adding this to I - A keeps rounding along a lost direction from growing without bound (1e-8).
 _SHIFT_POWER = 0.5
@@ -59,7 +63,7 @@ class Sandwich(NamedTuple):
         return np.asarray(leverages > 1 - self.eps**_DECISIVE_POWER)
 
     def mixtures(self, directions: np.ndarray) -> np.ndarray:
-        """Return the `undecided` mixtures of lost directions, which are rows in the basis."""
+        """Return the mixtures of lost directions, which are given one to a row, in the basis."""
         moves = matmul(directions, self.to_coefficients)
         noise = self.eps**_INVOLVED_POWER * np.linalg.norm(self.to_coefficients, axis=0)
         return undecided.mixed(directions, moves, noise)
@@ -84,7 +88,7 @@ def by_rows(blocks: Iterable[Influences], sandwich: Sandwich) -> tuple[np.ndarra
     meat = np.zeros((size, size))
     lost = sandwich.no_mixtures()
 
-    for moves, roots, counts, _ in blocks:
+    for influences, roots, counts, _ in blocks:
         # R R' is only classes x classes, and has the nonzero eigenvalues of A = R'R. Its
         # eigenvectors give orthogonal axes a, such that A is the sum of a a'.
         leverages, eigenvectors = np.linalg.eigh(row_grams(roots))
@@ -92,11 +96,13 @@ def by_rows(blocks: Iterable[Influences], sandwich: Sandwich) -> tuple[np.ndarra
         decisive = sandwich.is_decisive(leverages)
         lost += sandwich.mixtures(axes[decisive])
 
+        moves = influences
         if sandwich.jackknife:
             # By Woodbury's identity, (I - A)^-1 d = d + the sum of a (a'd) / (1 - leverage).
+            # A decisive axis would divide by 0, and is left out.
             gains = np.where(decisive, 0, 1 / (1 - np.where(decisive, 0, leverages)))
-            along_axes = gains * np.vecdot(axes, moves[:, None])
-            moves = moves + np.einsum("il,ild->id", along_axes, axes)
+            along_axes = gains * np.vecdot(axes, influences[:, None])
+            moves = influences + np.einsum("il,ild->id", along_axes, axes)
 
         meat += crossproduct(moves * counts[:, None] ** 0.5)
     return meat, lost
@@ -153,6 +159,7 @@ def from_group_influences(
         squared_norms = dot(rhs, rhs)
         floor = eps**_RESIDUAL_FLOOR_POWER * squared_norms.mean()
         squared_goal = tolerance**2 * (squared_norms + floor)
+        # With no preconditioner, `search.size` is the squared norm of each group's residual.
         end = conjugate_gradients(
             times=lambda v: without_group_times(np.asarray(v)) + shift * v,
             rhs=rhs,
@@ -172,4 +179,5 @@ def from_group_influences(
 
     groups = len(influences)
     moves = solve(influences, shift=eps**_SHIFT_POWER, tolerance=eps**_MOVE_TOLERANCE_POWER)
+    # The jackknife's variance for G groups is (G - 1) / G times the sum of the squared moves.
     return crossproduct(moves, (groups - 1) / groups), lost

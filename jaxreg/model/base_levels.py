@@ -57,8 +57,8 @@ class Coding(NamedTuple):
 class _Term(NamedTuple):
     """Features that differ only in their levels. The intercept is the term with no factors."""
 
-    numbers: frozenset[str]
-    categories: frozenset[str]
+    numbers: frozenset[str]  # The names of its numeric factors, such as age in area:age.
+    categories: frozenset[str]  # The names of its categorical factors, such as area.
     positions: list[int]
 
 
@@ -128,6 +128,7 @@ class _Recoding:
         omitted = {self._omitted_levels(term).get(category) for term in terms}
         # The sort is stable, so this only moves the omitted levels to the front.
         candidates = sorted(self.levels[category], key=lambda level: level not in omitted)
+        # `undecided` records the directions of theta that the data do not determine.
         if estimate is None or not estimate.undecided.any():
             return candidates[0]
 
@@ -143,6 +144,7 @@ class _Recoding:
 
         for row, level in enumerate(candidates):
             differences = selectors - selectors[np.full(len(candidates), row)]
+            # A difference must be estimable for every target and class, which are axes 1 and 2.
             is_estimable = estimate.is_estimable(differences).all(axis=(1, 2))
             # A level's difference from itself is always estimable, so a second one is needed.
             if is_estimable.sum() > 1:

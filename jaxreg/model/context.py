@@ -26,7 +26,8 @@ class Notes:
     plan: str | None = None  # Where and by what method the fit ran, in words.
     chosen_penalty: str | None = None  # The penalty that cross-validation picked from a list.
     band_names: list[str] | None = None  # Under `Banded`, the groups that have a lam each.
-    weights_are_ambiguous: bool = False  # They are integers, and `weight_kind` was not given.
+    # The weights are integers whose kind could not be inferred, and `weight_kind` was not given.
+    weights_are_ambiguous: bool = False
     delta_was_estimated: bool = False  # The Huber loss's delta came from the data.
     assumed: list[str] = field(default_factory=list)  # The command line's guesses, as sentences.
     spelling: Spelling | None = None  # How the command line's input file wrote its values.
@@ -47,7 +48,7 @@ class Context:
     family: BaseFamily
     penalty: str  # Its name in words, such as "elastic net".
     standardize: bool | None  # None means that the features were scaled, except the indicators.
-    rows: int  # The number of training rows.
+    rows: int  # The number of training rows of positive weight.
     sd: np.ndarray  # Each feature's standard deviation in training, of shape (n,).
     classes: np.ndarray | None  # The labels of a binomial or multinomial model.
     schema: Schema | None  # How a frame's columns become features. It is None if X was an array.
@@ -56,7 +57,8 @@ class Context:
     mean: np.ndarray | None = None  # Each feature's mean. File formats 1 and 2 lack it.
 
     def __setstate__(self, state: Header) -> None:
-        """Restore a pickled context, which may have the fields of formats 1 to 3."""
+        """Restore a pickled context, which may date from versions 1 to 3 of the file format."""
+        # Those versions have `offset` and a dict of notes, in place of `Roles` and `Notes`.
         if "roles" not in state:
             records = older_formats.roles_and_notes(
                 old_notes=state.pop("notes", {}),

@@ -52,7 +52,12 @@ class Linearization(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Loss:
-    """The interface of a loss. `damping` is a column for the fits: see `line_search.py`."""
+    """The interface of a loss.
+
+    `damping` has a number from 0 to 1 for each fit, in a column. It adds curvature to each row's
+    loss, which changes the Hessian but not the value or the gradient. `line_search.py` sets it.
+    Only `RowLoss` has `saturates` and `column_gram`.
+    """
 
     classes: int
     width: int  # the number of columns, plus one for the intercept
@@ -122,7 +127,8 @@ class RowLoss(Loss):
     rows: Rows
     response: Response
     scale: Array | None = None  # (fits, entries)
-    formula: Partial  # `derivatives.loss_and_gradient`, or a function like it
+    # A block's loss and gradient come from `derivatives.loss_and_gradient`, or from autodiff.
+    formula: Partial
 
     def select(self, fits: Array) -> Self:
         if self.scale is None or self.response.weighting is None:
@@ -163,14 +169,16 @@ class RowLoss(Loss):
         full_theta = self._to_full(theta)
 
         if damping is None:
+            # The two Nones are the damping and the entries, which only the Hessians need.
             value, gradient = self._sum(
                 derivatives.evaluation, self.formula, full_theta, None, None, fits=fits
             )
             return Evaluation(value[:fits, None], self._from_full(gradient, fits), hessians=None)
 
-        # The size of a block of rows depends on how many Gram matrices it must hold. Several fits
-        # take one for each pair of classes.
-        grams = 1 if fits == 1 else self.rows.bucket(fits) * self.classes
+        # The size of a block of rows depends on the columns of all its Gram matrices together. One
+        # fit has one matrix, of `size` columns. Several fits have one for each fit and pair of
+        # classes, and `size` already counts the columns of every class.
+        gram_multiple = 1 if fits == 1 else self.rows.bucket(fits) * self.classes
         value, gradient, hessians = self._sum(
             derivatives.evaluation,
             self.formula,
@@ -178,7 +186,7 @@ class RowLoss(Loss):
             self._full_damping(damping),
             None if self.entries is None else self._padded(self.entries),
             fits=fits,
-            gram_columns=grams * self.rows.bucket(size),
+            gram_columns=gram_multiple * self.rows.bucket(size),
         )
         hessians = hessians[:fits, :size, :size]
         if self.scale is not None:
@@ -230,6 +238,7 @@ class RowLoss(Loss):
         size = basis.shape[1]
         full_theta = self._to_full(theta)
         damping = self._full_damping(damping)
+        # The basis vectors take the place of fits, here and in the call to `_sum`.
         full_basis = self._to_full(basis.T)
 
         def from_rows() -> Array:
@@ -298,12 +307,15 @@ class RowLoss(Loss):
 class GramLoss(Loss):
     """Least squares, (y'y - 2 theta' Z'y + theta' Z'Z theta) / 2, from those three sums alone.
 
-    `gram` has a row of Z'y for each class. The Hessian is Z'Z at every theta and any damping.
+    The sums are weighted by the row weights, which add up to 1. `gram` has a row of Z'y for each
+    class. The Hessian is Z'Z at every theta and any damping.
     """
 
     gram: Gram
     from_rows: Callable[[], Loss]  # makes the same loss from the rows, if that is ever needed
-    gradient_source: Loss | None = None  # gives the value and gradient, if Z'Z is not to
+    # If this is set, the value and the gradient come from it, and Z'Z gives only the Hessian. That
+    # is so in float32, and when the gradient is to be found by autodiff.
+    gradient_source: Loss | None = None
 
     def restricted(self, entries: Array) -> Loss:
         """Return the loss on a working set. With one class, that is a block of Z'Z."""

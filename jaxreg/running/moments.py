@@ -1,7 +1,7 @@
 """`Moments`, the public class for linear regression from running sums.
 
-Each method checks its arguments in Python, and then calls one of the compiled functions at the end
-of this file. The arithmetic is in `sums.py` and `fitting.py`.
+`add`, `merge`, `solve` and `cost` check their arguments in Python, and then call the compiled
+functions at the end of this file. The arithmetic is in `sums.py` and `fitting.py`.
 """
 
 import math
@@ -60,7 +60,9 @@ class Moments(NamedTuple):
     # and the sums of all of them are `earlier.merged(latest)`. Pickles hold these fields.
     earlier: Sums
     latest: Sums
-    latest_is_own: jax.Array  # 1 if `latest` is local to this device and not yet pooled, or else 0
+    # This is 1 if `latest` is *local*: it may differ by device, and has not yet been pooled.
+    # It is 0 after `across`, and after rows are added outside `shard_map` and `pmap`.
+    latest_is_own: jax.Array
 
     @classmethod
     @documented(
@@ -206,6 +208,8 @@ class Moments(NamedTuple):
     ) -> jax.Array:
         """Return the cost J of the given coefficients on all the rows so far.
 
+        J is what `solve` minimizes. It is infinite if theta is outside the penalty's bounds.
+
         To validate a fit, keep a second `Moments` of held-out rows, and call its `cost` with
         `lam=0`. The result is NaN if there are no rows, or an input is invalid. It is computed as a
         difference of sums, so a cost below machine epsilon times the variance of y is not accurate.
@@ -335,7 +339,7 @@ def _merged(first: Moments, second: Moments) -> Moments:
 
 
 def _with_three_axes(lam: Array) -> jax.Array:
-    """Reshape the user's lam to (lams, 1 or targets, 1)."""
+    """Reshape the user's lam to (lams, 1 or targets, 1), to broadcast against the slopes."""
     lam_count = len(lam) if lam.ndim else 1
     return jnp.reshape(lam, (lam_count, -1, 1))
 

@@ -1,4 +1,8 @@
-"""The solvers' statuses, as errors and warnings that name the cause and the cure."""
+"""The solvers' statuses, as errors and warnings that name the cause and the cure.
+
+A fit's code is a `Status`, or SEPARABLE, which is the kind of ILL_POSED that has its own warning.
+`either` and `option` word a cure for Python or for the command line, whichever is in use.
+"""
 
 import numpy as np
 
@@ -7,6 +11,9 @@ from jaxreg.objective.status import SEPARABLE, Status
 from jaxreg.paths.fits import Fits
 from jaxreg.tables.text import listing
 from jaxreg.wording import either, option
+
+# A message lists up to this many columns, to stay readable.
+_MAX_COLUMNS_SHOWN = 8
 
 
 def report(
@@ -48,8 +55,9 @@ def _warn_separable(place: str, columns: list[str], advice: str) -> None:
         "Raise lam above 0 and give them a positive penalty factor, or drop them.",
         "Raise --lam above 0, or pass them to --drop.",
     )
+    shown = listing(columns, _MAX_COLUMNS_SHOWN)
     warn(
-        f"{place} the data are separable: the unpenalized column(s) {listing(columns, 8)} predict "
+        f"{place} the data are separable: the unpenalized column(s) {shown} predict "
         f"some rows perfectly, so their coefficients grow without end. {cure}"
     )
 
@@ -64,6 +72,7 @@ def _warn_not_unique(place: str) -> None:
 
 
 def _warn_not_converged(place: str, residuals: np.ndarray, dtype: np.dtype, advice: str) -> None:
+    # A fit's residual estimates the relative error of its coefficients. NaN is reported as 100%.
     error = np.nan_to_num(residuals, nan=1).max()
     more_work = f"Raise {option('lam')} or {option('max_steps')}"
     cure = more_work if dtype == np.float64 else "Use float64"

@@ -44,8 +44,10 @@ class Resamples:
     _scheme: Scheme
     # By name, the indices of each set of features that the penalty selects together.
     _units: dict[str, np.ndarray]
-    # For each draw and feature, whether the column was constant, so that its 0 is no estimate.
+    # For each draw and feature, whether the feature is unpenalized and the draw made it constant.
+    # Its 0 is then no estimate. Errors and percentiles skip it, and shares count it as selected.
     _unidentified: np.ndarray
+    # It holds the jackknife's `errors`, or the text of a `refusal`, or neither for percentiles.
     _limits: Limits = PERCENTILES
 
     @property
@@ -130,7 +132,10 @@ class Resamples:
         The columns are `name`, `coef` from the fit to all the rows, and `selected`, the share of
         the draws in which the coefficient is not 0. A permutation test adds `p`. The other methods
         add `se`, `lower` and `upper`. Under a penalty, those three describe the unpenalized
-        estimate, which is in the column `unpenalized`.
+        estimate, which is in the column `unpenalized`. They are NaN where `interval` would refuse.
+
+        Where the limits are the jackknife's, a category's rows hold contrasts with a base level, as
+        in `Model.table`. `selected` still describes each level's own coefficient.
         """
         context = self.model._context
         theta = self.model.theta
