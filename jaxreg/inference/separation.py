@@ -9,6 +9,7 @@ The constants here are tuning choices. They affect which columns are named, and 
 """
 
 import numpy as np
+import scipy.linalg
 
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.objective.status import SEPARABLE
@@ -17,13 +18,17 @@ from jaxreg.paths.regression import Regression
 
 # Past this many coefficients no Hessian is inverted, and the largest effects are named.
 _MAX_COEFFICIENTS = 1024
-# This share of its diagonal is added to the null model's Hessian, which collinear columns would
-# otherwise make singular.
+# This share of its diagonal is added to the null model's Hessian, which nearly collinear columns
+# would otherwise leave with huge variances of its own.
 _NULL_JITTER = 1e-2
 # This share of the null model's Hessian is added to the fit's, to keep that invertible too.
 _FIT_JITTER = 1e-9
 # A variance that has grown by this factor counts as unbounded. It must be under 1 / _FIT_JITTER.
 _UNBOUNDED_GROWTH = 1e5
+# An eigenvalue below this power of eps, times the largest, is rounding.
+_RANK_POWER = 0.75
+# A standardized column with a smaller weight than this in a dependent column is no part of it.
+_NEGLIGIBLE_PART = 1e-3
 # If every unrestrained column is suspect, only effects above this share of the largest are named.
 _LEADING_SHARE = 0.2
 
@@ -74,13 +79,42 @@ def _unrestrained(problem: ScaledProblem, theta: np.ndarray, lam: float) -> np.n
 def _has_unbounded_variance(problem: ScaledProblem, theta: np.ndarray) -> np.ndarray:
     """Mark the coefficients whose variance at theta dwarfs that at the null model, or is NaN."""
     null_hessian = np.asarray(problem.loss.hessian(problem.null))
-    null_hessian = null_hessian + _NULL_JITTER * np.diag(null_hessian.diagonal())
-    fit_hessian = np.asarray(problem.loss.hessian(theta)) + _FIT_JITTER * null_hessian
+    fit_hessian = np.asarray(problem.loss.hessian(theta))
+    # Collinear columns have an unbounded variance at every theta, whether they separate or not. So
+    # variances are compared among independent columns alone.
+    is_dependent = _dependent(null_hessian, problem.eps)
+    independent = np.ix_(~is_dependent, ~is_dependent)
+    at_null = null_hessian[independent]
+    at_null = at_null + _NULL_JITTER * np.diag(at_null.diagonal())
+    at_fit = fit_hessian[independent] + _FIT_JITTER * at_null
 
-    null_variances = np.linalg.inv(null_hessian).diagonal()
-    fit_variances = np.linalg.inv(fit_hessian).diagonal()
+    null_variances = np.linalg.inv(at_null).diagonal()
+    fit_variances = np.linalg.inv(at_fit).diagonal()
+    is_unbounded = np.zeros(len(theta), bool)
     # Rounding can make a huge variance negative.
-    return ~(abs(fit_variances) < _UNBOUNDED_GROWTH * null_variances)
+    is_unbounded[~is_dependent] = ~(abs(fit_variances) < _UNBOUNDED_GROWTH * null_variances)
+
+    # A dependent column separates too if it is made only of columns that do, as a duplicate is.
+    cross = null_hessian[np.ix_(~is_dependent, is_dependent)]
+    parts = np.linalg.lstsq(null_hessian[independent], cross)[0]
+    is_part = abs(parts) > _NEGLIGIBLE_PART
+    is_unbounded[is_dependent] = ~is_part[~is_unbounded[~is_dependent]].any(0)
+    return is_unbounded
+
+
+def _dependent(hessian: np.ndarray, eps: float) -> np.ndarray:
+    """Mark as few coefficients as leave the others' Hessian of full rank.
+
+    Pivoted QR of the null space picks those that have the largest part in it. So a rare level,
+    which is the likeliest to separate, stays among the independent ones.
+    """
+    values, vectors = np.linalg.eigh(hessian)
+    null_space = vectors[:, values < eps**_RANK_POWER * values[-1]]
+    is_dependent = np.zeros(len(hessian), bool)
+    if null_space.size:
+        _, pivots = scipy.linalg.qr(null_space.T, mode="r", pivoting=True)
+        is_dependent[pivots[: null_space.shape[1]]] = True
+    return is_dependent
 
 
 def _largest_over_classes(by_entry: np.ndarray, width: int) -> np.ndarray:

@@ -34,6 +34,11 @@ class Arguments(NamedTuple):
 
 def resolve(X: Features, y: Targets, options: Options) -> Arguments:
     """Return the arguments by value, with X on the host or the device where it will be read."""
+    if isinstance(X, str):
+        raise ValueError(
+            f"X is the text {X!r:.60}, and must be an array or a data frame. A formula goes in "
+            "formula=, as in fit(frame, formula='y ~ x')."
+        )
     check_aligned(X=X, y=y, **options.per_row)
     options = _with_columns_named(X, options)
     formula = _read_formula(X, y, options)

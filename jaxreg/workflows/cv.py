@@ -67,7 +67,10 @@ def fit_cv(
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Model:
-    """The model at the lam that cross-validation chooses, with the scores in its `.cv`.
+    """Choose lam by cross-validation, and return the `Model` that is fitted to all the rows there.
+
+    The default is five folds, scored by the deviance, which for linear regression is the mean
+    squared error. The model's `.cv` holds the score at each lam.
 
     >>> X = np.random.default_rng(0).normal(size=(40, 3))
     >>> fit_cv(X, X[:, 0], [0, 1, 100]).lam

@@ -24,10 +24,11 @@ from jaxreg.workflows.spec import Spec
 
 
 @documented(
-    lam="The strength of the penalty, 0 or more, against the sum of the rows' losses. None is 1, "
-    "or 0 if a covariance is asked for. It may have a value for each target, or under `Banded` for "
-    "each group, with a column for each target if they differ.",
-    groups="A label for each row, or a column's name, by which a sandwich is clustered.",
+    lam="The strength of the penalty, 0 or more. The default is 1, or 0 if you pass `covariance`. "
+    "With many targets it may have a value for each. Under `Banded` it has a value for each group, "
+    "or the shape (groups, targets).",
+    groups="A label for each row, or a column's name. Sandwich standard errors then allow for "
+    "dependence among the rows that share a label.",
 )
 def fit(
     X: Features,
@@ -53,14 +54,20 @@ def fit(
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Model:
-    """Minimize the objective at one lam, in float64 unless `dtype` says float32.
+    """Fit a penalized regression at one lam, and return it as a `Model`.
+
+    The default is linear regression with a ridge penalty at lam 1. Pass `lam=0` for no penalty, or
+    call `fit_cv` to choose lam. The work is in float64, unless `dtype` says float32.
 
     >>> fit([[0], [2]], [0, 4], lam=2).theta.round(6).tolist()
     [1.0, 1.0]
     """
     options = Options.of(locals())
     if groups is not None and covariance is None:
-        raise ValueError("groups only clusters the errors of a fit. Pass covariance='sandwich'.")
+        raise ValueError(
+            "groups only clusters the errors of a fit. Pass covariance='sandwich'. For groups of "
+            "columns, pass penalty=GroupLasso(labels) instead."
+        )
     if lam is None:
         lam = 1.0 if covariance is None else 0.0
 
@@ -94,7 +101,10 @@ def fit_path(
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Path:
-    """`fit` for each of `lams`, in their order. None gives 100, falling from the null model.
+    """Fit a penalized regression at each of `lams`, and return the fits in that order as a `Path`.
+
+    By default there are 100 lams. They fall from one that shrinks every coefficient to 0, or
+    nearly, to one that hardly shrinks any.
 
     >>> fit_path([[0], [2]], [0, 4], [2, 6]).coef.round(6).tolist()
     [[1.0], [0.5]]

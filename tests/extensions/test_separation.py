@@ -1,5 +1,7 @@
 """Paths on wide data, where MCP and SCAD let coefficients grow without end."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -108,3 +110,15 @@ def test_a_concave_sweep_is_not_changed_by_its_smaller_lams(x64):
         for last in (0.5, 1e-8, 0)
     )
     assert_allclose(others, [first, first], atol=1e-10)
+
+
+def test_collinear_columns_are_not_blamed_for_another_column_that_separates():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 400))
+    y = a + b + rng.logistic(size=400) > 0
+    rare = y & (np.arange(400) < 20)
+    X = np.c_[a, b, a + b, rare, rare]
+    with pytest.warns(ConvergenceWarning) as seen:
+        fit(X, y, lam=0, family="binomial")
+    [message] = [str(each.message) for each in seen if "separable" in str(each.message)]
+    assert sorted(re.findall(r"'(x\d)'", message)) == ["x3", "x4"]

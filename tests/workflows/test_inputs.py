@@ -96,3 +96,8 @@ def test_a_missing_label_from_pandas_is_named_with_its_column_and_row():
     frame = pandas.DataFrame({"x": [0.0, 1.0, 3.0, 2.0], "kind": labels})
     with pytest.raises(ValueError, match=r"'kind'.*row 2"):
         jaxreg.fit(frame, "kind", family="binomial")
+
+
+def test_a_formula_in_place_of_x_is_sent_to_its_keyword():
+    with pytest.raises(ValueError, match="formula="):
+        fit("y ~ x", [0.0, 1.0])

@@ -89,7 +89,8 @@ class Errors(NamedTuple):
         sandwich = option("covariance", "sandwich")
         if self.kind not in list(KINDS):
             raise ValueError(
-                f"{option('covariance')} must be 'model', 'sandwich' or 'hc0'; got {self.kind!r}."
+                f"{option('covariance')} must be 'model', 'sandwich' or 'hc0'; got {self.kind!r}. "
+                "'sandwich' is HC3."
             )
         if self.kind == "model" and self.groups is not None:
             raise ValueError(f"{option('covariance', 'model')} ignores groups. Use {sandwich}.")

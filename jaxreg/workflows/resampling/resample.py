@@ -47,11 +47,12 @@ _CAUSES = {
 
 
 @documented(
-    method="'bootstrap' draws as many rows with replacement, 'subsample' half of them without, at "
-    "half the lam, and 'permute' shuffles y.",
-    draws="How many refits.",
-    groups="A label for each row, or a column's name. Groups are drawn whole, and y is shuffled "
-    "within each, or else within Cox's strata.",
+    method="'bootstrap' draws as many rows as the data have, with replacement. 'subsample' draws "
+    "half of the rows without replacement, and fits them at half the lam. 'permute' shuffles y.",
+    draws="The number of refits.",
+    groups="A label for each row, or a column's name. Rows that share a label are drawn together. "
+    "A permutation shuffles y only within each group. With no groups, it does so within each "
+    "stratum of a Cox model.",
 )
 def resample(
     X: Features,
@@ -79,7 +80,10 @@ def resample(
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> Resamples:
-    """Many refits at one lam, each equal to `fit` on its rows.
+    """Refit a model at one lam to many random draws of the rows, and return the refits.
+
+    Each refit equals `fit` on its own rows. The result gives confidence limits, how often each
+    feature is selected, or a permutation test. The reference lists its methods under `refits`.
 
     >>> X = np.random.default_rng(0).normal(size=(50, 2))
     >>> resample(X, 3 * X[:, 0], lam=10, penalty="l1").selected.tolist()

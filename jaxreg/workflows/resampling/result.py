@@ -99,7 +99,8 @@ class Resamples:
 
         They are percentiles of the draws where those are reliable. If a penalty biases a bootstrap,
         if there are few rows or groups, or if some draws failed, they are the jackknife's limits
-        for the unpenalized fit. Where neither is valid, a ValueError says why.
+        for the unpenalized fit. A level of a category then has the limits of its difference from
+        the base level, as in `table`. Where neither kind is valid, a ValueError says why.
 
         After a permutation test, the limits hold the coefficients that chance alone gives.
         """
