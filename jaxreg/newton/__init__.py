@@ -6,6 +6,7 @@ loss's gradient g and Hessian H, it finds the step d that minimizes
     g'd + d'Hd / 2 + penalty(theta + d, lam),
 
 and then searches along d for a point of lower J. Under a ridge, d is the ordinary Newton step.
+The value of J is also called the *cost*.
 
 This folder has the iteration, but not the loop around it. That is the job of a *driver*. The host
 driver (`jaxreg/paths/`) loops in Python over NumPy arrays, for the `fit` calls. The compiled driver
@@ -15,7 +16,7 @@ value, so a decision is usually a boolean mask, applied by `where` or by `linalg
 
 Map
 ---
-Start with `iteration.py`, which calls the rest in order.
+Start with `iteration.py`, which goes through one iteration in order.
 
 The problem
     problem.py          `ScaledProblem`, which is what is minimized, and how errors are measured
@@ -43,6 +44,8 @@ Shortcuts for a ridge
 After the fit
     optima.py           the coefficients in the user's units, and the final status
     collinear.py        the optimum of least norm, when there are many
+    at_fit.py           the Hessian of J at a fit, for inference and for derivatives
+    leverage.py         leverages, and the Newton step that leaves out one row
 
 Terms
 -----
@@ -67,6 +70,8 @@ live, active, free
 kink
     A point at which the penalty has no derivative, such as 0 for the lasso. A penalty *selects*
     if it has such a kink at 0. `objective/penalties/traits.py` lists the kinds of penalty.
+factor
+    The weight that the penalty gives to one coefficient. lam multiplies all the factors.
 null model
     The fit that has only intercepts.
 unit
@@ -74,6 +79,13 @@ unit
 residual
     The estimated relative error of a fit's coefficients: max |d| / error_scale, for the step d
     that remains. It is what `tol` limits. It is not y minus the prediction.
+code
+    How a fit has ended, or RUNNING if it has not. `stopping.py` gives the rules.
+ray
+    A direction along which J falls for ever, as it does when a plane separates the classes.
+returned, scored
+    A fit is returned if the user will see its coefficients. One that is only scored, such as a
+    fold's, may have a looser tolerance (`ScaledProblem.slack`).
 heavy-tailed column, outlier
     A column is heavy-tailed if a few extreme values, its outliers, make up nearly all of its
     standard deviation. `outliers.py` explains why this needs care.

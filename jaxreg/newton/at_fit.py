@@ -1,7 +1,8 @@
 """The Hessian of the objective at a fit, on the coefficients that are free to move.
 
 A small change to the data moves an optimum only in its *active* coefficients: those that sit at no
-kink of the penalty and at no bound. Among these the objective is smooth, and its Hessian is
+kink of the penalty and at no bound, and are not held at 0. Among these the objective is smooth, and
+its Hessian is
 
     H + P + C
 
@@ -18,8 +19,8 @@ they factor the rest:
 - `solvers/inverse_hessians.py` and `solvers/leave_one_out.py` are compiled, so their shapes are
   fixed and they mask them.
 
-Everything here runs on NumPy and on JAX. `problem` holds a single fit, already put `at` its lam,
-and theta has the shape (1, size), in the standardized coordinates of `newton/problem.py`.
+Everything here runs on NumPy and on JAX. `problem` holds a single fit and its lam. theta has the
+shape (1, entries), in the standardized coordinates that the package's docstring defines.
 """
 
 from typing import NamedTuple
@@ -45,7 +46,8 @@ class HessianAtFit(NamedTuple):
         """Complete the loss's Hessian at theta to that of the objective."""
         xp = namespace(loss_hessian)
 
-        # The second argument is the loss's gradient, on which no penalty's Hessian depends.
+        # The second theta stands in for the loss's gradient, which affects only the `jacobians` of
+        # the result. Those are not used here.
         curvature = problem.penalty.curvature(theta, theta, problem.lam)
         if curvature.matrices is None:
             penalty = xp.diag(curvature.diagonal[0])

@@ -1,4 +1,4 @@
-"""Collinear unpenalized columns, under a penalty that is not a plain ridge.
+"""Collinear columns that the penalty does not hold.
 
 Such columns make the optimum one of many, since their coefficients can move along a null direction
 without changing J. Both drivers (`paths/ties.py`, `solvers/unpenalized.py`) then report that, and
@@ -9,7 +9,8 @@ return the optimum of least norm. After the fit they take these steps:
 3. `with_hidden_error` fails a fit whose columns are too nearly collinear to have been solved.
 4. `of_least_norm` removes the part of theta that lies in the null space.
 
-A ridge needs none of this, since its own factorization finds the null space.
+Here a column is *free* if it is live and unpenalized. A ridge's own factorization finds the null
+space (`hessians/whitened.py`), so a ridge skips step 3, and often the other steps too.
 """
 
 from jaxreg.linalg.arrays import Array, absolute, namespace, scattered
@@ -32,7 +33,7 @@ def free_columns(problem: ScaledProblem, in_force: Array | bool) -> Array:
     """
     penalized = problem.penalty.penalized & in_force
     free = problem.live[0] & ~penalized
-    return free[: problem.width]  # The first class speaks for all.
+    return free[: problem.width]  # These are the first class's entries, one for each column.
 
 
 def movable_columns(problem: ScaledProblem, theta: Array) -> Array:
@@ -48,7 +49,7 @@ def movable_columns(problem: ScaledProblem, theta: Array) -> Array:
 
     lower_bound = penalty.clip(theta - float("inf"))
     upper_bound = penalty.clip(theta + float("inf"))
-    inside_bounds = penalty.active(theta, 0.0)
+    inside_bounds = penalty.active(theta, lam=0.0)  # At lam = 0 there are no kinks.
     movable = inside_bounds | (has_no_gradient & (lower_bound < upper_bound))
     return namespace(movable).all(movable.reshape(-1, problem.width), axis=0)
 
@@ -85,8 +86,8 @@ def with_hidden_error(
 def of_least_norm(problem: ScaledProblem, theta: Array, chosen: Array, excess: Array) -> Array:
     """Return a single fit's theta without its part in the null space of the `chosen` columns.
 
-    `excess` is the projector on that part, from `whitening`. If the move would break a bound, theta
-    is returned as it is.
+    `chosen` holds their indices, and `excess` is the projector on that part, from `whitening`. If
+    the move would break a bound, theta is returned as it is.
     """
     xp = namespace(theta, excess)
     by_class = theta.reshape(-1, problem.width)

@@ -26,8 +26,8 @@ from jaxreg.linalg.arrays import Array, dot, epsilon, namespace
 from jaxreg.linalg.products import matmul, weighted_totals
 from jaxreg.objective.families import BaseFamily
 
-# When the host builds a Hessian column by column, it takes as many columns at once as give this
-# many numbers over the rows (1 MB), so that they stay in cache.
+# When the host builds a Hessian column by column, it takes the columns in groups. A group's size
+# times the number of rows is about this many numbers (1 MB), so that they stay in cache.
 _NUMBERS_IN_CACHE = 2**17
 
 # A row is saturated if its curvature is below this power of eps, so that half of its digits are
@@ -48,7 +48,7 @@ class Response(NamedTuple):
     def needs_accurate_complement(self) -> bool:
         """Whether 1 - p must keep its digits as a class's probability p nears 1.
 
-        It must if an outlier in X may multiply it.
+        That is so in a multinomial model with outliers in X, which magnify the rounding of 1 - p.
         """
         return self.bulk is not None and self.family.n_outputs > 1
 
@@ -145,15 +145,15 @@ def loss_and_gradient(
     return total_loss, block.X.rmatvec(as_columns(derivative))
 
 
-def with_accurate_complement(response: Response, eta: Array, slope: Array) -> Array:
-    """Return the loss's derivatives in eta, `slope`, with the likeliest class's made accurate.
+def with_accurate_complement(response: Response, eta: Array, derivative: Array) -> Array:
+    """Return the loss's `derivative` in eta, with that of each row's likeliest class made accurate.
 
     For that class, p - y loses its digits as p nears 1. But a row's derivatives sum to 0 over the
     classes, so it can be replaced by minus the sum of the others, which are small and accurate.
     """
     if not response.needs_accurate_complement:
-        return slope
-    return slope - _is_likeliest(eta) * slope.sum(-1, keepdims=True)
+        return derivative
+    return derivative - _is_likeliest(eta) * derivative.sum(-1, keepdims=True)
 
 
 def _is_likeliest(eta: Array) -> Array:
@@ -168,7 +168,7 @@ class RowHessians(NamedTuple):
     """The weighted Hessian of the loss with respect to eta. Its arrays have eta's shape."""
 
     diagonal: Array
-    coupling: Array | None  # u such that a row's Hessian is -u u' off its diagonal, if it is not 0
+    coupling: Array | None  # u such that a row's Hessian is -u u' between classes; None if it is 0
     times: Callable[[Array], Array]  # its product with a change in eta
 
 

@@ -37,7 +37,8 @@ _MIN_ACCELERATED_DECREASE = 0.1
 # that is more. The estimate is cautious, so that a damped fit does not stop on a short step.
 _MAX_DAMPING_STEEPNESS = 1e4
 
-# Most fits converge within this many steps, so stalls and rays are not looked for any sooner.
+# A fit with a good start often converges within this many steps, so stalls and rays (`stopping.py`)
+# are not looked for any sooner.
 _STEPS_BEFORE_MONITORING = 4
 
 
@@ -52,7 +53,7 @@ class State(NamedTuple):
     trial: TrialStep
     initial_cost: Array  # |J| at the start, which is the scale for a negligible gain
     progress: Progress
-    use: SharingState | None  # None unless the method shares a Hessian
+    use: SharingState | None  # each fit's use of the shared Hessian; None if there is none
     spread: Array | None  # `problem.spread` under the last Hessian; see `outliers.py`
 
 
@@ -273,7 +274,7 @@ def _residual_floor(
 
 
 def _monitor(problem: ScaledProblem, state: State, fresh: Array) -> tuple[Progress, Array]:
-    """Look for stalls and rays. Return the new progress, and a mask of the fits on a plateau.
+    """Look for stalls and rays. Return the new progress, and the mask of `stopping.is_on_plateau`.
 
     `state` has the new point and trial, but the last outcome and progress. `fresh` marks the fits
     whose step comes from their own Hessian at a new point. Only those steps count as evidence.
@@ -346,5 +347,7 @@ def _wants_refresh(
 
     # Where damping is needed, curvature changes quickly and a Hessian is soon out of date.
     wants_refresh = wants_refresh | problem.family.needs_damping
+
+    # Damping is built into a Hessian, so a damped fit needs a new one as its damping changes.
     wants_refresh |= sharing_state.built_here & (state.trial.damping > 0)
     return wants_refresh

@@ -30,8 +30,9 @@ _ARMIJO_FRACTION = 1e-4
 _BACKTRACK_FACTOR = 0.25
 _REGROWTH_FACTOR = 2
 
-# No step moves a coefficient by more than this many times the size of theta. Where the curvature
-# has nearly vanished, Newton's step is so long that backtracking from it would take many passes.
+# A step is capped at this many times the size of theta, which is its largest entry plus one unit.
+# Where the curvature has nearly vanished, Newton's step is so long that backtracking from it would
+# take many passes.
 _MAX_STEP_RATIO = 10
 
 # Two costs that differ by this many rounding errors or fewer cannot be told apart.
@@ -46,7 +47,7 @@ _MAX_END_SLOPE = 0.8
 
 # The schedule of the damping. It rises faster than it falls, so that a fit whose steps fail every
 # other time becomes more cautious. The exact values are tuning choices.
-DAMPING_AFTER_REJECTION = 0.02  # at least
+DAMPING_AFTER_REJECTION = 0.02  # the least damping that follows a rejection
 _DAMPING_RISE = 8  # the factor for each further rejection
 _DAMPING_FALL = 4  # the divisor for each acceptance
 _NEGLIGIBLE_DAMPING = 1e-4  # below this it is switched off
@@ -68,7 +69,7 @@ def search(
     with_hessians = point.hessians is not None
     uncapped_length = trial.length
 
-    # A loss of eta - y alone is exempt, since its steps scale with the residuals, however large.
+    # A loss of eta - y alone has no cap, since its steps scale with eta - y, however large that is.
     if not problem.family.shift_invariant:
         trial = _with_length_capped(problem, point, trial)
 

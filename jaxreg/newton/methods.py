@@ -1,4 +1,4 @@
-"""Which form of Hessian Newton's method uses. Only this depends on the size of the problem.
+"""Which form of Hessian Newton's method uses, which depends mainly on the size of the problem.
 
 A driver describes its data by a `Setting`, calls `methods`, and hands a `Method` to the iteration.
 There are three kinds:
@@ -27,11 +27,12 @@ from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.sharing import Build
 from jaxreg.newton.state import Point
 
-# Each fit builds its own matrix in each pass, up to this many entries and multiplications.
+# Each fit builds its own matrix in each pass if it has at most this many entries, and if the matrix
+# takes at most this many multiplications.
 _MAX_PER_FIT_SIZE = 64
 _MAX_PER_FIT_MULTIPLICATIONS = 2e6
 
-# Streamed rows take longer to read than any arithmetic on them, so there the limit is higher.
+# Streamed rows take longer to read than any arithmetic on them, so they allow more entries.
 _MAX_PER_FIT_SIZE_STREAMED = 128
 
 # Past this many entries, conjugate gradients are tried before a factorization. On a path, one
@@ -135,6 +136,7 @@ def methods(problem: ScaledProblem, setting: Setting, batch: int) -> list[Method
         if not traits.ridge:
             return [Method(Matrices.of, matrix_per_fit=True)]
         if setting.fits == 1:
+            # The single fit's own matrix is whitened, as a shared one would be.
             return [Method(shared.build, matrix_per_fit=True)]
         # A ridge gives up on plain Cholesky if its columns are nearly collinear.
         return [Method(Matrices.of, matrix_per_fit=True), shared]
@@ -196,7 +198,7 @@ def factored(problem: ScaledProblem, batch: int) -> Method:
 
 
 def _by_products(problem: ScaledProblem, setting: Setting, no_fallback: bool) -> Method:
-    """Return the method of conjugate gradients. Unless it is `no_fallback`, it gives up if slow."""
+    """Return the method of conjugate gradients. If there is a fallback, it gives up when slow."""
     # The principal axes need a dense matrix of the columns, which pays if several classes use it.
     affordable = problem.width <= SQUARE_LIMIT // 2 and not setting.sparse
     use_axes = affordable and problem.loss.classes > 1 and problem.penalty.traits.ridge

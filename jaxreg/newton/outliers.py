@@ -79,7 +79,7 @@ def residual_floor(
         # Damping gives an outlier a curvature that it lacks, so a damped fit is wholly in doubt.
         doubt += point.damping > 0
 
-    # No value in a standardized column is larger than the root of the number of rows.
+    # With equal row weights, no value in a standardized column is larger than sqrt(rows).
     heavy_tailed = problem.bulk < 1
     eta_move = largest(doubt * heavy_tailed) * problem.rows**0.5 / problem.unit
 

@@ -1,7 +1,7 @@
 """What Newton's method is given: a batch of fits to one X, in standardized coordinates.
 
-A driver gathers the data, the family and the penalty in a `ScaledData`. That makes a
-`ScaledProblem` for each target, which the driver puts `at` a batch of lams and iterates on:
+A driver gathers the data, the family and the penalty in a `ScaledData`, from which it gets a
+`ScaledProblem` for each target. It sets a batch of lams with `at`, and then iterates to
 
     minimize  loss(theta) + penalty(theta, lam)    for each fit's row of theta.
 
@@ -36,8 +36,9 @@ from jaxreg.objective.penalties import PenaltyTerm
 from jaxreg.objective.penalties.elastic import least_norm, unbounded
 from jaxreg.objective.status import Tolerances, error_scale
 
-# Heavy-tailed columns have larger effects than this only if they cancel one another in the rows of
-# their outliers. Such effects must not loosen the tolerance of the other coefficients.
+# A coefficient's *effect* is how far it moves eta (`ScaledProblem.effects`). Heavy-tailed columns
+# have larger effects than this only if they cancel one another in the rows of their outliers. Such
+# effects must not loosen the tolerance of the other coefficients.
 _MAX_HEAVY_TAILED_EFFECT = 100
 
 
@@ -272,7 +273,7 @@ class ScaledData:
     rows: Array | int  # the number of rows that have weight
     eps: float  # the relative rounding error of a product with X
     tolerances: Tolerances
-    formula: Partial | None = None  # replaces `derivatives.loss_and_gradient`, as autodiff does
+    formula: Partial | None = None  # used in place of `derivatives.loss_and_gradient`, for autodiff
 
     @property
     def classes(self) -> int:
@@ -347,6 +348,7 @@ class ScaledData:
             yy=self.gram.yy[y_columns],
         )
         # In float32, Z'Z is good enough for a Hessian, but the gradient must come from the rows.
+        # So must a gradient that has its own `formula`.
         gradient_needs_rows = self.formula or self.eps > np.finfo(float).eps
         return GramLoss(
             gram=gram,

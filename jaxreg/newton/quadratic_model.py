@@ -171,7 +171,7 @@ def _backtrack(
     first: _Backtracking,
     bounded: bool,
 ) -> _Backtracking:
-    """Repeat `attempt` until no fit asks to retry. `bounded` promises that within `_MAX_TRIES`."""
+    """Repeat `attempt` until no fit asks to retry. If `bounded`, `_MAX_TRIES` tries are enough."""
     on_accelerator = namespace(*first.iterate) is not np and not on_cpu()
     if not (on_accelerator and model.hessian.is_matrix):
         return repeat(lambda last: last.retry, attempt, first)

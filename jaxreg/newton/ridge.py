@@ -37,7 +37,8 @@ _MAX_CONTRACTION = 0.5
 # A lam within this factor of the factorization's own would gain nothing from another.
 _NEAR_LAM_FACTOR = 2
 
-# A factorization is trusted, whatever its estimated error, down to this fraction of its own lam.
+# Among the lams that it serves, a factorization is trusted down to this fraction of its own lam,
+# whatever its estimated error.
 _MIN_TRUSTED_LAM_FRACTION = 1e-3
 
 # The number of random right sides that estimate a solve's error. Each may miss the weakest
@@ -60,7 +61,10 @@ NormalSolver = Callable[[Array, Array, Array, Array], Array]
 
 
 def by_cholesky(gram: Array, moment: Array, lam: Array, mask: Array) -> Array:
-    """Solve the same equation as `textbook.normal_equation`, by Cholesky, in half the time."""
+    """Solve the same equation as `textbook.normal_equation`, by Cholesky.
+
+    The arguments have the names that they have there: `moment` is Z'y, and `mask` is D's diagonal.
+    """
     return dense.solve_positive(gram + lam * namespace(mask, lam).diag(mask), moment)
 
 
@@ -69,8 +73,9 @@ def solve(
 ) -> Outcome:
     """Return the fit at each lam and target, for lam of shape (lams, 1 or targets, 1).
 
-    `data` must have its `gram`. The rows are read only for a fit whose relative error from Z'Z may
-    be above `goal`. `solver` is used only if there is a single lam.
+    `data` must have its `gram`. The rows are read only to refine a fit whose relative error may be
+    above `goal`, or to factor a Z'Z that is too ill-conditioned for Cholesky. `solver` is used only
+    if there is a single lam.
     """
     if lam.size == 1:
         return _solve_single_lam(data, lam, goal, solver)
@@ -165,7 +170,8 @@ def _solve_by_one_factorization(
     pencil = factors.pencil
     error = gram_error(pencil, lam, data.eps)
 
-    # It is trusted near its own lam, and wherever the optimum is unique and the error is small.
+    # The factorization is trusted at the lams that it serves, unless they are far below its own. It
+    # is also trusted wherever the optimum is unique and the error is small.
     not_far_below = lam >= _MIN_TRUSTED_LAM_FRACTION * factored_lam
     trusted = factors.serves(lam, data.eps) & not_far_below
     unique = ~factors.singular & ((lam > 0) | ~factors.has_null_space)

@@ -25,12 +25,12 @@ from jaxreg.linalg import dense
 from jaxreg.linalg.arrays import Array, absolute, largest, namespace, ratio
 from jaxreg.linalg.products import matmul
 
-# A column whose factor is under this fraction of a typical one is kept. Divided by the root of so
-# small a factor, it would swamp the others in the QR factorization.
+# The host keeps a column whose factor is at most this fraction of the (m + 1)-th smallest. Divided
+# by the root of so small a factor, the column would swamp the others in the QR factorization.
 _WEAK_PENALTY_FRACTION = 1e-2
 
-# A row of R counts as 0 if it is within this many rounding errors, for each row of Z, of R's
-# largest entry. Centring leaves one such row, and repeated rows of Z leave more.
+# A row of R counts as 0 if, relative to R's largest entry, it is below m times this many rounding
+# errors. Centring leaves one such row, and repeated rows of Z leave more.
 _RANK_ROUNDING_ERRORS = 10
 
 

@@ -112,7 +112,7 @@ def refresh(
     to bound the memory, and a turn in which no fit asks is skipped.
     """
     # A fit keeps the Hessian that was built for it until it has moved. Otherwise two fits could
-    # take it from each other for ever, with neither moving.
+    # take it from each other for ever, with neither moving. A family that needs damping is exempt.
     may_replace = problem.family.needs_damping | ~state.built_here.any()
     asking = state.wants_refresh & may_replace
     any_asking = namespace(asking).any(asking)

@@ -1,9 +1,12 @@
 """The order in which the lams of a path are solved, and the warm start of each.
 
 The usual path algorithm solves one lam at a time, from the largest down, and starts each at the
-last answer. Here lams are solved in batches, so a lam cannot wait for its neighbour. Instead a
-coarse grid is solved first, and then ever finer ones. Each lam starts from a polynomial through the
-answers at the nearest lams that are known, and most lams have such answers on both sides.
+last answer. Here lams are solved in batches, so a lam cannot wait for its neighbour. Instead each
+starts from a polynomial through the answers at the nearest lams that are known.
+
+`schedule` puts a coarse grid first, and then ever finer ones, so that most lams have known answers
+on both sides. The host uses it only for small problems. On others it goes down the path in runs of
+consecutive lams, whose starts are extrapolated.
 
 A lam's *rank* is its position on the path, with 0 for the largest. `schedule` and `neighbours` need
 only ranks, so a compiled driver can plan the whole path before it knows the lams.

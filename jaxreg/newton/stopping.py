@@ -5,14 +5,16 @@ of its next step, raised by `iteration.py` wherever that step may understate the
 iteration, `status_code` gives each fit the first of these codes that applies:
 
 CONVERGED
-    The residual is within `inner_tol`. Once progress has slowed, the looser `tol` is enough.
+    The residual is within `inner_tol`. Once progress has slowed, the looser `tol` is enough. Both
+    are multiplied by the fit's `slack`.
 SEPARABLE
     Several steps in a row have kept their length and direction, gained next to nothing, and met no
     resistance from the penalty. The fit is following a *ray* to infinity, as logistic regression
     does when a plane separates the classes (Albert and Anderson, 1984).
 MAX_STEPS
     The fit is stuck: it has stalled several times in a row, its line search has failed, its
-    Hessian has failed, or it has used up its steps.
+    Hessian has failed, or it has used up its steps. A *stall* is a step that shows no progress,
+    either in the cost or in its own length and direction.
 RUNNING
     It takes another iteration.
 """
@@ -42,7 +44,7 @@ _MIN_COSINE = 0.9
 # The cost has truly fallen if it has fallen by more than this many rounding errors.
 _COST_ROUNDING_ERRORS = 100
 
-# A line search that has come down to this length has failed. That takes 24 rejections in a row.
+# A line search that has come down to this length has failed. From 1, that takes 24 rejections.
 _MIN_LENGTH = 1e-14
 
 # A gain is negligible if it is below the initial cost times this power of eps. A higher power
@@ -171,7 +173,7 @@ def _is_resisted(problem: ScaledProblem, point: Point, trial: TrialStep) -> Arra
     resisted = resistance > _RESISTANCE_FRACTION * absolute(trial.predicted_decrease)
 
     if traits.elastic or (traits.selects and traits.convex):
-        # These grow without bound in every slope that they penalize, however small lam is.
+        # Such a penalty grows without bound in every slope that it penalizes, however small lam is.
         penalized = penalty.penalized & (problem.lam > 0)
         resisted |= any_in_row(penalized & (ray != 0))
     return resisted

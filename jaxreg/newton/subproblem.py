@@ -12,7 +12,7 @@ called *rounds* here. A round has three parts (Bareilles, Iutzeler and Malick, 2
 3. A projected search along its solution, which stops coefficients at the kinks that they meet.
 
 For an elastic net this is an active-set method with projected searches (Nocedal and Wright,
-Numerical Optimization, 16.5 and 16.7). Each part lowers the model, so under a penalty that is not
+Numerical Optimization, 16.5 and 16.7). Each round lowers the model, so under a penalty that is not
 convex the rounds end at a nearby local minimum.
 
 Parts 1 and 3 are in `quadratic_model.py`, and part 2 is in `hessians/`.
@@ -122,6 +122,7 @@ def _active_set_step(
 
     # If the penalty is not convex, the model's minimum may lie beyond a hill, and no shorter step
     # towards it would lower J. So after a rejection a convex upper bound stands in for the penalty.
+    # A rejection shows in the damping, which the line search has then raised.
     recently_rejected = point.damping.max() > DAMPING_AFTER_REJECTION / 2
     penalty, extra_gradient = problem.penalty.convexified(theta, problem.lam, recently_rejected)
     model = QuadraticModel(

@@ -7,7 +7,7 @@ This is its Karush-Kuhn-Tucker (KKT) condition.
 So a driver fits a working set, which holds the support and the coefficients with the largest
 critical lams, as in Tibshirani and others, "Strong rules for discarding predictors in lasso-type
 problems" (2012). It then checks the condition for all the others, and fits again if any fails.
-The drivers (`paths/driver.py`, `solvers/driver.py`) own that loop. This module has its tests.
+The drivers (`paths/driver.py`, `solvers/driver.py`) own that loop, and call the checks here.
 """
 
 from jaxreg.linalg.arrays import Array, any_in_row, largest, ratio, scattered
@@ -23,7 +23,7 @@ _MAX_ALLOWANCE = 1e-3
 
 
 def needed(problem: ScaledProblem, theta: Array) -> Array:
-    """Mark the entries that any working set must hold: those nonzero in some fit, or unkinked."""
+    """Mark the entries that a working set must hold: those nonzero in some fit, or with no kink."""
     in_support = (theta != 0).any(0)
     has_no_kink = problem.penalty.kink == 0
     return (in_support | has_no_kink) & problem.live[0]
@@ -40,8 +40,9 @@ def check(problem: ScaledProblem, theta: Array, chosen: Array) -> tuple[Array, A
 
     `chosen` holds the indices of the working set. theta has all the entries.
 
-    A coefficient outside the set may miss its condition by as much as those inside do. Text data
-    has thousands of columns that tie with the support, and that differ from it by this error alone.
+    A coefficient outside the set may miss its condition by a small multiple of what those inside
+    do. Text data can have thousands of columns that tie with columns of the support, and that seem
+    to violate their conditions only because of this error.
     """
     critical, gradient = critical_lams(problem, theta)
 

@@ -5,7 +5,7 @@ they can branch on values, drop each fit as it ends, and start without compiling
 with X may run on a device. The iteration that they repeat is in `jaxreg/newton/`, and the compiled
 driver of the same iteration is `jaxreg/solvers/`.
 
-The workflows build a `Regression`, call `optimum(regression, lams)`, and get `Fits` back.
+`jaxreg/workflows/` builds a `Regression`, calls `optimum(regression, lams)`, and gets `Fits` back.
 
 Map
 ---

@@ -41,12 +41,13 @@ _MAX_BATCH_RATIO = 30
 _MAX_SELECTING_BATCH_LAMS = 12
 _MAX_SELECTING_BATCH_RATIO = 4
 
-# Such a batch has at most this many lams times classes. More would share a pass, but would start
-# far from their answers.
+# Under any penalty, such a batch has at most this many lams times classes. More lams would share a
+# pass, but would start far from their answers.
 _MAX_BATCH_OUTPUTS = 96
 
-# On a small problem each fit has its own Hessian, and a batch only shares Python's overhead. This
-# many fits do that and still stay in the cache. With many weightings, it has a few lams anyway.
+# On a small problem each fit has its own Hessian, and a batch only shares Python's overhead. A
+# batch of this many fits does that and still stays in the cache. However many weightings there are,
+# a batch may have as many lams as the second constant says.
 _SMALL_PROBLEM_BATCH_FITS = 256
 _SMALL_PROBLEM_MIN_BATCH_LAMS = 8
 
@@ -65,11 +66,11 @@ _LIKELY_FRACTION_OF_LAM = 0.8
 # All of those are candidates, up to this many or the size of the support, whichever is more.
 _MAX_LIKELY_CANDIDATES = 256
 
-# In a sparse X, whose rare columns are cheap, the support's size counts this many times over.
+# In a sparse X, whose rare columns are cheap, that limit takes this multiple of the support's size.
 _SPARSE_GROWTH = 4
 
-# Candidates beyond the size of the support need this many rows each. A lasso's support is limited
-# by the number of rows, so with few rows most of them could not enter.
+# The likely candidates may outnumber the support only if there are this many rows for each of them.
+# A lasso's support is limited by the number of rows, so with few rows most could not enter.
 _ROWS_PER_CANDIDATE = 4
 
 # Separable data have no optimum. This many steps settle the coefficients that stay finite.

@@ -6,7 +6,7 @@ While the support S and its signs s stay the same, the optimality conditions are
 
 where l1 holds the penalty's factors. So the path is piecewise linear in lam (Osborne, Presnell and
 Turlach, 2000). It has a *break* where a coefficient of the support reaches 0 and leaves, or where
-another column's correlation with the residual, z_j'(y - Z theta), reaches +-lam * l1_j and enters.
+another column's *correlation*, z_j'(y - Z theta), reaches +-lam * l1_j and that column enters.
 At each break, the sweep operator (Goodnight, 1979) updates the inverse in O(columns^2) time.
 
 Rounding builds up over the sweeps. So each fit comes with a bound on its error, and `optimum.py`
@@ -26,7 +26,7 @@ from jaxreg.paths.fits import ScaledFits
 # variance. It is then collinear with the support, and its pivot would be mostly rounding error.
 _MIN_UNEXPLAINED_VARIANCE = 1e-11
 
-# Real paths have one or two breaks for each column. Many more mean that rounding has made a cycle.
+# A typical path has one or two breaks for each column. Many more suggest a cycle made by rounding.
 _MAX_BREAKS_PER_COLUMN = 6
 
 # A coefficient within this many rounding errors of 0, relative to the largest, is taken to be 0.
@@ -40,7 +40,7 @@ class _Tableau:
     diagonal becomes the variance that is left after regressing that column on the support.
 
     `line` has shape (2, columns), and gives each column the value line[0] + lam * line[1]. On the
-    support that value is the coefficient, and off it the correlation with the residual.
+    support that value is the coefficient, and off it the column's correlation.
     """
 
     def __init__(self, zz: np.ndarray, zy: np.ndarray, l1: np.ndarray) -> None:

@@ -58,7 +58,7 @@ def optimum(
 
         # Some lams are 0. The largest lam stands in for those, and their fits are then replaced.
         fits = _solve(regression, np.where(lams > 0, lams, lams.max()), warm_start)
-        at_zero = _solve(unpenalized, 0 * lams[:1], None)
+        at_zero = _solve(unpenalized, 0 * lams[:1], warm_start=None)
         for field, field_at_zero in zip(fits, at_zero, strict=True):
             # Transposing makes the mask broadcast against the leading axes, (lam, target).
             np.copyto(field.T, field_at_zero.T, where=(lams == 0).T)
@@ -148,7 +148,7 @@ def restored_in_place(regression: Regression, theta: np.ndarray) -> np.ndarray:
 
 
 def _ridge_in_closed_form(regression: Regression, lams: np.ndarray) -> ScaledFits:
-    """Return the fits of all the targets at all the lams, from one factorization of Z'Z."""
+    """Return the fits of all the targets at all the lams, from the normal equations."""
     data = regression.data()
     lam = lams[..., None]
 
@@ -216,7 +216,7 @@ def _solve_target(
         setting = setting._replace(gram=False)
         fits.put(failed, _by_newton(problem, setting, lams[failed], fits.theta[failed, 0]))
 
-    # The iteration may miss separation if it is too large to factor, or if it stopped short.
+    # The iteration may miss separation if the Hessian is too large to factor, or a fit got stuck.
     may_have_missed = problem.size > SQUARE_LIMIT or (fits.code == Status.MAX_STEPS).any()
     if may_have_missed and penalized and _unpenalized_columns_separate(problem, setting):
         fits.code[:] = SEPARABLE
@@ -283,7 +283,7 @@ def _by_newton(
         return solve_path(problem, setting, lams[:, None], warm_start)
 
     # A concave penalty has many local minima. The answer is defined as the one that is reached by
-    # small steps down from lam_max, so it does not hinge on which other lams were asked for.
+    # small steps down from lam_max, so it should not hinge on which other lams were asked for.
     fine_lams, wanted = _small_steps_from_lam_max(problem, lams)
     return solve_path(problem, setting, fine_lams[:, None]).select(wanted)
 

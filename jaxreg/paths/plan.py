@@ -11,7 +11,7 @@ gram
     at every lam without reading the rows.
 compress
     A ridge's coefficients lie in the span of the rows. So on a wide X, it can solve an equivalent
-    problem with at most m columns (`newton/row_span.py`).
+    problem with m columns, plus those that are barely penalized (`newton/row_span.py`).
 
 These choices affect the time and the memory, and not the optimum. The limits below are rough
 estimates and tuning choices. `SQUARE_LIMIT` is the side of the largest matrix that is factored.
@@ -50,8 +50,8 @@ _WIDE_COLUMNS_PER_ROW = 2
 # A sparse X has cheap products but a dense X'X, which is formed only below this many columns.
 _MAX_SPARSE_GRAM_COLUMNS = 512
 
-# Under a penalty with kinks, a working set may need few of the columns. So past this many, X'X is
-# formed only for a path of at least this many fits, on which it is 2 to 5 times quicker.
+# Under a penalty with kinks, a working set may need few of the columns. So past this many columns,
+# X'X is formed only for a path of at least this many fits, which it makes 2 to 5 times quicker.
 _MAX_KINKED_GRAM_COLUMNS = 1024
 _MIN_FITS_TO_REPAY_GRAM = 10
 
@@ -100,7 +100,7 @@ class ProblemShape:
 
     @property
     def screened(self) -> bool:
-        """Whether Newton's method would run on working sets."""
+        """Whether Newton's method is expected to run on working sets. `driver.py` decides that."""
         return not self.ridge and self.coefficients > FEW_COEFFICIENTS
 
     @property

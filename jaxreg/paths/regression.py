@@ -84,6 +84,7 @@ class Regression:
     @property
     def targets(self) -> int:
         """The number of targets. The classes of a multinomial make up one."""
+        # The moments have an entry for each column of X, and then for each column of y.
         y_columns = len(self.moments.pivot) - self.penalty.size
         return y_columns // self.family.n_outputs
 
@@ -120,7 +121,7 @@ class Regression:
     @cached_property
     def scaled_penalty(self) -> PenaltyTerm:
         """The penalty on the n + 1 standardized coefficients of one class."""
-        return self.penalty.for_solving(self.scaling.inv_scale, 1)
+        return self.penalty.for_solving(self.scaling.inv_scale, classes=1)
 
     @cached_property
     def gram(self) -> Gram:
@@ -231,9 +232,9 @@ class Regression:
     def reduced(self) -> tuple["Regression", RowSpan | LiveColumns | None]:
         """A regression with the same fitted values from fewer columns, and the map of its theta.
 
-        If the data allow no such thing, it is this regression and None.
+        If X cannot be made narrower, the pair is this regression and None.
         """
-        # That case is not cached, since a cycle through `self` would keep X alive.
+        # The pair (self, None) is not cached, since a cycle through `self` would keep X alive.
         return self._narrower or (self, None)
 
     @cached_property
@@ -257,6 +258,7 @@ class Regression:
         In a matrix of hashed words, for example, most columns may be empty.
         """
         n = self.penalty.size
+        # A constant column has a `second` moment of 0, and its value is its `pivot`.
         nonempty = (self.moments.second[:n] != 0) | (self.moments.pivot[:n] != 0)
         nonempty[self.held] = False
         if not 0 < np.count_nonzero(nonempty) < _MAX_NONEMPTY_FRACTION * n:

@@ -2,8 +2,8 @@
 
 A fold of cross-validation gives its held-out rows a weight of 0, and a bootstrap draw weights each
 row by how often it was drawn. As a batch, such fits share Python's overhead, which is most of the
-time on a small table. On a tall table they share each pass over the rows, and they *borrow* the
-Hessian of the *full fit*, which is the fit to all the rows.
+time on a small table. On a larger table they share each pass over the rows. If they are given the
+*full fit*, which is the fit to all the rows, they then *borrow* its Hessian too.
 
 Every fit uses the full fit's standardized columns Z. But a fit that standardizes its features must
 do so by their sds in its own rows. So each fit has a `scale` for each column, which gives the
@@ -54,7 +54,7 @@ _MAX_STEPS = 40
 _BORROWED_STEP_FRACTION = 0.1
 
 # A row's curvature can fall by a factor of e for each unit that its eta moves. So after a move of
-# more than this, it may have kept less than that fraction.
+# more than this, the row may have kept less than `_BORROWED_STEP_FRACTION` of its curvature.
 _MAX_ETA_MOVE = 3
 
 # A variance is a difference of two sums. It is trusted if it is above their size times eps to this
@@ -69,15 +69,15 @@ _TIE_FRACTION = 1e-5
 _MAX_UNRECOVERED = 1e-3
 _MAX_PROBE_STEPS = 40
 
-# This is their goal for the squared residual. A residual can understate the error, so they aim for
-# one that is ten times below that length.
+# The goal of those conjugate gradients for their squared residual. A residual can understate the
+# error, so they aim for a tenth of `_MAX_UNRECOVERED`.
 _PROBE_GOAL = _MAX_UNRECOVERED**2 / 100
 
 # This is added to the diagonal of their preconditioner, so that even a singular one has an inverse.
 _PROBE_JITTER = 1e-8
 
 
-# These three are sums over a block of rows, whose weights have shape (rows, fits).
+# The next three functions sum over a block of rows, whose weights have shape (rows, fits).
 
 
 def _column_sums(block: Block) -> tuple[Array, ...]:
@@ -258,7 +258,7 @@ class Reweighted:
         problem = self.problem.at(self.lams / self.regression.moments.weight)
 
         # A new Hessian would help only the fit that it is built at, so its price is infinite.
-        method = factored(problem, 1)._replace(price=np.inf, constant=False, accelerated=True)
+        method = factored(problem, batch=1)._replace(price=np.inf, constant=False, accelerated=True)
 
         # Building a Hessian reads only theta and the damping. The rest are placeholders.
         zero = 0 * problem.lam

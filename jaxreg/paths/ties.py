@@ -37,13 +37,13 @@ _DUPLICATE_POWER = 0.75
 # The search for a null direction takes at most this many steps of conjugate gradients.
 _MAX_SEARCH_STEPS = 1000
 
-# Its three thresholds are powers of eps. Each lies between rounding error and the values of a
-# well-posed problem, and the exact powers are tuning choices. The search stops at this squared
-# residual for each column.
+# That search (`_has_null_direction`) has three thresholds, which are eps to the powers below. Each
+# lies between rounding error and the values of a well-posed problem, and is a tuning choice.
+# Conjugate gradients stop when their squared residual, per column, is below the first.
 _SEARCH_RESIDUAL_POWER = 1.4
-# What it has not recovered counts as a direction if its squared length is above this.
+# The unrecovered part of the probe counts as a direction if its squared length is above the second.
 _MIN_LENGTH_POWER = 0.5
-# That direction is null if the curvature along it, relative to the diagonal, is below this.
+# That direction is null if the curvature along it, relative to the diagonal, is below the third.
 _MAX_CURVATURE_POWER = 0.7
 
 
@@ -206,9 +206,9 @@ def null_space_part(
 ) -> Array:
     """Return the part of each row of `probe` that lies in the null space of A, given by `times`.
 
-    Conjugate gradients on A x = A probe recover all of the probe but that part. They stop when the
-    squared norm of the preconditioned residual is down to `goal`. If they run out of steps first,
-    the result also holds whatever else they have yet to recover.
+    Conjugate gradients on A x = A probe recover all of the probe but that part. They stop when
+    their residual r has r' precondition(r) <= `goal`. If they run out of steps first, the result
+    also holds whatever else they have yet to recover.
     """
     search = conjugate_gradients(
         times, times(probe), precondition, lambda search: search.size <= goal, max_steps
@@ -219,6 +219,7 @@ def null_space_part(
 def _has_null_direction(squares: ScaledProblem) -> bool:
     """Return whether Z'Z is singular, from its products with vectors alone."""
     eps = squares.eps
+    # `squares.lam` is 0, and serves here as the damping.
     diagonal, _, times = squares.loss.linearized(np.zeros((1, squares.size)), squares.lam)
 
     probe = np.random.default_rng(0).normal(size=diagonal.shape) * diagonal**-0.5

@@ -38,15 +38,17 @@ _MIN_COMMON_ENTRIES = 48
 # quicker not to build the stack, and to skip the fits that are done.
 _MAX_STACKED_SIZE = 64
 
-# Past this size it also compiles the factorization of half the entries, for supports that fit in
-# that. It takes an eighth of the work, and a lasso sweep gains 2.9x on ames and 1.8x on digits.
+# Past this size, if the penalty selects, a CPU program also holds a factorization of half the size.
+# It is used when at most half of the entries are free, and takes an eighth of the work. That makes
+# a sweep over a lasso's lams 2.9 times quicker on the Ames data, and 1.8 times on the digits data.
 _MAX_UNHALVED_SIZE = 200
 
 # A compiled solve is given room for this many matrices for each fit.
 _MATRICES_PER_FIT = 3
 
-# The LU solve has no retries, so its jitter is this power of eps, which is well above rounding. It
-# multiplies the diagonal, or the second constant if that is larger. The values are tuning choices.
+# The LU solve raises each diagonal entry by a *jitter*, which is eps to this power times the larger
+# of that entry and `_LU_LEAST_DIAGONAL`. The solve has no retries, so the jitter must be well above
+# rounding. The exact values are tuning choices.
 _LU_JITTER_POWER = 0.75
 _LU_LEAST_DIAGONAL = 1e-3
 
@@ -226,8 +228,8 @@ def _solve_on_used_entries(
         return solve_on_all()
 
     half = problem.size // 2
-    fits_in_half = used.sum() <= half
+    half_is_enough = used.sum() <= half
     used_first = xp.argsort(~used)
     solve_on_half = partial(solve_on, used_first[:half])
-    step = when(fits_in_half, solve_on_half, zeros_like_result(solve_on_half))
-    return when(~fits_in_half, solve_on_all, step)
+    step = when(half_is_enough, solve_on_half, zeros_like_result(solve_on_half))
+    return when(~half_is_enough, solve_on_all, step)

@@ -5,7 +5,8 @@ matrix. So this form serves the problems that have too many coefficients to fact
 
 It is an inexact Newton method. Far from the optimum CG stops early, once it has cut its residual by
 a *forcing* fraction. A step that may be the fit's last is solved until its estimated error is
-within the tolerance. In this module "CG's residual" is rhs - (H + P) d, as in the textbook.
+within the tolerance. In this module "CG's residual" is rhs - (H + P) d, where P is the penalty's
+Hessian. It is not the fit's residual, which is a relative error.
 """
 
 from typing import NamedTuple
@@ -51,7 +52,8 @@ _KEPT_CURVATURE_IF_RETURNED = 1e-5
 # estimated error above the tolerance.
 _KEPT_CURVATURE_POWER = 0.33
 
-# A ridge above this outweighs float32's rounding of a bounded curvature.
+# A ridge above this outweighs float32's rounding of the Hessian, if the loss's curvature in eta is
+# bounded.
 _MIN_RIDGE_FOR_FLOAT32 = 1e-5
 
 # A preconditioner need not resolve eigenvalues below this fraction of the diagonal.
@@ -80,9 +82,9 @@ class Products(NamedTuple):
     diagonal: Array  # raised to be positive
     axes: Pencil | None  # from `principal_axes`, or None to precondition by the diagonal
     limit: int  # the most products in one solve
-    no_fallback: (
-        bool  # whether a fit goes on after a solve that reached the limit; if not, it fails
-    )
+    # With no other method to fall back on, a fit goes on after a solve that has reached the limit.
+    # Otherwise such a solve is reported as a failure.
+    no_fallback: bool
 
     @classmethod
     def of(
@@ -157,8 +159,9 @@ class Products(NamedTuple):
             returned, fraction * self.diagonal, _KEPT_CURVATURE_IF_SCORED * self.diagonal
         )
 
-        # A ridge is a true lower bound. A fit that is returned counts on that alone, and so does
-        # one with so many free entries that its loss may be flat in some direction.
+        # An entry's ridge is a true lower bound on its curvature. Where there is one, it is used
+        # alone if the fit is returned, or has so many free entries that its loss may be flat in
+        # some direction.
         loss_may_be_flat = 2 * free.sum(1, keepdims=True) > problem.rows * problem.loss.classes
         ridge_alone = (ridge > 0) & (loss_may_be_flat | returned)
         return xp.where(ridge_alone, ridge, ridge + from_loss)

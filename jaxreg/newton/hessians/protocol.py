@@ -16,7 +16,7 @@ class NewtonSystem(NamedTuple):
     """
 
     theta: Array
-    gradient: Array  # of the loss, which some penalties need in order to give P
+    gradient: Array  # of the loss, which a penalty that is known only by its prox needs
     free: Array  # a mask
     rhs: Array
     noise: Array  # the rounding error in each entry of rhs

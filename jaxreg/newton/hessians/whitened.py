@@ -136,7 +136,8 @@ def _principal_directions(
         return matrix
 
     matrix = problem.with_shift_curvature(hessian) + xp.diag(added_diagonal)
-    # A penalized fit will be reported as unique, so it may discard only what is surely null.
+    # Along a null direction, a penalty gives one optimum and the user gets no warning. So a
+    # penalized fit may discard only the directions that are surely null.
     strict = problem.lam[0, 0] > 0
     directions = null_space.principal_directions(matrix, matrix_in_basis, problem.eps, strict)
     if problem.family.quadratic:
@@ -177,14 +178,14 @@ class Whitened(NamedTuple):
     """One fit's H + lam D in whitened form, which can solve for other fits and other lams too."""
 
     pencil: Pencil  # the basis, and the lam at which it was built
-    excess: Array  # projects theta on the part that the equivalent theta of least norm lacks
+    excess: Array  # theta - excess @ theta has the same predictions as theta, and the least norm
     singular: Array  # whether neither the loss nor the penalty sees some direction
     rotated: Array  # whether the basis makes D diagonal, so that other lams are exact too
     diagonal: Array  # of H
 
     @classmethod
     def of(cls, problem: ScaledProblem, point: Point, rotate: bool) -> "Whitened":
-        """Factor at the point and lam of a single fit. To `rotate` costs an eigendecomposition."""
+        """Factor at the point and lam of a single fit. `rotate` adds an eigendecomposition."""
         assert point.hessians is not None
         basis, excess, singular = whiten(problem, point)
         return cls(
@@ -228,7 +229,8 @@ class Whitened(NamedTuple):
         direction = xp.where(served & system.free, direction, 0)
         direction = problem.centring()(direction)
 
-        # At a lam below its own, the factorization may be too steep by the ratio of the two.
+        # At a lam below its own, the factorization may overstate the curvature by the ratio of the
+        # two lams. The step is then too short by that ratio, and the floor makes up for it.
         discount = xp.where(self.rotated, problem.eps**_ROTATED_ERROR_POWER, 1)
         steepness = ratio(self.pencil.lam, lam) * discount
         floor = xp.where(served, steepness * problem.relative_size(direction, system.theta), 1)
