@@ -1,13 +1,15 @@
-"""The design matrix as solvers see it. All the code that multiplies by X is here.
+"""The design matrix as solvers see it: its products, and sums over its rows.
 
 X has m rows and n columns, with no column of ones. Solvers work instead with the standardized
 
     Z = [1, X - centre] * inv_scale,  of shape (m, n + 1).
 
-They never ask where the rows are. They pass a function of one block of rows, such as the loss and
-its gradient, and get back its sum over all the blocks. So one solver serves dense and sparse arrays
-on "the host" (NumPy and SciPy), arrays on one or more JAX devices, and streams that do not fit in
-memory.
+The coefficients are called theta, and the linear predictor is called eta.
+
+A solver need not know where the rows are. It passes a function of one block of rows, such as the
+loss and its gradient, and gets back the sum over all the blocks. So one solver serves dense and
+sparse arrays on "the host" (NumPy and SciPy), arrays on one or more JAX devices, and streams that
+do not fit in memory.
 
 A fit goes through three steps:
 
@@ -21,7 +23,7 @@ The interfaces, which are the place to start:
 
 The choice of coordinates:
     moments          weighted sums, squares and cross-products of the columns
-    magnitudes       a centre and a spread for each column that outliers do not change
+    magnitudes       a centre and a spread for each column that outliers hardly change
     standardization  the map between X and Z, and between their coefficients
 
 Rows on the host:

@@ -53,7 +53,7 @@ class RowSplit:
         mesh = jax.typeof(X).sharding.mesh
         if mesh.manual_axes:
             # The caller is inside `shard_map`, and XLA rejects the derivative of a nested one.
-            # It can spread products over any other axes itself, if the rows stay in one block.
+            # XLA itself can spread products over the other axes, if the rows stay in one block.
             return cls(whole=not mesh.are_all_axes_manual)
 
         row_axes = first_axis_split(X) or _auto_axes_dividing(mesh, len(X))

@@ -1,10 +1,11 @@
 """Means, variances and Gram matrices of rows that JAX holds.
 
-The compiled solvers call `summarize`, `device_magnitudes` and `device_gram` to choose their
-coordinates (`solvers/scaling.py`). A `DeviceDesign` calls `device_moments` for the same purpose.
+The compiled solvers call `summarize` and `device_magnitudes` to choose their coordinates, and
+`device_gram` for least squares in those coordinates (`solvers/scaling.py`). A `DeviceDesign` calls
+`device_moments` for both purposes.
 
-Sums are always taken about a "pivot", a point among the data, and never about 0. Otherwise a
-column with a large mean, such as Unix times, would lose its variance to cancellation.
+The sums for a variance are taken about a "pivot", a point among the data. About 0, a column with a
+large mean, such as Unix times, would lose its variance to cancellation.
 """
 
 from functools import partial
@@ -53,7 +54,8 @@ class _PowerSums(NamedTuple):
 def summarize(rows: DeviceRows, few: bool = False) -> Summary:
     """Return the means and variances, from one pass with the heaviest row as the pivot.
 
-    Set `few` if few of the rows have weight. Only those are then read.
+    On several devices, the pivot is the elementwise maximum of their heaviest rows. Set `few` if
+    few of the rows have weight. Only those are then read.
     """
     x_pivot, y_pivot = on_each_device(_heaviest_row, rows, jax.lax.pmax)
     weight = rows.weights.sum()
@@ -110,8 +112,8 @@ def _power_sums(block: Block) -> _PowerSums:
 
 def _spread(pivot: Array, first: Array, second: Array) -> Spread:
     """Return the mean and variance, from the means of (x - pivot) and of its square."""
-    # A variance of 0 marks a constant column, so cancellation must not give that to any other. The
-    # floor is 0 only if the mean equals the pivot, and then nothing cancels.
+    # A variance of 0 marks a constant column, so the floor keeps cancellation from giving 0 to any
+    # other column. The floor is 0 only if the mean equals the pivot, and then nothing cancels.
     floor = VARIANCE_ROUNDINGS * epsilon(first) * first**2
     return Spread(mean=pivot + first, variance=jnp.maximum(second - first**2, floor))
 

@@ -1,6 +1,7 @@
-"""Rows in the host's memory, dense or sparse. The `fit` calls use these unless they use a device.
+"""Rows in the host's memory, dense or sparse, for a solver that runs on the host.
 
-A pass reads the rows in blocks that fit the CPU's caches. Standardizing copies as little as it can:
+A pass reads a dense X in blocks that fit the CPU's caches, and a sparse X as one block.
+Standardizing copies X only where that pays:
 
 * A small dense X is copied into Z, without its rows of weight 0.
 * Any other X is read through a view, which standardizes the products and not X (`views.py`).
@@ -22,26 +23,26 @@ from jaxreg.design.protocol import Sums, added
 from jaxreg.design.standardization import Standardization
 from jaxreg.design.views import DenseMatrix, MatrixView, SparseMatrix
 
-# A block has at most this many linear predictors, so that they stay in a core's own cache.
+# A block has up to about this many `outputs` (see `Rows.sum`), so they stay in a core's own cache.
 _OUTPUTS_IN_BLOCK = 2**15
-# It has at most this many cells of X, so that they stay in the shared cache.
+# It has up to about this many cells of X, so that they stay in the shared cache.
 _CELLS_IN_BLOCK = 2**20
 
 # The minimum sizes below override those limits. Their exact values are tuning choices.
 # With fewer rows than this, BLAS cannot run at full speed.
 _MIN_ROWS = 512
-# Each block also costs some work on theta. To outweigh that it needs this many rows for each
-# column, though never more than `_MIN_ROWS_IF_WIDE`.
+# Each block also costs some work on theta, which grows with the columns. To outweigh that, a block
+# needs this many rows for each column, though never more than `_MIN_ROWS_IF_WIDE` in all.
 _MIN_ROWS_PER_COLUMN = 4
 _MIN_ROWS_IF_WIDE = 4 * _MIN_ROWS
 # Each block of a pass for X'X makes and adds a whole (n, n) matrix, so its blocks are longer.
 _MIN_ROWS_FOR_GRAM = 8 * _MIN_ROWS
-# A pass for the means and variances alone has little to pay for each block.
+# A pass for the means and variances alone has little overhead for a block, so blocks may be short.
 _MIN_ROWS_FOR_VARIANCES = 32
 
 # A dense X of up to this many cells (32 MB) is copied into Z, whose products have less overhead.
 _MAX_COPIED_CELLS = 2**22
-# A dense X of at least this many cells repays a float32 copy, for products that may be rough.
+# A dense X of at least this many cells repays a float32 copy, if a solver accepts `rough` blocks.
 _MIN_FLOAT32_CELLS = 2**18
 
 
@@ -83,7 +84,7 @@ class HostDesign:
         X = self.X.take(columns)
         return replace(self, X=X, views=[X] if isinstance(X, MatrixView) else [])
 
-    # ColumnSums
+    # Moments
 
     def moments(self, with_gram: bool, with_magnitudes: bool = False) -> ColumnSums:
         """Return the moments of X and y as they were given, from one pass."""

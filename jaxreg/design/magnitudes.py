@@ -1,4 +1,4 @@
-"""A robust centre and spread for each column of X, which extreme outliers do not change.
+"""A robust centre and spread for each column of X, which extreme outliers hardly change.
 
 One cell of 9999999999 sets its column's mean and standard deviation (sd). Least squares gives that
 row its full weight, so there they are still the right centre and scale. But a log-loss may predict
@@ -12,9 +12,9 @@ From a sample of a column x:
     centre = the value nearest to 0
     spread = mean(|x_i - centre|^(-1/2))^-2, over the cells that differ from the centre
 
-The spread is a power mean of order -1/2. Outliers add next to nothing to that mean, even if they
-are most of the column. Tiny distances can make it far too small, which only makes the solver more
-careful.
+The spread is a power mean of order -1/2. An outlier's term is next to 0, so the spread depends on
+how many outliers there are, but hardly on their size, even if they are most of the column. Tiny
+distances can make the spread far too small, which only makes the solver more careful.
 """
 
 import math
@@ -36,8 +36,8 @@ _HEAVY_TAIL_RATIO = 50
 # If the mean is more sds than this from the centre, under 4% of the cells lie near the centre
 # (Chebyshev's inequality). Those are then the outliers, as where a missing year is given as 0.
 _MAX_MEAN_DISTANCE = 5
-# A spread's share of the sd is at least this power of the smallest normal float. A power below 1/2
-# lets the share be squared without underflow.
+# `bulk_shares` keeps spread / sd at or above this power of the smallest normal float. A power below
+# 1/2 lets that ratio be squared without underflow.
 _MIN_SHARE_POWER = 0.4
 
 

@@ -1,8 +1,8 @@
 """Weighted sums of the columns of [X, y], of their squares and of their products.
 
-One pass over the rows gives these. A fit takes its `Standardization` from them, and with X'X and
-X'y they are all that least squares needs. The sums of disjoint sets of rows can be merged, which is
-how streams, folds and processes combine theirs.
+These sums are called the "moments", and one pass over the rows gives them. A fit takes its
+`Standardization` from them, and with X'X and X'y they are all that least squares needs. The sums of
+disjoint sets of rows can be merged, which is how streams, folds and processes combine theirs.
 
 Sums are taken about a "pivot", a point near the mean. For a column a, with row weights w:
 
@@ -60,7 +60,7 @@ class ColumnSums(NamedTuple):
     def are_indicators(self, n: int, eps: float) -> Array:
         """Return which of X's n columns appear to hold only zeros and ones.
 
-        Such a column has the variance mean * (1 - mean). The test is to half the digits of `eps`.
+        Such a column has the variance mean * (1 - mean), here to a relative error of sqrt(eps).
         """
         mean = self.mean[:n]
         variance = self.variance[:n]

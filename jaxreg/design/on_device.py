@@ -23,10 +23,10 @@ from jaxreg.linalg.arrays import Array, fetched
 
 T = TypeVar("T")
 
-# With up to this many cells in X, a program takes longer to compile than all its runs take, however
-# much of it is padding.
+# With up to this many cells in X, compiling a program takes longer than all its runs, even if most
+# of their work is on padding.
 _SMALL_TABLE_CELLS = 2**15
-# So such a table pads its batches to these few sizes alone.
+# So for such a table, `bucket` uses only these sizes, up to the largest of them.
 _SMALL_TABLE_SIZES = (1, 64, 256)
 # Sizes from 2 up to this one share a program, so a little padding saves compiling for 2, 4 and 8.
 _MIN_PADDED_SIZE = 16

@@ -2,8 +2,8 @@
 
 `Rows` is all that Newton's method needs (`newton/losses.py`). A `Design` adds what the `fit` calls
 need before that, to choose their coordinates. `data/placement.py` picks one of three:
-`HostDesign`, `DeviceDesign` or `StreamDesign`. Compiled solvers use `ScaledRows`, which is only a
-`Rows`.
+`HostDesign`, `DeviceDesign` or `StreamDesign`. Compiled solvers use `ScaledRows`, which is a `Rows`
+but not a `Design`.
 """
 
 import operator
@@ -42,7 +42,10 @@ class Rows(Protocol):
         """Return the same rows, with only the intercept's column and these columns of X."""
 
     def gram_temporaries(self, columns: int) -> int:
-        """Return what to add to `outputs` for Gram matrices that have so many columns in all."""
+        """Return how many temporary numbers Gram matrices need for each row, to add to `outputs`.
+
+        `columns` is the total number of columns of the Gram matrices that the pass forms.
+        """
 
     def bucket(self, count: int) -> int:
         """Return the size to which a caller should pad an axis of length `count`.

@@ -36,8 +36,8 @@ _MIN_BLOCK_ROWS = 32
 _NUMBERS_IN_CACHE = 2**16
 # But a product needs this many rows to run at full speed there.
 _FULL_SPEED_ROWS = 2048
-# When only the rows with weight are read, the last block is partly padding. A block of at most one
-# part in this many of all the rows limits that waste.
+# When only the rows with weight are read, the last block is partly padding. To limit that waste,
+# blocks are short enough that all the rows would fill this many, down to `_MIN_BLOCK_ROWS`.
 _MIN_GATHERED_BLOCKS = 16
 
 # In a row of weight 0, a value is junk if it is above this power of the largest float. A product of
@@ -172,8 +172,8 @@ def sum_blocks(
     """Return the sum of `function(block, *args)` over the blocks of every device.
 
     Args:
-        function: It must be linear in the block's weights, because blocks are filled up to one
-            size with rows of weight 0.
+        function: Rows of weight 0 must add nothing to its result, because blocks are filled up to
+            one size with such rows.
         source: The rows.
         args: Further arguments of the function, which are the same for every block.
         outputs: How many temporary numbers the function holds for each row.

@@ -1,11 +1,11 @@
 """The centred and scaled coordinates that solvers work in.
 
-Columns with large means, or with very different scales, make the Hessian ill-conditioned. So every
-solver works with
+Columns with large means, or with very different scales, make the Hessian ill-conditioned. So the
+solvers work with
 
     Z = [1, X - centre] * inv_scale,
 
-with y - y_centre, and with weights that sum to 1. Its coefficients are mapped back at the end.
+with y - y_centre, and with weights that sum to 1. The coefficients are mapped back at the end.
 
 This is only a change of variables. The penalty is transformed to match, so the optimum is the same.
 It is separate from the option `standardize=True`, which does change the penalty
@@ -62,11 +62,11 @@ class Standardization(NamedTuple):
     """The map from the user's X, y and weights to standardized coordinates.
 
     `inv_scale` holds powers of two, so scaling adds no rounding error. It is 0 for a coefficient
-    that is not "live": that of a constant column, or the intercept of a model that has none. The
-    column of Z is then all zeros, and the coefficient stays at 0.
+    that is not "live": that of a column that equals its centre in every row, or the intercept of a
+    model that has none. The column of Z is then all zeros, and the coefficient stays at 0.
     """
 
-    centre: Array  # (n,), and all 0 in a model with no intercept
+    centre: Array  # (n,), and all 0 with no intercept, except under Cox's loss
     inv_scale: Array  # (n + 1,), with the intercept's entry first
     y_centre: Array  # (targets,)
     y_spread: Array  # (targets,), root mean square about the mean, or about 0 with no intercept
@@ -88,8 +88,8 @@ class Standardization(NamedTuple):
     ) -> "Standardization":
         """Return the coordinates in which each column of Z has a root mean square near 1.
 
-        Only an intercept can absorb a shift, so without one nothing is centred. Set `centre_y` only
-        for a loss that depends on eta - y alone.
+        Centring shifts eta, so nothing is centred without `intercept`, which says that the model
+        can absorb a shift. Set `centre_y` only for a loss that depends on eta - y alone.
         """
         xp = namespace(*x)
         centre, x_spread = x.about(intercept)
@@ -133,6 +133,7 @@ class Standardization(NamedTuple):
         """Return the map with a scale of 1, and not 0, for the constant columns.
 
         A derivative with respect to X needs that, since changing a cell makes such a column vary.
+        So does a penalty that may give a constant column a coefficient other than 0.
         """
         is_slope = np.arange(len(self.inv_scale)) > 0
         is_constant_column = is_slope & ~self.live

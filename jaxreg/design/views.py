@@ -32,8 +32,8 @@ from jaxreg.design.moments import PIVOT_SAMPLE_ROWS, sample_pivot
 from jaxreg.linalg.arrays import Array
 from jaxreg.linalg.products import crossproduct, matmul
 
-# The corrections cancel, so a view's rounding error grows as the square of a column's mean over its
-# standard deviation. If that ratio is above this limit, a dense X is centred first.
+# The correction for the shift cancels much of a product with x. So a Gram matrix's rounding error
+# grows as the square of a column's mean / sd. Above this ratio, a dense X is centred first.
 _MAX_MEAN_OVER_SD = 2.0
 # About this many rows are read to check that ratio, for which a rough estimate is enough.
 _MEAN_CHECK_ROWS = PIVOT_SAMPLE_ROWS // 4
@@ -56,7 +56,7 @@ class MatrixView(HostMatrix):
     shift: np.ndarray  # (n,)
     inv_scale: np.ndarray  # (n + 1,)
 
-    # `matvec` copies out the columns in use only if it has this many coefficient vectors.
+    # `matvec` copies out the columns in use only if it has at least this many coefficient vectors.
     min_vectors_to_select_columns: ClassVar[int] = 1
 
     @staticmethod
@@ -152,7 +152,7 @@ class MatrixView(HostMatrix):
         raise NotImplementedError
 
     def about(self, pivot: np.ndarray) -> HostMatrix:
-        """Return the matrix [1, X - pivot], for the point that `pivot` returned."""
+        """Return the matrix [1, X - pivot], for a point that the method `pivot` returned."""
         return self.scaled(pivot, self.inv_scale)
 
     def magnitudes(self, weights: np.ndarray) -> Magnitudes:
@@ -253,8 +253,8 @@ class SparseMatrix(MatrixView):
     def without_large_means(cls, X: sparse.csr_array) -> Self:
         """Return the view that stands for [1, X], with its full columns stored about a centre.
 
-        Only a column with no zeros can have a mean that dwarfs its spread. Centring such a column
-        adds no entries.
+        A full column has an entry in every row, so centring it adds no entries. Any other column
+        holds a 0, which keeps its unweighted mean within sqrt(m) standard deviations of 0.
         """
         x = _canonical(X)
         n = x.shape[1]
@@ -301,10 +301,11 @@ class SparseMatrix(MatrixView):
         return np.concatenate([total, column_sums], axis=1) * self.inv_scale
 
     def block_rows(self, wanted: int) -> int:
-        """Return all the rows, because slicing a sparse matrix copies it."""
+        """Return m, for a single block, because slicing a sparse matrix copies it."""
         return self.x.shape[0]
 
     def pivot(self, weights: np.ndarray) -> np.ndarray:
+        """Return the point about which x is already stored, since any other would fill it in."""
         return self.shift
 
     def magnitudes(self, weights: np.ndarray) -> Magnitudes:

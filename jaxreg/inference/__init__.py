@@ -1,7 +1,9 @@
 """What a fit says beyond its coefficients: its errors, its complexity, and how well it predicts.
 
-These modules run on the host, in NumPy, once a fit has been found. `workflows/` calls them. Most
-take a `Regression` (`paths/regression.py`), which holds the data, the family and the penalty.
+These modules run on the host, in NumPy, though their products with X run wherever X is.
+`workflows/` is their main caller. Many take a `Regression` (`paths/regression.py`), which holds the
+data, the family and the penalty. Z, theta and eta are as in `design/__init__.py`, and lam is the
+strength of the penalty.
 
 The curvature at a fit
     `at_fit`            the objective's Hessian on the active coefficients, and its inverse root
@@ -16,7 +18,7 @@ Standard errors
     `undecided`         the directions in which no coefficient or error can be estimated
 
 Predictions for rows that the fit has not seen
-    `leverage`          leave-one-out predictions without refitting
+    `leave_one_out`     leave-one-out predictions without refitting
     `held_out`          a fold's squared error, from its moments in place of its rows
     `conformal`         prediction intervals from held-out residuals
 

@@ -69,9 +69,11 @@ class CurvatureAtFit(NamedTuple):
         """Return each active entry's share of the effective degrees of freedom.
 
         The shares are the diagonal of (hessian + added)^-1 hessian, which is the identity less
-        (hessian + added)^-1 added. Flat directions are taken evenly from all the entries.
+        (hessian + added)^-1 added. Each flat direction lowers the total by 1, and that loss is
+        spread evenly over the entries.
         """
         diagonal = self.added.diagonal()
+        # A diagonal `added`, such as a ridge's, needs no matrix product.
         if np.count_nonzero(self.added) > np.count_nonzero(diagonal):
             added_times_basis = matmul(self.added, self.basis)
         else:

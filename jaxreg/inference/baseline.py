@@ -15,7 +15,8 @@ from jaxreg.objective.families.cox import FROM_THE_START, strata_and_entries
 # Each step is put early by this many rounding errors, so that the time of an event is sure to lie
 # past its own step, even after that time has been rounded.
 _EARLY_ROUNDINGS = 4
-# The end of follow-up is such a step too. This relative slack makes up for that, also in float32.
+# The step at the end of follow-up is put early too. `is_followed` allows this relative slack, which
+# covers that shift even in float32.
 _FOLLOW_UP_SLACK = 1e-6
 
 

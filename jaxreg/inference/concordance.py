@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxreg.objective.families.cox import periods
 
-# Fewer pairs than this for each event count as none. Where all the pairs cancel (see
-# `concordance`), rounding leaves a small remainder in place of 0.
+# With fewer comparable pairs than this for each event, there are taken to be none. Where the twins
+# in `concordance` cancel every pair, rounding leaves a small remainder in place of 0.
 _MIN_PAIRS_PER_EVENT = 1e-6
 
 
@@ -29,7 +29,8 @@ def concordance(risk: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
     min_pairs = _MIN_PAIRS_PER_EVENT * (weights * event).sum() * weights.mean()
 
     # A row must not be compared with events before its entry, or in the strata before its own,
-    # whose ranks come earlier. A twin of negative weight, censored at its entry, cancels it there.
+    # whose ranks come earlier. So each row gets a twin of negative weight, censored at the row's
+    # entry, whose pairs cancel exactly those.
     has_strata_or_entries = y.shape[1] > 2
     if has_strata_or_entries:
         time_rank = np.concatenate([time_rank, entry_rank])
@@ -58,7 +59,7 @@ def concordance(risk: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
 def _count_pairs(
     bit: int, time_rank: np.ndarray, event: np.ndarray, risk_rank: np.ndarray, weights: np.ndarray
 ) -> tuple[float, float]:
-    """Return the weights of the concordant and the comparable pairs whose ranks part at `bit`.
+    """Return the weights of the concordant and the comparable pairs that are counted at `bit`.
 
     Rows whose time ranks agree in all the higher bits form a bucket. Within a bucket, each event
     with a 0 in this bit comes before every row with a 1.

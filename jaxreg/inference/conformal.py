@@ -38,7 +38,7 @@ class Noise(NamedTuple):
 
     The first term is the noise in y. V is the family's variance function, and a row's precision
     comes from its weight or exposure. The second term is the error of the predicted eta. It does
-    not shrink with the precision, and so it is what matters for the largest rows.
+    not shrink with the precision, and so it dominates in the most precise rows.
     """
 
     family: BaseFamily
@@ -62,14 +62,15 @@ class Noise(NamedTuple):
         """Choose c from a grid, by the normal likelihood of the held-out residuals.
 
         The arrays have the shape (rows, targets). `df_per_row` has one entry for each target: its
-        number of coefficients over the number of rows.
+        degrees of freedom over the number of rows.
         """
         # In units of y's own noise, a residual has the variance 1 + c * information.
         y_sd = cls(family, 0.0).sd(mean, precision)
         information = (_mean_derivative(family, mean) / y_sd) ** 2
         squared_residuals = ((y - mean) / y_sd) ** 2
 
-        # Estimating that many coefficients gives eta some error even if the model is right.
+        # Even if the model is right, estimating the coefficients gives eta an error, for which
+        # c * information averages about `df_per_row`. So the grid starts there.
         mean_information = information.mean(0)
         smallest = df_per_row / mean_information
         largest = np.maximum(smallest, _MAX_VARIANCE_RATIO / mean_information)
@@ -87,7 +88,10 @@ def _mean_derivative(family: BaseFamily, mean: np.ndarray) -> np.ndarray | float
 
 
 def _profile_cost(squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """Return -2 times the mean normal log-likelihood, at the variances' best common factor."""
+    """Return -2 times the mean normal log-likelihood, up to a constant.
+
+    The variances are known only up to a common factor, which is given its most likely value.
+    """
     best_factor = (squares / variances).mean(0)
     return np.asarray(np.log(best_factor) + np.log(variances).mean(0))
 

@@ -54,8 +54,9 @@ class Uncertainty(NamedTuple):
 class Covariance:
     """The covariance estimates of one fit. theta is a flat vector in standardized coordinates.
 
-    `with_parameter` allows for the error in the family's estimated parameter. If the fit
-    is `separable`, the directions along which it has run off towards infinity count as flat.
+    `with_parameter` allows for the error in a parameter of the family that was estimated beside
+    theta, such as the negative binomial's. If the fit is `separable`, the directions along which it
+    has run off towards infinity count as flat.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class Covariance:
         # 1. In the basis of the null model, which has only an intercept, theirs is next to 0.
         problem = regression.scaled(target)
         basis_point = np.asarray(problem.null) if separable else theta
-        self.curvature = CurvatureAtFit.of(problem, basis_point, 0.0)
+        self.curvature = CurvatureAtFit.of(problem, basis_point, lam=0.0)
 
         self.loss = LossInBasis(
             regression,
@@ -90,12 +91,13 @@ class Covariance:
         )
 
     def from_model(self) -> Uncertainty:
-        """Return the inverse of the information. The caller multiplies it by any scale of y."""
+        """Return the model-based H^-1 / W. The caller multiplies it by the dispersion, if any."""
         # The derivatives in the parameter are known only at the observed y.
         information = self.loss.information(expected=not self.loss.with_parameter)
         inverse, flat = self._invert(information)
 
-        # H^-1 H H^-1 is H^-1, less the curvature that `_invert` added to make H regular.
+        # `inverse` has a 1 in each flat direction. The product inverse' H inverse has a 0 there,
+        # and equals H^-1 in the other directions.
         to_coefficients = matmul(inverse, self._in_units_of_x(self.loss.directions))
         matrix = _sandwich(to_coefficients, information / self.total_weight)
         return Uncertainty(matrix=matrix, flat=flat, lost=np.zeros_like(flat))
@@ -140,8 +142,9 @@ class Covariance:
     def _invert(self, information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the inverse of the information, and mixtures of the directions that are flat.
 
-        The inverse has the shape (unknowns, directions), since the parameter is not reported. A
-        flat direction is given a curvature of 1, which leaves the other directions as they are.
+        The inverse has the shape (unknowns, directions), in the terms of `information.py`, since
+        the error of the family's parameter is not reported. A flat direction is given a curvature
+        of 1, which leaves the other directions as they are.
         """
         basis = self.curvature.basis
         size = len(self.loss.directions)

@@ -41,8 +41,8 @@ def degrees_of_freedom(
     theta is in the units of X, and `lams` has one entry for each target. A row of the result holds
     one total or, with `bands`, the intercept's share and then each band's.
 
-    `unique` says that the columns are known not to be collinear. The result is None if it would
-    take far longer than the fit, unless the caller passes `insist`.
+    `unique` says that the columns are known not to be collinear. Unless the caller passes `insist`,
+    the result is None if it would take far longer than the fit, or if P is not known.
     """
     # A wide or mostly empty X may have been fitted on fewer columns, which give the same total.
     reduction = None
@@ -96,7 +96,7 @@ def _each_counts_one(problem: ScaledProblem, lam: float) -> bool:
 
 
 def _is_affordable(regression: Regression, size: int, lam: float) -> bool:
-    """Return whether to build the Hessian of `size` active coefficients without being told to."""
+    """Return whether to build the Hessian of `size` active coefficients, even without `insist`."""
     if lam and regression.penalty.traits.known_by_prox:
         return False  # The Hessian of such a penalty is not known.
 
@@ -127,22 +127,22 @@ def _shares_of_columns(
     if not isinstance(reduction, RowSpan):
         return reduction.expand(shares)[1:]
 
-    # Each column of the span is a mixture of the columns of X, and the mixtures are orthonormal.
-    # The intercept, which comes first, is a mixture of none.
+    # Each fitted column is a linear combination of the columns of X (`newton/row_span.py`), and the
+    # combinations are orthonormal. The intercept, which comes first, involves none of the columns.
     no_columns = np.zeros_like(reduction.lift[:1])
-    mixtures = np.vstack([no_columns, reduction.lift * reduction.metric**0.5])
+    combinations = np.vstack([no_columns, reduction.lift * reduction.metric**0.5])
 
     # Scaled by the root of P, (H + P)^-1 H is the symmetric I - R R', with R = P^(1/2) basis. So a
-    # column of X that has the weights m in the mixtures has the share m'm - (R'm)'(R'm).
+    # column of X that has the weights m in the combinations has the share m'm - (R'm)'(R'm).
     assert curvature is not None
     penalty_roots = np.sqrt(lam * problem.penalty.l2[curvature.entries])
     root = penalty_roots[:, None] * curvature.basis
     class_of_entry, column_of_entry = np.divmod(curvature.entries, problem.width)
 
-    slopes = np.zeros_like(mixtures[0])
+    slopes = np.zeros_like(combinations[0])
     for each_class in np.unique(class_of_entry):
         in_class = class_of_entry == each_class
-        weights = mixtures[column_of_entry[in_class]]
+        weights = combinations[column_of_entry[in_class]]
         removed_by_penalty = (matmul(root[in_class].T, weights) ** 2).sum(0)
         slopes += (weights**2).sum(0) - removed_by_penalty
 

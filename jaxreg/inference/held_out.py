@@ -24,12 +24,12 @@ from jaxreg.objective.metrics import Agreement
 from jaxreg.paths.regression import Regression
 
 # In `_mean_square`, two divisors are close if their relative gap is at most eps to this power. The
-# formula for close pairs errs by gap^2, and the other one by eps / gap. The errors are equal here.
+# formula for close pairs errs by gap^2, and the other by eps / gap. At this power they are equal.
 _CLOSE_POWER = 1 / 3
 
 
 class RidgeFits(NamedTuple):
-    """A ridge's fits for all lams and targets, stored in the memory that one lam would take.
+    """A ridge's fits for all lams and targets, stored without the coefficients of each lam.
 
     The standardized coefficients at a lam are basis (rotated / divisors), as in `linalg/pencil.py`.
     """
@@ -155,8 +155,8 @@ def _mean_square(
     """Return the mean square of the held-out predictions, and the size of the terms in that sum.
 
     Both have the shape (lams, targets). In the pencil's basis the coefficients are a_k / d_k, with
-    d_k = 1 + t s_k. Here s is the pencil's spectrum, and t is lam less the pencil's own. With C for
-    the held-out Z'WZ in that basis,
+    d_k = 1 + t s_k. Here s is the pencil's spectrum, and t = lam - pencil.lam. With C for the
+    held-out Z'WZ in that basis,
 
         mean square = sum_jk a_j a_k C_jk / (d_j d_k).
 
@@ -164,7 +164,7 @@ def _mean_square(
 
         1 / (d_j d_k) = (s_j / d_j - s_k / d_k) / (s_j - s_k),
 
-    turn it into single sums whose terms do not depend on lam, but for the divisor. They lose their
+    turn it into single sums in which only the divisors depend on lam. The fractions lose their
     digits where d_j and d_k are close, and the mean of 1 / d_j^2 and 1 / d_k^2 is used there.
     """
     a = fits.rotated

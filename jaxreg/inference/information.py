@@ -8,7 +8,8 @@ The unknowns are not the coefficients themselves, but coordinates along the colu
 in that basis. Summing it there keeps the digits of nearly collinear columns, which Z'WZ would lose.
 A family's estimated parameter may follow the directions as one more unknown.
 
-Rows are standardized (`design/standardization.py`), and their weights sum to 1.
+Rows are standardized (`design/standardization.py`), and their weights sum to 1. In Z'WZ, the
+diagonal matrix W holds each row's weight times the curvature of its loss.
 """
 
 from collections.abc import Callable, Iterable
@@ -86,7 +87,7 @@ class LossInBasis:
         self._kept_rows: list[RowsInBasis] | None = None
 
     def shaped_as_theta(self, vectors: np.ndarray) -> np.ndarray:
-        """Spread vectors over the active entries into the shape (vectors, classes, n + 1)."""
+        """Pad vectors of the active entries with zeros, to the shape (vectors, classes, n + 1)."""
         whole = np.zeros((len(vectors), self.theta.size))
         whole[:, self.curvature.entries] = vectors
         return whole.reshape(len(vectors), *self.theta.shape)
@@ -103,7 +104,7 @@ class LossInBasis:
     def suits_sparse_sums(self) -> bool:
         """Whether to sum over the sparse Z, and change the basis of the total afterwards.
 
-        That is much quicker for columns of indicators, but loses digits if they are collinear.
+        That is much quicker for columns of indicators, but loses digits to near collinearity.
         """
         is_sparse = self.regression.plan.shape.stored is not None
         if not is_sparse or self.with_parameter or self.family.couples_rows or self.separable:
@@ -127,7 +128,7 @@ class LossInBasis:
         return self._kept_rows
 
     def eta_y_and_weights(self, block: Block) -> list[np.ndarray]:
-        """Return these three for a block, shaped as in `RowsInBasis`."""
+        """Return a block's eta, y and weights, shaped as in `RowsInBasis`."""
         theta = self.theta[None].astype(block.y.dtype)
         eta = derivatives.predictor(block, self.response, theta)[0]
         parts = (eta, self.response.column(block.y), block.weights[:, None])

@@ -7,9 +7,9 @@
 
 which one factorization gives for all lams and targets (Golub, Heath and Wahba, 1979).
 
-`workflows/holdout/leave_one_out.py` builds one of the two, and then hands it the rows a block at
-a time. Blocks are standardized (`design/standardization.py`), and their weights sum to 1 over all
-the blocks.
+In `workflows/holdout/`, `one_step.py` builds the first and `leave_one_out.py` the second. Each then
+passes in the rows a block at a time. Blocks are standardized (`design/standardization.py`), and
+their weights sum to 1 over all the blocks.
 """
 
 import jax
@@ -38,8 +38,8 @@ _MIN_FACTORED_LAM = 1e-6
 _PENALTY_ROUNDINGS = 10
 _LOSS_ROUNDINGS = 500
 
-# A lam of 0 is taken as a limit, since a row that is fitted exactly would give 0 / 0. It is raised
-# to eps to this power, which is far below rounding and far above underflow.
+# A lam of 0 is taken as a limit, since a row that is fitted exactly would give 0 / 0. In its place
+# stands the factored lam times eps to this power, which is far below rounding and above underflow.
 _ZERO_LAM_POWER = 3
 
 # At lam 0, a row whose leverage is within eps to this power of 1 counts as fitted exactly. Its
@@ -47,7 +47,8 @@ _ZERO_LAM_POWER = 3
 _EXACT_FIT_POWER = 0.5
 
 # A leverage of exactly 1 would make a row's system singular, so all are shrunk by this factor. Such
-# a row is refitted in any case, and a trusted row's step changes only in its eleventh digit.
+# a row is refitted in any case (`objective/leverage.py`). The step of a row that is not refitted
+# changes only in about its eleventh digit.
 _LEVERAGE_SHRINKAGE = 1 - np.finfo(float).eps ** 0.75
 
 
@@ -61,8 +62,9 @@ class RidgeSmoother:
 
         residual = r_i + sum_k s_k c_k u_ik,        1 - leverage = 1 - h_i + w_i sum_k s_k u_ik^2.
 
-    A row that least squares fits exactly has only the two sums. They keep their digits as lam nears
-    0, where subtracting the ridge's fitted value from y, and its leverage from 1, would not.
+    If least squares fits a row exactly, r_i and 1 - h_i are 0, and only the two sums remain. They
+    keep their digits as lam nears 0, where subtracting the ridge's fitted value from y, and its
+    leverage from 1, would not.
     """
 
     def __init__(self, regression: Regression, lams: np.ndarray) -> None:
@@ -168,7 +170,8 @@ class OneStep:
     def predictors(self, rows: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the held-out eta, y and the leverage of each row of a block.
 
-        eta and y have the shape (rows, classes), and the leverages (rows,).
+        eta and y have the shape (rows, classes), and the leverages (rows,). With several classes a
+        row's leverage is a matrix, and an upper bound on its largest eigenvalue is returned.
         """
         family = self.response.family
         z = rows.X.take(self.columns)

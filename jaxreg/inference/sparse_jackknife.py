@@ -1,14 +1,15 @@
-"""The sums of `jackknife.py` for a sparse X, such as many indicators, and a single eta.
+"""The sums of `jackknife.py` for a sparse X, such as many indicators, and one eta for each row.
 
 Let z_i be row i of the standardized X, and g_i and h_i the first and second derivatives in eta of
 its weighted loss. The rows of B are a basis in which the information of all the rows is I. Then
 
     influence = g_i B z_i,      information = h_i (B z_i)(B z_i)',      leverage = h_i z_i' B'B z_i.
 
-B z_i is dense. So the sums are taken over the sparse z_i, and B is applied to the totals. That
-takes time in proportion to rows x columns, and not to rows x columns^2.
+B z_i is dense. So the sums are taken over the sparse z_i, and B is applied to the totals. The work
+on the rows then grows as (stored entries) x columns, and not as rows x columns^2.
 
-`basis` is B throughout, of shape (directions, n + 1).
+`basis` is B throughout, of shape (directions, n + 1). `jackknife.py` defines the terms meat, unit,
+decisive, lost and mixture.
 """
 
 from typing import NamedTuple

@@ -5,8 +5,8 @@ and from a row or group that alone determines a coefficient, whose error is then
 c'theta is estimable only if c is orthogonal to all of them (Searle, 1971).
 
 There may be thousands of them. But a contrast that is orthogonal to a few random linear
-combinations, or *mixtures*, is almost surely orthogonal to each direction. So a model keeps only
-the mixtures, of shape (MIXTURES, coefficients). Adding the mixtures of two sets of directions gives
+combinations, or *mixtures*, is almost surely orthogonal to each direction. So a set of directions
+is kept as its mixtures, of shape (MIXTURES, coefficients). Adding the mixtures of two sets gives
 mixtures of their union. The random numbers have a fixed seed, so results can be repeated.
 """
 
@@ -14,11 +14,11 @@ import numpy as np
 
 from jaxreg.linalg.products import matmul
 
-# One mixture may be nearly orthogonal to a contrast by chance. Three will not all be.
+# One mixture may be nearly orthogonal to a contrast by chance. That is very unlikely for all three.
 MIXTURES = 3
 
-# The power of eps in `tolerance`. It lies well above rounding and well below the product of a
-# contrast that is not estimable. The exact value is a tuning choice.
+# `tolerance` is eps to this power. That is well above rounding, and well below the product of a
+# mixture with a contrast that is not estimable. The exact value is a tuning choice.
 _TOLERANCE_POWER = 1 / 3
 
 
@@ -26,14 +26,15 @@ def mixed(directions: np.ndarray, moves: np.ndarray, noise: np.ndarray | float) 
     """Return mixtures of the rows of `directions`, as changes in the coefficients.
 
     `directions` may be in any basis. `moves` has a row for each of them, with the change that it
-    makes in each coefficient. A change no larger than `noise` is rounding, and counts as none.
+    makes in each coefficient. A direction or a coefficient is left out if none of its changes
+    exceeds `noise`, their rounding error.
     """
     above_noise = abs(moves) > noise
     is_real_direction = above_noise.any(1)
     is_moved_coefficient = above_noise.any(0)
 
-    # A direction's weights come from its own products with fixed random vectors. So they do not
-    # depend on its sign, or on the block of rows or the process in which it was found.
+    # A direction's weights are its own products with fixed random vectors. So what it adds to the
+    # mixtures does not depend on its sign, or on the block or the process in which it was found.
     probes = _random_rows(directions.shape[1])
     lengths = np.linalg.norm(directions[is_real_direction], axis=1)
     weights = matmul(probes, directions[is_real_direction].T) / lengths

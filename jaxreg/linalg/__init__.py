@@ -2,12 +2,12 @@
 
 Two conventions hold throughout.
 
-* Most functions run on both kinds of array. With NumPy arrays they run at once, on the CPU, which
-  this project calls "the host". With JAX arrays they can be traced and compiled.
+* Most functions take either NumPy or JAX arrays. With NumPy arrays they run at once, on the CPU,
+  which this project calls "the host". With JAX arrays they can be traced and compiled.
 * Vectors are rows. A batch of q vectors of length p has shape (q, p), and a batch of matrices,
   called a "stack", has shape (q, p, p). A number for each vector is a column of shape (q, 1).
 
-Start with `arrays`, `products` and `loops`, which nearly every other file in jaxreg uses.
+Start with `arrays`, `products` and `loops`, which are used throughout jaxreg's numerical code.
 
 Writing one formula for both NumPy and JAX:
     arrays           the `Array` type, `namespace`, reductions over rows, and sums within groups
@@ -19,7 +19,7 @@ Solving linear systems:
     cholesky         a batch of systems, each restricted to its own free entries
     cg               preconditioned conjugate gradients
     pencil           one factorization of H + lam D that serves every lam
-    null_space       the same for an H that is singular, or nearly so
+    null_space       the basis for that factorization if H is singular, or nearly so
     augmented        iterative refinement, for the derivatives of a fit
 
 Arithmetic that needs care:

@@ -1,7 +1,8 @@
 """Iterative refinement for (Z' h Z + P) x = g - Z' f, on the augmented system.
 
 `solvers/tangent.py` solves such systems to differentiate a fit. Z is the design matrix, h holds the
-loss's curvature at each row, and P is the Hessian of the penalty.
+loss's curvature at each row, and P is the Hessian of the penalty. The right side is given in two
+parts: f has an entry for each row, and g has one for each coefficient.
 
 The augmented system (Bjorck, 1967) has a second unknown s, with an entry for each row:
 
@@ -20,10 +21,11 @@ import jax.numpy as jnp
 from jaxreg.linalg.arrays import Array, Operator, dot, epsilon, largest
 from jaxreg.linalg.loops import repeat
 
-# Refinement has stalled when a round's energy is above this share of the previous round's. A lower
-# share would give up on slow convergence sooner. The exact value is a tuning choice.
+# Refinement has stalled when a round's `_Refinement.energy` is above this share of the previous
+# round's. A lower share would give up on slow convergence sooner. The value is a tuning choice.
 _STALL_RATIO = 0.9
-# A good inverse needs two rounds. If its jitter rivals the least eigenvalue, it needs tens.
+# A good inverse needs two rounds. If the jitter that was added to its diagonal (`cholesky.py`)
+# rivals the least eigenvalue, it needs tens.
 _MAX_ROUNDS = 100
 
 
@@ -52,7 +54,7 @@ class AugmentedSystem(NamedTuple):
     inverse: Operator  # an approximate inverse of Z' h Z + P
 
     def solve(self, f: Array, g: Array, beside: Array | float = 0.0) -> Unknowns:
-        """Return s and x, each accurate to about half the digits of its dtype.
+        """Return s and x, each to about half the digits of its dtype, unless refinement stalls.
 
         `f` has the shape of s, and `g` the shape of x. If the caller will add x to another array,
         it can pass that array as `beside`. The accuracy of x is then relative to their sum.

@@ -5,11 +5,13 @@ fits of a batch. To keep one shape for all, the rows and columns of the other en
 by those of the identity matrix, and their solution is 0.
 
 A system may be singular, as when two columns of X are equal. So its diagonal is first multiplied by
-1 + jitter, for a tiny jitter. A column that depends on earlier ones then has a pivot that comes
-from the jitter alone, and is called "flat". The solution is very long in a flat direction, which
-lets a Newton step cross it and reach a kink of the penalty.
+1 + jitter, for a tiny jitter. A "pivot" is the square of a diagonal entry of the factor. A column
+that depends on earlier ones has a pivot that comes from the jitter alone, and is called "flat". The
+solution can be very long in a flat direction, which lets a Newton step follow that direction as far
+as a kink of the penalty.
 
-`newton/hessians/matrices.py` is the main caller. Shapes are for q systems of p unknowns each.
+The main callers are `matrices.py` and `jittered_cholesky.py` in `newton/hessians/`. Shapes are for
+q systems of p unknowns each.
 """
 
 from typing import NamedTuple

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-# For a factor from 1/2 to 2, factor - 1 is exact in floating point (Sterbenz's lemma).
+# `times` treats a factor above this as near 1. For a factor from 1/2 to 2, factor - 1 is exact in
+# floating point (Sterbenz's lemma).
 _NEAR_ONE_ABOVE = 0.5
 
 
@@ -51,7 +52,7 @@ class Compensated(NamedTuple):
         return self.with_pending(other.error).plus(other.value)
 
     def across(self, axis: Hashable) -> "Compensated":
-        """Return the total over the devices along a mapped axis."""
+        """Return the total over a mapped axis. The rounding of the `psum` itself is not kept."""
         total = jax.lax.psum(self, axis)
         return Compensated.of(total.value).plus(total.error)
 

@@ -4,8 +4,8 @@ A JAX mesh is a grid of devices with named axes. Each axis is of one of three ki
 
 * On an Auto axis, XLA decides how arrays are sharded. Code needs no changes for that.
 * On an Explicit axis, the sharding is part of an array's type, and many operations must state the
-  sharding of their result. To spare the formulas that, `on_auto_axes` turns these axes to Auto for
-  the length of a program.
+  sharding of their result. So that the formulas need not do this, `on_auto_axes` turns these axes
+  to Auto while a program runs.
 * Inside `shard_map` the axes are Manual, and each device runs the code on its own shard. An array's
   type then lists the axes along which it may "vary", that is, differ between devices. A loop's
   state must keep one type, so a constant that starts a loop has to be cast with `varying`.
@@ -133,7 +133,7 @@ def on_batch_shards(function: Callable[[A], T], arguments: A, batch: Array) -> T
     others_are_sharded = any(_is_explicitly_sharded(a) for a in arrays if a is not batch)
 
     # If the rows of X may be sharded too, their sums need a `shard_map` of their own. XLA rejects
-    # the derivative of one `shard_map` inside another, so it is left to split the batch itself.
+    # the derivative of one `shard_map` inside another, so splitting the batch is then left to XLA.
     if not batch_axes or others_are_sharded or mesh_of(batch).auto_axes:
         return on_auto_axes(function, arguments, PartitionSpec())
 

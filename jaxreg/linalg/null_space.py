@@ -39,7 +39,8 @@ _ROUNDS = 2
 # A third round finds them down to one rounding error.
 _STRICT_ROUNDS = 3
 
-# A strict search calls v null if |Z v| is within this many rounding errors of each of its terms.
+# A search is strict or loose, as `principal_directions` explains. A strict search calls v null if
+# |Z v| is within this many rounding errors of the summed sizes of its terms.
 _STRICT_NULL_ROUNDINGS = 2
 # A loose search calls v null if the second round gives it an eigenvalue below this power of eps.
 # That is well above the rounding in that round, and keeps the last direction of NIST's Filip data.
@@ -77,7 +78,8 @@ def principal_directions(
         in_basis: Returns B' H B for a basis B, computed afresh from the rows as (Z B)'(Z B).
         eps: The relative rounding error of the rows.
         strict: If this flag is set, a direction is null only where rounding could explain all of
-            its curvature. That suits a fit that will be reported as unique.
+            its curvature. That suits a penalized fit, which will be reported as unique. Otherwise
+            the search is loose, and a direction of very little curvature is null too.
     """
     xp = namespace(hessian)
     unit_hessian, scale = equilibrated(hessian)

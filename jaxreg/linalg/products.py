@@ -3,8 +3,8 @@
 On a GPU, JAX's default product rounds float32 inputs to about three digits. The products here ask
 for full precision.
 
-On NumPy arrays they go through SciPy's BLAS, as the factorizations do. NumPy brings a second BLAS
-with its own threads, and a loop that alternates between the two runs at half the speed.
+Large products of NumPy matrices go through SciPy's BLAS, as the factorizations do. NumPy brings a
+second BLAS with its own threads, and a loop that alternates between the two runs at half the speed.
 """
 
 from typing import overload

@@ -5,12 +5,12 @@ how large a block may be, and code that would copy X first asks `has_room`.
 
 The second part is `kernel`, which jaxreg uses in place of `jax.jit`. A plain `jit` keeps a program
 for every shape and every user's function that it has seen, so a process that fits many different
-tables would grow without bound. `kernel` keeps only the recently used programs. Its cache has three
-levels:
+tables would grow without bound. `kernel` keeps only the programs for recent shapes and functions.
+Its cache has three levels:
 
     the user's functions in the arguments (a custom loss or penalty; usually there are none)
         -> the function of jaxreg's that is compiled
-            -> the shapes of the arguments
+            -> the shapes of the first two arrays in the arguments
                 -> a `jax.jit`, which frees its programs when it is dropped
 """
 
@@ -128,9 +128,9 @@ _SHAPES_KEPT = 24
 # Only the first two arrays of a call, such as X and y, count as its shape. The later arrays take
 # many sizes along one path of lams, and their programs would push each other out of the cache.
 _ARRAYS_COMPARED = 2
-# Programs are kept for this many sets of user's functions that no living object claims. A
-# `Family(loss)` that is made anew for each call then still finds the programs of its loss. With a
-# `Penalty` too, one call uses several sets.
+# Programs are kept for this many sets of user's functions that no living object claims (see
+# `UserCode.claim_programs`). A `Family(loss)` that is made anew for each call then still finds the
+# programs of its loss. A call that also has a custom `Penalty` uses several sets.
 _UNCLAIMED_KEPT = 4
 
 
@@ -221,7 +221,7 @@ def kernel(
     result: Callable[..., PartitionSpec] | None = None,
     batch: Callable[..., Array] | None = None,
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Return a decorator like `jax.jit`, which keeps a bounded number of compiled programs.
+    """Return a decorator like `jax.jit`, which keeps compiled programs only for recent shapes.
 
     The decorated function also works under any device mesh (see `meshes.py`). It sees no Explicit
     axes, and by default its result is replicated over them.
