@@ -19,7 +19,7 @@ def check_aligned(**arguments: object) -> None:
     indexes: dict[str, Index] = {}
     for name, value in arguments.items():
         index = getattr(value, "index", None)
-        # This recognizes a pandas index without importing pandas. A list has an `index` too.
+        # Testing for `isin` tells a pandas index from a list's `index` method, with no import.
         if hasattr(index, "isin"):
             indexes[name] = index
 

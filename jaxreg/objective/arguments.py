@@ -23,8 +23,8 @@ def as_array(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> jax
     """Convert an argument to a real, dense JAX array, or raise a TypeError that names it."""
     refuse_jax_sparse(name, value)
     if isinstance(value, np.ndarray):
-        # JAX remembers a NumPy array that a float32 program has captured, and would return it
-        # rounded. A view is a new object, which it does not recognize.
+        # JAX remembers a NumPy array that a float32 program has captured, and would return the
+        # rounded copy. A view is a new object, so JAX converts it afresh.
         value = value.view()
 
     try:
@@ -121,7 +121,8 @@ def as_offset(offset: None, rows: tuple[int, ...], columns: tuple[int, ...]) -> 
 def as_offset(offset: A | None, rows: tuple[int, ...], columns: tuple[int, ...]) -> A | None:
     """Check an offset, and reshape it to (m, targets), or to (m, 1) if all the targets share it.
 
-    `rows` are the leading axes of X, and `columns` is () or (targets or classes,).
+    `rows` is the shape of X without its last axis, and m is the product of those lengths. `columns`
+    is (), (targets,) or (classes,).
     """
     if offset is None:
         return None

@@ -1,8 +1,8 @@
 """`standardize=True` for the pure functions: the penalty applies to sd_j * theta_j.
 
 There are two equivalent ways to do that. The solvers leave X as it is and scale the penalty's
-factors (`with_scaled_penalty`). Gradient descent, whose steps depend on the units of the columns,
-scales X itself (`with_scaled_columns`).
+factors (`with_scaled_penalty`). First-order descent, whose steps depend on the units of the
+columns, scales X itself (`with_scaled_columns`).
 
 A column's sd is weighted, with the total weight as its divisor. It is part of the objective, so it
 is a differentiable function of X and the weights. That sets it apart from the scales in
@@ -33,8 +33,8 @@ class ColumnScales(NamedTuple):
     @classmethod
     def of(cls, x: Spread, intercept: bool) -> Self:
         """Return the scales of columns with these means and variances."""
-        # A smaller mean square has lost digits to underflow, and counts as 0. Neural embeddings
-        # often have such dead columns.
+        # A variance or squared mean up to `negligible` may have lost digits to underflow, and
+        # counts as 0. Neural embeddings often have such dead columns.
         info = jnp.finfo(x.variance.dtype)
         negligible = info.tiny / info.eps
         varies = x.variance > negligible

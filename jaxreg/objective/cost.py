@@ -233,7 +233,10 @@ def nan_if_invalid(value: Array, problem: Problem, lam: Array) -> jax.Array:
 
 
 def is_read_in_blocks(problem: Problem) -> bool:
-    """Return whether X may hold junk, and is too large for an accelerator to keep a clean copy."""
+    """Return whether X may hold junk, and is too large for an accelerator to keep a clean copy.
+
+    Rows that must stay in one block, as Cox's must, are always copied whole.
+    """
     rows = problem.rows
     if on_cpu() or not problem.weighted or rows.layout.whole:
         return False

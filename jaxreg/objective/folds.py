@@ -23,9 +23,10 @@ _HASH_MULTIPLIERS = (0x9E3779B97F4A7C15, 0xD1342543DE82EF95, 0x9E3779B97F4A7C15)
 
 
 def strata(family: BaseFamily, y: Array) -> Array:
-    """Return each row's stratum, from 0 to `family.n_outputs`.
+    """Return each row's stratum, which is an integer from 0 to at most `family.n_outputs`.
 
-    The stratum is the row's class or its event. With any other target, all the rows are in one.
+    The stratum is the row's class or its event indicator, and is unrelated to a Cox model's strata.
+    With any other kind of target, or with several targets, all the rows are in stratum 0.
     """
     if family.n_outputs > 1:
         return y.argmax(1)

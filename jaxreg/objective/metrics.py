@@ -6,11 +6,12 @@ A `Metric` is computed in one of three ways:
   "error_rate").
 - By moments. The score follows from an `Agreement`, the means and covariances of y and its
   predictions ("r2" and "correlation").
-- By set. The score needs all the rows at once ("auc", and a user's own function).
+- By set. The score needs all the rows at once ("auc", and those that `scoring/metrics.py` adds:
+  Cox's "concordance", and a user's own function or scorer).
 
 The first two can be accumulated a block of rows at a time. `scoring/` does that for the fit calls,
-and `solvers/held_out_scores.py` applies the metrics in compiled programs. Both then average the
-folds' scores with `over_folds`.
+and `solvers/held_out_scores.py` applies the metrics in compiled programs. In both cases,
+`over_folds` then averages the folds' scores.
 """
 
 from collections.abc import Callable
@@ -111,7 +112,8 @@ class Metric(NamedTuple):
     by_moments: Callable[[Agreement], Array] | None = None
     by_set: SetScore | None = None
     larger_is_better: bool = False
-    # A test of a user's own metric. It is run on the eta and y of one fit of each set of rows.
+    # Given eta and y, this raises an error if a user's own loss rewards worse predictions. It is
+    # run once for each set of rows, at the first lam and target.
     check: Callable[[np.ndarray, np.ndarray], None] | None = None
 
     @property
@@ -155,7 +157,8 @@ def over_folds(weights: Array, means: Array, errors: Array) -> tuple[Array, Arra
     errors = xp.where(shares > 0, errors, 0)
 
     mean = (shares * means).sum(0)
-    # The deviations from the mean have a mean of 0, and their squares do not cancel.
+    # The mean square of the scores minus their squared mean could lose digits. So the standard
+    # error is taken from the deviations, whose mean is 0.
     zero = 0 * mean
     variance = (shares * (means - mean) ** 2).sum(0)
     between_folds = standard_error_of_mean(zero, variance, n_folds)

@@ -6,8 +6,8 @@ shape, whereas a wrong value only makes `Problem.valid` false, and the caller th
 the status INVALID_INPUT.
 
 X has m rows and n columns. The user's theta has shape (n + 1,) or (n + 1, targets or classes).
-Inside the package it is transposed, and always has shape (targets or classes, n + 1). Its first
-entry is the intercept, and the other n are called the slopes.
+`make_problem` transposes it, to the shape (targets or classes, n + 1). The first entry of each row
+is the intercept, and the other n are called the slopes.
 """
 
 from dataclasses import dataclass, field, replace
@@ -133,7 +133,7 @@ class Problem:
 
         Junk in X is cleared whatever the weight of its row, so that a `vmap` over weights shares
         one clean copy of X. A row that had junk in X and a nonzero weight is given the weight NaN,
-        which makes the problem invalid.
+        which makes the problem invalid. If the user gave no weights, nothing is cleared.
         """
         if not self.weighted:
             return self.with_constant_weights()

@@ -37,8 +37,8 @@ class Status(IntEnum):
 RUNNING = -1
 SEPARABLE = 5  # The cost falls for ever along some ray. Users see this as ILL_POSED.
 
-# Most fits take ten steps, and those of nearly separable classes some hundreds. A fit that has
-# stopped improving ends by itself, so this limit is seldom reached.
+# Most fits take about ten steps, and those of nearly separable classes some hundreds. A fit that
+# has stopped improving ends by itself, so this limit is seldom reached.
 _MAX_STEPS = 1000
 
 # The default tolerances. Each asks for a little under half of the digits that its dtype holds.
@@ -51,8 +51,8 @@ _INNER_FRACTION_FLOAT64 = 0.01
 _INNER_FRACTION_FLOAT64_PATH = 1.0
 _INNER_FRACTION_FLOAT32 = 0.1
 
-# Errors are measured against a slope of at least eps to this power, in units of eta. Rounding alone
-# then gives a residual of about eps^(3/4), which is below the default tolerance of either dtype.
+# `error_scale` is at least its `unit` times eps to this power. Rounding alone then gives a residual
+# of about eps^(3/4), which is below the default tolerance of either dtype.
 _MIN_SLOPE_EXPONENT = 0.25
 
 

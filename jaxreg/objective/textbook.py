@@ -2,6 +2,9 @@
 
 These are the formulas that the pure functions run. Checks and fast paths stay outside this file.
 theta is a row, [theta_0, theta_1, ..., theta_n], with one such row for each target or class.
+
+The docstrings give the formulas for a ridge with no weights. h_i is the prediction for row i, and
+h_i - y_i is the derivative of its loss in linear, logistic, Poisson and softmax regression.
 """
 
 from collections.abc import Callable
@@ -12,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.linalg.arrays import Array
-from jaxreg.linalg.lapack import solve  # `jnp.linalg.solve`, which cannot hang under `vmap`
+from jaxreg.linalg.lapack import solve  # like `jnp.linalg.solve`, but safe under `vmap`
 from jaxreg.linalg.products import matmul  # `@`, at full precision on a GPU too
 from jaxreg.objective.families import BaseFamily
 from jaxreg.objective.penalties import PenaltyTerm

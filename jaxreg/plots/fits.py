@@ -5,6 +5,7 @@ each feature or group: `selection_shares`, `effect_intervals` and `group_lams`. 
 or on a new figure if that is None, and returns the axes.
 
 An "effect" here is a coefficient times the sd of its feature, so that features can be compared.
+That differs from a column's effect in `predictions.py`, which is a curve of predictions.
 """
 
 from typing import TYPE_CHECKING
@@ -20,9 +21,10 @@ if TYPE_CHECKING:
 MAX_GROUPS = 40
 # A path has lines for at most this many features, since more are slow to draw and add nothing.
 _MAX_PATHS = 500
-# The leading features each get a name and one of these colours. The rest are grey, as C7 is.
+# The leading features each get a name and one of these colours. The rest are grey, so matplotlib's
+# own grey, C7, is left out.
 _PATH_COLOURS = ("C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8")
-# The number of non-zero features is written above this many lams.
+# The number of non-zero features is written along the top, for at most this many lams.
 _TOP_TICKS = 9
 
 _EFFECT_LABEL = "standardized effect (coef x sd)"
@@ -80,7 +82,7 @@ def error_curve(
     """Draw the held-out score against lam, with its standard error and both choices of lam.
 
     `mean` and `se` have the shape (lams,) or (lams, targets). Several targets are drawn as their
-    mean curve and their median choices.
+    mean curve and their median choices. `label` goes on the y axis.
     """
     ax = _lam_axes(ax, lams, label)
     prefix = "median " if mean.ndim > 1 else ""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# At most this many classes or targets are drawn, since matplotlib has that many colours.
+# At most this many classes or targets are drawn, since matplotlib has that many default colours.
 MAX_LINES = 10
 
 # At most this many levels of a categorical column fit along the x axis.
@@ -31,7 +31,8 @@ _MAX_CHARACTERS_ACROSS = 32
 # The points of several classes or targets are spread over this share of a level's width.
 _DODGE_WIDTH = 0.6
 
-# A band gets room for at least this many times its typical width.
+# The y axis follows a confidence band past the estimates, by up to their own range or by this many
+# typical widths of the band, whichever is more.
 _BAND_ROOM = 1.5
 # The y axis extends past what it shows by this share of the range.
 _MARGIN_SHARE = 0.06
@@ -42,7 +43,7 @@ _FLAT_MARGIN_SHARE = 0.1
 _PANEL_WIDTH = 3.7
 _PANEL_HEIGHT = 2.9
 _TITLE_HEIGHT = 0.9
-# A large page has about this many rows of panels for each column, like upright paper.
+# A large page has about this many times more rows of panels than columns, like upright paper.
 _ROWS_PER_COLUMN = 1.5
 
 # 95% limits lie this many standard errors from the estimate.
@@ -214,7 +215,8 @@ def _draw_output(
 def _set_level_ticks(ax: "Axes", curves: Curves) -> np.ndarray:
     """Label the x axis with a column's levels, and return the indices of those to draw.
 
-    If there are too many, those with the lowest and the highest estimates are drawn.
+    If there are too many, those with the lowest and the highest estimates are drawn, as judged by
+    the first class or target.
     """
     n_levels = len(curves.values)
     shown = np.arange(n_levels)

@@ -34,7 +34,7 @@ __all__ = [
     "NegativeBinomial", "Tweedie", "as_family", "family_name", "from_record",
 ]  # fmt: skip
 
-# Every family. Model files and pickles can hold each of these.
+# The families that a model can have. Pickles and `from_record` find a class in this list.
 CLASSES: tuple[type[BaseFamily], ...] = (
     Gaussian,
     Huber,

@@ -2,7 +2,8 @@
 
 A family is the loss of one row as a function of its linear predictor eta. For a generalized linear
 model that is half the unit deviance, or differs from it by a term in y alone. A family knows
-nothing of X, theta or the penalty, and its methods leave the row weights to the caller.
+nothing of X, theta or the penalty. The caller applies the row weights to the loss and its
+derivatives.
 
 eta and y have the shape (..., rows, targets or classes). Methods act elementwise, except that
 `Multinomial` couples the classes of a row, and `Cox` couples the rows. They take NumPy and JAX
@@ -12,7 +13,8 @@ To add a family, subclass `BaseFamily` as a frozen dataclass, and list it in `CL
 `__init__.py`. `Gaussian` is the shortest example.
 
 - Every family must write `loss`, `gradient` and `hessian_diagonal`.
-- If the link is not the identity, write `mean` and `link`, and see that `inverse_link` holds.
+- If the link is not the identity, write `mean` and `link`. Override `inverse_link` too, unless its
+  default names a family with the same link.
 - If some finite y are invalid, write `allows` and `domain`.
 - If it has a numeric parameter, name that in `traceable`. To have it estimated, write the methods
   of section 4.
@@ -141,7 +143,7 @@ class BaseFamily:
     shift_invariant: ClassVar[bool] = False
     # The curvature may be 0 where the gradient is not, so an undamped step may be infinite.
     needs_damping: ClassVar[bool] = False
-    # An upper bound on the curvature, if there is one.
+    # An upper bound on the curvature in any direction of a row's eta, if there is such a bound.
     lipschitz: ClassVar[float | None] = None
     # A row's loss depends on the eta of other rows. See `for_rows`.
     couples_rows: ClassVar[bool] = False
@@ -188,7 +190,10 @@ class BaseFamily:
         return xp.maximum(curvature, 0) + damping * (bounding_curvature + self.barrier(eta))
 
     def step_bound(self, eta: Array, y: Array, y_spread: Array | float) -> Array | float:
-        """Return how far a row's eta may sensibly move in one damped step."""
+        """Return how far a row's eta may sensibly move in one damped step.
+
+        `y_spread` is the sd of y, or its root mean square if the model has no intercept.
+        """
         if self.shift_invariant:
             return namespace(eta).abs(eta - y)
         return 1.0
@@ -250,7 +255,7 @@ class BaseFamily:
         jax.tree_util.register_pytree_node_class(cls)
 
     def traceable(self) -> tuple[str, ...]:
-        """Return the attributes that are leaves. A new value of any other compiles again."""
+        """Name the attributes that are leaves. Changing any other one compiles a new program."""
         return ()
 
     def tree_flatten(self) -> tuple[list[object], _Structure]:
@@ -308,7 +313,10 @@ class BaseFamily:
 
     @property
     def inverse_link(self) -> InverseLink:
-        """What a result of the pure functions keeps in order to predict. It has no parameters."""
+        """What a result of the pure functions keeps, in place of the family, in order to predict.
+
+        A name stands for that family's `mean`, and so carries none of this family's parameters.
+        """
         if self.has_log_mean:
             return "poisson"
         if self.shift_invariant:
@@ -317,11 +325,11 @@ class BaseFamily:
 
     # 4. For estimating a parameter. `workflows/family_parameter.py` has the loops that call these.
     #
-    # The methods of the other sections must also work while the parameter is None. If it is
-    # estimated AT_EACH_LAM, then these must hold too:
+    # The loss and its derivatives must also work while the parameter is None. If the parameter is
+    # estimated AT_EACH_LAM, then these rules must hold too:
     # - The loss is the negative log-likelihood, but for terms that do not depend on eta.
     # - `saturated_log_likelihood` and `held_out_deviance` include the terms in the parameter.
-    # - `has_scale` is False, since that stands for a factor which is estimated after the fit.
+    # - `has_scale` is False, since a scale in that sense is estimated only after the fit.
 
     # The attribute that the fit calls estimate if it is None, and when they do so.
     parameter_name: ClassVar[str | None] = None
@@ -402,7 +410,11 @@ class BaseFamily:
     def saturated_log_likelihood(
         self, y: np.ndarray, weights: np.ndarray, scale: np.ndarray
     ) -> np.ndarray:
-        """Return each row's weighted log-likelihood in the saturated model, where mean = y."""
+        """Return each row's weighted log-likelihood in the saturated model, where mean = y.
+
+        `scale` is the factor of the variance that `has_scale` describes, or else 1. The likelihood
+        of a `quadratic` family is computed without this, in `workflows/assessment/likelihood.py`.
+        """
         return np.zeros(y.shape)
 
     def saturated_log_likelihood_of_means(

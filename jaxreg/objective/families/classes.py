@@ -33,10 +33,10 @@ _SUM_TOLERANCE = 1e-6
 
 
 def _odds_against_likelier(eta: Array) -> tuple[Array, Array, Array]:
-    """Return the likelier label (0 or 1), -sign(eta), and the odds against it, exp(-|eta|).
+    """Return the likelier label (0 or 1), a sign, and the odds against that label, exp(-|eta|).
 
-    In these terms, p = label + sign * odds / (1 + odds). `abs` is avoided so that, at eta = 0,
-    autodiff takes the same side as the label does.
+    The sign is -1 where eta > 0, and else 1, so that p = label + sign * odds / (1 + odds). `abs` is
+    avoided so that, at eta = 0, autodiff takes the same side as the label does.
     """
     label = (eta > 0).astype(eta.dtype)
     sign = 1 - 2 * label

@@ -21,8 +21,8 @@ from jaxreg.parameters import documented
 # The entry time of a row that is at risk from the start.
 FROM_THE_START = -1.0
 
-# Times that agree to this share are tied. Differences of ages or dates that should be equal often
-# differ by rounding. The value lies far above float64's rounding, and is otherwise a tuning choice.
+# Times within this relative distance are tied, since times that were computed from ages or dates
+# often differ by rounding alone. The value is a tuning choice, far above float64's rounding.
 _TIE_TOLERANCE = 1e-9
 
 
@@ -88,7 +88,10 @@ class Cox(BaseFamily):
         return namespace(y).where(is_valid, y[:, -1:], np.nan)
 
     def before_rounding(self, y: np.ndarray) -> np.ndarray:
-        """Replace valid times by their ranks. Only order matters, and float32 ties Unix times."""
+        """Replace valid times by their ranks.
+
+        Only their order matters, and float32 would round nearby Unix timestamps to the same value.
+        """
         time = y[:, 0]
         ranks = time_ranks(time)
         is_valid_time = self.allows(y)[:, 0]
@@ -118,8 +121,8 @@ class Cox(BaseFamily):
     def held_out_terms(self, train: Weights, test: Weights) -> list[tuple[int, Weights]]:
         """The held-out rows count for what they add to the loss of the training rows.
 
-        Each is then compared with all who were at risk, however small the fold is. glmnet does
-        the same (Verweij and van Houwelingen, 1993).
+        Each held-out event is then compared with its whole risk set, however small the fold is.
+        glmnet does the same (Verweij and van Houwelingen, 1993).
         """
         return [(1, train + test), (-1, train)]
 
@@ -157,7 +160,7 @@ def _ranks_of_sorted(time: Array) -> Array:
 def time_ranks(time: np.ndarray) -> np.ndarray:
     """Return the rank of each time, from 0. Times that differ only by rounding share a rank."""
     order = np.argsort(time)
-    # An infinite time is refused elsewhere. Here it only must not make the span infinite.
+    # An infinite time is refused elsewhere. Here it must just not make the span infinite.
     sorted_time = np.nan_to_num(time[order], posinf=0)
     ranks = np.asarray(_ranks_of_sorted(sorted_time))
     return ranks[np.argsort(order)]

@@ -31,7 +31,7 @@ def _shifted_arguments(u: Array, count: Array) -> tuple[Array, Array]:
 
 
 def _remainder_difference(low: Array, high: Array, order: int) -> Array:
-    """Return f(high) - f(low), where f is that derivative (0, 1 or 2) of the remainder."""
+    """Return f(high) - f(low), for the remainder's derivative f of this order (0, 1 or 2)."""
     total = 0 * low
     for power, coefficient in _STIRLING_COEFFICIENTS.items():
         factor_by_order = (1, -power, power * (power + 1))

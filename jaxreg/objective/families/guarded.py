@@ -18,7 +18,7 @@ from jaxreg.objective.families.base import BaseFamily
 def without_overflow(
     family: BaseFamily, eta: Array, y: Array, weights: Array
 ) -> tuple[Array, Array]:
-    """Return eta and y, with 0 and 1 in the rows of weight 0 whose loss would overflow.
+    """Return eta and y, with eta = 0 and y = 1 in the rows of weight 0 that would overflow.
 
     The other rows of weight 0 are kept, since the derivative in a row's weight needs its loss.
     """
@@ -30,7 +30,7 @@ def without_overflow(
 
 @dataclass(frozen=True)
 class Guarded(BaseFamily):
-    """Another family's loss and gradient, after `without_overflow`. It has no other methods."""
+    """Another family's loss and gradient, after `without_overflow`. Nothing else is passed on."""
 
     family: BaseFamily
     weights: Array

@@ -29,7 +29,7 @@ from jaxreg.objective.families.base import (
 )
 from jaxreg.parameters import documented
 
-# From here on, four terms of Stirling's series are right to 1e-13.
+# Above this argument, four terms of Stirling's series are right to 1e-13.
 _SERIES_START = 15.0
 # The range that is searched for a dispersion. Counts that vary no more than Poisson's get the
 # minimum, divided by their mean if that is above 1.
@@ -142,7 +142,7 @@ class NegativeBinomial(BaseFamily):
         """
         alpha = namespace(eta, y).asarray(self._alpha, eta.dtype)
         k = 1 / alpha
-        # The log-likelihood by which that saturated model falls short of Poisson's.
+        # The log-likelihood by which the family's saturated model falls short of Poisson's.
         shortfall = namespace(alpha).log1p(alpha * y) / 2
         shortfall += _stirling_error(k) - _stirling_error(k + y)
         return super().held_out_deviance(eta, y) + 2 * shortfall

@@ -30,6 +30,7 @@ from jaxreg.objective.families import efron
 from jaxreg.objective.families.base import BaseFamily, InverseLink
 from jaxreg.objective.families.risk_sums import IntervalSets, NestedSets, RiskSums
 
+# The valid values of y, in the words of `BaseFamily.domain`.
 DOMAIN = "a time of 0 or more, then an event of 0 or 1"
 
 # A total risk below (smallest float)^this counts as 0. An exponent under 1 leaves room to divide a
@@ -58,7 +59,7 @@ class _Risks(NamedTuple):
 
     @property
     def row_risk(self) -> Array:
-        """r, for each sorted row, in the same unit as its R."""
+        """r, for each sorted row, in the same unit as its R. `risk_sums.py` explains the units."""
         return self.sums.risk
 
 
@@ -130,7 +131,10 @@ class RiskSets(BaseFamily):
         return loss, gradient
 
     def hessian_diagonal(self, eta: Array, y: Array) -> Array:
-        """Return `expected`. It is an upper bound, as the other term only takes curvature away."""
+        """Return `expected`, which is an upper bound on the Hessian's diagonal.
+
+        The rest of the Hessian is negative semidefinite, so it only takes curvature away.
+        """
         expected = self._expected(self._risks(eta))
         return self._unsorted(expected.clip(0))
 
@@ -249,7 +253,8 @@ class RiskSets(BaseFamily):
         is_tied = ties.event_count > 1
         share = self._sum_over_tie(ties, risks.row_risk) / risks.set_risk[..., ties.rows]
 
-        # Both guards keep the formula finite, even where its value is then discarded.
+        # `share` is T / R. The stand-in count of 2 and the floor under the share keep the formula
+        # finite, even where its value is then discarded.
         count = xp.where(is_tied, ties.event_count, 2)
         u = count / xp.where(share > epsilon(share), share, epsilon(share))
         return self._on_all_rows(ties, xp.where(is_tied, formula(u, count), 0))

@@ -5,14 +5,15 @@ With weights w, events d (0 or 1) and risks r = exp(eta):
     over_rows(v)[k]   = sum of w_i r_i v_i, over the rows i that are at risk at the time of event k
     over_events(v)[i] = r_i * sum of w_k d_k v_k, over the events k at which row i is at risk
 
-Done directly, each takes m^2 steps for m rows. Here they take m log m at most, and only ever add,
-so nothing cancels. `NestedSets` serves rows that are all at risk from the start. `IntervalSets`
-serves strata and late entry.
+Done directly, each takes m^2 steps for m rows. Here they take m log m at most, and never subtract
+one partial sum from another, which could lose digits. `NestedSets` serves rows that are all at risk
+from the start. `IntervalSets` serves strata and late entry.
 
 exp(eta) may overflow in one risk set and vanish in another. So each risk set measures risks in its
 own "unit", which is exp of about its largest eta. The log of a unit is called a "level", as in
 `linalg/exponential_sums.py`. `over_rows` is in the unit of event k, and `over_events` takes r_i in
-that unit too, so the units cancel in all of Cox's formulas.
+that unit too, so the units cancel in all of Cox's formulas. If eta is a NumPy array with a narrow
+range, one level serves all the risk sets, and the array of levels has a last axis of length 1.
 
 Rows lie on the last axis, in order of time. Any axes before it are a batch of fits.
 """
@@ -110,6 +111,7 @@ class IntervalSets(NamedTuple):
         rows = np.flatnonzero(np.isin(time, event_times))
         time_of_row = _indicator_matrix([(rows, stop[rows] - 1)], (len(time), n_times))
 
+        # A node that covers no row adds nothing to any sum, and is dropped.
         occupied = np.flatnonzero(np.diff(members.indptr))
         return cls(
             members=members[occupied], ancestors=ancestors[:, occupied], time_of_row=time_of_row

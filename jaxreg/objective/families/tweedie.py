@@ -95,7 +95,7 @@ class Tweedie(BaseFamily):
     def _loss_at_zero(self, eta: Array, y: Array) -> Array | float:
         """Return the loss where y is 0, which is mu^a / a."""
         a, b = self._exponents()
-        # Gamma allows no y of 0, so its value is unused, and only must not divide by 0.
+        # Gamma allows no y of 0, so its value is unused. Adding 1 to its a avoids dividing by 0.
         loss = _mean_to_the(a, eta) / (a + (a == 0))
         if namespace(eta, y) is np:
             return loss
@@ -114,7 +114,7 @@ class Tweedie(BaseFamily):
         return -b * y * _mean_to_the(b, eta) + a * _mean_to_the(a, eta)
 
     def loss_and_gradient(self, eta: Array, y: Array) -> tuple[Array, Array]:
-        """Both share their exponentials here, at the price of the loss's last digits."""
+        """If the power is a float, the two share exponentials, which costs the loss some digits."""
         if not isinstance(self.power, float):
             return super().loss_and_gradient(eta, y)
 

@@ -75,7 +75,7 @@ class BasePenalty:
         return True
 
     def for_columns(self, columns: Columns) -> Self:
-        """Return the penalty with arguments that were given by column or name put by feature."""
+        """Return the penalty with a value for each feature, where the user gave them by column."""
         return self
 
     def lam_groups(self, columns: Columns | int) -> Grouping | None:
@@ -167,7 +167,7 @@ class _Elastic(BasePenalty):
         self.upper = upper
 
     def split(self, factor: Array) -> tuple[Array, Array | None]:
-        """Divide each factor into the weights of an L2 and an L1 term. The second may be None."""
+        """Return the parts of each factor that go to the L2 term and to the L1 term, if any."""
         raise NotImplementedError
 
     def selects(self) -> bool:

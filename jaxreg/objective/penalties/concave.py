@@ -7,8 +7,8 @@ Both are a sum over the coefficients of a function p(|b|), which is defined by i
     p' = 0                                        beyond
 
 MCP has knee = 0, and SCAD has knee = 1. So each is a lasso plus a smooth, concave correction.
-p is not proportional to lam, so it matters that the term is given the user's lam divided by the
-total weight W.
+Here lam is the user's lam divided by the total weight W. p is not proportional to lam, so that
+division cannot be moved outside p, as it can for the other penalties.
 """
 
 from dataclasses import dataclass, field, replace
@@ -69,7 +69,7 @@ class ConcaveTerm(GeneralPenalty):
         """Return p(|b|) for each coefficient.
 
         |b| is capped at gamma * lam, so that beyond it p is constant to the last digit. Rounding
-        there would look like a penalty that resists, and would hide that the classes are separable.
+        there could look like a penalty that still grows, and hide that the classes are separable.
         """
         xp = namespace(theta, lam)
         size = self.scale * theta * xp.sign(theta)

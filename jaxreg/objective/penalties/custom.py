@@ -201,7 +201,7 @@ class CustomTerm(GeneralPenalty):
         Any lengths that `prox` can take give the same fixed points. These suit a loss with a
         curvature near 1, as on standardized columns.
         """
-        return 1 / self.prox_metric(1 + self.l2)
+        return 1 / self.prox_metric(1 + self.l2)  # `l2` is all zeros, so this passes ones
 
     def violation(self, theta: Array, gradient: Array, lam: Lam) -> Array:
         """Return the gradient of J or, with a prox, the proximal gradient step over its length."""

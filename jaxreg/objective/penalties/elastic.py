@@ -65,7 +65,7 @@ class PenaltyTerm:
         return self.l2 + self.kink > 0
 
     def valid(self) -> Array:
-        """Return whether all weights are finite and 0 or more, and the bounds allow some value."""
+        """Return whether `l1` and `l2` are finite and 0 or more, and the bounds allow a value."""
         l2_is_valid = (self.l2 >= 0) & (self.l2 < np.inf)
         is_valid = l2_is_valid & (self.kink >= 0) & (self.kink < np.inf)
         if self.bounds is not None:
@@ -189,10 +189,11 @@ class PenaltyTerm:
         return diagonal
 
     def convexified(self, theta: Array, lam: Lam, wanted: Array) -> tuple[Self, Array | float]:
-        """Where `wanted`, return a convex upper bound on the penalty that touches it at theta.
+        """If `wanted` is true, return a convex upper bound on the penalty that touches it at theta.
 
-        The bound is a penalty plus a linear term. The second result is the gradient of that term,
-        which the caller adds to the loss's. A convex penalty is its own bound.
+        Up to a constant, the bound is a penalty plus a linear function. The results are that
+        penalty and the function's gradient, which the caller adds to the gradient of the loss. If
+        `wanted` is false or the penalty is already convex, they are the same penalty and 0.
         """
         return self, 0.0
 

@@ -2,8 +2,9 @@
 
 Solvers rearrange the coefficients. They put the intercept in front, rescale the columns, lay the
 classes end to end, and pick out a working set. An elastic net is a sum over coefficients, so its
-factors are simply rearranged in the same way. Other penalties couple the coefficients, and must
-remember where each one came from and how it was scaled. This class keeps that record.
+factors are simply rearranged in the same way, and absorb the scales. Other penalties must remember
+how each coefficient was scaled, and those that couple the coefficients must also remember where
+each one came from. This class keeps that record.
 
 docs/architecture.md says how to add a penalty.
 """
@@ -23,7 +24,7 @@ STATIC = {"static": True}
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GeneralPenalty(PenaltyTerm):
-    """A subclass's function of b = scale * theta, plus an L1 term if `l1` is not None.
+    """A function of b = scale * theta that a subclass defines, plus any L1 term in `l1`.
 
     theta holds the coefficients as a solver sees them, and b as the user's formula sees them. The
     inherited `l2` is all zeros, and there are no bounds.

@@ -37,7 +37,8 @@ _ROOT_STEPS = 16
 # A member that would arrive earlier by less than this fraction stops with its group, not alone.
 _SIMULTANEOUS = 0.01
 # A norm has no curvature along b_g, where two terms of its Hessian cancel. For a tiny group both
-# are huge, and rounding could leave a negative eigenvalue. So the first is raised by this many eps.
+# are huge, and rounding could leave a negative eigenvalue. So the diagonal term is raised by a
+# relative margin of this many eps.
 _HESSIAN_MARGIN_IN_EPS = 100
 # An error message lists at most this many groups.
 _MAX_GROUPS_LISTED = 10
@@ -161,7 +162,7 @@ class GroupNorms(GeneralPenalty):
 
         A group with no positive root is dropped, and gets the norm 0. This is the secular equation
         of a trust region, and is solved as More and Sorensen (1983) do, by Newton's method on the
-        inverse root of the sum. If a group's thresholds are equal, one step is exact.
+        inverse square root of the sum. If a group's thresholds are equal, one step is exact.
         """
         has_root = self._group_sums(ratio(b, threshold) ** 2) > 1
         norm = 0 * b
@@ -246,8 +247,9 @@ class GroupNorms(GeneralPenalty):
     groups=LABELS_DOC,
     l1_ratio="The share r of the L1 term, from 0 to 1. Above 0, single coefficients of a selected "
     "group can be 0 too. That is known as the sparse group lasso.",
-    factor="What multiplies lam for each group: one number, one for each group in the sorted order "
-    "of the labels, or a dict by label. None is 1.",
+    factor="What multiplies lam for each group: one number, one for each group, or a dict by "
+    "label. None is 1. The groups are in the sorted order of their labels or, if `groups` is None "
+    "or a dict, in the order of the columns of X.",
     joint="If True, each group spans all the classes or targets, so that they select the same "
     "columns. size_g is still the number of columns.",
 )

@@ -21,7 +21,8 @@ class Traits(NamedTuple):
     elastic: bool = False
     convex: bool = True
     # Adding a constant to one feature's coefficients in all classes does not change a softmax. This
-    # says that, among such shifts, the penalty's smooth part is least where they sum to 0.
+    # says that the penalty's smooth part is least at the shift that makes the coefficients sum to
+    # 0, as it is for a ridge.
     even: bool = True
     # It ties the targets together, so that they cannot be fitted one at a time.
     joint: bool = False
