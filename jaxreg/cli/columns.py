@@ -21,7 +21,8 @@ from jaxreg.tables.text import listing
 # In a Parquet file, pandas calls it "__index_level_0__".
 _ROW_LABELS = r"column0+|__index_level_\d+__"
 
-# An event that is "unknown", or that has no letter or digit as "?" has none, may be missing.
+# Values of the event column that may mark a missing value: "unknown", or text such as "?" that has
+# no letter (\pL, in DuckDB's patterns) and no digit (\pN).
 _UNKNOWN_EVENT = r"[^\pL\pN]+|unknown"
 
 
@@ -206,13 +207,13 @@ def _typed_sql(
     must_be_numbers = _given(roles.weights, roles.exposure, roles.entry)
     names = [roles.target, *must_be_numbers, *_given(roles.strata), *features]
     may_be_codes = [file.find(name) for name in formula.categorical] if formula else []
-    return file.typed(names, categorical, must_be_numbers, may_be_codes)
+    return file.typed(names, labels=categorical, numbers=must_be_numbers, codes=may_be_codes)
 
 
 def _event_sql(file: TableFile, column: str, event_value: str | None) -> str:
     """Return SQL for whether the event column equals `event_value`.
 
-    If there is no such value, return SQL for the column's text in lower case. The fit then
+    If `event_value` is None, return SQL for the column's text in lower case. The fit then
     interprets values such as "1" and "yes".
     """
     text = as_code(f"lower({file.spelling.value(column)})")

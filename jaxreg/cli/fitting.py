@@ -96,7 +96,7 @@ def _check_options_agree(options: SimpleNamespace) -> None:
 def _defaults_to_no_penalty(options: SimpleNamespace) -> bool:
     """Return whether standard errors are wanted, and no option suggests a penalty.
 
-    A penalty biases the coefficients, so someone who asks only for standard errors gets none.
+    A penalty biases the coefficients, so a request for standard errors alone means lam = 0.
     """
     names_a_penalty = options.lam is not None or options.penalty or options.l1_ratio is not None
     if names_a_penalty or _needs_cross_validation(options):

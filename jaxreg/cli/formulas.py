@@ -2,7 +2,7 @@
 
 Only those columns then need to be read. The formula is parsed and evaluated by `tables/formulas/`,
 where a side of a formula is a list of terms, and a term is a product of factors. A factor's kind is
-"lookup" if it is a bare column, and "python" if it is an expression such as `log(x)`.
+"lookup" for a bare column, "literal" for a number, and "python" for an expression such as `log(x)`.
 """
 
 from dataclasses import dataclass

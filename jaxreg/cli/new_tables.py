@@ -6,9 +6,9 @@ since a few new rows could suggest another type. The model also remembers the tr
 
 The functions here pass around `kinds`, a dict from the model's name for each column to its kind:
 
-    "category"                      The column is read as text.
-    "any"                           The cells decide the column's type.
-    "number", or any other kind     The column must not be text.
+    "category"            The column is read as text.
+    "any"                 The cells decide the column's type.
+    "number" or "date"    The column must not be text.
 """
 
 from types import SimpleNamespace

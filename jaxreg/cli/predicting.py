@@ -67,7 +67,8 @@ def _output_batches(model: Model, options: SimpleNamespace, bar: Bar) -> Iterato
     [bar.total] = file.aggregate("count(*)")
 
     # One query fetches the model's columns, the rows to skip, and the --keep columns as they were
-    # written. The names of these extras must not clash with the model's, so they are made longer.
+    # written. The last two get a prefix that is longer than any of the model's column names, so
+    # that their names cannot clash with those.
     prefix = max(model_sql, key=len, default="") + "?"
     skip_column = prefix
     sql = model_sql | {skip_column: skip_sql}
@@ -75,7 +76,7 @@ def _output_batches(model: Model, options: SimpleNamespace, bar: Bar) -> Iterato
 
     rows = 0
     skipped_rows = 0
-    for table in file.tables(sql, "true", BATCH_ROWS):
+    for table in file.tables(sql, where="true", rows=BATCH_ROWS):
         is_skipped = table[skip_column].to_numpy()
         kept = {name: table[prefix + name] for name in kept_names}
         table = table.filter(~is_skipped)
@@ -183,7 +184,8 @@ def _output_table(
             raise ValueError(f"--keep {name!r} has the name of an output column. Rename it.")
 
     arrow = require("pyarrow", "files")
-    # This is each row's position among the results. A skipped row has a null, which takes a null.
+    # This is each row's position among the results. It is null for a skipped row, and `take` gives
+    # a null result at a null position.
     positions = arrow.array(np.cumsum(~is_skipped) - 1, mask=is_skipped)
 
     columns = dict(kept)

@@ -52,7 +52,8 @@ def parse_event(text: str | None, columns: Iterable[str]) -> tuple[str | None, s
 
     known_names = {name.casefold() for name in columns}
     if "=" not in text or text.casefold() in known_names:
-        # In a column with a name such as "censored", 1 may well mean that there was no event.
+        # In a column with a name such as "censored", 1 may well mean that there was no event. The
+        # check takes the names of the time and the event, and looks only at the second.
         check_event_name(["time", text])
         return text, None
 

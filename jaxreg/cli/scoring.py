@@ -60,6 +60,7 @@ def _metrics_for(model: Model) -> list[str]:
     """Return the names of the metrics to report."""
     metrics = _METRICS_BY_FAMILY.get(model.family.name, _METRICS_OF_OTHER_FAMILIES)
     # A Huber fit that chose its own delta has a deviance that cannot be compared with others.
+    # `comparable` then returns another metric in its place, and the deviance is left out.
     delta_was_estimated = model._context.notes.delta_was_estimated
     return [metric for metric in metrics if comparable(metric, delta_was_estimated) == metric]
 

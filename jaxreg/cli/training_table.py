@@ -1,6 +1,6 @@
 """The file that `jaxreg fit` is given, read as the arguments of a fit.
 
-Making a `TrainingTable` takes these steps, none of which brings the rows into Python:
+Making a `TrainingTable` opens the file and takes these steps, which query it but fetch no X or y:
 
 1. Give each column its role and its type (`columns.py`).
 2. Choose the rows: those with a target, and for standard errors only the complete ones.
@@ -58,18 +58,23 @@ class TrainingTable:
         self.file, self.columns = read_columns(options)
         self.roles = self.columns.roles
 
-        on_dropped_rows = self._keep_rows_with_target()
+        row_remarks = self._keep_rows_with_target()
         if for_standard_errors:
-            on_dropped_rows += self._keep_complete_rows()
+            row_remarks += self._keep_complete_rows()
 
         merged_spellings = self._tidy_labels(for_standard_errors)
-        self.family, on_family = choose_family(options.family, self.file, self.columns, self.where)
-        self.assumed = [on_family, *self._remarks_on_columns(merged_spellings), *on_dropped_rows]
+        self.family, family_remark = choose_family(
+            options.family, self.file, self.columns, self.where
+        )
+        self.assumed = [family_remark, *self._remarks_on_columns(merged_spellings), *row_remarks]
 
     # Choosing the rows.
 
     def _keep_rows_with_target(self) -> list[str]:
-        """Set `where` and `rows`, and return a remark on the rows that are dropped, if any are."""
+        """Set `where` and `rows`, and return a remark on the rows that are dropped, if any are.
+
+        A row needs a target, and also an event and a stratum if those columns were given.
+        """
         file = self.file
         roles = self.roles
         sql = self.columns.sql
@@ -213,6 +218,7 @@ class TrainingTable:
         """Return a fitted model's context, with what it needs to read new files like this one.
 
         The fit was given arrays for y, the weights and so on, so it does not know their columns.
+        In the context's `Roles`, False means that the fit had no weights, exposure or the like.
         """
         roles = replace(
             context.roles,

@@ -2,8 +2,8 @@
 
 The folder has three parts. The second and third build on the first, and not on each other.
 
-1. This level turns a data frame (pandas, polars or Arrow) into a matrix. A column of numbers or
-   dates becomes one feature, and a column of labels becomes one indicator for each of its levels.
+1. The modules here turn a data frame (pandas, polars or Arrow) into a matrix. A column of numbers
+   or dates becomes one feature, and a column of labels becomes an indicator for each of its levels.
 
        frames.py    reads the columns of any frame as floats or as labels
        survey.py    learns from the training rows each column's kind, levels and mean
@@ -18,5 +18,7 @@ The folder has three parts. The second and third build on the first, and not on 
 
 3. `files/` reads CSV, Parquet and spreadsheet files into frames, for the command line.
 
-`workflows` calls the first two parts when it fits and predicts, and `cli` calls the third.
+`data`, `model` and `workflows` use the first two parts to fit and predict. `cli` uses all three.
+
+Throughout the folder, a "gap" is a missing value. `schema.py` defines the other recurring words.
 """

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Kind: TypeAlias = Literal["number", "date", "category", "text"]
 
 _MICROSECONDS_PER_DAY = 86_400e6
-# A longer tuple is taken for a value for each row, and is not looked up as a column's name.
+# A tuple of up to this length may be a column's name. A longer one is taken to hold row values.
 _MAX_NAME_PARTS = 9
 
 

@@ -10,7 +10,8 @@ spell one label in several ways, so labels are compared in one of these normal f
 
 Labels with the same plain form are one label. Labels with only the same appearance are
 "lookalikes". They may be a slip ("Paris" and "paris") or may truly differ (the genotypes "AA" and
-"Aa"), so the user is asked.
+"Aa"), so `refuse_lookalikes` asks the user. The command line first merges the clearest slips, in
+`cli/labels.py`.
 """
 
 import re

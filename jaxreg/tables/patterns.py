@@ -21,9 +21,11 @@ ERROR_CELL = r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!)"
 # The label of a summary row, in any letter case: "Total", "Grand total", "Subtotals:" or "Mean".
 TOTAL_LABEL = r"(grand |sub)?(totals?|sum|average|mean):?"
 
-# The next three values are tuning choices. Each trades missed columns of numbers against real
-# categories that are refused, and must then be declared.
-# A column holds a quantity if at least this share of its cells do.
+# The next three values are tuning choices. Each trades columns of numbers that go unnoticed against
+# real categories that are refused until the user declares them.
+
+# A text column is taken for a quantity, such as numbers or dates, if this share of its cells or
+# more look like that quantity.
 MIN_QUANTITY_SHARE = 0.8
 # A column of numbers is expected to mark its gaps in at most this many ways.
 MAX_GAP_MARKS = 3

@@ -10,7 +10,7 @@ encoded as the training rows were. These words are used throughout `tables`:
     gap       a missing value
 
 A column of numbers or dates makes one feature, with its gaps filled by the training mean. A
-category makes an indicator for each level, and its gaps are a level of their own. So the columns
+category makes an indicator for each level, and any gaps in training are a level of their own. So
 `age` and `city` might make the features "age", "city=Oslo", "city=Rome" and "city=(missing)".
 
 `formulas.schema.FormulaSchema` is the subclass for features that a formula makes. Pickles name this
@@ -41,12 +41,13 @@ Notify = Callable[[str], None]
 GAP_LABEL = "(missing)"
 _SECONDS_PER_DAY = 86_400
 # Gaps in at least this share of a category's rows are taken to mean something, such as "no garage".
-# The held-out residuals then include enough of those rows to give them prediction intervals.
+# The held-out residuals then include enough of those rows to give them prediction intervals. A row
+# with a rarer gap counts as guessed (see `Column.is_guessed`), and may get no interval.
 _MIN_MEANINGFUL_GAP_SHARE = 0.1
 
 
 class Correction(NamedTuple):
-    """What gives new rows with an unseen label the linear predictor of an average level.
+    """A shift in the linear predictor that gives rows with an unseen label an average level.
 
     Rows that need the same change in their features form one "case".
 
@@ -58,15 +59,15 @@ class Correction(NamedTuple):
     pick: csr_array  # (rows, cases): 1 where a row belongs to a case
     change: csr_array  # (cases, features): from the row's features to the non-empty levels' average
     to_empty: csr_array  # (cases, features): from that average to the empty levels' average
-    empty_share: float  # the share of the training rows that lay in empty levels
+    empty_share: float  # the share of the training rows' weight that lay in empty levels
 
     def shift(self, coef: np.ndarray) -> np.ndarray:
         """Return what to add to each row's linear predictor, for coef of shape (features, outputs).
 
-        The two averages are pooled as rates, and not as logs. With s = empty_share, and d the
-        difference between their predictors, the rate is multiplied by (1 - s) + s exp(-|d|). So
-        levels with no events lower it by at most their share of the rows. Where d > 0, as for a
-        level with only successes, the same rule applies in the other direction.
+        The two averages are pooled as rates, and not as logs. Let s be `empty_share`, and d the
+        empty levels' average predictor minus the other levels'. Where d < 0, the other levels' rate
+        is multiplied by (1 - s) + s exp(-|d|), so levels with no events lower it by at most the
+        share s. Where d > 0, as for a level with only successes, it is divided by that factor.
         """
         contrast = self.to_empty @ coef
         log_factor = np.log1p(self.empty_share * np.expm1(-abs(contrast)))
@@ -94,9 +95,9 @@ class Column:
         typical: The value at which the column is held while another's effect is shown: the
             commonest value, or a quantity's mean or median. For a category it is a level's index.
         empty_levels: The indices of the levels that had no events, or lacked a class.
-        empty_share: The share of the training rows that lay in those levels.
+        empty_share: The share of the training rows' weight that lay in those levels.
 
-    Formats 1 and 2 lack the fields from `span` on, and format 3 lacks the last two.
+    Model files of formats 1 and 2 lack the fields from `span` on, and format 3 lacks the last two.
     """
 
     name: str
@@ -193,7 +194,7 @@ class Column:
         return np.array(indices, int)[label_of_row]
 
     def _level_indices(self, labels: list[str | None]) -> list[int]:
-        """Return each label's level, by its exact spelling or else by its `_key`, or -1."""
+        """Return each label's level index, by its exact spelling or else by its `_key`, or -1."""
         levels = self.levels or []
         by_spelling = {level: index for index, level in enumerate(levels)}
 
@@ -213,7 +214,11 @@ class Column:
         return code_of(appearance(label) if self.lenient else label)
 
     def is_guessed(self, series: "Series", training_rows: int) -> np.ndarray:
-        """Return a mask of the rows with an unseen label, or a gap that is not a common level."""
+        """Return a mask of the rows whose value the model has to guess.
+
+        In a column of numbers, those are the gaps. In a category, they are the unseen labels, and
+        also the gaps unless those were common in training.
+        """
         if self.levels is None:
             return np.isnan(self.numbers(series, used=False))
 

@@ -10,8 +10,7 @@ of each column, its tally, and tallies can be merged. Rows of weight 0 count as 
 
 Text becomes a category, unless it seems to be something else: ids, or numbers or dates that were
 read as text. Those would give a useless fit without any error, so they are refused. The user can
-overrule the checks by giving the column a categorical type. `data.encoding` is the
-caller.
+overrule the checks by giving the column a categorical type. `data/encoding.py` is the main caller.
 """
 
 import re
@@ -43,7 +42,7 @@ if TYPE_CHECKING:
 
 # No category may have more levels than this. It bounds the memory that a column of ids can take.
 MAX_LEVELS = 20_000
-# So few levels are never taken for ids, however few the rows. Both values are tuning choices.
+# A column with at most this many levels is never taken for ids. Both limits are tuning choices.
 _FEW_LEVELS = 20
 
 # A month's name or its abbreviation, such as "jan" or "january".
@@ -90,7 +89,10 @@ _QUANTITIES = (
 
 
 def is_id_like(distinct: int, rows: int) -> bool:
-    """Return whether there are too many levels: under two rows for each, or over `MAX_LEVELS`."""
+    """Return whether a column has so many distinct values that it seems to hold ids.
+
+    It has if there are over `MAX_LEVELS`, or over `_FEW_LEVELS` with under two rows for each.
+    """
     allowed = max(rows / 2, _FEW_LEVELS)
     return distinct > min(allowed, MAX_LEVELS)
 
@@ -114,7 +116,8 @@ class _Tally:
     # For a column of labels:
     counts: Counter[str] = field(default_factory=Counter)  # each label's number of rows
     label_weights: Counter[str | None] = field(default_factory=Counter)  # None stands for the gaps
-    declared_order: list[str] = field(default_factory=list)  # empty if it is just alphabetical
+    # The levels that a categorical type declares. This is empty if they are in sorted order.
+    declared_order: list[str] = field(default_factory=list)
 
     # For a column of numbers:
     mean: float = 0.0
@@ -255,7 +258,12 @@ class _Tally:
         commonest = int(np.argmax(list(level_weights.values())))
 
         return Column(
-            name, "category", self.missing, levels=levels, lenient=True, typical=commonest
+            name,
+            kind="category",
+            missing=self.missing,
+            levels=levels,
+            lenient=True,
+            typical=commonest,
         )
 
     def _commonest_spellings(self) -> dict[str, str]:
@@ -282,8 +290,8 @@ class _Tally:
 
         return Column(
             name,
-            self.kind or "number",
-            self.missing,
+            kind=self.kind or "number",
+            missing=self.missing,
             fill=self.mean,
             lenient=True,
             span=[landmarks[0], landmarks[-1]],

@@ -40,16 +40,17 @@ _MEAN_TOLERANCE = 0.01
 # Summary rows are expected in the first row, or among this many last rows.
 _FOOTER_ROWS = 3
 
-# Among few values, one may be the sum of the others by chance. So a column needs this many nonzero
-# values before its sum counts at all, if the sum is in the first row or the footer,
+# Among few values, one may be the sum of the others by chance. So a sum counts only in a column
+# with enough nonzero values. Fewer are needed if it is at an end: in the first row or the footer.
 _MIN_VALUES_AT_AN_END = 4
-# or this many, if the sum is anywhere else.
 _MIN_VALUES_ANYWHERE = 10
-# A sum in y is evidence enough, without one in any other column, if y has this many nonzero values.
+# For a sum in y to be evidence enough, without one in any other column, y needs this many nonzero
+# values. `total_is_conclusive` has the other conditions.
 _MIN_VALUES_IN_TARGET_ALONE = 10
 # A feature needs more, since each of the many features has its own chance to add up.
 _MIN_VALUES_IN_FEATURE_ALONE = 30
-# In a column that is more concentrated than this, a few large values may add up by chance.
+# Above this `_ColumnStatistics.concentration`, a few large values dominate a column, and may add up
+# to its largest by chance.
 _MAX_CONCENTRATION = 0.2
 # In 1, 2, 4, 8, ... the last value is nearly the sum of the others, and yet is no total. The
 # concentration of such a column is 1/4 + 1/16 + ... = 1/3, which these two values bracket.
@@ -205,7 +206,7 @@ class Suspects:
         return name == _R_INDEX_NAME or not re.fullmatch(_TREND_NAME, name, re.IGNORECASE)
 
     def _evidence_from_labels(self, counts: dict[str, Counter[str]]) -> str | None:
-        """Return a phrase for the message if the last row, and no other, has a total's label."""
+        """Return a phrase for the message if the last row has a total's label that occurs once."""
         columns = self.statistics.values()
         summarized = sum(column.ends_with_its_mean or column.has_total for column in columns)
         most_are_summarized = 2 * summarized > len(columns)

@@ -1,9 +1,10 @@
 """The command line's reader of CSV, TSV, Parquet and spreadsheet files, as people save them.
 
 Such a file may have a title above its header, footnotes below its rows, decimal commas, currency
-signs and dates in any format. The reader turns it into Arrow tables with typed columns, which the
-rest of `tables` treats as any other frame. Where a file can be read in two ways, the reader does
-not guess: it raises an error that names the flag which settles the matter.
+signs and dates in many formats. The reader turns it into Arrow tables with typed columns, which the
+rest of `tables` treats as any other frame. It infers the encoding, the separator and the header.
+Where a number or a date is in real doubt, as 1,250 or 01/02/2024 may be, it raises an error that
+names the option which settles the matter. A "gap" is a missing value.
 
 `table_file.TableFile` is the entry point. It works in two stages.
 

@@ -26,10 +26,10 @@ _COMMA_MARKS_THOUSANDS = ",.*[,.]|[$£]"
 _POINT_MARKS_DECIMALS = (
     r"\W*("
     r"[\d,]*\.(\d\d?|\d{4,})"  # It is not followed by exactly three digits: 1.25 or 1.2500.
-    r"|(0?|[\d,]{4,})\.\d+"  # It does not follow a first group of digits: 0.250 or 1234.250.
+    r"|(0?|[\d,]{4,})\.\d+"  # What precedes it cannot be a group of thousands: 0.250 or 1234.250.
     r")\W*"
 )
-# A cell in which it could mark either, such as "1.250".
+# A cell in which a point could mark either decimals or thousands, such as "1.250".
 _POINT_IS_AMBIGUOUS = r"\W*[1-9]\d{0,2}\.\d{3}\W*"
 # A cell that makes thousands plausible in its column: a number in the hundreds, or one in euros.
 _HINTS_AT_THOUSANDS = r"\W*[1-9]\d\d\W*|.*€.*"
@@ -38,7 +38,7 @@ _HINTS_AT_THOUSANDS = r"\W*[1-9]\d\d\W*|.*€.*"
 class Amounts(NamedTuple):
     """How to read a column of amounts."""
 
-    sql: str  # for the column as numbers. A percentage becomes a share, so that 5% is 0.05.
+    sql: str  # the column as numbers, in which a percentage is a share, so that 5% is 0.05
     unit: str  # a percent sign, a currency, or empty
     has_commas: bool
     commas_are_ambiguous: bool  # whether every comma could as well be a decimal mark, as in 1,250

@@ -7,8 +7,9 @@
     3. durations, dates or times of day    26:30, 31/01/2024    (dates.py)
     4. amounts                             12%, $1,250          (amounts.py)
 
-A column that fits none is text, and will be a category. But if most of it is numbers, an error
-names the cell that is in the way. `table_file.TableFile` is the caller.
+A column that fits none is text, and will be a category. But if it seems meant to hold numbers (see
+`patterns.holds_numbers`), an error names a cell that is not one. `table_file.TableFile` is the
+caller.
 """
 
 import re
@@ -86,7 +87,7 @@ class Spelling:
         return _null_if(is_gap, cell)
 
     def value(self, name: str) -> str:
-        """Return SQL as `text` does, but with NULL for the usual words for a gap too, as "N/A"."""
+        """Return SQL as `text` does, except that a word such as "N/A" is NULL too."""
         text = self.text(name)
         # A tuple of strings prints as an SQL list: ('na', 'n/a', ...).
         return _null_if(f"lower({text}) IN {GAP_WORDS}", text)
@@ -193,7 +194,7 @@ class Spelling:
         return amounts.sql
 
     def _seems_numeric(self, name: str, table: "DuckDBPyRelation", profile: Profile) -> bool:
-        """Return whether a column that fits no type was yet meant to hold numbers."""
+        """Return whether a column that fits no type seems meant to hold numbers."""
         number_share = (profile.numbers + profile.near_numbers) / profile.values
         if not number_share:
             return False
@@ -208,7 +209,7 @@ class Spelling:
         return holds_numbers(number_share, distinct_numbers, commonest_words)
 
     def _not_a_number_error(self, name: str, example: str, required: bool) -> ValueError:
-        """Return the error for a cell among numbers, with the cure that suits that cell."""
+        """Return the error for a stray cell among numbers, with advice that suits that cell."""
         if re.fullmatch(TOTAL_LABEL, example, re.IGNORECASE):
             cure = "If that marks a row of totals, remove the row"
         elif _has_digit(example) and not re.fullmatch(ERROR_CELL, example):

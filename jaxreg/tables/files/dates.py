@@ -33,7 +33,8 @@ _DAYS = [
 ]
 # 21:30:00, 21:30, 21.30.00, 9:30 PM and 9:30:00 PM
 _TIMES = ["%H:%M:%S", "%H:%M", "%H.%M.%S", "%I:%M %p", "%I:%M:%S %p"]
-# The first of the days is left out, since ISO's format covers it with a time.
+# The first of the days, %Y-%m-%d, is left to ISO's format. That reads it with a time such as 21:30
+# or 21:30:00, but not with 21.30.00 or 9:30 PM.
 _DAYS_WITH_TIMES = [f"{day} {time}" for day in _DAYS[1:] for time in _TIMES]
 _ALL_FORMATS = [_ISO, *_DAYS, *_DAYS_WITH_TIMES, *_TIMES]
 
@@ -53,7 +54,7 @@ class _Trial(NamedTuple):
 
     failed: int  # the number of cells that do not fit, apart from gaps
     checksum: int  # a hash of the dates, which is equal for two formats that give the same dates
-    parsed: int
+    parsed: int  # the number of cells that fit
 
 
 def read_dates(
@@ -104,7 +105,11 @@ def read_dates(
 
 
 def _candidate_formats(given_format: str | None, training_format: str | None) -> list[str]:
-    """Return the formats to try. A given format displaces all that could be mistaken for it."""
+    """Return the formats to try.
+
+    A given format replaces the built-in formats for dates, apart from ISO's. Those for times of day
+    are still tried, as is the training format.
+    """
     formats = [given_format, _ISO, *_TIMES] if given_format else _ALL_FORMATS
     if training_format is None or training_format in (DURATION_FORMAT, *formats):
         return formats

@@ -4,8 +4,9 @@ In a CSV file, the line `Source: our survey, 2023, wave 2` has three cells. It w
 row of the wrong width, or, in a table of three columns, be read as data. With all its text in the
 first cell it has no numbers and no target, and `cli/rows.py` leaves it out.
 
-A row is examined only if it is ragged or is in the footer, which is a few rows below a blank line.
-It must also start with words that no row of data has started with. `staging.py` is the caller.
+A row is examined only if it is ragged (it has too few cells or too many) or is in the footer. The
+footer is all that follows the table's first blank line, provided that this is only a few rows. The
+row must also start with words that no row of data has started with. `staging.py` is the caller.
 """
 
 import itertools
@@ -45,7 +46,7 @@ def with_footnotes_joined(header: Header, rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def _mark_footer(rows: Iterator[Row]) -> Iterator[tuple[Row, bool]]:
-    """Yield each row, and whether it is one of a few that follow the table's first blank line."""
+    """Yield each row, and whether it is in the footer."""
     table_has_begun = False
     for row in rows:
         yield row, False

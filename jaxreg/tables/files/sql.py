@@ -1,8 +1,8 @@
 """Small pieces of DuckDB's SQL, from which the reader and the command line build their queries.
 
-Each function returns SQL as a string. An argument called `text` is itself SQL for a text value,
-except in `literal`. Column names and cells come from the user's file, so they must enter a query
-only through `quoted` and `literal`.
+The functions that take a `table` run a query on it, and the others return SQL as a string. An
+argument called `text` is itself SQL for a text value, except in `literal`. Column names and cells
+come from the user's file, so they must enter a query only through `quoted` and `literal`.
 
 These DuckDB idioms recur in this package:
 

@@ -39,8 +39,8 @@ class Staged(NamedTuple):
     folder: tempfile.TemporaryDirectory  # The file is deleted once nothing refers to this.
     encoding: str  # the source's, or empty for a workbook
     renamed: dict[str, str]  # as in `Header`
-    with_fractions: set[str]  # the names of the columns that `workbooks.Sheet` lists
-    with_dates: set[str]
+    with_fractions: set[str]  # a workbook's columns that store fractions (see `workbooks.Sheet`)
+    with_dates: set[str]  # a workbook's columns that store dates
 
 
 def stage(path: pathlib.Path, layout: Layout, expected: str, decimal: str) -> Staged:

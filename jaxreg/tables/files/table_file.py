@@ -83,7 +83,8 @@ class TableFile:
         types: DuckDB's name for the type in which each column is stored, in the columns' order.
         encoding: The encoding of a text file. It is empty for other files.
         renamed: For each column that repeats a name, from its new name to the written one.
-        empty: The columns in which the last call of `typed` found no values.
+        empty: The columns in which the last call of `typed` found no values. It looks only at
+            those that are stored as text and are not among its `labels`.
         dropped: How many rows `keep_rows` has set aside, apart from blank ones.
     """
 
@@ -148,9 +149,10 @@ class TableFile:
         if name in self.types:
             return name
 
-        # Of two names that differ only in case, such as "T" and "t", the later one is renamed. This
-        # file may have them in another order than a model's training file, where "t" became "t_1".
-        # The order is reversed so that the first of several equal names wins.
+        # Of two names that differ only in case, the later one is renamed. A training file's "T" and
+        # "t" become "T" and "t_1", but if this file has them in the other order, they are "t" and
+        # "T_1" here. So a model's names are matched with the names as they were written.
+        # The columns are reversed so that the first of several equal names wins in the dict.
         by_written_name = {self.renamed.get(known, known): known for known in reversed(self.types)}
         if name in by_written_name:
             return by_written_name[name]
@@ -206,7 +208,7 @@ class TableFile:
             self._rows = self._rows.filter(where)
 
     def restore_rows(self) -> None:
-        """Bring back the rows that were set aside. Cells of theirs that fit no type are gaps."""
+        """Bring back the rows that were set aside. The SQL from `typed` may misread them."""
         self._rows = self._all_rows
 
     def typed(
@@ -220,7 +222,7 @@ class TableFile:
 
         The cells decide each type, except that the columns in `labels` are always text, and those
         in `numbers` must not be. A column in `codes` is text if it mixes numbers with other values,
-        as the stages 3 and 4a do. In another column that may be an error.
+        such as 3 and 4a. In any other column, such a mixture may raise an error.
         """
         texts = [name for name in names if name not in labels and self.types[name] in _TEXT_TYPES]
         self._settle_decimal_mark([name for name in texts if name not in self._with_fractions])

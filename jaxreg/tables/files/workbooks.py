@@ -52,9 +52,10 @@ class Sheet(NamedTuple):
 def read(
     path: pathlib.Path, sheet: str | None, expected: str | None, skip: int, decimal: str
 ) -> Sheet:
-    """Return the named sheet, or else the only one that holds a table, without `skip` first rows.
+    """Return the named sheet, or else the only one that holds a table, less its first `skip` rows.
 
-    `expected` is a name that the header should hold. Numbers are written with the mark `decimal`.
+    `expected` is a name that the header should hold, and picks the sheet if several have cells.
+    Numbers are written with the mark `decimal`.
     """
     cells, merged_ranges = _load(path, sheet, expected)
     for top_left, bottom_right in merged_ranges:

@@ -12,7 +12,7 @@ Reading a formula:
     formula.py      `Formula`: the parsed terms, and the columns that they use
     operators.py    accepts R's spellings, and refuses operators that were meant as arithmetic
     expressions.py  finds the columns and functions in a factor, and gives columns safe aliases
-    safety.py       decides whether a factor from a model file is safe to evaluate
+    safety.py       decides whether a factor from a model file or --formula is safe to evaluate
 
 Making its features:
 
@@ -25,5 +25,5 @@ Making its features:
     unseen.py       gives a label that was unseen in training the average of the levels
     pitfalls.py     refuses terms that are probably mistakes, judging by the data
 
-`data.by_formula` calls these in turn when a model is fitted.
+When a model is fitted, `data/by_formula.py` parses the formula, checks it, and learns its schema.
 """

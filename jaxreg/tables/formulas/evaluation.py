@@ -53,9 +53,10 @@ class Evaluator:
         transforms: What the stateful transforms have learned, in the form of `state.packed`. If it
             is empty, they learn from the rows that they are given.
         levels: The levels of each categorical factor by its code, likewise packed or empty.
-        all_levels: Whether a category keeps its first level, unless its term names contrasts.
+        all_levels: Whether every level gets an indicator, with no reference level. This does not
+            apply to a term that names its contrasts.
         mended: Whether expressions go through `rewriting.as_meant`. They do not in models that were
-            saved in formats 1 and 2.
+            saved in versions 1 and 2 of the model file's format.
     """
 
     formula: Formula
@@ -153,7 +154,10 @@ class Evaluator:
         return is_worth_sparse(len(data), features, len(terms))
 
     def _estimated_widths(self, data: "DataFrame", terms: list[Term]) -> dict[str, int]:
-        """Return for each term the product of its factors' numbers of levels. A spline counts 1."""
+        """Return a rough count of each term's features: the product of its factors' level counts.
+
+        A factor that is not a category counts as 1, even if it is a spline.
+        """
         known_levels = self.known_levels()
         coded_factors = set(self.formula.coded_columns.values())
 

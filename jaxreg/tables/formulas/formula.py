@@ -136,7 +136,10 @@ class Formula:
             )
 
     def is_repeatable(self) -> bool:
-        """Return whether the text alone says what it makes of new rows, with nothing learned."""
+        """Return whether this side can be evaluated on new rows from its text alone.
+
+        It cannot if it has `unlisted` code, or a transform that learns from the training rows.
+        """
         called = {name for factor in factors_of(self.terms) for name in calls(factor)}
         return not self.unlisted() and called.isdisjoint(STATEFUL)
 
@@ -196,7 +199,7 @@ def _terms_of(side: "SimpleFormula | None") -> list[Term]:
 
 
 def left_side(text: str, columns: Collection[str]) -> Formula | None:
-    """Return the left side of a fitted model's formula, or None. It has no scope of the user's."""
+    """Return the left side of a fitted model's formula, with an empty `scope`, or else None."""
     terms, _ = sides(text, list(columns), columns)
     if not terms:
         return None
@@ -246,7 +249,7 @@ def _with_names_resolved(text: str, terms: list[Term], columns: Collection[str])
 
 
 def _no_such_function(name: str) -> ValueError:
-    """Return the error for an unknown function, with a cure for those that R and patsy have."""
+    """Return the error for an unknown function, with advice for some that R and patsy have."""
     cures = {
         "offset": either("Pass offset= or exposure= beside the formula.", "Pass --exposure."),
         "strata": either("Pass strata= beside the formula.", "Pass --strata."),

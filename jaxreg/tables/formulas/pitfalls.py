@@ -1,8 +1,8 @@
 """Terms that would run without an error, yet are unlikely to mean what their writer meant.
 
-These checks need the table, unlike those in `operators.py`. `data.by_formula` runs them
-once, when a model is fitted. The argument `plain` is the schema that the formula's columns would
-have without a formula.
+These checks look at the table, and `data/by_formula.py` runs them when a model is fitted. The
+argument `plain` is the schema that the formula's columns would have without a formula. "Unlisted"
+code is any outside the grammar in `safety.py`, such as a call of the user's own function.
 """
 
 import re

@@ -6,7 +6,7 @@ command line therefore accept only "listed" expressions, which are built by this
     value     a column, a number, -value, +value, ~value,
               value (+ - * / // % ** & |) value,
               argument (== != < <= > >=) argument,
-              a call of one of `transforms.FUNCTIONS`, with a value as its data
+              a call of one of `transforms.FUNCTIONS`, on a value and any further arguments
     argument  a value, plain text, None, a list or tuple of arguments,
               one of `transforms.CONTRASTS`, or a call of one
 
@@ -124,7 +124,7 @@ def _has_column(node: ast.AST, columns: Collection[str]) -> bool:
 
 
 def _has_modest_size(call: ast.Call, columns: Collection[str]) -> bool:
-    """Return whether each argument that may be a df or a degree is at most `_MAX_DEGREE`."""
+    """Return whether each constant that may be a df or a degree is at most `_MAX_DEGREE`."""
     by_keyword = [keyword.value for keyword in call.keywords if keyword.arg in ("df", "degree")]
     # A list or a tuple holds knots, and not a size.
     by_position = [arg for arg in call.args[1:] if not isinstance(arg, ast.List | ast.Tuple)]

@@ -126,7 +126,7 @@ class FormulaSchema(Schema):
         return cls(columns, evaluator, record["features"])
 
     def __setstate__(self, state: Record) -> None:
-        """A `Path` that was pickled in format 2 has the evaluator's fields in its schema."""
+        """Restore a pickled schema. One of format 2 holds the evaluator's fields as its own."""
         if "evaluator" not in state:
             formula = state["formula"]
             record = state | {
@@ -176,7 +176,7 @@ class FormulaSchema(Schema):
 
     @property
     def has_gaps(self) -> bool:
-        """False: filled values have passed through the transforms, so X cannot be refilled."""
+        """Always False. Filled gaps have passed through the transforms, so X cannot be refilled."""
         return False
 
     @property
@@ -233,11 +233,11 @@ class FormulaSchema(Schema):
     def prepared_columns(
         self, frame: Frame, rows: np.ndarray, unseen: Notify | None
     ) -> tuple["DataFrame", dict[str, Unseen]]:
-        """Return the rows in a mask as the `Evaluator` takes them, and where labels are unseen.
+        """Return a frame for the `Evaluator`, and an `Unseen` for each column with unseen labels.
 
-        Both results are keyed by the columns' aliases. The first level stands in for an unseen
-        label. The second result lists only the columns that are `lenient`, and so need a
-        correction.
+        Both results cover the rows that the mask `rows` marks, and are keyed by the columns'
+        aliases. In the frame, the first level stands in for an unseen label. The second result has
+        only the columns that are `Column.lenient`, since the others get no correction.
         """
         pandas = require("pandas", "formulas")
         series = series_of(frame)
@@ -328,7 +328,7 @@ class FormulaSchema(Schema):
         """Return the indices of the redundant features in the terms with no penalty or bounds.
 
         formulaic knows which levels to drop to give a formula full rank. So those terms are
-        evaluated as a formula of their own, and the features that this lacks are the spare ones.
+        evaluated as a formula of their own, and the features that it lacks are the redundant ones.
         """
         free_terms = [
             term

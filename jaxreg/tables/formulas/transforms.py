@@ -75,8 +75,9 @@ def monomials(*columns: ArrayLike, degree: int) -> dict[str, np.ndarray]:
 def bs(x: ArrayLike, *args: object, _state: dict[str, float], **options: object) -> object:
     """Return formulaic's B-spline basis, continued along its tangents beyond the training range.
 
-    A cubic end piece would grow quickly out there. The end pieces are continued all the same for
-    models that were saved in formats 1 and 2, whose state lacks the key "straight".
+    A cubic end piece would grow quickly out there. The tangents are used only if the state has the
+    key "straight". It lacks that key if the formula passes `extrapolation`, and in model files of
+    formats 1 and 2, whose end pieces are continued as polynomials by default.
     """
     is_training = not _state
     if is_training and "extrapolation" not in options:

@@ -30,7 +30,7 @@ _ROWS_PER_BATCH = 2**17
 class Unseen(NamedTuple):
     """Where one column holds unseen labels, and the levels over which to average there."""
 
-    rows: np.ndarray  # a mask
+    rows: np.ndarray  # a mask of the rows with an unseen label
     levels: "Series"
     column: Column
 
@@ -95,9 +95,10 @@ def _rows_by_unseen_columns(
 def _averages(
     evaluator: Evaluator, cases: "DataFrame", varied: dict[str, Unseen]
 ) -> tuple[csr_array, csr_array]:
-    """Return each case's average over the levels with events, and the step to the empty levels'.
+    """Return each case's average features over the non-empty levels, and `Correction.to_empty`.
 
-    Both have shape (cases, features).
+    The second is the average over the empty levels minus the first. Both have the shape
+    (cases, features).
     """
     nonempty_levels = {alias: unseen.levels_with_events for alias, unseen in varied.items()}
     nonempty_average = _average_features(evaluator, cases, nonempty_levels)
