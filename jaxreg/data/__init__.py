@@ -16,9 +16,10 @@ form X has, it takes one path, which `workflows/reading.py` starts:
     Design      The rows as the solvers read them: on the host (in NumPy), on JAX devices, or a
                 block at a time. `placement.py` builds it, from the classes in `jaxreg.design`.
 
-Three words recur. A *column* belongs to the user's table, and a *feature* to the numeric matrix, so
+Four words recur. A *column* belongs to the user's table, and a *feature* to the numeric matrix, so
 one categorical column becomes several features. A row's *position* is its number in X as given. It
 stays with the row when others are dropped, so that folds, groups and messages can refer to it.
+The *plan* (`paths/plan.py`) says where a fit runs, and by what method.
 
 The other modules each serve one part of that path:
 

@@ -104,7 +104,7 @@ def target_values(left: Formula, X: Frame, used: np.ndarray) -> np.ndarray:
         names = left.columns if len(left.columns) > 1 else left.columns[0]
         return by_name.values_of(X, names)
 
-    # The encoding below would fill in a missing value, as it does for a feature.
+    # The encoding below would fill in a missing value as for a feature, so refuse one first.
     position = np.flatnonzero(used)
     for name in left.columns:
         targets.check_column_present(by_name.values_of(X, name)[used], position, name)
@@ -112,7 +112,7 @@ def target_values(left: Formula, X: Frame, used: np.ndarray) -> np.ndarray:
     X = _select_columns(X, left.columns)
     survey = Survey()
     survey.add(X, used.astype(float))
-    schema = FormulaSchema.learned(left, survey.schema(), X, used, False)
+    schema = FormulaSchema.learned(left, survey.schema(), X, used, all_levels=False)
     y, _ = schema.encode(X, used)
     return np.asarray(y[:, 0] if y.shape[1] == 1 else y)
 

@@ -32,9 +32,9 @@ from jaxreg.paths.regression import ExplicitRows
 
 T = TypeVar("T")
 
-# A fit holds about so many copies of its answers at once.
+# A fit holds about this many copies of theta, for all its lams and targets, at once.
 _COPIES_OF_THETA = 4
-# It also holds so many numbers for each column, however few lams and targets there are.
+# It also holds about this many numbers for each feature, however few lams and targets there are.
 _NUMBERS_A_COLUMN = 10
 
 
@@ -57,9 +57,9 @@ class Dataset:
     intercept: bool  # Whether a constant stands beside the columns of X.
     mesh: Mesh | None
     plan: Plan
-    # For each column, whether it is the same throughout each of a survival model's risk sets.
+    # For each feature, whether it is constant within every risk set of a survival model.
     constant_in_risk_sets: np.ndarray | bool = False
-    # For a fold or a draw, the dataset of all the rows.
+    # For a fold or a bootstrap draw, the dataset of all the rows.
     whole: "Dataset | None" = None
 
     # What another dataset has already computed. Only `_derived` sets these.
@@ -81,12 +81,12 @@ class Dataset:
 
     @property
     def eps(self) -> float:
-        """The rounding unit of the dtype that the fit works in."""
+        """The machine epsilon of the dtype that the fit works in."""
         return float(np.finfo(self.encoding.dtype).eps)
 
     @property
     def has_gaps(self) -> bool:
-        """Whether X holds missing numbers, filled with means that other rows would change."""
+        """Whether X had missing numbers. They are filled with means, which a fold must redo."""
         return self.encoding.schema is not None and self.encoding.schema.has_gaps
 
     def batches(self) -> Iterable[Batch]:
@@ -131,7 +131,7 @@ class Dataset:
 
     @cached_property
     def indicators(self) -> np.ndarray:
-        """For each feature, whether it holds only 0 and 1. A fold goes by all the rows."""
+        """For each feature, whether it holds only 0 and 1. A fold takes the answer of `whole`."""
         if self.whole is not None:
             return self.whole.indicators
         return np.asarray(self.moments.are_indicators(self.features, self.eps))
@@ -142,7 +142,7 @@ class Dataset:
 
     @cached_property
     def weighting(self) -> Weighting | None:
-        """What the weights stand for. It is None if they are integers of no stated kind."""
+        """What the weights stand for, or None if their kind was not stated and is ambiguous."""
         return Weighting.of(self.roles.weight_kind, self.weight_sums, self.family)
 
     @cached_property
@@ -166,7 +166,7 @@ class Dataset:
 
     @cached_property
     def _bound_family(self) -> BaseFamily:
-        """Binding may sort the rows, so it is done once."""
+        """The result of `_bind` for this dataset's own family, kept because it may sort rows."""
         return self._bind(self.family)
 
     def _bind(self, family: BaseFamily) -> BaseFamily:
@@ -174,10 +174,14 @@ class Dataset:
         return family if batch is None else self.family_on(batch, family)
 
     def family_on(self, batch: Batch, family: BaseFamily) -> BaseFamily:
-        """Return the family for some rows, each weighted as given times how often it is drawn."""
+        """Return `family.for_rows` for a batch of these rows, such as a fold or a bootstrap draw.
+
+        Each weight in the batch is the user's weight times the number of times the row was drawn.
+        """
         if not family.couples_rows:
             return family.for_rows(batch.y, batch.weights)
-        # Rows that enter each other's loss must be counted, which weights alone may not do.
+        # Efron's rule for ties needs the number of observations that each row stands for. Unless
+        # the user's weights count repeats, they are divided out to leave the times drawn.
         original = (self.whole or self).source.resident
         assert original is not None
         copies = batch.weights
@@ -191,7 +195,9 @@ class Dataset:
         outputs = self.targets * self.family.n_outputs
         copies = _COPIES_OF_THETA + _NUMBERS_A_COLUMN // (lams * outputs)
         way_out = "Use fewer lams, targets or classes."
-        inputs.check_room((lams, outputs, self.features), 8, copies, way_out)
+        inputs.check_room(
+            (lams, outputs, self.features), itemsize=8, copies=copies, way_out=way_out
+        )
 
     # Other datasets that are made from this one.
 
@@ -206,7 +212,10 @@ class Dataset:
         return self._derived(lambda: self.design, moments)
 
     def with_shortcuts(self, plan: Plan) -> Self:
-        """Return the same rows in the same place, for a plan that takes other shortcuts."""
+        """Return the same rows under another plan, sharing their design and their moments.
+
+        The plan may differ in its method, but it can use X'X only if these moments hold it.
+        """
         return replace(self.with_moments(self.moments), plan=plan)
 
     def with_plan(self, plan: Plan) -> Self:
@@ -214,14 +223,14 @@ class Dataset:
         return replace(self._derived(), plan=plan)
 
     def with_rows(self, source: Source, columns: tuple[int, ...] | None = None) -> Self:
-        """Return other rows with the same features. `columns` is the new trailing shape of y."""
+        """Return other rows with the same features. `columns` replaces `Encoding.columns`."""
         encoding = self.encoding if columns is None else replace(self.encoding, columns=columns)
         return replace(self._derived(), source=source, encoding=encoding)
 
     def reweighted(self, source: Source, moments: ColumnSums | None = None) -> Self:
         """Return a fold or a draw: these rows with the weights of `source`.
 
-        Where `source` holds the very same X, that is neither copied nor sent to a device again.
+        If `source` holds the very same arrays X and y, they are not copied or sent again.
         """
         rows = source.resident
         if rows is not None and self.family.couples_rows:

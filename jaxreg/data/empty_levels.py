@@ -1,9 +1,9 @@
-"""Find the levels of a category that have no events, or no rows of some class.
+"""Find the levels of a category that have no events, or no rows of one of two classes.
 
 Such a level is called empty here. Under a log or logit link, its coefficient tends to infinity as
 lam falls. A label that was not seen in training is predicted with the average effect of the known
 levels, and one empty level would dominate that average. So `workflows/reading.py` calls `marked` to
-record the empty levels in the schema.
+record the empty levels in the schema. The levels of a multinomial model are not marked.
 """
 
 from dataclasses import replace
@@ -21,7 +21,7 @@ from jaxreg.tables.schema import Column, Schema
 def marked(encoding: Encoding, source: Source, table: Features, mesh: Mesh | None) -> Encoding:
     """Return the encoding with the empty levels noted in its schema. `table` is X as given."""
     schema = encoding.schema
-    # The families with a log or logit link are those whose coefficients are logs of ratios.
+    # A family has a `ratio_name` if its coefficients are logs of ratios, as under a log link.
     if schema is None or encoding.family.ratio_name is None or not schema.categories:
         return encoding
 

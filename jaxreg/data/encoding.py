@@ -2,7 +2,8 @@
 
 That takes two steps, because no row can be encoded until the categories and classes of all the rows
 are known. `learn_encoding` reads the rows once to find those, and returns an `Encoding`. Then
-`Encoding.batch` converts each `Raw`. `sources.py` calls both.
+`Encoding.batch` converts each `Raw`. `sources.py` calls both. For a stream of arrays whose y has
+no classes, it shows `learn_encoding` only the first batch.
 
 The work on a frame's columns is done in `tables/`. There, a `Survey` gathers statistics of the
 columns, and gives a `Schema`, which says how each column becomes features.
@@ -41,8 +42,8 @@ Adapt: TypeAlias = Callable[[Schema], Schema]
 _COLUMNS_SEARCHED_FOR_TOTALS = 20
 
 # float32 is refused for a column if rounding to it moves a value by more than this fraction of the
-# column's standard deviation. A sample of about so many rows is tested, which keeps the test cheap.
-# Both values are tuning choices.
+# column's standard deviation. Only a sample of roughly `_FLOAT32_SAMPLE_ROWS` rows is tested, which
+# keeps the test cheap. Both values are tuning choices.
 _MAX_FLOAT32_ERROR = 1e-3
 _FLOAT32_SAMPLE_ROWS = 64
 
@@ -104,7 +105,7 @@ class Raw(NamedTuple):
 
 
 def _checked_matrix(X: Features) -> Matrix:
-    """Return an X that is not a frame as a matrix, if the host has the memory to fit it."""
+    """Return an X that is not a frame as a matrix. Refuse one too large for the host's memory."""
     refuse_jax_sparse("X", X)
     if hasattr(X, "shape") and not inputs.is_sparse(X) and not isinstance(X, jax.Array):
         inputs.check_room(X.shape, itemsize=8)
@@ -188,7 +189,7 @@ def _has_room_for_copy(X: jax.Array) -> bool:
 
 
 def _as_float32(name: str, values: T) -> T:
-    """Return the values in float32, unless that would round away the variation in a column."""
+    """Return the values in float32, or raise if that would round away a column's variation."""
     if values is None or not values.shape[0] or values.dtype == np.float32:
         return values
     _check_survives_float32(name, values)

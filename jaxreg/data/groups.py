@@ -34,7 +34,7 @@ def labels_at(groups: PerRow, position: np.ndarray, X: Features) -> np.ndarray:
 class Groups(NamedTuple):
     """The group of each row, as a number from 0 to `size` - 1."""
 
-    number: np.ndarray  # Indexed by a row's position in X as given.
+    number: np.ndarray  # Indexed by position in X as given. A row that was dropped has 0.
     size: int  # The number of groups.
 
     @classmethod

@@ -32,8 +32,8 @@ Matrix: TypeAlias = np.ndarray | csr_array | jax.Array
 # Each row's number in the input, for messages. None means that the rows are 0, 1, 2 and so on.
 Positions: TypeAlias = np.ndarray | range | None
 
-# Only so many entries of a list are searched for JAX tracers, since the list may be very long. The
-# number is a tuning choice.
+# Only this many entries of a list are searched for JAX tracers, since the list may be very long.
+# The number is a tuning choice.
 _ENTRIES_SEARCHED_FOR_TRACERS = 1024
 
 # An array of up to this size (128 MB) is assumed to fit in memory, which saves asking the system.
@@ -91,7 +91,7 @@ def _take_rows(values: Matrix, rows: np.ndarray | slice) -> Matrix:
 
 @kernel()
 def _device_rows(X: jax.Array, rows: np.ndarray) -> jax.Array:
-    """Return X[rows] by one compiled program. Outside `jit`, this indexing would compile seven."""
+    """Return X[rows] by one compiled program. Outside `jit`, indexing would compile several."""
     return X[rows]
 
 
@@ -296,7 +296,7 @@ def host_memory() -> float:
 def check_room(shape: tuple[int, ...], itemsize: int, copies: int = 2, way_out: str = "") -> None:
     """Refuse a job that needs more copies of a dense array than the host's memory can hold.
 
-    `way_out` is the sentence that tells the user what to do. The default suits an X too large.
+    `way_out` is the sentence that tells the user what to do. The default is meant for a large X.
     """
     array_bytes = itemsize * math.prod(shape)
     if array_bytes <= _ALWAYS_FITS_BYTES:

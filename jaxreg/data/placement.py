@@ -52,12 +52,12 @@ _MIN_BLOCK_ROWS = 64
 # On a device, room is left for this many temporary arrays of a block's size.
 _DEVICE_TEMPORARIES = 4
 
-# So many arrays of X's size are held at once while a fold fills in its missing values.
+# This many arrays of X's size are held at once while a fold fills in its missing values.
 _COPIES_TO_FILL_MISSING = 4
-# So many are held at once while X is factored to find the span of its rows.
+# This many are held at once while X is factored to find the span of its rows.
 _COPIES_TO_FACTOR = 5
-# A device needs this much for each stored entry of a sparse X. That covers the value and its
-# indices, with padding, both in X and in the working set's copy of some columns.
+# A device needs this many bytes for each stored entry of a sparse X. That covers the value and its
+# indices, with padding, both in X and in the copy of some columns that a solver works on.
 _BYTES_PER_SPARSE_ENTRY = 64
 
 # JAX's CPU backend shares a NumPy array's memory only if it is aligned to this many bytes.
@@ -100,12 +100,12 @@ def _streamed_design(
         rows = min(size, plan.shape.rows or size)
         return (_dense_device_design(block, family, mesh, rows) for block in blocks(source, rows))
 
-    # The second argument rounds up a count of fits or columns. `int` leaves it as it is.
+    # `padding` rounds up a count of fits or columns, and `int` leaves the count as it is.
     if plan.place == "host":
-        return StreamDesign(host_blocks, int)
+        return StreamDesign(host_blocks, padding=int)
     if plan.shape.stored is not None and mesh is None:
-        return StreamDesign(lambda: _sparse_device_blocks(source, family), int)
-    return StreamDesign(dense_device_blocks, power_of_two)
+        return StreamDesign(lambda: _sparse_device_blocks(source, family), padding=int)
+    return StreamDesign(dense_device_blocks, padding=power_of_two)
 
 
 def _sparse_device_blocks(source: Source, family: BaseFamily) -> Iterator[Design]:
@@ -124,7 +124,10 @@ def _host_design(batch: Batch, family: BaseFamily) -> HostDesign:
 
 
 def _device_design(batch: Batch, family: BaseFamily, mesh: Mesh | None, rows: int) -> Design:
-    """Send a batch to the device or the mesh. Only on a single device does X stay sparse."""
+    """Send a batch to the device or the mesh. A dense X is padded to `rows` rows.
+
+    A sparse X stays sparse, with no padding, on a single device. On a mesh it is made dense.
+    """
     if not is_sparse(batch.X) or mesh is not None:
         return _dense_device_design(batch, family, mesh, rows)
     y, offset = _y_and_offset(batch, family)
@@ -213,11 +216,14 @@ def standardized_block(batch: Batch, family: BaseFamily, scaling: Standardizatio
     return _host_design(batch, family).standardized(scaling).block
 
 
-def gram_moments(batch: Batch, family: BaseFamily, plan: Plan, most: int) -> ColumnSums:
-    """Return the moments, with X'X, of a block of at most `most` rows that is on the host."""
+def gram_moments(batch: Batch, family: BaseFamily, plan: Plan, max_rows: int) -> ColumnSums:
+    """Return the moments, with X'X, of a batch that is on the host and has up to `max_rows` rows.
+
+    If the plan runs on a device, the batch is padded and sent there to be summed.
+    """
     if plan.place != "device":
         return _host_design(batch, family).moments(with_gram=True)
-    padded_rows = min(power_of_two(len(batch.y)), most)
+    padded_rows = min(power_of_two(len(batch.y)), max_rows)
     return _device_design(batch, family, None, padded_rows).moments(with_gram=True)
 
 

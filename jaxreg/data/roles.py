@@ -34,7 +34,8 @@ class Roles:
     strata: Origin = False
     entry: Origin = False
     stratum_names: list[str] | None = None
-    # File formats 1 and 2 have no exposure, so their models may be given its log as the offset.
+    # Whether the log of the exposure may be passed as the offset of new rows. That is allowed only
+    # for a model with an exposure that comes from file format 1 or 2.
     offset_replaces_exposure: bool = False
 
     @classmethod
@@ -105,7 +106,7 @@ class Roles:
 
 
 def _target_columns(X: Features, y: Targets) -> str | list[str] | None:
-    """Return the name or the list of names that y is, or None if y holds values."""
+    """Return the column name, or the list of names, given as y, or None if y holds values."""
     if names_a_column(X, y):
         return name_as_text(y)
     return by_name.listed_names(X, y) or None

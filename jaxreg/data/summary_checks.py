@@ -1,4 +1,8 @@
-"""Faults in the data that the moments of the columns reveal, so that they cost no extra pass."""
+"""Refuse data that are badly scaled, or that have no finite fit.
+
+The checks read the moments of the columns of X and y, so they cost no extra pass over the rows.
+`Dataset.moments` runs them.
+"""
 
 import numpy as np
 from jax.sharding import Mesh
@@ -68,7 +72,10 @@ def check_has_fit(moments: ColumnSums, encoding: Encoding, roles: Roles, interce
 
 
 def _check_classes(shares: np.ndarray, encoding: Encoding, roles: Roles) -> None:
-    """`shares` holds the share of each class, or of the second class in each binary target."""
+    """Refuse a classifier's y if one of its classes has no weight.
+
+    `shares` holds the share of each class, or of the second class in each binary target.
+    """
     at_edge = (shares <= 0) | (shares >= 1)
     if not at_edge.any():
         return
@@ -76,8 +83,8 @@ def _check_classes(shares: np.ndarray, encoding: Encoding, roles: Roles) -> None
     assert encoding.classes is not None
     first = int(at_edge.argmax())
     is_multinomial = encoding.family.n_outputs > 1
-    place = shares.argmin() if is_multinomial else int(shares[first] <= 0)
-    absent = encoding.classes[place].item()
+    absent_index = shares.argmin() if is_multinomial else int(shares[first] <= 0)
+    absent = encoding.classes[absent_index].item()
     if encoding.targets > 1:
         cause = f"{target_name(encoding, roles, first)} has no rows of the class {absent!r}."
     else:

@@ -7,8 +7,8 @@
     cox          times and events (`survival.py`)    (m, 2)
     any other    numbers                             (m, targets)
 
-`encoding.py` calls these in turn. `as_target` and `check_present` check each batch. For a
-classifier, `distinct_labels` and `choose_classes` find the classes. Then `encode` converts y.
+`encoding.py` takes y through three steps. `as_target` and `check_target_present` check each batch.
+For a classifier, `distinct_labels` and `choose_classes` find the classes. Then `encode` converts y.
 """
 
 from collections.abc import Sequence

@@ -29,7 +29,7 @@ class WeightSums(NamedTuple):
     squares: float  # The sum of w^2.
     logs: float  # The sum of log(w).
     fractional_weights: float  # The number of weights that are not integers.
-    fractional_targets: float  # The number of values of y that are not integers.
+    fractional_targets: float  # The number of non-integers in y, in rows of any weight.
 
     @classmethod
     def of(cls, batch: Batch) -> "WeightSums":
@@ -105,9 +105,10 @@ class Weighting(NamedTuple):
 
 
 def are_repeats(kind: str | None, weights: np.ndarray) -> bool:
-    """Return whether a fit takes a weight of 2 as two observations, or as one that counts double.
+    """Return whether a fit takes a weight of 2 as two observations.
 
-    Only Efron's rule for tied events tells the two apart.
+    The alternative is one observation that counts double. In the loss, only Efron's rule for tied
+    events tells the two apart.
     """
     return kind in (None, "frequency") and not _is_fractional(weights).any()
 

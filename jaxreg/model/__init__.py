@@ -1,7 +1,7 @@
 """What the fit calls return: a `Model`, a `Path` of models, and a `CrossValidation`.
 
 Nothing here fits anything. `workflows/` makes these objects, and this folder holds what a user can
-then do with them. Start with `model.py`, whose methods each hand their work to one module below.
+then do with them. Start with `model.py`, whose methods hand most of their work to the others.
 
 A model has three parts:
 

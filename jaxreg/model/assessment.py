@@ -45,17 +45,18 @@ class Assessment:
     # These four are kept in that case, and `estimate.py` uses them.
     solution: np.ndarray | None = None  # One of the unpenalized fit's many solutions.
     solution_covariance: np.ndarray | None = None
-    undecided: np.ndarray | None = None  # Rows that mix the directions the data do not determine.
-    undecided_tolerance: np.ndarray | None = None
+    undecided: np.ndarray | None = None  # Random mixtures of the undetermined directions.
+    undecided_tolerance: np.ndarray | None = None  # See `Estimate.tolerance`.
 
     dof: np.ndarray | None = None  # The degrees of freedom of Student's t. None means the normal.
-    scale: np.ndarray | None = None  # The variance of y about its mean, if y is taken for normal.
+    # The variance of y about its mean. It is kept only for least squares on rows of equal variance.
+    scale: np.ndarray | None = None
 
-    # What `intervals.py` needs for a conformal interval.
-    held_out: np.ndarray | None = None  # Quantiles of the scaled residuals: `conformal.limits`.
+    # What `intervals.py` needs for a conformal interval. See `inference/conformal.py`.
+    held_out: np.ndarray | None = None  # Quantiles of the scaled held-out residuals.
     held_out_sd: np.ndarray | None = None  # The root mean square of those residuals.
     fold_theta: np.ndarray | None = None  # The mean of the folds' fits, which gave the residuals.
-    eta_variance: np.ndarray | None = None  # The variance of eta itself, as in `conformal.Noise`.
+    eta_variance: np.ndarray | None = None  # The variance of the error in a predicted eta.
 
     baseline: np.ndarray | None = None  # Cox's baseline hazard, with a row per field of `Baseline`.
     errors: str | None = None  # The kind of standard errors, in words.

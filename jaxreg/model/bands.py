@@ -16,10 +16,10 @@ class Bands(NamedTuple):
 
     names: list[str]
     lams: np.ndarray  # Of shape (targets, groups), or (1, groups) if the targets share them.
-    df: np.ndarray | None  # Shaped as `lams`, or None if it would have taken too long to compute.
+    df: np.ndarray | None  # Shaped as `lams`, or None if it was not computed.
 
     def most_important(self, top: int | None) -> np.ndarray:
-        """Return the indices of the `top` groups that matter most, in ascending order.
+        """Return the indices of the `top` groups that matter most, sorted by index.
 
         These have the most degrees of freedom or, if those are not known, the smallest lams.
         """

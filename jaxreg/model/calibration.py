@@ -2,8 +2,8 @@
 
 The rows are sorted by their predictions and cut into bins. Each bin gives one point, whose two
 coordinates are its predicted total and its observed total, each divided by its total exposure.
-A row's exposure is 1 unless the model has one, or is its time at risk in a Cox model. The points of
-a well calibrated model lie on the diagonal.
+In a Cox model a row's exposure is its time at risk, and in a model with no exposure it is 1. The
+points of a well calibrated model lie on the diagonal.
 """
 
 import math
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # More bins show more of the curve, and fewer make each point less noisy. Deciles are customary,
-# and the least size of a bin is a tuning choice.
+# and the least number of rows in the average bin is a tuning choice.
 _MAX_BINS = 10
 _LEAST_ROWS_PER_BIN = 25
 # Single rows are thinned to at most this many, so that the plot stays legible and quick to draw.
@@ -88,9 +88,10 @@ def _binned(
     exposure: np.ndarray,
     weights: np.ndarray,
 ) -> plots.Calibration:
-    """Return each bin's predicted and observed rate. Every argument has one value for each row.
+    """Return each bin's predicted and observed rate, and the standard error of their difference.
 
-    The bins hold about equal exposure, and rows with the same `sort_key` stay together.
+    Every argument has one value for each row. The bins hold about equal weighted exposure, and rows
+    with the same `sort_key` stay together.
     """
     bin_count = np.clip(len(weights) // _LEAST_ROWS_PER_BIN, 1, _MAX_BINS)
     shares = np.arange(1, bin_count) / bin_count

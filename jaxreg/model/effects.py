@@ -55,7 +55,7 @@ class Effect:
     _discrete: bool  # Whether only these values make sense, and none between them.
     _ratio_name: str | None  # Such as "odds ratio". It is None if the link gives no ratios.
     _level: float
-    _held_fixed: str = ""  # The columns that it interacts with, and their values, in words.
+    _held_fixed: str = ""  # The columns that interact with this one, and their values, in words.
     _reference: str = ""  # The value that the ratios are relative to, in words.
 
     def table(self) -> Table:
@@ -230,9 +230,9 @@ def _confidence_limits(model: Fitted, rows: NewRows, level: float) -> Table:
 def _reference_row(column: Column, values: np.ndarray, limits: Table) -> int:
     """Return the index in `values` that the ratios are relative to.
 
-    This is the last, which is the typical value. But a ratio against a value with no estimate means
-    nothing, so the first value that has an estimate is taken in that case. A level has no estimate
-    if it has no events, or if it has no confidence limits where other levels do.
+    That is usually the last index, which holds the typical value. But a ratio against a value with
+    no estimate means nothing, so in that case the first value that has one is taken. A level has no
+    estimate if it has no events, or if it has no confidence limits where other levels do.
     """
     has_estimate = np.ones(len(values), bool)
     if column.empty_levels:

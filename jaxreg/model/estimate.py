@@ -29,7 +29,8 @@ class Estimate(NamedTuple):
     covariance: np.ndarray  # (targets, classes * (n + 1), the same), with 0 in place of NaN.
     lacks_variance: np.ndarray  # Shaped as theta: whether the coefficient's variance was NaN.
     undecided: np.ndarray  # The mixtures, of shape (targets, mixtures, classes, n + 1).
-    tolerance: float  # The relative rounding error in the product of a contrast and a mixture.
+    # A contrast's product with a mixture counts as 0 up to this share of the size of its terms.
+    tolerance: float
     dof: np.ndarray  # Each target's degrees of freedom for Student's t. Infinity is the normal.
 
     @classmethod

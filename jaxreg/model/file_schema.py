@@ -22,11 +22,13 @@ Shape: TypeAlias = tuple[int | None, ...]  # None stands for any length above 0.
 
 _ALWAYS_REQUIRED = ("theta", "lam", "residual", "sd")
 _REQUIRED_WITH_CV = ("cv.lams", "cv.mean", "cv.se", "cv.lam_min", "cv.lam_1se")
+# A file that has one array of a group must have the whole group.
 _ALL_OR_NONE = (
     ("path.theta", "path.lams", "path.status", "path.residual"),
     ("fit.held_out", "fit.held_out_sd"),
     ("fit.solution", "fit.solution_covariance", "fit.undecided", "fit.undecided_tolerance"),
 )
+# A file that has any of these must have "fit.covariance" too.
 _NEED_COVARIANCE = ("fit.unpenalized", "fit.solution", "fit.scale")
 _NOT_NEGATIVE = ("lam", "sd", "cv.lams", "cv.lam_min", "cv.lam_1se", "path.lams", "cv.blend")
 
@@ -36,7 +38,7 @@ _ONE_PER_TARGET = (
     "eta_variance", "undecided_tolerance",
 )  # fmt: skip
 
-# The values that NumPy's `dtype.kind` may have. All other arrays hold floats, of kind "f".
+# The values of NumPy's `dtype.kind` that these arrays may have. All others hold floats ("f").
 _DTYPE_KINDS = {"classes": "biufUSMmO", "cv.penalty": "iu", "path.status": "iu"}
 
 
@@ -132,7 +134,7 @@ def _allowed_shapes(sizes: _Sizes) -> dict[str, list[Shape]]:
     targets = sizes.outputs if sizes.classes == 1 else ()
     theta = (sizes.features + 1, *sizes.outputs)
     flat_theta = sizes.classes * (sizes.features + 1)  # One target's coefficients, class by class.
-    choices = targets if sizes.per_target else ()  # The axis of cross-validation's choices.
+    choices = targets if sizes.per_target else ()  # The targets that each chose their own lam.
     chosen_lam = (*groups, *choices)
 
     shapes: dict[str, list[Shape]] = {f"fit.{name}": [targets] for name in _ONE_PER_TARGET}
@@ -149,9 +151,9 @@ def _allowed_shapes(sizes: _Sizes) -> dict[str, list[Shape]]:
         "fit.solution": [(*targets, flat_theta)],
         "fit.solution_covariance": [(*targets, flat_theta, flat_theta)],
         "fit.undecided": [(*targets, None, flat_theta)],
-        "fit.held_out": [(*targets, 2, len(TAILS))],
+        "fit.held_out": [(*targets, 2, len(TAILS))],  # The lower and the upper quantiles.
         "fit.fold_theta": [(*targets, flat_theta)],
-        "fit.baseline": [(3, None)],
+        "fit.baseline": [(3, None)],  # The stratum, time and log hazard of each step.
         "cv.lams": [(lams, *chosen_lam) if groups else (lams,)],
         "cv.mean": [(lams, *choices)],
         "cv.se": [(lams, *choices)],

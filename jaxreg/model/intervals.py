@@ -10,8 +10,9 @@
 3. The textbook prediction interval of least squares with normal errors, if there are no held-out
    residuals. It is the first kind, with the variance of y added to that of the estimated mean.
 
-A cell is imputed if it is missing, or holds a level that was not seen in training. No interval
-allows for the error of imputing it, so a row that depends on such a cell gets limits of NaN.
+A cell of X is imputed if it is missing, or holds a level that was not seen in training. (A missing
+label is not imputed if such labels were common in training: see `Column.is_guessed`.) No interval
+allows for the error of imputing a cell, so a row that depends on one gets limits of NaN.
 
 Below, `limits` has the shape (2, rows, outputs), with the lower limits first.
 """
@@ -134,7 +135,8 @@ def _conformal_limits(
 
     The held-out residuals measure the errors of the folds' fits, and not of the model itself. The
     model is usually close to the mean of those fits, and then the two intervals nearly agree. But
-    an unstable fit, as when X is nearly square, can be far worse than any fold's.
+    an unstable fit, as when X is nearly square, can be far worse than any fold's. If the mean of
+    the folds' fits was not kept, there is only the interval around the model.
     """
     thetas = [model.theta]
     if model._assessment.fold_theta is not None:
@@ -211,7 +213,8 @@ def _supported_tail_index(quantiles: np.ndarray, level: float) -> int:
     if index < 0:
         raise ValueError(f"A level of {level:g} is higher than any that a model keeps. {cure}")
 
-    # A new residual is the largest of m + 1 with probability 1 / (m + 1), which must fit the tail.
+    # A new residual exceeds m held-out ones with probability 1 / (m + 1). That must be no more than
+    # the probability of the tail.
     needed = np.ceil(1 / conformal.TAILS[index] - 1)
     raise ValueError(
         f"There are too few held-out rows for a level of {level:g}, which needs {needed:,.0f} rows "

@@ -1,8 +1,9 @@
 """Confidence limits for the mean of y, from the covariance V of the unpenalized estimate.
 
 For a row z = [1, x], the linear predictor is eta = z'theta + offset, with the variance z'Vz. The
-limits are eta -/+ t sqrt(z'Vz), passed through the inverse link. They are centred on the
-unpenalized estimate, since limits around a penalized one, which is biased, would miss the truth.
+limits are eta -/+ t sqrt(z'Vz), passed through the inverse link, where t is the critical value of
+Student's t or of the normal. They are centred on the unpenalized estimate, since limits around a
+penalized one, which is biased, would miss the truth too often.
 
 `intervals.py` and `effects.py` use this.
 """
@@ -41,7 +42,7 @@ def why_unavailable(model: Fitted) -> str:
 
 
 class ConfidenceBand(NamedTuple):
-    """What gives the confidence limits of eta at any row."""
+    """The estimate and the critical value, which give the confidence limits of eta at any row."""
 
     estimate: Estimate
     critical_value: np.ndarray  # For each target, the limits' half-width in standard errors.

@@ -1,7 +1,8 @@
 """The results of the fit calls: `Model`, `Path` and `CrossValidation`, and `load` to read a model.
 
-The classes hold the numbers and the user's documentation. Each method hands its work to another
-module of this folder, which `__init__.py` maps. Pickles hold the names of these classes' fields.
+The classes hold the numbers and the user's documentation. Most of the work is done by the other
+modules of this folder, which `__init__.py` describes, and by `plots/`. Pickles hold the names of
+these classes' fields.
 """
 
 import os
@@ -165,7 +166,7 @@ class Model:
 
         A frame's columns are matched by name. If the fit named a column as its offset or exposure,
         that column is read from the frame too. An array may be a single row or have any leading
-        axes, and may be traced by `jit`, `vmap` or `grad`.
+        axes. If the model was fitted to an array, X may be traced by `jit`, `vmap` or `grad`.
         """
         return self._context.inverse_link(self._predictor(X, offset, exposure))
 
@@ -207,7 +208,8 @@ class Model:
         """Return how well the model predicts these rows, by any metric that `fit_cv` takes.
 
         The default is the mean deviance, for which lower is better. For least squares that is the
-        mean squared error. With several targets, their scores are averaged.
+        mean squared error. A Huber model that estimated its own delta gives the mean absolute
+        error in its place. With several targets, their scores are averaged.
         """
         given = scoring.Given(
             y=y, weights=weights, offset=offset, exposure=exposure, strata=strata, entry=entry

@@ -1,6 +1,6 @@
 """Encode new rows as a model's training rows were encoded, and compute their linear predictor,
 
-    eta = theta_0 + X theta_1..n + offset + log(exposure).
+    eta = theta[0] + X theta[1:] + offset + log(exposure).
 
 This takes three steps, which every method of `Model` that is given rows goes through:
 
@@ -9,8 +9,9 @@ This takes three steps, which every method of `Model` that is given rows goes th
 2. Turn X into a matrix of features, and check it (`encode`).
 3. Multiply by theta (`NewRows.linear_predictors`).
 
-These run in NumPy and in float64. Under `jit`, `vmap` or `grad` the values cannot be inspected, so
-`linear_predictors` skips the checks and computes eta with JAX.
+The steps run in float64, and in NumPy unless X is on an accelerator that has fast float64. Under
+`jit`, `vmap` or `grad` the values cannot be inspected, so the function `linear_predictors`, at the
+end of this module, skips the checks and computes eta with JAX.
 """
 
 import math
@@ -65,7 +66,7 @@ class NewRows(NamedTuple):
         return eta if self.offset is None else eta + self.offset
 
     def eta(self, context: Context, theta: np.ndarray) -> np.ndarray:
-        """Return the eta that one model predicts from, of shape (rows, outputs)."""
+        """Return one model's eta, of shape (rows, outputs). For Cox's, see `Context.centred`."""
         return np.asarray(self.linear_predictors(context.centred(theta[None]))[0])
 
     def with_ones(self, block: slice) -> np.ndarray:

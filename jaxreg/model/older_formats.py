@@ -1,7 +1,8 @@
 """Translate what file formats 1 to 3 stored into the current format.
 
 Those formats have one dictionary, "notes", and a flag, "offset". Format 4 has two typed records in
-their place, "roles" and "notes". `storage.py` upgrades files with this, and `context.py` pickles.
+their place, "roles" and "notes". `storage.py` uses this module to upgrade a file, and `context.py`
+uses it to upgrade a pickled `Context`.
 """
 
 from jaxreg.model.archive import Contents, Header

@@ -204,7 +204,7 @@ def _note_on_interactions(coefficients: Coefficients) -> Iterator[str]:
 
 
 def _by_effect(values: np.ndarray, sd: np.ndarray) -> np.ndarray:
-    """Return the features' positions, largest effect first, for values of (n + 1, outputs)."""
+    """Return the features' positions, largest effect first. `values` is (n + 1, outputs)."""
     effects = np.nan_to_num(abs(values[1:])).max(axis=1) * sd
     return np.argsort(-effects, kind="stable") + 1
 
@@ -213,7 +213,7 @@ def _ratio_name(family: BaseFamily) -> str | None:
     """Return what exp(coef) is called in a table, or None if the link gives it no meaning."""
     if family.ratio_name != RELATIVITY:
         return family.ratio_name
-    # A relativity is either of these, and the table says which.
+    # "Relativity" is the actuaries' word for a ratio of means. For counts, that is a rate ratio.
     return "mean ratio" if family.has_scale else "rate ratio"
 
 

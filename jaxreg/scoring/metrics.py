@@ -29,7 +29,7 @@ LossFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
 # What `metric=` may be: a name, a loss, or a scikit-learn scorer.
 MetricRule: TypeAlias = str | LossFunction | Callable[..., float]
 
-# A smaller relative rise in a user's loss is put down to rounding. The value is a tuning choice.
+# `_check_is_loss` puts a relative rise of up to this size down to rounding. It is a tuning choice.
 _ROUNDING_TOLERANCE = 1e-9
 
 
@@ -141,7 +141,7 @@ def _check_is_loss(loss: LossFunction, family: BaseFamily, eta: np.ndarray, y: n
 
 
 def _is_scorer(metric: Callable[..., object]) -> bool:
-    """Return whether a function cannot be called with two arguments, as a loss can."""
+    """Return whether a function is a scorer, which cannot be called with just two arguments."""
     try:
         inspect.signature(metric).bind("y", "prediction")
     except TypeError:

@@ -8,7 +8,8 @@ its `Metric` allows:
     by_row           deviance   sum_i w_i loss_i and sum_i w_i loss_i^2
     by_set           AUC        every row's eta, y and weight
 
-`workflows/holdout/` uses one scorer for each held-out set, and `Model.score` one for the new rows.
+`Metric` and `Agreement` are defined in `objective/metrics.py`. `workflows/holdout/` uses scorers
+for held-out rows, and `Model.score` uses one for new rows.
 """
 
 from functools import reduce
@@ -34,7 +35,7 @@ class Score(NamedTuple):
 
     weight: float  # The total weight of the rows.
     mean: np.ndarray
-    se: np.ndarray  # The standard error of the mean, from the spread between the rows.
+    se: np.ndarray  # The standard error, from the spread between the rows, or 0 if not known.
 
     @classmethod
     def of(cls, metric: Metric, moments: Agreement) -> "Score":
@@ -137,11 +138,11 @@ class Scorer:
         sums = loss_sums(by_row, self.family, eta, np.asfortranarray(y), weights)
         self._loss_sums = [sum(self._loss_sums, start=sums)]
 
-    def add_on_device(self, theta: np.ndarray, batch: Batch, most: int) -> None:
+    def add_on_device(self, theta: np.ndarray, batch: Batch, max_rows: int) -> None:
         """Predict and add the rows of positive weight, on the device that holds X.
 
         The metric must be one that `is_a_sum`. theta has the shape (lams, targets or classes,
-        n + 1), and at most `most` rows are predicted at a time.
+        n + 1), and at most `max_rows` rows are predicted at a time.
         """
         by_row = self.metric.by_row
         assert by_row is not None and isinstance(batch.X, jax.Array)
@@ -149,8 +150,8 @@ class Scorer:
         self._rows += len(used)
         self._weight += batch.weights.sum()
 
-        for start in range(0, len(used), most):
-            rows, weights = _padded_block(used[start : start + most], batch.weights, most)
+        for start in range(0, len(used), max_rows):
+            rows, weights = _padded_block(used[start : start + max_rows], batch.weights, max_rows)
             offset = None if batch.offset is None else batch.offset[rows]
             sums = _loss_sums_at_rows(
                 by_row, self.family, theta, batch.X, rows, batch.y[rows], weights, offset
