@@ -24,4 +24,5 @@ Newton steps:
 
 J is the cost of `objective/textbook.py`. X has shape (m, n). Below the public functions, theta has
 shape (targets or classes, n + 1) with the intercept first, and lam has shape (1 or targets, 1).
+eta is the linear predictor, and eps is the machine epsilon of the dtype.
 """

@@ -34,7 +34,7 @@ _SOLVE_MARGIN = 0.3
 def has_converged(problem: Problem, lam: Array, theta: Array, with_gram: bool) -> Array:
     """Return whether every target's theta is within the default tolerance of its optimum.
 
-    `with_gram` takes the products of least squares from X'X, and not from the rows.
+    `with_gram` is for least squares only. The Hessian is then taken from X'X, and not the rows.
     """
     tol = Tolerances.of(lam.dtype, path=False).tol
     data, is_finite = scaled(problem, Tolerances(tol=tol, inner_tol=tol, max_steps=1))
@@ -47,6 +47,7 @@ def has_converged(problem: Problem, lam: Array, theta: Array, with_gram: bool) -
 
     def residual_of(target: Array) -> Array:
         target_problem = data.problem(target).at(lams[target])
+        # `slack` multiplies the tolerance at which the solve stops.
         stricter_problem = replace(target_problem, slack=_SOLVE_MARGIN * target_problem.slack)
         return _residual(stricter_problem, m, thetas[target])
 
@@ -74,5 +75,5 @@ def _residual(problem: ScaledProblem, m: int, theta: Array) -> Array:
     problem = problem.with_spread(hessian.diagonal)
     step = newton_step(problem, hessian, point, running=zero == 0, steps=zero)
 
-    # The floor is the error that the solve could not rule out, however short its step is.
+    # `step.floor` is the error that the solve could not rule out, however short its step is.
     return jnp.maximum(problem.relative_size(step.direction, theta), step.floor)

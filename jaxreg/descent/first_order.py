@@ -4,7 +4,7 @@ The steps run in one `scan`, so autodiff differentiates through them. There is n
 the last step, the run gets one of four statuses:
 
     INVALID_INPUT   the data, lam or the rate holds a value that is not allowed
-    DIVERGED        J has risen
+    DIVERGED        J has risen too far (see `_divergence_ceiling`), or is NaN
     CONVERGED       theta passes the test in `convergence.py`
     MAX_STEPS       none of these
 
@@ -40,11 +40,12 @@ from jaxreg.solvers.routes import is_valid_lam
 if TYPE_CHECKING:
     import optax
 
-# At a stable rate, the plain step never raises J. A run has diverged if it ends this share above
-# its lowest J. The exact value is a tuning choice.
+# At a stable rate, a step on all the rows with no optimizer never raises J. A run of such steps has
+# diverged if it ends this share above its lowest J. The exact value is a tuning choice.
 _DIVERGENT_RISE = 1e-3
 
-# J is a long sum, and is trusted only to this many times eps. The exact value is a tuning choice.
+# J is a long sum, and is trusted only to a relative error of this many times eps. The exact value
+# is a tuning choice.
 _COST_ROUNDING_ERRORS = 100
 
 # Forming X'X costs about as much as one pass over the rows for every so many columns.
@@ -55,7 +56,7 @@ _ETA_SIZED_ARRAYS = 4
 _ETA_SIZED_ARRAYS_WITH_WEIGHTS = 32
 
 # On a CPU, this many fits share a product with X at a tenth of what each would pay alone. So a
-# `vmap` runs at least this many together, whatever memory they take.
+# `vmap` runs at least this many together whatever memory they take, unless it maps the weights.
 _MIN_CPU_BATCH = 64
 
 
@@ -150,6 +151,7 @@ def _descend_in_turns(inputs: Inputs, options: Options) -> Descent:
     with_gram = _uses_gram(inputs.problem, options)
 
     def width(is_mapped: Inputs) -> int:
+        """Return how many fits run at once. Each leaf of `is_mapped` says if `vmap` maps it."""
         if is_mapped.problem.rows.weights:
             return fits_in_memory
         if with_gram:  # The steps hold nothing of the size of the rows.
@@ -162,7 +164,7 @@ def _descend_in_turns(inputs: Inputs, options: Options) -> Descent:
 
 
 def _descend(inputs: Inputs, options: Options) -> Descent:
-    """Run the steps, after the textbook's feature scaling if the user has asked for that."""
+    """Run the steps, on standardized columns if the user has passed `standardize=True`."""
     if not inputs.problem.standardize:
         return _run_steps(inputs, options)
 
@@ -269,8 +271,8 @@ def _scan_steps(problem: Problem, stepper: _Stepper, first: _State) -> tuple[_St
     steps = stepper.options.steps
     step_numbers = jnp.arange(steps)
 
-    # Reverse mode keeps the temporaries of every step. Where those would not fit in memory, it
-    # keeps only each step's state, and takes the step again in its backward pass.
+    # Reverse mode keeps the temporaries of every step. Where those would not fit on an accelerator,
+    # it keeps only each step's state, and takes the step again in its backward pass.
     kept_bytes = steps * _temporaries_per_pass(problem) * problem.dtype.itemsize
     if has_room(kept_bytes):
         return scan(stepper.step, first, step_numbers)
@@ -285,7 +287,7 @@ def _costs_after_steps(costs_before: Array | None, last_cost: Array) -> jax.Arra
 
 
 def _rounding_error(problem: Problem, cost: Array) -> Array:
-    """Return a bound on the rounding error in a J of about this value."""
+    """Return an allowance for the rounding error in a J of about this value."""
     magnitude = cost
     if problem.family.shift_invariant:
         # A loss of eta - y inherits the rounding of eta and y, however small their difference is.
@@ -302,7 +304,7 @@ def _divergence_ceiling(options: Options, first_cost: Array, lowest_cost: Array)
     if options.optimizer is None and options.batch_size is None:
         return lowest_cost + _DIVERGENT_RISE * jnp.abs(lowest_cost)
 
-    # Momentum and minibatches may raise J for a while, so it must have doubled since the start.
+    # Momentum and minibatches may raise J for a while, so divergence means that J has doubled.
     return first_cost + jnp.abs(first_cost)
 
 

@@ -106,6 +106,7 @@ def gradient_descent(
     wants_newton = learning_rate is None and optimizer is None and batch_size is None
     if wants_newton and steps > 0:
         if steps < _DEFAULT_STEPS:
+            # A short run may end where its start matters, but Newton steps are not differentiated.
             start = newton_steps.refusing_derivative(start)
         run = newton_steps.descend(problem, lam, start, int(steps), bool(history), fallback)
         return run._with_link_of(family)

@@ -103,8 +103,8 @@ def _approximate_minimum(gram: Gram) -> Array:
     jitter = _JITTER_FACTOR * (len(gram.zz) + _JITTER_EXTRA_SIZE) * epsilon(gram.zz)
     matrices = gram.zz[None]
     diagonal = diagonal_of(gram.zz)
-    varies = diagonal_of(gram.zz[None]) > 0
-    factors = Factors.of(matrices, diagonal, varies, jitter)
+    has_nonzero_column = diagonal_of(gram.zz[None]) > 0
+    factors = Factors.of(matrices, diagonal, has_nonzero_column, jitter)
 
     solutions = jax.vmap(factors.solve)(gram.zy[:, None])
     # If the factorization has failed, 0 is still a valid origin.
@@ -112,7 +112,7 @@ def _approximate_minimum(gram: Gram) -> Array:
 
 
 def _loss_and_gradient(block: Block, theta: Array) -> tuple[Array, Array]:
-    """Return one block of rows' share of the loss, and of its gradient."""
+    """Return what one block of rows contributes to the loss and to its gradient."""
     errors = block.X.matvec(theta) - block.y
     loss = matmul(block.weights, errors**2).sum() / 2
     gradient = block.X.rmatvec(block.weights[:, None] * errors)

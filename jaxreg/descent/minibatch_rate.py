@@ -5,8 +5,8 @@ for a line search. So two things are fixed before the first step, from all the r
 
 - `Preconditioner` makes descent behave as it would on centred columns of unit scale. It is a
   diagonal (Jacobi) preconditioner, applied after centring.
-- `safe_rate` is 1 / L, where L is the Lipschitz constant of the preconditioned gradient. It is
-  estimated by power iteration.
+- `safe_rate` is 1 / L. L is the Lipschitz constant of the preconditioned gradient, as power
+  iteration estimates it, plus an allowance for the noise of a minibatch.
 
 Below, X1 is [1, X].
 """
@@ -87,7 +87,7 @@ class Preconditioner(NamedTuple):
 def safe_rate(
     problem: Problem, lam: Array, theta: Array, preconditioner: Preconditioner, batch_size: int
 ) -> Array:
-    """Return 1 / L, where L bounds the preconditioned curvature of the smooth part of J.
+    """Return 1 / L, where L estimates the largest preconditioned curvature of J's smooth part.
 
     L is the sum of a term for the loss, one for the ridge, and one for the noise of a minibatch.
     """
@@ -111,7 +111,7 @@ def _row_curvature_bounds(problem: Problem, theta: Array) -> Array:
     """Return a bound on w_i loss''(eta_i) for each row, of shape (m,).
 
     Some families, such as the Poisson, have no bound. For them this is the curvature at theta, and
-    the loop in `first_order.py` halves the rate if that proves too low.
+    the loop in `first_order.py` halves the rate whenever a step raises the cost.
     """
     family: BaseFamily = problem.family
     rows = problem.without_junk().rows
@@ -135,7 +135,8 @@ def _power_iteration(
 ) -> Array:
     """Return a vector whose norm estimates the largest eigenvalue of the preconditioned Hessian.
 
-    That Hessian is X1' diag(row_curvatures) X1, plus that of any smooth penalty but a ridge.
+    That Hessian is X1' diag(row_curvatures) X1, plus the penalty's if the penalty is smooth, convex
+    and not a ridge. `safe_rate` adds the curvature of a ridge itself.
     """
     one = jnp.ones((), lam.dtype)
 
@@ -170,7 +171,10 @@ def _power_iteration(
 def _largest_row_hessian(
     problem: Problem, preconditioner: Preconditioner, row_curvatures: Array
 ) -> Array:
-    """Return the largest norm of any one row's preconditioned Hessian, c_i (1 + |z_i|^2)."""
+    """Return the largest norm of any one row's preconditioned Hessian.
+
+    That norm is c_i (1 + |z_i|^2), where c_i is the row's curvature and z_i its scaled features.
+    """
     x = problem.without_junk().rows.x
     z = (x - preconditioner.centre[1:]) * preconditioner.inv_scale[1:]
 

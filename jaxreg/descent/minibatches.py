@@ -40,7 +40,7 @@ class Minibatches(NamedTuple):
         minibatch = self._on_rows(chosen)
 
         # The divisor is the minibatch's expected weight, not its actual one, so that the estimate
-        # is unbiased. lam shrinks in step, which leaves the penalty as it is in J.
+        # is unbiased. lam is multiplied by the same share, which leaves the penalty as it is in J.
         share = self.size / m
         cost = SplitCost.of(minibatch, share * self.lam, share * self.total_weight)
         return cost, new_order

@@ -2,10 +2,12 @@
 
 No single rate suits raw columns, whose curvatures may differ by many orders of magnitude. So this
 module runs the compiled Newton driver of `solvers/`, with its Hessian, line search and stopping
-rule. It differs from `solve` in three ways:
+rule. It differs from `solve` in these ways:
 
 - The gradient comes from `jax.grad` of the loss, and not from the family's formula.
 - J is recorded after each step.
+- It always iterates from the start. It uses neither the closed form of a linear ridge, nor the path
+  of falling lams by which `solve` picks a local minimum under a concave penalty.
 - Any minimum will do. Among many, it does not search for the one of least norm.
 
 As in `solve`, derivatives are those of the optimum, by the implicit function theorem. They do not
@@ -46,7 +48,10 @@ from jaxreg.solvers.unpenalized import Unpenalized
 def descend(
     problem: Problem, lam: Array, start: Array, steps: int, history: bool, fallback: bool
 ) -> Descent:
-    """Take at most `steps` Newton steps from `start`. For `fallback`, see `needs_fallback`."""
+    """Take at most `steps` Newton steps, from `start` or from the intercept-only model.
+
+    `fallback` is the result of `needs_fallback` in `solvers/unpenalized.py`.
+    """
     problem = with_scaled_penalty(problem)
     width = fits_at_once(problem)
     fits = chunked_under_vmap(
@@ -56,7 +61,7 @@ def descend(
     )
 
     # ILL_POSED here means that the minimum is one of many, which is all that descent asks for.
-    # Separable classes have a code of their own, so they are still reported.
+    # Separable classes have the code SEPARABLE (`objective/status.py`), so they are still reported.
     code = jnp.where(fits.code == Status.ILL_POSED, int(Status.CONVERGED), fits.code)
     status = status_of(code).max().astype(jnp.int32)
     valid = status != Status.INVALID_INPUT
@@ -64,6 +69,7 @@ def descend(
     last_theta = jnp.where(valid, fits.theta, jnp.nan)
     theta, cost = differentiable(last_theta, fits.cost.sum((1, 2)), problem, lam[None])
 
+    # `fits.steps` counts the evaluation of the start, so a run that used every step has steps + 1.
     cut_short = ((fits.code == Status.MAX_STEPS) & (fits.steps > steps)).any()
     theta = _with_nan_derivatives_if(theta, start, cut_short)
     cost = _with_nan_derivatives_if(cost, start, cut_short)

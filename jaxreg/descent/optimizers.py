@@ -1,4 +1,4 @@
-"""A step of descent by an optax optimizer, in place of the plain step.
+"""A step of descent by an optax optimizer, in place of the proximal gradient step of `steps.py`.
 
 An optimizer expects a smooth function. Under an L1 penalty or bounds, this module follows OWL-QN
 (Andrew and Gao, 2007). The optimizer is given the subgradient of least norm in place of the
@@ -105,8 +105,8 @@ def _dummy_update(optimizer: "optax.GradientTransformation", theta: Array) -> Ar
 def holds_tracers(optimizer: "optax.GradientTransformation", theta: Array) -> bool:
     """Return whether the optimizer closes over traced values.
 
-    It does when the caller maps or differentiates over its learning rate. It then cannot be a
-    static argument of `jit`.
+    That happens when the caller maps or differentiates over the learning rate. The optimizer then
+    cannot be a static argument of `jit`.
     """
     traced_update = jax.make_jaxpr(partial(_dummy_update, optimizer))(theta)
     return is_traced(traced_update.consts)

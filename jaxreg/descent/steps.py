@@ -1,8 +1,8 @@
 """One step of gradient descent, under any penalty.
 
 The cost is split as J = f + g. The smooth part f is the loss plus any smooth penalty, such as a
-ridge. The nonsmooth part g holds the L1 terms and the bounds. A step of length a is then the
-proximal gradient step
+ridge. The nonsmooth part g holds the bounds and any penalty with kinks, such as a lasso or a group
+lasso. A step of length a is then the proximal gradient step
 
     theta <- prox_{a g}(theta - a grad f(theta)),
 
@@ -34,7 +34,7 @@ class SplitCost(NamedTuple):
     """J as a smooth function of theta, plus a nonsmooth penalty that a proximal step handles."""
 
     smooth: Callable[[Array], Array]
-    nonsmooth: PenaltyTerm  # the L1 terms and bounds, on all n + 1 coefficients
+    nonsmooth: PenaltyTerm  # g, on all n + 1 coefficients
     lam: Array  # divided by the total weight of the rows
 
     @classmethod

@@ -35,7 +35,7 @@ class CrossProducts(NamedTuple):
 
     @classmethod
     def of(cls, sums: Sums) -> "CrossProducts":
-        """Move the products from their pivots, which are only near the means, to the means."""
+        """Centre the sums on the means. `Sums` holds them about pivots that are only near those."""
         weight = sums.weight.value
         x_shift = ratio(sums.x.total, weight)
         y_shift = ratio(sums.y.total, weight)
@@ -54,7 +54,8 @@ class CrossProducts(NamedTuple):
     def valid(self) -> jax.Array:
         """Return whether all the sums are finite, and the rows have some weight.
 
-        A weight that has decayed to near underflow counts as none, since such sums have no digits.
+        A weight that has decayed to near underflow counts as none, since such sums have lost their
+        accuracy.
         """
         is_finite = jnp.stack([jnp.isfinite(part).all() for part in self]).all()
         min_weight = jnp.finfo(self.xx.dtype).tiny ** 0.5
@@ -105,4 +106,4 @@ class CentredProblem(NamedTuple):
 
     products: CrossProducts
     penalty: PenaltyTerm  # an elastic net on the n slopes
-    lam: Array
+    lam: Array  # (lams, 1 or targets, 1), not divided by the total weight

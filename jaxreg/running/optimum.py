@@ -2,8 +2,9 @@
 
 A ridge is solved in closed form from X'X. A lasso, or a penalty with bounds, goes to the iterative
 solver, which is given artificial rows with the same X'X and X'y. Neither solver can see the
-rounding in the sums themselves, so an estimate of its effect (`sensitivity.py`) is added to their
-verdict. `fitting.py` calls this, and the shapes are those of `cross_products.py`.
+rounding in the sums themselves, so a fit's residual is the larger of the solver's own and an
+estimate of that rounding's effect (`sensitivity.py`). `fitting.py` calls `optimum`, and the shapes
+are those of `cross_products.py`.
 """
 
 from typing import NamedTuple
@@ -68,7 +69,7 @@ def optimum(problem: CentredProblem, unpenalized: Unpenalized) -> SlopeFits:
 def _solve_ridge(problem: CentredProblem, tolerances: Tolerances) -> SlopeFits:
     """Solve a ridge in closed form, on standardized columns, and return slopes in X's units."""
     data = _standardized_data(problem, tolerances)
-    # If all the penalty's factors are 0, `least_norm` has replaced them, and lam must not act.
+    # If all the penalty's factors are 0, `data` has factors of 1 instead, so lam must be 0.
     lam = jnp.where(problem.penalty.penalized.any(), problem.lam, 0)
     fits = ridge.solve(data, lam / data.scaling.weight, goal=tolerances.tol)
 
@@ -118,9 +119,10 @@ def _solve_iteratively(
     problem: CentredProblem, tolerances: Tolerances, unpenalized: Unpenalized
 ) -> SlopeFits:
     """Solve a penalty with kinks or bounds, as a regression on n artificial rows."""
-    # In float32 the solver distrusts a lasso that uses more columns than half the number of rows.
-    # That test says nothing about artificial rows, and `optimum` makes its own error estimate. So
-    # the rows are doubled with zeros, which changes neither X'X nor X'y.
+    # In float32 the solver distrusts a lasso that uses more columns than half the number of rows
+    # (`support_error` in `newton/stopping.py`). That test says nothing about artificial rows, and
+    # `optimum` makes its own error estimate. So n rows of zeros are appended, which changes neither
+    # X'X nor X'y.
     rows = problem.products.as_rows()
     padded_rows = rows.pick(lambda part: jnp.concatenate([part, jnp.zeros_like(part)]))
 
@@ -167,6 +169,7 @@ def _ridge_solve_errors(problem: CentredProblem, fits: SlopeFits, allowed: Array
 
     lams = problem.lam.min((1, 2))  # the smallest over the targets
 
+    # A negative error marks a lam that has no estimate yet.
     def is_pending(errors: Array) -> Array:
         return errors < 0
 

@@ -31,7 +31,7 @@ from jaxreg.solvers.implicit import bound_motion
 # One fit holds about this many n x n matrices, which decides how many fits are handled at once.
 _MATRICES_PER_FIT = 4
 # The number of random right sides that estimate the norm of H^-1. One of them may be nearly
-# orthogonal to the weakest direction of H by chance, but this many will not all be.
+# orthogonal to the weakest direction of H by chance, but this many are unlikely all to be.
 _PROBES = 4
 
 
@@ -74,8 +74,8 @@ def _for_each_hessian(
     """Apply `function(hessian, rows)` to each set of rows of `values` that share a Hessian.
 
     `values` and the result are shaped as the slopes are, and `active` broadcasts to that shape.
-    Each pair of a lam and a target has its own Hessian, but for a ridge with the same lam for all
-    targets, where the targets share one.
+    A row here is a vector of n values, for one lam and one target. Each row has its own Hessian,
+    except that the targets of a ridge share one if they have the same lam.
     """
     lam_count, targets, n = values.shape
     targets_share_hessian = problem.penalty.traits.ridge and problem.lam.shape[1] == 1
@@ -110,7 +110,7 @@ def cancellation(problem: CentredProblem, slopes: Array) -> jax.Array:
     products, penalty, lam = problem
     scale = jnp.sqrt(products.diagonal + lam * penalty.l2)
 
-    # In those units a column of X has a norm under 1, because the penalty makes up the rest.
+    # In those units a column of X has a norm of at most 1, as the penalty makes up the rest.
     scaled_norms = ratio(jnp.sqrt(products.diagonal), scale)
     terms = scaled_norms.max(-1, keepdims=True) * _size_of_gradient_terms(products, slopes)
 

@@ -26,14 +26,15 @@ from jaxreg.linalg.compensated import Compensated
 from jaxreg.linalg.products import matmul
 from jaxreg.objective.problem import zero_junk
 
-# A pivot need only be near the mean. For a batch with no weights it is the mean of this many rows,
-# which saves a pass over the others. The exact number is a tuning choice.
+# A pivot need only be near the mean. For a batch with no weights it is the mean of at most this
+# many rows, which saves a pass over the others. The exact number is a tuning choice.
 _PIVOT_SAMPLE_SIZE = 128
 # The sample is taken at multiples of the golden ratio, modulo 1. Unlike a fixed stride, those are
 # spread evenly whatever period the rows have.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-# In a row of weight 0, a value is junk from this power of the largest float upwards. The product
-# of two smaller values is far from overflow, so multiplying it by the weight gives 0 and not NaN.
+# In a row of weight 0, a value is set to 0 as junk (see `zero_junk`) unless its size is below the
+# largest float to this power. The product of two such values is far from overflow, so multiplying
+# it by the weight gives 0 and not NaN.
 _JUNK_EXPONENT = 1 / 3
 
 
@@ -138,10 +139,10 @@ class Sums(NamedTuple):
         )
 
     def _about(self, x_pivot: jax.Array, y_pivot: jax.Array) -> "Sums":
-        """Return the sums of the same rows about other pivots, by the formula at the top.
+        """Return the sums of the same rows about other pivots, by the module docstring's formula.
 
-        The changes to the products are left pending in their error terms. So the result must be
-        added to other sums, which applies the changes, before its values are read.
+        The changes to the products are left pending in the error term of each `Compensated` sum.
+        Adding the result to other sums applies them, and its values must not be read before that.
         """
         x = self.x.about(x_pivot, self.weight.value)
         y = self.y.about(y_pivot, self.weight.value)

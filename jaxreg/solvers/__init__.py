@@ -1,8 +1,9 @@
 """The compiled solvers behind the pure functions, which work under `jit`, `vmap` and `grad`.
 
-All of this code is traced by JAX. So shapes are fixed, and what depends on a value is a `where`, a
-compiled loop or a compiled branch. A bad value cannot raise, and comes back as a status or as NaN.
-Newton's iteration itself is in `newton/`. The `fit` calls drive it from Python, in `paths/`.
+After the checks of the arguments, this code is traced by JAX. So shapes are fixed, and what depends
+on a value is a `where`, a compiled loop or a compiled branch. A bad value cannot raise there, and
+comes back as a status or as NaN. Newton's iteration itself is in `newton/`. The fit calls, such as
+`fit` and `fit_cv`, drive that same iteration from Python, in `paths/`.
 
 The public functions and their results:
 
@@ -37,4 +38,8 @@ Cross-validation:
 X has shape (m, n). A "fit" is one theta: that of one target at one lam. The classes of a
 multinomial model make one fit together, as do targets that a joint penalty ties. A "batch" is a
 group of fits to the same X that take their steps together.
+
+`newton/__init__.py` defines the other terms, such as Z, eta, slope, live, active and residual. A
+fit's `code` is a `Status`, RUNNING or SEPARABLE (`objective/status.py`). The "factors" of a penalty
+are its weights on the slopes, and eps is the machine epsilon of the dtype.
 """

@@ -60,6 +60,7 @@ def _index_of_best(scores: Scores, lams: Array, larger_is_better: bool) -> jax.A
 
 
 def _lam_at(problem: Problem, lams: Array, index: Array) -> jax.Array:
+    """Return the lam at this index. Given an index for each target, each takes its own lam."""
     if index.ndim == 0:
         return jnp.asarray(lams)[index]
 
@@ -70,7 +71,8 @@ def _lam_at(problem: Problem, lams: Array, index: Array) -> jax.Array:
 
 def _fit_at(problem: Problem, fits: Solution, scores: Scores, lam: Array, index: Array) -> Solution:
     """Return the fit at the best lam. Its status is the worse of its own and that of its score."""
-    # A fold whose optimum is not unique has still been scored at an optimum.
+    # ILL_POSED folds count as CONVERGED, which is 0. A fold whose optimum is not unique has still
+    # been scored at an optimum.
     score_status = jnp.where(scores.status == Status.ILL_POSED, 0, scores.status)
     fits = fits._replace(status=jnp.maximum(fits.status, score_status))
     best = jax.tree.map(lambda field: field[index], fits)

@@ -104,7 +104,12 @@ def cross_validate(
         held_out=held_out,
         coupled=coupled,
     )
-    options = Options(scoring, bool(per_target), bool(refit), Unpenalized.of(problem, lams))
+    options = Options(
+        metric=scoring,
+        per_target=bool(per_target),
+        refit=bool(refit),
+        unpenalized=Unpenalized.of(problem, lams),
+    )
     scores, fits = scores_and_fits(inputs, options)
     if not refit:
         return scores
@@ -126,7 +131,7 @@ class _UserLoss:
     function: Callable[[Array, Array], Array]
 
     def __call__(self, family: BaseFamily, eta: Array, y: Array) -> Array:
-        """Return the losses, of shape (m, targets)."""
+        """Return the losses, of shape (m, targets). A multinomial model has one target."""
         predictions = family.mean(family.capped(eta))
 
         if family.n_outputs > 1:
@@ -216,7 +221,10 @@ def _stratified_folds(problem: Problem, count: int, key: jax.Array | None) -> Ar
     stratum_count = len(stratum_keys)
     fold_sequences: Array
     if key is None:
-        sequences = [folds.deal_folds(0, m, count, stratum_key) for stratum_key in stratum_keys]
+        sequences = [
+            folds.deal_folds(first=0, rows=m, count=count, key=stratum_key)
+            for stratum_key in stratum_keys
+        ]
         fold_sequences = np.array(sequences, np.int32)
     else:
         runs = math.ceil(m / count)

@@ -57,7 +57,8 @@ def solve_batch(problem: ScaledProblem, setting: Setting, start: Outcome) -> Out
     if set_size == problem.size:
         return _solve_on_all(problem, setting, start)
 
-    # `methods` takes several fits for a path, and would factor where products are cheaper.
+    # Told of several fits, `methods` assumes that they will share a factorization of the whole
+    # Hessian. Told of one, it turns to conjugate gradients at a smaller size.
     setting = setting._replace(fits=1)
 
     # Each fit has its own working set, so it is solved as a batch of one.
@@ -88,8 +89,8 @@ def working_set_size(problem: ScaledProblem, m: int) -> int:
     if is_narrow(m, problem.width - 1) and problem.size <= _MAX_NARROW_COEFFICIENTS:
         return problem.size
 
-    # A lasso selects at most one coefficient for each row and each class but one. The set has as
-    # much room again for the candidates.
+    # A lasso needs at most m nonzero coefficients, or m (classes - 1) with several classes. The set
+    # has as much room again for those that may enter.
     max_support = m * max(problem.loss.classes - 1, 1)
     set_size = min(max(2 * max_support, _MIN_WORKING_SET), _MAX_WORKING_SET)
 
@@ -99,7 +100,10 @@ def working_set_size(problem: ScaledProblem, m: int) -> int:
 
 
 def _solve_on_all(problem: ScaledProblem, setting: Setting, start: Outcome) -> Outcome:
-    """Run Newton's method on all the coefficients, with a second kind of Hessian as a fallback."""
+    """Run Newton's method on all the coefficients, and retry with a fallback Hessian if need be.
+
+    The fallback, where `methods` offers one, is a factored matrix that the batch shares.
+    """
     at_once = hessians_at_once(problem, setting.rows)
     choices = methods(problem, setting, len(start.theta))
     preferred, *fallbacks = [method._replace(at_once=at_once) for method in choices]
@@ -155,7 +159,7 @@ def _newton(problem: ScaledProblem, method: Method, start: Outcome) -> Outcome:
 
 def _first_shared_hessian(problem: ScaledProblem, method: Method, state: State) -> Shared | None:
     """Return the shared Hessian with which the loop starts, or None if the method shares none."""
-    if state.use is None:
+    if state.use is None:  # `use` records how each fit uses the shared Hessian.
         return None
 
     first_fit = problem.select(jnp.zeros(1, int))
@@ -173,7 +177,7 @@ class _Round(NamedTuple):
 
     fit: Outcome
     chosen: Array  # the indices of the working set, in rising order
-    was_refitted: Array  # if so, the next round must check the new answer
+    was_refitted: Array  # this round fitted again, so the next must check the new answer
     outgrown: Array  # the support has become too large for the set
 
 
@@ -226,7 +230,7 @@ def _solve_on_subset(
     """Return the optimum over the chosen coefficients, with all the others at 0."""
     start = start._replace(theta=start.theta[:, chosen])
 
-    # `methods` factors a larger Hessian for a path than for a single fit. Claiming two fits makes
-    # it factor that of any working set.
+    # `methods` is willing to factor a larger Hessian for several fits than for one. With two fits,
+    # it factors the Hessian of even the largest working set.
     fit = _solve_on_all(problem.restricted(chosen), setting._replace(fits=2), start)
     return fit._replace(theta=scattered(fit.theta, chosen, problem.size))

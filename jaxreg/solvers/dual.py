@@ -6,8 +6,8 @@ The optimum satisfies Z' (w loss'(eta)) + lam D theta = 0. Define alpha by
     lam alpha_i = w_i loss'(eta_i).                                              (1)
 
 Then theta = -D^-1 Z' alpha, and eta = -K alpha with the kernel matrix K = Z D^-1 Z'. The system in
-alpha is as well conditioned as K. The system in theta also has the eigenvalue lam, so at a small
-lam it loses the digits of float32.
+alpha is as well conditioned as K. The system in theta has eigenvalues of the size of lam, along the
+directions that change no row's eta, so at a small lam it loses the digits of float32.
 
 D^-1 does not exist for an unpenalized column, and is huge for a weakly penalized one. So the
 intercept and the m most weakly penalized columns are "kept": they stay out of K, and their
@@ -15,9 +15,9 @@ coefficients are unknowns beside alpha. They satisfy
 
     Z_kept' alpha + D_kept theta_kept = 0.                                       (2)
 
-The unknowns have shape (2 m + 1, classes): first theta_kept, then alpha. The optimum is already
-known when this module is called. `implicit.py` uses the system to differentiate it, and
-`leave_one_out.py` to find the effect of dropping each row.
+The unknowns have shape (2 m + 1, classes): first theta_kept, then alpha. The entries of alpha are
+also called the multipliers. The optimum is already known when this module is called. `implicit.py`
+uses the system to differentiate it, and `leave_one_out.py` to find the effect of dropping each row.
 """
 
 from collections.abc import Callable
@@ -85,8 +85,8 @@ class _Equations:
     inverse_ridge: Array  # (n + 1,), the diagonal of D^-1, with 0 for the kept columns
     kernel: Array  # (m, m)
     jitter: float
-    # Each unpenalized coefficient is tied to its known value by a weak spring. That picks one
-    # solution where there are many, and does not move it.
+    # A weak quadratic penalty, the "spring", pulls each unpenalized coefficient towards its known
+    # value, the "anchor". That picks the known solution where there are many, and does not move it.
     anchor_strength: Array  # (m + 1, 1), and 0 for a penalized column
     anchor: Array  # (m + 1, classes)
 
@@ -114,7 +114,7 @@ class _Equations:
 
         # The weights are about 1 / m, so this is a typical diagonal entry of w K + lam.
         scale = jax.lax.stop_gradient(kernel.trace() / m**2 + lam)
-        # At 0 the jitter is added to lam. To replace lam would lose the derivative in it.
+        # A lam of 0 has the jitter added to it. Replacing that lam would lose the derivative in it.
         lam = lam + (lam == 0) * jitter * scale
         is_unpenalized = (ridge[kept] == 0)[:, None]
 
@@ -136,8 +136,8 @@ class _Equations:
 
     def loss_gradient(self, eta: Array) -> Array:
         """Return w_i loss'(eta_i), of shape (m, classes)."""
-        # The guard for rows of weight 0 depends on y. Least squares does without it, so that a
-        # `vmap` over its targets can see that they all have the same matrix.
+        # `Guarded` keeps rows of weight 0 from overflowing, but depends on y. Least squares does
+        # without it, so that a `vmap` over its targets can see that they all have the same matrix.
         weights = self.block.weights
         family = self.family if self.family.quadratic else Guarded(self.family, weights)
         return weights[:, None] * family.gradient(eta, self.block.y)
@@ -193,7 +193,8 @@ class DualSystem(NamedTuple):
     ) -> "DualSystem":
         """Return the system at a known optimum theta, of shape (classes, n + 1).
 
-        All the arguments are in standardized coordinates, and the block holds all the rows. The
+        All the arguments are in standardized coordinates, and the block holds all the rows. `ridge`
+        is the diagonal of D, and `inv_scale` holds the inverse scales that turned X into Z. The
         root is differentiable in the block, the family, the ridge and lam.
         """
         theta = jax.lax.stop_gradient(theta)
@@ -260,8 +261,9 @@ def _root_by_newton_step(equations: _Equations, theta: Array) -> tuple[Array, Li
 def _conditions_exact_at(equations: _Equations, root: Array) -> Operator:
     """Return the residual function, corrected so that equation (1) holds exactly at the root.
 
-    The derivative in a row's weight is proportional to loss'(eta_i), whose digits only alpha has.
-    So the difference between the two sides of (1) is added to loss', as a constant.
+    The derivative in a row's weight is proportional to loss'(eta_i). That is accurate only when it
+    is found from alpha, so the difference between the two sides of (1) is added to loss', as a
+    constant.
     """
     weights = equations.block.weights[:, None]
     alpha = root[len(equations.kept) :]

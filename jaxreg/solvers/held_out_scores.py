@@ -53,7 +53,7 @@ class Inputs(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The arguments of `cross_validate` that are fixed when the program is compiled."""
+    """The settings of a call to `cross_validate` that are fixed when the program is compiled."""
 
     metric: Metric
     per_target: bool
@@ -97,7 +97,7 @@ def _score_folds(
     splits = _Split(trained=~held_out, scored=held_out)
     if options.refit:
         # The refit is one more fold, which trains on every row, so the solver is compiled once. Its
-        # score is dropped, but is taken on every row too: that of no rows has NaN derivatives.
+        # score is dropped, but it scores every row too, since an empty score has NaN derivatives.
         append_all_rows = partial(jnp.pad, pad_width=((0, 1), (0, 0)), constant_values=True)
         splits = jax.tree.map(append_all_rows, splits)
 

@@ -16,9 +16,10 @@ rule is linear in the tangents, so JAX derives reverse mode from it. There are t
     `_by_prox`          a user's penalty that is known only by its proximal map
     `_by_conditions`    everything else (`tangent.py`)
 
-`thetas` has the shape (lams, targets or classes, n + 1), and lam (lams, 1 or targets, 1). Below the
-rule itself, `thetas` is in standardized coordinates. The centres and scales are constants to
-autodiff, which is right because they change the coordinates and not the optimum.
+`thetas` has the shape (lams, targets or classes, n + 1), and lam (lams, 1 or targets, 1). The rule
+takes and returns coefficients in the units of X, but `thetas` is always in standardized
+coordinates. The centres and scales are constants to autodiff, which is right because they change
+the coordinates and not the optimum.
 """
 
 from collections.abc import Callable
@@ -67,7 +68,7 @@ _DENSE_SOLVE_COPIES = 4  # arrays of the size of the system, in the other two ro
 _JITTER_POWER = 0.75
 _JITTER_FLOOR = 1e-3
 # Where a lam of 0 is taken as a limit, it becomes eps to this power times a typical lam. The power
-# is above 1, so the penalty is lost to rounding in every direction that the rows see.
+# is above 1, so the penalty is lost to rounding in every direction that changes some row's eta.
 _ZERO_LAM_POWER = 1.25
 
 Arguments = tuple[Array, Array, Problem, Array]  # those of `differentiable`, or their tangents
@@ -87,13 +88,14 @@ def differentiable(theta: Array, cost: Array, problem: Problem, lam: Array) -> t
 def _differentiable_jvp(
     primals: Arguments, tangents: Arguments
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """Return theta and the cost, and their tangents. Any that the solver gave them are ignored."""
+    """Return theta and the cost, and their tangents. The incoming tangents of both are ignored."""
     _, _, problem, lam = primals
     _, _, dproblem, dlam = tangents
     # Going through `differentiable` again lets this rule be differentiated in its turn.
     original_thetas, costs = differentiable(*primals)
 
-    # A constant column's coefficient is 0, but would not stay so if X moved. So it is "revived".
+    # The fit holds a constant column's coefficient at 0, but it would not stay so if X moved. So
+    # such columns are "revived": they get an inverse scale of 1 in place of 0.
     tolerances = Tolerances.of(lam.dtype, path=False)
     data, _ = scaled(jax.lax.stop_gradient(problem).with_constant_weights(), tolerances)
     scaling = data.scaling.with_constant_columns()
@@ -131,7 +133,7 @@ def _differentiable_jvp(
 
 
 def bound_motion(slopes: Array, penalty: PenaltyTerm, dpenalty: PenaltyTerm, lam: Array) -> Array:
-    """Return the tangent of each slope that sits at a bound, which is the bound's, and else 0."""
+    """Return the bound's tangent for each slope that sits at a bound, and 0 for the others."""
     if penalty.bounds is None or dpenalty.bounds is None:
         return jnp.zeros_like(slopes)
     lower, upper = penalty.bounds
@@ -147,16 +149,17 @@ def bound_motion(slopes: Array, penalty: PenaltyTerm, dpenalty: PenaltyTerm, lam
 def _costs_and_conditions(
     scaling: Standardization, thetas: Array, problem: Problem, lam: Array
 ) -> tuple[Array, Array]:
-    """Return the cost at each lam, and a function of `thetas` that is 0 where they are active.
+    """Return the cost at each lam, and the left side of the optimality conditions.
 
-    That function is the objective's gradient or, under a prox, the residual of its fixed point.
+    That is the objective's gradient, which is 0 on the active coefficients of an optimum. For a
+    penalty known by its prox, it is the residual of the proximal gradient step's fixed point.
     """
     rows = ScaledRows(fitted_rows(problem), scaling)
     outputs = thetas[..., 0].size
     loss, gradient = rows.sum(_losses_and_gradients, problem.family, thetas, outputs=outputs)
     penalty = problem.masked_penalty.reweighted(scaling.inv_scale)
 
-    # The rows were divided by a constant total weight. This factor of 1 restores its derivative.
+    # The weights were divided by their total as a constant. This factor of 1 has its derivative.
     total_weight = problem.rows.weights.sum()
     rescale = scaling.weight / total_weight
     lam = lam / total_weight
@@ -185,8 +188,9 @@ def _for_each_fit(
 ) -> Array:
     """Call `function(target, lam, *rows)` for each lam and target, and stack the results.
 
-    Each of `arrays` gives a fit one row, of shape (1, size). The results are shaped as the first
-    array. One call holds about `numbers` numbers, and as many run at once as memory allows.
+    Each of `arrays` is shaped as `thetas`, and `rows` holds one fit's part of each, with the shape
+    (1, size). The results are shaped as `thetas` too. One call holds about `numbers` temporary
+    numbers, and as many calls run at once as memory allows.
     """
     n_lams = len(lam)
     n_targets = data.problems
@@ -272,7 +276,7 @@ def _tangent_of_fit(
 
 
 def _is_factored(data: ScaledData, m: int) -> bool:
-    """Return whether to build the Hessian as a matrix, and not use conjugate gradients."""
+    """Return whether to factor the Hessian as a matrix. If not, conjugate gradients are used."""
     size = data.classes * (data.penalty.size + 1)
     if data.classes > 1 and data.penalty.traits.ridge and size > MAX_FACTORED_CLASS_SIZE:
         return False
@@ -304,7 +308,7 @@ def _raised_from_zero(data: ScaledData, lam: Array) -> Array:
 
 
 def _ready_for_hessians(data: ScaledData, problem: Problem, factored: bool) -> ScaledData:
-    """Return the data with its constant columns revived, and with Z'Z or else Z in memory."""
+    """Return the data with its constant columns revived, and with Z'Z or, given room, Z stored."""
     revived = data.scaling.with_constant_columns()
     if factored and data.family.quadratic:
         # Z'Z is summed just as the fit summed it, so XLA computes it once for both.
@@ -359,10 +363,10 @@ def dual_ridge(problem: Problem, inv_scale: Array, lam: Array) -> tuple[Array, A
 
 
 def _by_prox(data: ScaledData, m: int, lam: Array, thetas: Array, rhs: Array) -> Array:
-    """Solve J dtheta = rhs for each fit, where J is the Jacobian of the conditions in theta.
+    """Solve A dtheta = rhs for each fit, where A is the Jacobian of the conditions in theta.
 
     Such a penalty does not say which coefficients are active. Its conditions are that theta is a
-    fixed point of the proximal gradient step. J covers all the coefficients, and is not symmetric.
+    fixed point of the proximal gradient step. A covers all the coefficients, and is not symmetric.
     """
     data = for_solving(data, with_gram=data.family.quadratic)
 

@@ -3,7 +3,7 @@
 `tangent.py` solves its linear system by iterative refinement, so a rough inverse is enough. There
 are three ways to get one, and `implicit.py` says whether the Hessian is small enough to factor:
 
-    a ridge, factored             a basis in which the Hessian is I, as the ridge's solver finds it
+    a ridge, factored             whitening, which finds a basis in which the Hessian is I
     another penalty, factored     Cholesky, with a little jitter on the diagonal
     too large to factor           conjugate gradients
 
@@ -28,7 +28,7 @@ from jaxreg.newton.methods import inverse_hessian_by_products
 from jaxreg.newton.problem import ScaledProblem
 from jaxreg.newton.state import Point
 
-# However small the residuals are, theta is wrong by about this many rounding errors.
+# However well the model fits y, theta is wrong by about this many rounding errors.
 _MIN_ROUNDINGS = 10
 # An estimate of rounding may fall short, and is multiplied by this margin.
 _ROUNDING_MARGIN = 3
@@ -37,19 +37,20 @@ _ROUNDING_MARGIN = 3
 # rounding of a singular matrix, and is small enough for refinement to remove.
 _JITTER_POWER = 0.75
 # Conjugate gradients stop at a relative error of eps to this power. That is a little under the
-# eps^0.5 at which refinement stops, so that has little left to correct.
+# eps^0.5 at which refinement stops, so refinement has little left to correct.
 _CG_ACCURACY_POWER = 0.6
 
 
 class Inverse(NamedTuple):
     """An inverse in two parts, which add up to the whole.
 
-    Collinear columns leave directions that change no row's eta. Only the penalty curves along
-    those, and a sum over the rows has nothing there but rounding, which 1 / lam would magnify. So
-    where a ridge has such directions, they are set apart and inverted by `unseen`.
+    Collinear columns leave directions that change no row's eta. These are the null space of Z, and
+    are called "unseen". Only the penalty curves along them, and a sum over the rows has nothing
+    there but rounding, which 1 / lam would magnify. So where a ridge has such directions and plain
+    Cholesky would be inaccurate, they are set apart and inverted by `unseen`.
     """
 
-    seen: Operator  # on the directions that the rows see
+    seen: Operator  # on all the directions that are not set apart
     unseen: Operator = jnp.zeros_like
 
 
@@ -121,7 +122,7 @@ def _error_growth_in_lam(
 
     `basis` is the inverse root that Cholesky gave, and `growth` is how much it magnifies errors.
     """
-    # d theta / d log(lam) is -(H + P)^-1 P theta, where P is the ridge's diagonal Hessian.
+    # d theta / d log(lam) is -(H + P)^-1 P theta, where H is the loss's Hessian and P the ridge's.
     ridge = problem.lam * problem.penalty.l2
     derivative_size = largest(matmul(matmul(ridge * point.theta, basis), basis.T))
 

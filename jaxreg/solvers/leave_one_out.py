@@ -2,7 +2,7 @@
 
 The move is the Newton step (I - Q D)^-1 Q g of `newton/leverage.py`, which defines a row's
 sensitivity Q, curvature D and gradient g. This module finds Q on fixed shapes, in a way that JAX
-can differentiate. `cross_validate.py` adds the moves to the full fit's eta, and scores that.
+can differentiate. `held_out_scores.py` adds the moves to the full fit's eta, and scores that.
 
 There are two routes. The *primal* one inverts the Hessian of the coefficients. The *dual* one, for
 a ridge with no more rows than columns, solves for one multiplier for each row (`dual.py`).
@@ -44,15 +44,16 @@ from jaxreg.solvers.dual import DualSystem
 from jaxreg.solvers.implicit import dual_ridge, rows_of_target
 from jaxreg.solvers.scaling import fitted_rows, scaled
 
-# Under a penalty that selects, the Hessian has room for the larger of these two numbers of columns.
-# A lasso seldom uses more columns than there are rows, but an elastic net or a group lasso may.
+# Under a penalty that selects, the Hessian has room for _COLUMNS_PER_ROW columns for each row, or
+# for _MIN_COLUMNS if that is more. A lasso seldom uses more columns than there are rows, but an
+# elastic net or a group lasso may.
 _MIN_COLUMNS = 512
 _COLUMNS_PER_ROW = 2
 
 # On the primal route, 1 - leverage is wrong by about this many times eps.
 _LEVERAGE_ROUNDINGS = 10
-# The first Cholesky has its diagonal raised by eps to this power, as a share of itself. That
-# outweighs the rounding of a singular matrix, and the second Cholesky takes it out again.
+# In `_sensitivities`, the first Hessian has its diagonal raised by eps to this power, as a share of
+# itself. That outweighs the rounding of a singular matrix. The second Hessian is formed without it.
 _JITTER_POWER = 0.75
 # One fit holds about this many arrays of the size of its Hessian and of its rows together.
 _COPIES_HELD = 8
@@ -102,7 +103,7 @@ def _takes_dual_route(problem: Problem) -> bool:
 
 
 def _n_dual_unknowns(problem: Problem) -> int:
-    """Return the size of a `DualSystem`, which has m multipliers and m + 1 coefficients a class."""
+    """Return the size of a `DualSystem`: m multipliers and m + 1 coefficients for each class."""
     return (2 * problem.rows.shape[0] + 1) * problem.family.n_outputs
 
 
@@ -165,9 +166,9 @@ def _dual_steps(
 ) -> tuple[Array, Array]:
     """Return each row's step and its sensitivity Q, from the multipliers of a wide ridge.
 
-    A row's multiplier is alpha = g / lam. If a force is added to g, the fit gives way, and alpha
-    rises at the rate (I - D Q) / lam. The step is Q rate^-1 alpha, in which lam cancels. The dual
-    gives that rate directly, with no subtraction from I.
+    A row's multiplier is alpha = g / lam. If a constant is added to g and the fit is solved again,
+    alpha rises at the rate (I - D Q) / lam. The step is Q rate^-1 alpha, in which lam cancels. The
+    dual gives that rate directly, with no subtraction from I.
     """
     inv_scale = data.scaling.inv_scale
     ridge, lam = dual_ridge(problem, inv_scale, lam)

@@ -2,7 +2,8 @@
 
 A plain `vmap` gives each of its elements a copy of every temporary, which can exhaust the memory.
 So the solvers split a batch into chunks that run in turn (`linalg/batching.py`). The functions here
-estimate the numbers that one fit holds, and `room_for` converts that to the width of a chunk.
+estimate how many floats one fit holds, and `room_for` converts that to the width of a chunk, which
+is the number of fits in it.
 """
 
 from collections.abc import Callable
@@ -50,8 +51,9 @@ def fits_at_once(
     if factorizes:
         private_numbers += _hessians_held(problem, lams) * HESSIAN_SIZED_ARRAYS * hessian_size**2
 
-    # Least squares shares all its work on X. Other families weigh the rows anew for each Hessian.
-    # On an accelerator that step takes turns of its own (`hessians_at_once`), so X is still shared.
+    # Unless X is wide, fits of least squares share all their work on X. Other families need a
+    # weighted copy of X for each Hessian. An accelerator builds only a few of those at a time
+    # (`hessians_at_once`), so there X still counts as shared.
     can_share_x = not factorizes or (n <= m and (problem.family.quadratic or not on_cpu()))
 
     def width(is_mapped: Problem) -> int:

@@ -65,7 +65,14 @@ def normal_equation(
     [1.0, 1.0]
     """
     problem, _ = make_problem(
-        X, y, "gaussian", penalty, weights, None, intercept, standardize=standardize
+        X,
+        y,
+        "gaussian",
+        penalty,
+        weights,
+        offset=None,
+        intercept=intercept,
+        standardize=standardize,
     )
     if not problem.penalty.traits.ridge:
         raise ValueError("normal_equation serves only the L2 penalty without bounds. Use solve.")
@@ -98,7 +105,14 @@ def _accurate_theta(arguments: tuple[Problem, Array]) -> Array:
     """Return theta for (problem, lam), or NaN unless the answer for every target is accurate."""
     problem, lam = arguments
     tolerances = Tolerances.of(lam.dtype, path=False)
-    fits = optimum(problem, lam[None], tolerances, None, Unpenalized(), _textbook_solver)
+    fits = optimum(
+        problem,
+        lam[None],
+        tolerances,
+        warm_start=None,
+        unpenalized=Unpenalized(),
+        solver=_textbook_solver,
+    )
 
     valid = fits.code != Status.INVALID_INPUT
     accurate = fits.residual <= _TOLERANCE_MARGIN * tolerances.tol

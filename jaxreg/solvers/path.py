@@ -2,10 +2,11 @@
 
 The lams are sorted from the largest down, and a lam's place in that order is its "rank". They are
 solved in batches, whose fits share each product with X. A coarse grid of lams goes first, and the
-lams between them follow. Each fit starts from an interpolation of the answers at its neighbouring
-lams (`newton/starts.py`).
+lams between them follow. After the first batch, each fit starts from an interpolation of the
+answers at its neighbouring lams (`newton/starts.py`). A wide lasso has no coarse grid, and takes
+its lams in order. So does a penalty outside the elastic net family, one lam at a time.
 
-The schedule depends only on the number of lams, so NumPy plans it while the program is traced. All
+The schedule does not depend on the lams' values, so NumPy plans it while the program is traced. All
 batches are padded to one width, so that a single `scan` runs them and the solver is compiled once.
 
 Everything here is in standardized coordinates. `routes.py` calls `solve_path`.
@@ -50,7 +51,10 @@ _CONTINUATION_LAMS = 88
 def solve_path(
     problem: ScaledProblem, setting: Setting, lams: Array, warm_start: Array | None
 ) -> Outcome:
-    """Return the fits in the order of `lams`. Only a single lam may come with a `warm_start`."""
+    """Return the fits in the order of `lams`.
+
+    Only a single lam may come with a `warm_start`, and a concave penalty ignores it.
+    """
     count = len(lams)
     convex = problem.penalty.traits.convex
     width, stride = _width_and_stride(problem, setting.rows, count)
@@ -166,7 +170,8 @@ def _solve_ranks(
     batch = problem.at(lams[by_rank[ranks]])
     batch = replace(batch, tolerances=problem.tolerances.with_steps(max_steps))
 
-    # A neighbour that has run off towards infinity is no guide, unless the whole path has.
+    # A neighbour that has run off towards infinity is a poor start, unless the fits after it must
+    # run off too.
     codes = fits.code[:, 0]
     is_bounded = (codes != SEPARABLE) & (codes != Status.DIVERGED)
     is_usable = has_separated | is_bounded[neighbours.ranks]

@@ -102,6 +102,7 @@ class Predicting:
         eta = self.linear_predictor(X, offset)
         if isinstance(link, str):
             return jnp.asarray(self._built_in_family().mean(eta))
+        # The derivative of order 0 is the function itself.
         return jnp.asarray(elementwise(link, 0, eta))
 
     def _with_link_of(self, family: BaseFamily) -> Self:
@@ -117,7 +118,7 @@ class Predicting:
         return self.theta[(*leading_axes, part)]
 
     def _built_in_family(self) -> BaseFamily:
-        """Return the family that the link names. For any other link, the gaussian gives eta."""
+        """Return the family that the link names, or else the gaussian, which serves to find eta."""
         link = self._inverse_link
         name = link if isinstance(link, str) else "gaussian"
         return as_family(name, self.theta.shape[-1])

@@ -69,7 +69,8 @@ class Scores(NamedTuple):
 
     - `mean` is the held-out score.
     - `se` is the standard error of that score.
-    - `status` is the worst `Status` among the fits that were scored.
+    - `status` is the worst `Status` among the fits that were scored. It is also MAX_STEPS if the
+      approximation of `cv="loo"` cannot be trusted, and INVALID_INPUT if the score is NaN.
     """
 
     mean: jax.Array

@@ -5,8 +5,9 @@ standardizes the problem (`scaling.py`), and then decides two things from shapes
 
 1. A ridge with far more columns than rows is reduced to an equivalent problem in the span of the
    rows (`newton/row_span.py`).
-2. Least squares with a ridge is solved in closed form (`newton/ridge.py`). Everything else goes to
-   Newton's method, one target at a time (`path.py`).
+2. Least squares with a ridge is solved in closed form (`newton/ridge.py`), if Z'Z is small enough
+   to factor. Everything else goes to Newton's method, with a separate path for each target
+   (`path.py`).
 
 Shapes:
 
@@ -108,13 +109,16 @@ def _solve_with_zero_lams(
     At lam = 0 the kind of penalty does not matter. Those fits go to the ridge's route, which can
     deal with collinear columns and with more columns than rows.
     """
-    # Shapes are fixed, so the zeros cannot be left out. A large lam, which is quick, stands in.
+    # Shapes are fixed, so the zeros cannot be left out. A lam above all the others stands in for
+    # them, since a larger lam is quicker to solve.
     positive_lam = jnp.where(lam > 0, lam, lam.max() + 1)
     penalized = _solve_and_unscale(solver, data, problem.rows.shape[0], positive_lam, warm_start)
 
     def with_unpenalized_fits() -> Outcome:
         zero = jnp.zeros((1, 1, 1), lam.dtype)
-        return choose(lam == 0, _solve_as_ridge(solver, problem, data, zero, None), penalized)
+        return choose(
+            lam == 0, _solve_as_ridge(solver, problem, data, zero, warm_start=None), penalized
+        )
 
     return when(lam == 0, with_unpenalized_fits, penalized)
 
@@ -174,7 +178,8 @@ def _solve_and_unscale(
 
     theta = optima.to_user_units(theta, scaling, penalty, data.family.n_outputs)
 
-    # For the next step, theta must have one row for each fit, as the other fields do.
+    # The `tree.map` below repeats every field, theta included. So until the return, theta is cut to
+    # one row for each fit, as the other fields have.
     fits = fits._replace(theta=theta[:, : cost.shape[1]], cost=cost)
     joined_targets = data.classes // data.family.n_outputs
     if joined_targets > 1:

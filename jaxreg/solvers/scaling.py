@@ -1,9 +1,9 @@
 """A pure function's problem in standardized coordinates.
 
-The solvers always work on Z = [1, (X - centre) * inv_scale], whose columns are centred and of unit
-scale, since that keeps the Hessian well conditioned. The penalty is converted to match, so the
-optimum does not change. This has nothing to do with the user's `standardize=True`, which changes
-the penalty (`objective/column_scales.py`).
+The solvers always work on Z = [1, (X - centre) * inv_scale], since that keeps the Hessian well
+conditioned. Its columns have a scale near 1, and are centred if the model has an intercept. The
+penalty is converted to match, so the optimum does not change. This has nothing to do with the
+user's `standardize=True`, which changes the penalty (`objective/column_scales.py`).
 
 Any centre and scale would give the same answer, so autodiff treats them as constants.
 """
@@ -31,7 +31,7 @@ def fitted_rows(problem: Problem) -> DeviceRows:
 
 
 def scaled(
-    problem: Problem, limits: Tolerances, keep_constant_columns: bool = False
+    problem: Problem, tolerances: Tolerances, keep_constant_columns: bool = False
 ) -> tuple[ScaledData, Array]:
     """Return the standardized problem, and whether X and y are finite.
 
@@ -65,16 +65,16 @@ def scaled(
         null_intercept=problem.intercept * null_intercept,
         rows=(rows.weights > 0).sum() if problem.weighted else rows.shape[0],
         eps=epsilon(rows.y),
-        tolerances=limits,
+        tolerances=tolerances,
     )
     return data, summary.finite()
 
 
 def for_solving(data: ScaledData, with_gram: bool) -> ScaledData:
-    """Return the data with what many iterations would reuse computed once.
+    """Return the data with a matrix stored in it that many iterations will reuse.
 
-    With `with_gram` that is Z'Z, after which the rows are seldom read. Otherwise it is Z itself, if
-    there is room for a copy.
+    With `with_gram` that is Z'Z, though in float32 Newton's method still takes its gradients from
+    the rows. Otherwise it is Z itself, if there is room for a copy.
     """
     rows = cast(ScaledRows, data.read())
     if with_gram:

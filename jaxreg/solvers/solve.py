@@ -6,7 +6,7 @@ Both end in `_solve`, which works in two stages. It finds the optimum with autod
 
 A lam has the axes (1 or groups, 1 or targets), as from `Problem.as_lam`. Under `Banded`, the lams
 of the groups become the factors of a ridge, so each setting of them is a separate problem.
-`_solve_one_lam` takes those apart, and `_solve` never sees an axis of groups.
+`_solve_one_lam` builds that problem, so `_solve` never sees an axis of groups.
 """
 
 from dataclasses import replace
@@ -130,10 +130,10 @@ def sweep(
 
 @kernel("unpenalized", batch=lambda problem, lams, *_: lams)
 def solutions(
-    problem: Problem, lams: Array, limits: Tolerances, unpenalized: Unpenalized
+    problem: Problem, lams: Array, tolerances: Tolerances, unpenalized: Unpenalized
 ) -> Solution:
-    """Return the solution at each of `lams`, of shape (lams, 1 or groups, 1 or targets)."""
-    inputs = _Inputs(problem=problem, lam=lams.mT, tolerances=limits, warm_start=None)
+    """Return the solution at each lam. `lams` has the shape (lams, 1 or groups, 1 or targets)."""
+    inputs = _Inputs(problem=problem, lam=lams.mT, tolerances=tolerances, warm_start=None)
     if lams.shape[1] == 1:
         return _solve(inputs, unpenalized)
 
@@ -192,7 +192,8 @@ def _solve(inputs: _Inputs, unpenalized: Unpenalized) -> Solution:
         width=lambda is_mapped: width(is_mapped.problem),
     )
 
-    # Each number of a fit has the shape (lams, targets, 1), and a solution has one for each lam.
+    # The code, cost, residual and steps have the shape (lams, targets, 1). A `Solution` has one
+    # value of each for each lam.
     target_axes = (1, 2)
     status = jnp.max(status_of(fits.code), target_axes)
     valid = status != Status.INVALID_INPUT

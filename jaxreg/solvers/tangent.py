@@ -8,9 +8,9 @@ Write the conditions for an optimum with the rows' weighted gradients s as unkno
 For least squares, s holds the weighted residuals. Differentiating both equations gives a linear
 system for the *tangents* ds and dtheta, which are the changes in s and theta to first order.
 
-Eliminating s would give the usual H dtheta = -dg. But where a fit nearly interpolates, s is a tiny
-difference of large numbers, and that form loses float32's digits. So the system is solved as it
-stands, by the iterative refinement of `linalg/augmented.py`.
+Eliminating s would give the usual system in the Hessian H, which `implicit.py` states. But where a
+fit nearly interpolates, s is a tiny difference of large numbers, and that form loses float32's
+digits. So the system is solved as it stands, by the iterative refinement of `linalg/augmented.py`.
 
 Z is the standardized [1, X], and the weights sum to 1. theta has the shape (outputs, n + 1) and s
 (rows, outputs), where the outputs are the classes, or targets that share a Hessian.
@@ -97,8 +97,8 @@ def _conditions(correction: Array, active: Array, unknowns: _Unknowns, inputs: I
     row_gradients = inputs.row_gradients(inputs.eta(unknowns.theta)) + correction
 
     # A row of weight 0 still has a derivative in its weight. That may point along directions which
-    # the other rows do not see. `_Solver` follows those only for the second equation, so such a
-    # row enters that one directly, and not through s.
+    # change no other row's eta (the "unseen" ones of `Inverse`). `_Solver` solves along those only
+    # for the right side of the second equation, so such a row enters that one and not s.
     weights = inputs.block.weights[:, None]
     positive_weights = jnp.where(weights > 0, weights, 0)
     zero_weights = jnp.where(weights > 0, 0, weights)
@@ -131,16 +131,16 @@ class _Solver(NamedTuple):
         _, times_penalty_hessian = jax.linearize(lambda t: inputs.penalty_gradient(t, lam), theta)
 
         system = AugmentedSystem(
-            lambda x: times_row_hessians(Z.matvec(x)),
-            Z.rmatvec,
-            times_penalty_hessian,
-            inverse.seen,
+            to_rows=lambda x: times_row_hessians(Z.matvec(x)),
+            from_rows=Z.rmatvec,
+            penalty=times_penalty_hessian,
+            inverse=inverse.seen,
         )
         transposed = AugmentedSystem(
-            Z.matvec,
-            lambda s: Z.rmatvec(times_row_hessians(s)),
-            times_penalty_hessian,
-            inverse.seen,
+            to_rows=Z.matvec,
+            from_rows=lambda s: Z.rmatvec(times_row_hessians(s)),
+            penalty=times_penalty_hessian,
+            inverse=inverse.seen,
         )
         return cls(system, transposed, inverse.unseen, inputs.penalty_gradient_per_lam(theta, lam))
 

@@ -1,8 +1,10 @@
 """Coefficients that the penalty leaves free, because lam is 0 or their factors are.
 
+In this module "free" means unpenalized, which is not its meaning in `newton/__init__.py`.
+
 Free columns may be collinear, and the optimum is then one of many. The solvers report that, and
-return the optimum of least norm. A ridge's factorization does so by itself. Any other penalty needs
-the extra step in `with_least_norm`.
+return the optimum of least norm. A ridge's factorization does so by itself, and `routes.py` solves
+any penalty that vanishes altogether as a ridge. Other cases need the step in `with_least_norm`.
 
 Code for such cases takes time to compile and memory to reserve, even if it never runs. So before
 tracing, `Unpenalized.of` looks at the lams and factors that the caller gave, and records which
@@ -149,7 +151,10 @@ def _least_norm_within_bounds(
 
 
 def _may_be_collinear(free: Array) -> Array:
-    """Return whether two slopes are free. One standardized column cannot repeat the intercept."""
+    """Return whether at least two slopes are free.
+
+    A single standardized column cannot be collinear with the intercept.
+    """
     return free[1:].sum() > 1
 
 
