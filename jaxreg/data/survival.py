@@ -119,7 +119,8 @@ def check_event_name(names: list[str]) -> None:
         raise ValueError(
             f"The event column is called {event!r}, so it is not clear whether 1 or yes means "
             f"that the event happened, or that it did not. {_how_to_state_event(0, event)} "
-            "If the column holds words, put the word in place of 0."
+            "That is right if 0 means that the event happened. If 1 or a word means that, put it "
+            "in place of 0."
         )
 
 

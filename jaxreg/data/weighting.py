@@ -31,6 +31,11 @@ class WeightSums(NamedTuple):
     fractional_weights: float  # The number of weights that are not integers.
     fractional_targets: float  # The number of non-integers in y, in rows of any weight.
 
+    @property
+    def are_all_one(self) -> bool:
+        """Weights of mean 1 whose squares also have mean 1 have no variance."""
+        return self.rows == self.total == self.squares
+
     @classmethod
     def of(cls, batch: Batch) -> "WeightSums":
         weights = batch.weights[batch.weights > 0].astype(float)
@@ -99,7 +104,7 @@ class Weighting(NamedTuple):
 
     def describe(self) -> str:
         """Return a clause for a summary, such as ", with sampling weights", or "" if all are 1."""
-        if self.sums.squares == self.sums.total:
+        if self.sums.are_all_one:
             return ""
         return f", with {self.kind} weights"
 

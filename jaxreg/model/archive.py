@@ -71,7 +71,8 @@ def reading(stream: BinaryIO, source: str) -> Iterator[Contents]:
     except _SIGNS_OF_DAMAGE as error:
         raise ValueError(
             f"{source} is damaged, or is not a jaxreg model file ({printable(error)}). "
-            "Restore it from a copy, or save the model again."
+            "Check that the path is the model's. If it is, restore it from a copy, or save the "
+            "model again."
         ) from error
 
 

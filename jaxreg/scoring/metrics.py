@@ -178,4 +178,7 @@ def _check_scorer_name(name: str, scorer_names: list[str]) -> None:
     others = either(
         "a function, or a scikit-learn scorer or its name", "or a scikit-learn scorer's name"
     )
-    raise ValueError(f"Unknown metric {name!r}. Use {built_in_names}, {others}, such as 'f1'.")
+    raise ValueError(
+        f"Unknown metric {name!r}. Use {built_in_names}, {others}, such as 'f1'. For linear "
+        "regression, 'deviance' is the mean squared error."
+    )

@@ -240,6 +240,13 @@ def test_stored_dates_ignore_the_date_format(run):
     assert model["coef"]["on"] == pytest.approx(1)
 
 
+@pytest.mark.parametrize("time", ["9:30 PM", "21.30.00"])
+def test_an_iso_day_may_be_followed_by_any_spelling_of_the_time(run, time):
+    text = "on,y\n" + "".join(f"2024-01-{day} {time},{day}\n" for day in range(13, 19))
+    model = json.loads(run("fit t.csv --target y --lam 0 --json", text))
+    assert model["coef"]["on"] == pytest.approx(1)
+
+
 def test_a_stored_code_matches_a_mark_for_a_gap(run):
     TABLE.assign(sky=[1.0, 2.0, -9.0] * 20).to_parquet("t.parquet")
     line = "fit t.parquet --target y --categorical sky --na -9 --decimal , --errors --json"

@@ -233,3 +233,12 @@ def test_weights_of_unknown_kind_are_covered_under_either_reading(noisy):
         lower, upper = model.interval(X, level=0.9, weights=w if kind == "precision" else None)
         least = min(np.average((lower < y) & (y < upper), weights=each) for each in readings)
         assert_allclose(least, 0.9, atol=0.01)
+
+
+def test_uneven_weights_whose_squares_add_up_as_they_do_are_not_taken_for_equal():
+    X, y = problem(m=200)
+    weights = np.tile([0.5, 0.5, 0.5, 1.5], 50)
+    model = jaxreg.fit(X, y, weights=weights, weight_kind="precision", covariance="model")
+    assert "with precision weights" in model.summary()
+    with pytest.raises(ValueError, match="held-out residuals"):
+        model.interval(X[:1], weights=[100])

@@ -33,9 +33,11 @@ _DAYS = [
 ]
 # 21:30:00, 21:30, 21.30.00, 9:30 PM and 9:30:00 PM
 _TIMES = ["%H:%M:%S", "%H:%M", "%H.%M.%S", "%I:%M %p", "%I:%M:%S %p"]
-# The first of the days, %Y-%m-%d, is left to ISO's format. That reads it with a time such as 21:30
-# or 21:30:00, but not with 21.30.00 or 9:30 PM.
-_DAYS_WITH_TIMES = [f"{day} {time}" for day in _DAYS[1:] for time in _TIMES]
+# ISO's format already reads these two.
+_READ_AS_ISO = ("%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M")
+_DAYS_WITH_TIMES = [
+    f"{day} {time}" for day in _DAYS for time in _TIMES if f"{day} {time}" not in _READ_AS_ISO
+]
 _ALL_FORMATS = [_ISO, *_DAYS, *_DAYS_WITH_TIMES, *_TIMES]
 
 # Matches "26:30", "26:30:00.5" and "1 day, 2:30:00". It captures days, hours, minutes and seconds.

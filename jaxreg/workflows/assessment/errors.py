@@ -148,7 +148,7 @@ class Errors(NamedTuple):
             covariance *= scale[:, None, None]
 
         # The scale is the variance of a new y only for least squares on rows of one variance.
-        rows_are_alike = weighting.repeats_rows or weighting.sums.squares == weighting.sums.total
+        rows_are_alike = weighting.repeats_rows or weighting.sums.are_all_one
         dof = self._student_dof(data, df)
         assessment = Assessment(
             covariance=covariance,
