@@ -9,7 +9,7 @@ says what is predicted, and the other where lam comes from:
 
 A call of `fit` starts in the base for lam, which supplies the signature. It goes on to `_fit` in
 the regressor or classifier, which prepares y, and then to `_GLM._fit_model`, which calls jaxreg.
-An estimator's parameters have the names of jaxreg's arguments, and are passed on as they are.
+Apart from `class_weight`, an estimator's parameters are jaxreg's arguments, passed on by name.
 
 The estimators are dataclasses. That writes the `__init__` which scikit-learn inspects. It also
 makes each default a class attribute, so an older pickle that lacks a parameter gets the default.

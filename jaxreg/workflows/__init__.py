@@ -15,4 +15,5 @@ of five steps, in this order:
 `banded/` holds all that is particular to a penalty with a lam for each group of columns.
 """
 
+# Importing this module registers how results are pickled, and lets older pickles open.
 from jaxreg.workflows import pickles  # noqa: F401

@@ -27,7 +27,7 @@ class Arguments(NamedTuple):
     X: Features
     y: Targets
     options: Options
-    roles: Roles  # The names that those values had, by which new rows can supply the same.
+    roles: Roles  # The names of those columns, so that the model can find them in new rows.
     formula: by_formula.Resolved | None
     family: BaseFamily  # A multinomial's number of classes is not known yet.
 
@@ -59,7 +59,7 @@ def resolve(X: Features, y: Targets, options: Options) -> Arguments:
     if family.is_survival:
         survival.check_event_name(target_names)
     if not family.has_intercept:
-        # A constant in eta is free, so the features are coded as they are beside an intercept.
+        # The loss ignores a constant in eta, so the features are coded as for an intercept.
         options = replace(options, intercept=True)
 
     X, options = _placed(X, options, family)
@@ -97,7 +97,7 @@ def _placed(X: Features, options: Options, family: BaseFamily) -> tuple[Features
 
 
 def _in_host_memory(X: Features, options: Options, family: BaseFamily) -> Features:
-    """A loss that is not a sum over the rows needs all of them at once."""
+    """Return X in host memory, since a loss that is not a sum over the rows needs them all."""
     if isinstance(X, Stream) or options.mesh is not None:
         cure = either(
             "it takes no Stream or mesh. Pass an array, a frame or a sparse matrix.",

@@ -128,7 +128,10 @@ def _check_arguments(cv: SplitRule, groups: PerRow, rule: str) -> None:
 def _check_processes_agree(
     data: Dataset, cv: SplitRule, metric: MetricRule, penalties: int, choices: tuple[object, ...]
 ) -> None:
-    """Splitters, groups and functions may differ between processes, so only their kind counts."""
+    """Refuse settings that differ between the processes of a mesh.
+
+    Each process may have its own splitter, groups and metric function, so those are not compared.
+    """
 
     def describe() -> object:
         folds = cv if np.isscalar(cv) else None
@@ -191,7 +194,7 @@ def _count_fits(call: Call, validation: Validation) -> int:
     lams = POINTS if call.lams is None else len(call.lams)
     if call.spec.lam_groups is not None:
         lams += SEARCH_STEPS
-    # Beside the fit to all the rows, leave-one-out counts as one fold.
+    # Leave-one-out counts as one fold. The 1 that is added below is the fit to all the rows.
     folds = 1 if validation.splits is None else validation.splits.folds
     return lams * call.data.targets * (folds + 1)
 

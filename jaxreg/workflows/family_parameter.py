@@ -20,8 +20,7 @@ from jaxreg.workflows.spec import Spec, without_penalty
 # A scale needs few digits, so its turns end when it changes by less than this share.
 _SCALE_TOLERANCE = 1e-3
 _MAX_SCALE_TURNS = 20
-# The errors of a pilot fit are too small to give a scale, unless there are so many rows for each
-# coefficient.
+# With fewer rows than this for each coefficient, a pilot fit's errors understate the scale.
 _PILOT_ROWS_A_COEFFICIENT = 3
 # With more columns than this, the pilot fits would take too long.
 _MAX_PILOT_COLUMNS = 1024
@@ -83,7 +82,10 @@ def estimate_once(data: Dataset, spec: Spec) -> Spec:
 
 
 def _as_warm_start(fits: Fits) -> np.ndarray | None:
-    """A separable fit lies far out on its ray, from where separation can no longer be detected."""
+    """Return the fit's theta, or None if the data are separable.
+
+    Such a theta has run far towards infinity, and a solver that starts there misses the separation.
+    """
     return None if SEPARABLE in fits.code else fits.theta
 
 

@@ -372,7 +372,7 @@ def _factor_in_words(factor: float, m: int, total_weight: float) -> str:
     # Rounding removes the noise around 0, and adding 0 turns -0 into 0.
     text = f"{round(factor, 9) + 0:.5g}"
     if m <= 2:
-        # With so few rows, m cannot be told from a stray factor of 2.
+        # With one or two rows, m cannot be told from a stray factor of 2.
         return text
 
     # Without weights the total weight equals m, and the later name replaces the earlier.

@@ -20,7 +20,7 @@ _PER_ROW = ("weights", "offset", "groups", "exposure", "strata", "entry")
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`jaxreg/parameters.py` says what each means. Only `reading.py` looks at them."""
+    """`jaxreg/parameters.py` says what each means. Only `reading.py` and its helpers use them."""
 
     family: str | BaseFamily
     penalty: str | BasePenalty

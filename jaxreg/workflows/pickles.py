@@ -54,7 +54,11 @@ _MOVED: dict[str, list[type | Callable[..., Model]]] = {
 
 
 def restored(name: str, *parts: object) -> object:
-    """A model from its file, a record from its fields, or a blank for pickle to fill."""
+    """Return an object of the class with this name, while unpickling.
+
+    A model is made from the contents of its file, and a named tuple from its fields. Any other
+    object is returned blank, for pickle to fill in.
+    """
     kind = _CLASSES[name]
     if kind is Model:
         return _unpickled(*parts)  # type: ignore[arg-type]
@@ -73,7 +77,10 @@ def _reduced(thing: object) -> tuple[object, tuple[object, ...], object]:
 
 
 def _register() -> None:
-    """Pickle imports this package before any module in it, and so finds these in time."""
+    """Set how the classes are pickled, and put a stand-in for each moved module in `sys.modules`.
+
+    Pickle imports `jaxreg.workflows` before any module in it, and so finds the stand-ins in time.
+    """
     for kind in _CLASSES.values():
         copyreg.pickle(kind, _reduced)  # type: ignore[arg-type]
     for name, members in _MOVED.items():

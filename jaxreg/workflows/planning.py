@@ -18,7 +18,10 @@ from jaxreg.workflows.options import Options
 def planned(
     source: Source, encoding: Encoding, penalty: PenaltyTerm, lams: int, options: Options
 ) -> tuple[Source, Plan]:
-    """Return the rows, on a device if the plan wants them there, and the plan for so many lams."""
+    """Return the rows, on a device if the plan wants them there, and the plan.
+
+    `lams` is the number of lams that will be fitted.
+    """
     is_named = isinstance(options.device, jax.Device)
     # An X that the named device has no room for goes there a block at a time, in each pass.
     in_blocks = is_named and not placement.can_be_sent(source)

@@ -127,7 +127,7 @@ def _dataset_and_spec(arguments: Arguments, lams: np.ndarray | None) -> tuple[Da
 
 
 def _given(arguments: Arguments) -> Given:
-    """A formula says for itself which columns are the features and the target."""
+    """Return X, y and the groups before encoding. A formula chooses its own X and y."""
     chosen = arguments.formula or arguments
     return Given(chosen.X, chosen.y, arguments.options.groups)
 
@@ -135,7 +135,7 @@ def _given(arguments: Arguments) -> Given:
 def _encoded(
     arguments: Arguments, given: Given, is_unpenalized: bool
 ) -> tuple[Source, Encoding, Roles]:
-    """Return the rows as numbers, how they were encoded, and the roles with what that revealed."""
+    """Return the rows as numbers, their encoding, and the roles as completed by reading them."""
     options = arguments.options
     mesh = options.mesh
     offset = cluster.together(mesh, lambda: _whole_offset(given.X, arguments))

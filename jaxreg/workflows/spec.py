@@ -28,8 +28,8 @@ from jaxreg.paths.plan import make_plan
 from jaxreg.paths.regression import Regression
 from jaxreg.workflows import statuses
 
-# A fit that is only scored may stop at a tolerance so many times looser. The last step of Newton's
-# method then removes most of the error that is left.
+# A fit that is only scored may stop at a tolerance this many times looser. The last step of
+# Newton's method then removes most of the error that is left.
 _SCORE_SLACK = 150.0
 
 
@@ -113,7 +113,10 @@ class Spec:
     def regression(
         self, data: Dataset, path: bool = False, unpenalized: bool = False
     ) -> Regression:
-        """Return the solvers' problem. Say if it is for a `path` of lams, or only for lam 0."""
+        """Return the solvers' problem.
+
+        `path` says that it will be solved at many lams, and `unpenalized` only at lam 0.
+        """
         return Regression(
             design=lambda: data.design,
             explicit=data.explicit_rows,

@@ -1,7 +1,7 @@
 """From the `family=`, `penalty=` and `standardize=` of a call to its `Spec`.
 
 A penalty is written for the user's columns, which may be named, and may be categories or the terms
-of a formula. Here it is checked and bound to the n numeric features that those became.
+of a formula. Here it is checked and applied to the n numeric features that those became.
 """
 
 from copy import copy
@@ -23,7 +23,7 @@ def specify(options: Options, encoding: Encoding) -> Spec:
     """Return the spec for these options, on the features that the encoding makes."""
     given = as_penalty(options.penalty)
     columns = TableColumns(encoding.schema, encoding.features)
-    penalty, excluded = _bound(given.for_columns(columns), encoding)
+    penalty, excluded = _on_features(given.for_columns(columns), encoding)
     return Spec(
         family=encoding.family,
         parameter_is_estimated=encoding.family.lacks_parameter,
@@ -46,7 +46,7 @@ def _standardize(asked: bool | None, encoding: Encoding, penalty: BasePenalty) -
     return None
 
 
-def _bound(penalty: BasePenalty, encoding: Encoding) -> tuple[PenaltyTerm, np.ndarray]:
+def _on_features(penalty: BasePenalty, encoding: Encoding) -> tuple[PenaltyTerm, np.ndarray]:
     """Return the penalty on the features, and which of them an infinite factor holds at 0."""
     n = encoding.features
     schema = encoding.schema
@@ -99,7 +99,7 @@ def without_base_levels(options: Options, schema: Schema) -> Schema:
     is_bounded = np.zeros(n, bool)
     for side in ("lower", "upper"):
         bound = vars(penalty).get(side)
-        # A bound of another shape is refused later, when the penalty is bound.
+        # A bound of another shape is refused later, by `specify`.
         if bound is not None and np.shape(bound) in ((), (n,)):
             is_bounded |= np.isfinite(bound)
 

@@ -1,6 +1,7 @@
 """Gather the `Assessment` of one fit: deviance, degrees of freedom, AIC, BIC and any errors.
 
-Until the end, each figure has a first axis of targets. theta is (targets or classes, n + 1).
+Each figure has a first axis of targets, until `for_the_model` drops it. theta has the shape
+(targets or classes, n + 1).
 """
 
 import numpy as np
@@ -52,7 +53,11 @@ def for_the_model(data: Dataset, assessment: Assessment) -> Assessment:
 def _degrees_of_freedom(
     solved: Solved, theta: np.ndarray, lams: np.ndarray, insist: bool
 ) -> np.ndarray | None:
-    """Return parts that add up to each target's df. After the first, each is one group's part."""
+    """Return a row for each target, which adds up to its df, or None if the df is not found.
+
+    Under `Banded` a row holds the intercept's part and then each group's. Otherwise it has one
+    entry. With `insist`, the df is found even if that takes far longer than the fit.
+    """
     if solved.is_blend:  # The formula holds only at the optimum of one objective.
         return None
     if not np.isfinite(theta).all():

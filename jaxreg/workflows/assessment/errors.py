@@ -37,7 +37,7 @@ from jaxreg.workflows.spec import Spec, without_penalty
 KINDS = {"model": "model-based", "sandwich": "sandwich (HC3)", "hc0": "sandwich (HC0)"}
 # After these statuses the fit is at a minimum, in some directions at least.
 _AT_A_MINIMUM = (Status.CONVERGED, Status.ILL_POSED, SEPARABLE)
-# The jackknife's conjugate gradients hold about so many arrays with a row for each group.
+# The jackknife's conjugate gradients hold about this many arrays with a row for each group.
 _ARRAYS_FOR_GROUPS = 10
 
 
@@ -104,13 +104,17 @@ class Errors(NamedTuple):
                 f"A covariance serves up to {SQUARE_LIMIT:,} coefficients; this model has "
                 f"{size:,}. Drop columns, or merge rare categories."
             )
-        inputs.check_room((data.targets, size, size), 8, way_out="Fit fewer targets at a time.")
+        inputs.check_room(
+            (data.targets, size, size), itemsize=8, way_out="Fit fewer targets at a time."
+        )
         if self.groups is not None:
             way_out = "Use larger groups, or fewer columns."
-            inputs.check_room((self.groups.size, size), 8, _ARRAYS_FOR_GROUPS, way_out)
+            inputs.check_room(
+                (self.groups.size, size), itemsize=8, copies=_ARRAYS_FOR_GROUPS, way_out=way_out
+            )
 
     def of_fit(self, data: Dataset, spec: Spec, fits: Fits, lams: np.ndarray) -> Assessment:
-        """Return the errors that go with a fit at these lams."""
+        """Return the errors that go with a fit at these lams. A penalized model is refitted."""
         if not (lams.any() or spec.penalty.traits.bounded):
             return self._of_unpenalized(data, spec, fits)
         if not has_spare_rows(data, spec):
@@ -218,7 +222,7 @@ class Errors(NamedTuple):
     def _blocks(
         self, data: Dataset, regression: Regression, numbers_a_row: int
     ) -> Iterator[tuple[Block, np.ndarray | None]]:
-        """Yield standardized blocks of rows, each with the number of each row's group."""
+        """Yield standardized blocks of rows, each with its rows' group numbers, or None."""
         if data.family.couples_rows:
             batches = data.batches()
         else:

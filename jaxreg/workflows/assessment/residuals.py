@@ -26,7 +26,7 @@ from jaxreg.workflows.selection.trials import Trial
 
 # A weakly penalized fit is unstable if its rows and features are within this factor in number.
 _NEARLY_SQUARE = 2
-# The residuals of such a fit come from so many folds, even if leave-one-out chose its lam.
+# The residuals of such a fit come from this many folds, even if leave-one-out chose its lam.
 _FOLDS = 5
 
 
@@ -40,7 +40,8 @@ def added_to(
     data = trial.data
     if not predicts_a_quantity(trial.spec.family):
         return assessment
-    # To leave out one row hardly changes an unstable fit, so its intervals would cover too little.
+    # Leaving out one row hardly changes an unstable fit, so those residuals would give intervals
+    # that are too narrow.
     if trial.validation.splits is None and _is_nearly_square(data) and _has_rows_for_folds(data):
         trial = _with_unfitted_folds(trial)
         every_row = None
@@ -68,7 +69,7 @@ def _sampled_share(trial: Trial) -> float:
 def _of_residuals(
     trial: Trial, parts: list[Predictions], unit_labels: np.ndarray, df: np.ndarray | None
 ) -> Assessment:
-    """Return the quantiles of the scaled residuals, which hold under each way to weight them."""
+    """Return the quantiles of the scaled residuals: the widest that any of `_weightings` gives."""
     data = trial.data
     family = trial.spec.family
     _, eta, y, weights = (np.concatenate(field, dtype=float) for field in zip(*parts, strict=True))
@@ -96,7 +97,7 @@ def _of_residuals(
 
 
 def _independent_units(data: Dataset, parts: list[Predictions]) -> np.ndarray:
-    """Return a label for each residual's group, or else one for its row that no process repeats."""
+    """Label each residual by its group, or else by its row, uniquely across the processes."""
     position = np.concatenate([np.zeros(0, int), *(part.position for part in parts)])
     if data.given.groups is not None:
         return np.asarray(data.given.groups)[position]
@@ -105,7 +106,7 @@ def _independent_units(data: Dataset, parts: list[Predictions]) -> np.ndarray:
 
 
 def _weightings(data: Dataset, weights: np.ndarray, unit_of_row: np.ndarray) -> list[np.ndarray]:
-    """Return each plausible answer to how much a residual counts towards a new row's."""
+    """Return each plausible way to weight the residuals, so that they stand for a new row's."""
     kind = data.roles.weight_kind
     by_row = weights if kind in ("frequency", "sampling") else np.ones_like(weights)
     weightings = [by_row]
@@ -125,7 +126,11 @@ def _noise(
     precision: np.ndarray,
     df: np.ndarray | None,
 ) -> conformal.Noise | None:
-    """Return the model of each row's sd, or None if eta's error is the same share of them all."""
+    """Return the fitted model of a residual's variance, or None if y's own noise is enough.
+
+    The model adds a term for the error of eta. That matters only for counts or unequal precisions.
+    Otherwise it is the same share of every row's variance.
+    """
     is_a_count = family.has_log_mean and bool(family.allows(np.zeros(1)))
     if not (is_a_count or np.ptp(precision)):
         return None
@@ -157,7 +162,11 @@ def _with_unfitted_folds(trial: Trial) -> Trial:
 
 
 def _mean_fit(trial: Trial, chosen: np.ndarray, held_out: OutOfFold) -> np.ndarray | None:
-    """Return the mean of the folds' fits. If that takes further fits, a stable model has none."""
+    """Return the mean of the folds' fits, or None.
+
+    If the folds had their own features, the mean takes further fits. Those are made only for a
+    nearly square X, whose fits are unstable.
+    """
     if held_out.mean_theta is not None:
         return held_out.mean_theta
     if trial.validation.splits is None or not _is_nearly_square(trial.data):

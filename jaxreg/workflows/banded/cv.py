@@ -100,7 +100,11 @@ def _scored_candidates(trial: Trial, single: choice.Choices) -> tuple[np.ndarray
 
 
 def _searched(trial: Trial, start: np.ndarray) -> np.ndarray:
-    """Return a row of lams for each `start`. Only least squares searches for many at once."""
+    """Return the groups' lams that a search finds from each single lam in `start`.
+
+    `start` has one lam for all the targets, or one for each. Only least squares runs several
+    searches at once.
+    """
     data = trial.data
     size = target_blocks.in_a_fold(data) if trial.spec.family.quadratic else 1
     if len(start) <= size:

@@ -9,12 +9,13 @@ from jaxreg.data.weighting import Weighting
 from jaxreg.design.predictor import predictor
 from jaxreg.linalg.arrays import ratio
 
-# So many random directions stand for all the columns of X and y. They are good to about a tenth.
+# This many random directions stand for all the columns of X and y. They give the design effect to
+# within about a tenth.
 _DIRECTIONS = 16
 
 
 def effective_rows(data: Dataset) -> float:
-    """Return Kish's (1965) effective size, less what the rows of one group have in common."""
+    """Return Kish's (1965) effective size, divided by the design effect of any groups."""
     size = Weighting("sampling", data.weight_sums).effective_size
     if cluster.spans_processes(data.mesh) or data.groups is None:
         return size
@@ -22,7 +23,7 @@ def effective_rows(data: Dataset) -> float:
 
 
 def _design_effect(data: Dataset, groups: Groups) -> float:
-    """Return how many times the groups raise the variance of X'y (Rao and Scott, 1981).
+    """Return the factor by which groups of rows raise the variance of X'y (Rao and Scott, 1981).
 
     That is the variance of the sums over groups, against the variance if each row stood alone. It
     is measured on the products of random directions in the centred X and y.

@@ -139,7 +139,7 @@ class BandedSquares:
     """Solves the normal equations of all the targets together.
 
     The regression's ridge gives the columns' factors, before any group's lam. `index` holds the
-    group of each column of X. In the methods, lams has shape (1 or targets, groups).
+    group of each column of X. The methods take lams of shape (1 or targets, groups).
     """
 
     zy: Array  # Z'y, in the coordinates of theta

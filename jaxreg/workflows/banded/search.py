@@ -1,8 +1,9 @@
 """Find a lam for each group, by descending the held-out deviance in the logs of the lams.
 
-Many lams can overfit the folds themselves. Two things guard against that. Each group's log is held
-near the common one by a penalty, which is the firmer the more groups there are for each row. And
-the result must beat the single lam by more than chance could, or the single lam is returned.
+Many lams can overfit the folds themselves. Two things guard against that. Each group's log lam is a
+common part plus a departure, and departures are penalized, more firmly when there are more groups
+for each row. And the result must beat the single lam by more than chance could, or the single lam
+is returned.
 
 The descent is Rprop (Igel and Huesken, 2000). It follows only the signs of the slopes, with a step
 length for each coordinate, so it crosses the flat stretches at both ends of a lam's range.
@@ -43,11 +44,11 @@ _START_RANGE = (-7.0, 3.0)
 _RANGE = (-16.0, 18.0)
 
 # The next four were set by the simulations in bench/banded.py. Losses are in log-likelihood.
-# A group's log costs this much, times sqrt(groups / rows), for each unit from the common log.
+# Each unit of a group's departure from the common log costs this, times sqrt(groups / rows).
 _PRICE = 3.3
 # Within this distance that cost is rounded off, from an absolute value to a parabola.
 _SOFTNESS = 0.5
-# Chance can gain the first of these, plus the second times sqrt(groups).
+# The gain that chance alone could give is the first of these, plus the second times sqrt(groups).
 _CHANCE = 2.0
 _CHANCE_A_GROUP = 1.5
 
@@ -64,7 +65,10 @@ class _Likelihood(NamedTuple):
     def of(
         cls, family: BaseFamily, deviance: np.ndarray, weight: float, rows: float
     ) -> "_Likelihood":
-        """The held-out rows have that total weight, and say as much as so many independent ones."""
+        """Set up the conversion from the `deviance` at the single lam.
+
+        `weight` is the total weight of the held-out rows, and `rows` is their effective number.
+        """
         mean = deviance / weight
         if family.couples_rows:  # The size of such a deviance says nothing of overdispersion.
             return cls(first=deviance, rows=rows * mean, known_scale=True)
@@ -87,8 +91,8 @@ class _Folds(NamedTuple):
     """The folds that hold out some row."""
 
     folds: list[BandedFold]
-    lam_shares: list[float]  # What multiplies the lams in each.
-    held_out_weight: float  # Over all of them.
+    lam_shares: list[float]  # What multiplies the lams in each fold. It is 1 without `scale_lam`.
+    held_out_weight: float  # The sum over all the folds.
 
     @classmethod
     def of(cls, data: Dataset, spec: Spec, validation: Validation) -> "_Folds":

@@ -33,9 +33,9 @@ from jaxreg.workflows.spec import Spec
 
 # The relative error allowed in a fit of the search. The chosen lams are fitted again, fully.
 _FIT_ACCURACY = 1e-4
-# That allowed in the adjoint. The search uses only the signs of the slopes.
+# The relative error allowed in the adjoint. The search uses only the signs of the slopes.
 _SLOPE_ACCURACY = 1e-2
-# Up to so many coefficients H is factored. With more, conjugate gradients find the adjoint sooner.
+# H is factored up to this many coefficients. Beyond, conjugate gradients find the adjoint sooner.
 _MAX_FACTORED = 256
 
 
@@ -117,7 +117,7 @@ class BandedFold:
         self.last_adjoint: np.ndarray | None = None
 
     def held_out(self, lams: np.ndarray) -> HeldOut:
-        """Fit at lams of shape (1 or targets, groups). Only least squares takes many rows."""
+        """Fit and score at lams of shape (1, groups), or for least squares (targets, groups)."""
         if self.squares is None:
             loss, slopes = self._by_newton(lams[0])
         else:
@@ -126,7 +126,7 @@ class BandedFold:
         return HeldOut(deviance=to_deviance * loss, slopes=to_deviance * slopes)
 
     def _held_out_loss(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the loss and its gradient, both over the weight of the training rows."""
+        """Return the loss and its gradient, both divided by the weight of the training rows."""
         gram = self.held_out_gram
         if gram is not None and self.held_out_moments is not None:
             share = float(self.held_out_moments.weight / self.regression.moments.weight)

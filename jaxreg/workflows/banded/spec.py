@@ -23,7 +23,7 @@ from jaxreg.workflows.spec import Spec
 
 
 def _ridge(groups: Grouping, lams: np.ndarray) -> PenaltyTerm:
-    """Return the ridge whose factors are the lams, or are 1 if it cannot hold those."""
+    """Return a ridge with the lams as its factors, or with 1s if they vary by target or are 0."""
     if len(lams) == 1 and lams.any():
         return PenaltyTerm(lams[0, groups.member_of])
     return PenaltyTerm(np.ones(len(groups.member_of)))
@@ -91,7 +91,7 @@ class BandedSpec(Spec):
         return self._by_target(data, regression or self.regression(data, path), lams.item())
 
     def _by_target(self, data: Dataset, regression: Regression, multiplier: float) -> Fits:
-        """Solve least squares for all the targets at once, and then each that is left by itself."""
+        """Fit least squares targets together. Fit the unconverged, or other families, singly."""
         if self.family.quadratic:
             squares = BandedSquares(regression, self.lam_groups.member_of)
             fits = squares.fits(multiplier * self.group_lams)

@@ -4,6 +4,7 @@
 out, and `fold_rows.py` makes a fold's two sets of rows. `folds.py` fits and scores the folds, with
 the help of `fold_moments.py` for least squares. `leave_one_out.py` does without folds.
 
-Every route yields its held-out rows as `Predictions`. Scores, out-of-fold predictions and the
-residuals behind intervals are all made from those.
+Both folds and leave-one-out yield their held-out rows as `Predictions`. Out-of-fold predictions and
+the residuals behind intervals are made from those. So are the scores, unless `folds.py` has another
+way to them, such as the moments of least squares.
 """

@@ -22,7 +22,10 @@ def _can_be_degenerate(data: Dataset) -> bool:
 
 
 def _rows_off_the_edges(data: Dataset, rows: Source) -> np.ndarray:
-    """Return, as (2, targets), how many rows lie above 0 and how many below the greatest y."""
+    """Count the rows with y above 0, and those below the top of its range, as (2, targets).
+
+    The top is 1 for a binary target. Counts have none, so all their rows lie below it.
+    """
     top = np.inf if data.encoding.classes is None else 1
     counts = np.zeros((2, data.targets), int)
     for batch in rows.batches():
@@ -48,7 +51,7 @@ def moved_inside_range(data: Dataset, train: Source) -> Source:
 
 
 def check_held_out_classes(data: Dataset, splits: Splits) -> None:
-    """Refuse folds whose held-out rows have no AUC. A single target's score says so itself."""
+    """Refuse folds whose held-out rows have no AUC. For one target, scoring raises that error."""
     if data.targets == 1:
         return
     for fold in range(splits.folds):

@@ -16,9 +16,9 @@ from jaxreg.design.on_device import DeviceDesign
 from jaxreg.workflows.holdout.fold_rows import folds_share_x
 from jaxreg.workflows.holdout.splits import Partition, Splits
 
-# A fold's rows are copied out of X so many at a time, which is enough for BLAS and bounds the copy.
+# This many of a fold's rows are copied out of X at once: enough for BLAS, yet a small copy.
 _ROWS_AT_ONCE = 8192
-# The Gram matrices of all the folds may hold so many numbers (1 GB).
+# The Gram matrices of all the folds may hold at most this many numbers (1 GB).
 _MAX_NUMBERS = 2**27
 
 
@@ -34,7 +34,10 @@ class FoldMoments(NamedTuple):
 
 
 def with_fold_moments(data: Dataset, splits: Splits) -> tuple[Dataset, FoldMoments | None]:
-    """Return the dataset with its moments known, and those of the folds, where they can serve."""
+    """Return the dataset with its moments filled in, and the folds' moments.
+
+    If the folds cannot be fitted from moments, return the dataset as it is, and None.
+    """
     has_room = splits.folds * data.features**2 <= _MAX_NUMBERS
     if not (isinstance(splits, Partition) and data.plan.gram and has_room and folds_share_x(data)):
         return data, None

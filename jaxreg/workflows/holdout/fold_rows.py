@@ -19,7 +19,8 @@ from jaxreg.workflows.holdout import degenerate, relearning
 from jaxreg.workflows.holdout.splits import fold_side
 from jaxreg.workflows.holdout.validation import Validation
 
-# A column whose known values have less than this share of the weight has none, but for rounding.
+# A column counts as having only gaps if the weight of its known values is below this share of the
+# largest such weight. What is left is rounding.
 _NO_WEIGHT = 1e-12
 
 

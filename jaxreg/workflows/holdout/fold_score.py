@@ -10,9 +10,9 @@ from jaxreg.objective.status import Status
 from jaxreg.paths.fits import Fits
 from jaxreg.scoring.scorer import Score
 
-# A fit that ran out of steps is still scored if its relative error is at most this. In float64, a
-# fold that converges may stop there too. In float32, rounding often ends a good fit a little short
-# of its tolerance of 1e-3.
+# A fit that ran out of steps is still scored if its relative error is at most this. In float64 it
+# is the default tolerance times `Spec.slack`, which is all that a converged fold promises. In
+# float32, rounding often ends a good fit a little short of its tolerance of 1e-3.
 _LARGEST_SCORED_ERROR = {np.dtype(np.float64): 1.5e-4, np.dtype(np.float32): 1e-2}
 
 

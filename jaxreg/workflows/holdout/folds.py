@@ -40,15 +40,15 @@ from jaxreg.workflows.spec import Spec
 
 # The fit to all the rows goes into a batch as if it were the fold with this number.
 ALL_ROWS = -1
-# A batch holds ten folds and all the rows. A larger one would only take more memory.
+# Ten folds and the fit to all the rows make one batch. A larger one would only take more memory.
 _FOLDS_IN_A_BATCH = 11
-# The fits of all the folds are kept if they have at most so many coefficients (64 MB).
+# The fits of all the folds are kept if they have at most this many coefficients (64 MB).
 _KEPT_COEFFICIENTS = 2**23
-# A loss that couples its rows is evaluated for so many rows times lams at once, which bounds its
+# A loss that couples its rows is evaluated for this many rows times lams at once, which bounds its
 # many temporary arrays.
 _COUPLED_VALUES_AT_ONCE = 2**18
 # Rows in memory are cheap to read again, so a score from moments must beat the solver's tolerance
-# by this factor. A stream is not, and there the tolerance itself is enough.
+# by this factor. A stream is costly to read again, so there the tolerance itself is enough.
 _MARGIN_IN_MEMORY = 0.01
 
 
@@ -78,7 +78,7 @@ class Folds:
         parts = target_blocks.slices(self.data, self.spec, size)
         if len(parts) == 1:
             return self._scores()
-        # The closed forms of all the blocks would take the memory that blocks are there to save.
+        # Each block's `ridge` is dropped, since keeping them all would undo the saving of memory.
         by_block = [
             [score._replace(ridge=None) for score in self._for_targets(part)._scores()]
             for part in parts
@@ -176,7 +176,7 @@ class Folds:
         train, _ = sides(self.data, self.validation, fold)
         factors = train.weights / weights
         if self.validation.scale_lam and factors.any():
-            # To multiply all the weights is the same as to divide lam.
+            # Multiplying all the weights by a number is the same as dividing lam by it.
             return factors * (weights.sum() / train.weights.sum())
         return factors
 
@@ -303,7 +303,7 @@ class Folds:
 def prepared(
     data: Dataset, spec: Spec, validation: Validation
 ) -> tuple[Dataset, FoldMoments | None]:
-    """Return the dataset and the folds' moments, if one set of those serves all the targets."""
+    """Return `with_fold_moments`, but no moments under leave-one-out or for blocks of targets."""
     is_one_block = data.targets <= target_blocks.in_a_fold(data) or spec.penalty.traits.joint
     if validation.splits is None or not is_one_block:
         return data, None

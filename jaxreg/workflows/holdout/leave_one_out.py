@@ -29,8 +29,8 @@ from jaxreg.workflows.holdout.predictions import Predictions
 from jaxreg.workflows.holdout.validation import Validation
 from jaxreg.workflows.spec import Spec
 
-# Lams are approximated so many at a time, from the largest down. Small lams need the most refits,
-# and those are no longer made once a stretch has passed the best score.
+# Lams are approximated in stretches of this many, from the largest down. Small lams need the most
+# refits, so no more refits are made once a stretch has clearly passed the best score.
 _LAMS_IN_A_STRETCH = 8
 
 
@@ -60,6 +60,7 @@ def check(data: Dataset, spec: Spec, validation: Validation) -> None:
 
 
 def _is_in_the_span(data: Dataset, spec: Spec) -> bool:
+    """Whether this is a wide ridge in memory, which is rewritten in the span of its rows."""
     return data.source.resident is not None and spec.penalty.traits.ridge and data.plan.shape.wide
 
 

@@ -3,6 +3,8 @@
 The step is good while a row's leverage is well below 1 (Rahnama Rad and Maleki, 2020). A row of
 high leverage nearly decides its own prediction, and the step fails for it. Such a row is left out
 and the model is really refitted.
+
+In this module, a `lam` of type int is an index into `Approximation.lams`.
 """
 
 from collections import defaultdict
@@ -32,12 +34,12 @@ from jaxreg.workflows.holdout.predictions import Predictions
 from jaxreg.workflows.holdout.validation import Validation
 from jaxreg.workflows.spec import Spec
 
-# At one lam, so many rows may be refitted. That is enough for every row of a small table.
+# This many rows may be refitted for each lam and target, which covers every row of a small table.
 MAX_REFITS = FEW_ROWS
 
-# It is given the index of a lam, a target, and some rows' predictions for those two.
+# A callback that takes the index of a lam, a target, and some rows' predictions for those two.
 Receiver: TypeAlias = Callable[[int, int, Predictions], None]
-# For each row that needs a refit, by its position: for each index of a lam, the targets.
+# refits[position][index of a lam] lists the targets for which that row needs a refit.
 _Refits: TypeAlias = dict[int, dict[int, list[int]]]
 
 
@@ -56,7 +58,7 @@ class Approximation:
     data: Dataset
     spec: Spec
     validation: Validation
-    # These two are the dataset's own, or else both are in the span of its rows, as theta then is.
+    # For a wide ridge, `regression`, `rows` and `theta` are all in the span of the dataset's rows.
     regression: Regression
     rows: Source
     lams: np.ndarray

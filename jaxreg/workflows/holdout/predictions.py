@@ -14,7 +14,8 @@ class Predictions(NamedTuple):
     """Some held-out rows. Each field has the rows on its first axis."""
 
     position: np.ndarray  # Each row's number in the input.
-    # With any offset. The shape is (rows, lams, targets or classes), less the lams for one fit.
+    # eta includes any offset. Its shape is (rows, lams, targets or classes), or for a single fit
+    # (rows, targets or classes).
     eta: np.ndarray
     y: np.ndarray
     weights: np.ndarray  # As given, times how often the fold holds out each row.

@@ -27,9 +27,9 @@ from jaxreg.workflows.holdout.splits import HeldOutCounts, Partition, Splits
 # That is 0.1% for the largest sample, and 0.7% for the smallest.
 _MAX_ROWS = 50_000
 _FEWEST_ROWS = 1000
-# With many targets the sample shrinks, so that all their residuals take no more than 64 MB.
+# With many targets the sample shrinks towards _FEWEST_ROWS, to keep their residuals within 64 MB.
 _MAX_RESIDUALS = 2**23
-# With wide rows a stream's sample shrinks, so that its X and y take no more than 16 MB.
+# With wide rows a stream's sample shrinks likewise, to keep its X and y within 16 MB.
 _MAX_KEPT_NUMBERS = 2**21
 
 _PHI = (5**0.5 - 1) / 2

@@ -22,12 +22,12 @@ class Validation:
     metric: Metric
     per_target: bool  # Each target chooses a lam of its own.
     relax: bool  # Each lam is scored at every blend of its fit with the unpenalized refit.
-    scale_lam: bool  # A fold keeps lam over the total weight, and not lam itself.
+    scale_lam: bool  # Each fold multiplies lam by its training rows' share of the weight.
     degenerate: np.ndarray  # For each target, whether it has no score. See `degenerate.py`.
 
     @property
     def sign(self) -> int:
-        """What turns a score into a loss, of which less is better, and a loss back again."""
+        """The sign that turns a score into a loss, of which less is better, and back again."""
         return -1 if self.metric.larger_is_better else 1
 
     @property

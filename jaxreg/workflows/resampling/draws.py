@@ -1,4 +1,4 @@
-"""Fit one draw by itself, as a fold is fitted. This serves every model, so it is the fallback."""
+"""Fit one draw by itself. This serves every model, so it is the fallback."""
 
 from dataclasses import dataclass, field
 
@@ -24,7 +24,7 @@ class DrawFitter:
         return self.full.lam[0]
 
     def failed(self, count: int) -> Fits:
-        """Return so many draws with no answer, to be filled in as they are fitted."""
+        """Return `count` fits with no answer, to be filled in as they are fitted."""
         theta, residual, code = (part.repeat(count, 0) for part in self.full.fits)
         return Fits(theta * np.nan, residual * np.nan, np.full_like(code, Status.INVALID_INPUT))
 

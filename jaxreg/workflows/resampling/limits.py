@@ -1,8 +1,9 @@
 """Where the intervals of resampled coefficients come from.
 
 Percentiles of the draws cover the truth only if the estimate is unbiased, there are many units to
-draw, and no draw has failed. Otherwise the intervals are the jackknife's, of the unpenalized fit.
-Where that has none either, the reason is kept, to be given when intervals are asked for.
+draw (see `scheme.py`), and no draw has failed. Otherwise the intervals come from the jackknife's
+standard errors of the unpenalized fit. Some cases have no intervals, such as a table with missing
+values, or subsamples under a penalty. The reason is then kept, to be given when they are asked for.
 """
 
 from typing import NamedTuple
@@ -55,7 +56,7 @@ def of_draws(full: Solved, scheme: Scheme, some_failed: bool) -> Limits:
 
 
 def _jackknife(full: Solved, cause: str) -> Limits:
-    """`cause` says why percentiles will not do."""
+    """Return the jackknife's errors, or a refusal. `cause` says why percentiles will not do."""
     data = full.data
     if data.plan.shape.coefficients > _MAX_COEFFICIENTS:
         return Limits(

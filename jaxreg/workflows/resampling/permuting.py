@@ -1,7 +1,7 @@
 """Refits with y shuffled against X, for a permutation test.
 
-A row's weight and offset go with its y. If the weights are all equal, X is the same in every draw,
-and many draws are fitted at once as the columns of one y.
+A row's weight and offset go with its y. If the weights are all equal, the weighted X is the same in
+every draw. Many draws of a single target can then be fitted at once, as the columns of one y.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from jaxreg.workflows.holdout.fold_rows import refilled
 from jaxreg.workflows.resampling.draws import DrawFitter
 from jaxreg.workflows.resampling.scheme import Scheme
 
-# The draws that are fitted at once have a y, and a theta, of at most so many numbers (16 MB).
+# The draws that are fitted at once have a y, and a theta, of at most this many numbers (16 MB).
 _NUMBERS_AT_ONCE = 2**21
 
 

@@ -35,7 +35,7 @@ from jaxreg.workflows.resampling.scheme import METHODS, Scheme
 from jaxreg.workflows.solved import Solved, at_one_lam
 from jaxreg.workflows.spec import Spec
 
-# NumPy can draw without replacement from fewer repeats than this.
+# NumPy's draws without replacement need the frequency weights to add up to less than this.
 _MAX_REPEATS = 10**9
 _CAUSES = {
     SEPARABLE: "separable",
@@ -82,8 +82,9 @@ def resample(
 ) -> Resamples:
     """Refit a model at one lam to many random draws of the rows, and return the refits.
 
-    Each refit equals `fit` on its own rows. The result gives confidence limits, how often each
-    feature is selected, or a permutation test. The reference lists its methods under `refits`.
+    Each refit equals `fit` on its own rows, except that Huber's delta and what a formula learns,
+    such as its knots, stay those of all the rows. The result gives confidence limits, how often
+    each feature is selected, or a permutation test. The reference lists its methods under `refits`.
 
     >>> X = np.random.default_rng(0).normal(size=(50, 2))
     >>> resample(X, 3 * X[:, 0], lam=10, penalty="l1").selected.tolist()
@@ -100,7 +101,7 @@ def resample(
         if lams.ndim > 1 or spec.differs_by_target:
             raise ValueError("resample takes the same lam for all targets. Resample each in turn.")
         shape = (draws, data.targets * spec.family.n_outputs, data.features + 1)
-        inputs.check_room(shape, 8, 3, way_out="Use fewer draws.")
+        inputs.check_room(shape, itemsize=8, copies=3, way_out="Use fewer draws.")
         bar.total = draws
 
         if method == "permute":
@@ -140,7 +141,9 @@ def _with_rows_repeated(data: Dataset) -> Dataset:
     repeats = _repeats(data)
     if repeats is None:
         return data
-    inputs.check_room((int(repeats.sum()), data.features), 8, 4, "Use method='bootstrap'.")
+    inputs.check_room(
+        (int(repeats.sum()), data.features), itemsize=8, copies=4, way_out="Use method='bootstrap'."
+    )
     assert data.source.resident is not None
     rows = data.source.resident.pick(np.arange(len(repeats)).repeat(repeats))
     return data.with_rows(Source.of(rows._replace(weights=np.ones_like(rows.weights))))

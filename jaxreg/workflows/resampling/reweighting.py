@@ -21,14 +21,14 @@ from jaxreg.workflows.resampling.draws import DrawFitter
 from jaxreg.workflows.resampling.scheme import Scheme
 from jaxreg.workflows.solved import Solved
 
-# A batch has as many draws as hold this many numbers (32 MB), within the next two limits.
+# The draws of a batch hold about this many numbers (32 MB). The next two limit the count of draws.
 _NUMBERS_AT_ONCE = 2**22
 _LEAST_AT_ONCE = 4
 _MAX_AT_ONCE = 256
 # The first batch is this small, so that little is lost if most of its draws fail.
 _FIRST_BATCH = 16
 
-# It takes factors of shape (draws, rows).
+# A function that fits many draws at once, from their factors of shape (draws, rows).
 _BatchSolver: TypeAlias = Callable[[np.ndarray], Fits]
 
 
@@ -47,7 +47,7 @@ def refits(fitter: DrawFitter, scheme: Scheme, draws: int) -> Iterator[Fits]:
         if solve_batch is None:
             fits = fitter.failed(size)
         else:
-            # To divide the weights by a share is the same as to multiply lam by it.
+            # Dividing the weights by a share is the same as multiplying lam by it.
             fits = solve_batch(factors / shares[:, None])
         failures = np.flatnonzero(fits.code.any(1))
         if 2 * len(failures) > size:  # Batches do not suit these data.
@@ -69,7 +69,10 @@ def _draws_at_once(full: Solved, scheme: Scheme) -> int:
 
 
 def _shares_of_lam(data: Dataset, scheme: Scheme, factors: np.ndarray) -> np.ndarray:
-    """A subsample keeps lam over the total weight, so that it is penalized as hard as all rows."""
+    """Return what multiplies lam in each draw.
+
+    For a subsample it is its share of the weight, so that it is penalized as hard as all the rows.
+    """
     if scheme.method != "subsample":
         return np.ones(len(factors))
     weights = data.source.weights.astype(float)

@@ -1,4 +1,4 @@
-"""The lam that the held-out losses point to, and when the grid was too short to trust it.
+"""Choose a lam from the held-out losses, and warn if the grid was too short to trust the choice.
 
 A loss has the shape (lams, 1 or targets), and less is better. It has a column for each target only
 if each chooses its own lam. A choice is an index into the lams for each column.
@@ -82,7 +82,7 @@ def _classes_lie_apart(data: Dataset, metric: Metric, loss: np.ndarray) -> np.nd
 def _gains_below(data: Dataset, metric: Metric, lams: np.ndarray, loss: np.ndarray) -> np.ndarray:
     """Return for each column whether a lam below the grid could lower the loss by much.
 
-    The loss is smooth in lam near 0, so the line through its last two points says what it is at 0.
+    The loss is smooth in lam near 0, so a line through the two smallest lams predicts it at 0.
     """
     grid, index = np.unique(lams, return_index=True)
     at_smallest = loss[index[0]]
@@ -118,11 +118,11 @@ def warn_at_edge(
     best: np.ndarray,
     chosen: np.ndarray,
     theta: np.ndarray,
-    counts: np.ndarray | bool,
+    is_used: np.ndarray | bool,
 ) -> None:
     """Warn if a lam beyond either end of the grid might do better.
 
-    `theta` is the fit at the `chosen` lams. Only the columns that `counts` marks are looked at.
+    `theta` is the fit at the `chosen` lams. Only the columns that `is_used` marks are looked at.
     """
     grid = np.unique(lams)
     if len(grid) < 2:
@@ -130,11 +130,11 @@ def warn_at_edge(
     advice = scale_advice(data.sd[spec.penalty.penalized]) if spec.standardize is False else ""
 
     wants_larger = (lams[chosen] == grid[-1]) & _can_shrink(data, spec, theta, len(chosen))
-    _warn(wants_larger & counts, "largest", grid[-1], "larger", advice)
+    _warn(wants_larger & is_used, "largest", grid[-1], "larger", advice)
 
     is_coarse = grid[1] > _COARSE_GRID * grid[0] > 0
     wants_smaller = (lams[best] == grid[0]) & (_gains_below(data, metric, lams, loss) | is_coarse)
-    _warn(wants_smaller & counts, "smallest", grid[0], "smaller", advice)
+    _warn(wants_smaller & is_used, "smallest", grid[0], "smaller", advice)
 
 
 def _warn(at_edge: np.ndarray, edge: str, lam: float, direction: str, advice: str) -> None:

@@ -14,7 +14,7 @@ from jaxreg.workflows.selection import by_target, choice, deciding_row, out_of_f
 from jaxreg.workflows.selection.trials import Trial
 from jaxreg.workflows.solved import Solved, at_one_lam
 
-# A penalty's repr may list a factor for each column, so `summary()` shows only so many characters.
+# A penalty's repr may list a factor for each column, so `summary()` cuts it to this length.
 _LONGEST_NOTE = 80
 
 

@@ -26,7 +26,7 @@ from jaxreg.workflows.selection.trials import Trial
 
 # A rival that gains less than this share of the loss is not worth a pass over the rows.
 _MATERIAL_GAIN = 0.01
-# A cell is an outlier if it lies so many sds from the other rows' mean. Chance does not give that.
+# A cell is an outlier if it lies more than about this many sds from the other rows' mean.
 _OUTLIER_SDS = 10
 
 
@@ -58,7 +58,10 @@ def warn_of_any(trial: Trial, best: np.ndarray) -> None:
 
 
 def _trimmed_loss(trial: Trial) -> np.ndarray:
-    """Return at each lam the loss without the worst fold, or about that without the worst row."""
+    """Return at each lam the loss without the worst fold.
+
+    With a single fold, as under leave-one-out, it is roughly the loss without the worst row.
+    """
     loss = trial.loss
     if len(trial.by_fold) == 1:
         # A row that dominates a mean adds as much to it as to its standard error.

@@ -68,14 +68,14 @@ _ZERO_EIGENVALUE_POWER = 0.75
 # The largest eigenvalue is needed only roughly, so a few steps of power iteration are enough.
 _POWER_ITERATIONS = 8
 
-# The least is guessed as the median of the diagonal, times columns / rows or at least this.
+# The least is guessed as the median of the diagonal, times the larger of columns / rows and this.
 _MIN_LEAST_OVER_MEDIAN = 0.1
 
-# A general penalty may have no curvature at 0, so that is taken at this standardized slope.
+# A general penalty may have no curvature at 0, so it is measured at this standardized slope.
 _TYPICAL_SLOPE = 0.3
 
-# Directions with less than this fraction of its greatest curvature are ignored. They would be lost
-# to rounding at the top of the grid.
+# Directions with less than this fraction of the penalty's greatest curvature are ignored. They
+# would be lost to rounding at the top of the grid.
 _MIN_PENALTY_CURVATURE = 1e-6
 
 # If only a typical eigenvalue is known, it is taken as the least, and as this fraction of the
@@ -210,7 +210,7 @@ def _range_from_prox(regression: Regression) -> tuple[float, float]:
 
 
 def _range_by_bisection(problem: ScaledProblem, bottom_fraction: float) -> tuple[float, float]:
-    """Return one target's top, where the proximal step from the null model settles, and bottom."""
+    """Return one target's top and bottom. At the top, the null model's proximal step settles."""
     null = problem.null[None]
     gradient = problem.loss.evaluate(null).gradient
     low, high = absolute(gradient).max() * np.array([1 / _SEARCH_FACTOR, _SEARCH_FACTOR])
@@ -314,7 +314,7 @@ def _estimated_ridge_spectrum(
     penalized = ridge > 0
     scale = np.where(penalized, ridge, np.inf) ** -0.5  # 0 for an unpenalized entry
 
-    # The matrix is diag(scale) H diag(scale).
+    # The spectrum is that of diag(scale) H diag(scale), where H is the loss's Hessian.
     hessian = _linearized_at_null(problem)
     diagonal = hessian.diagonal[0] * scale**2
 

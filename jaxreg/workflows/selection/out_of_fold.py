@@ -71,7 +71,7 @@ def predict(trial: Trial, chosen: np.ndarray, share: float | None = None) -> Out
 def means(trial: Trial, held_out: OutOfFold) -> np.ndarray:
     """Return `model.cv.predictions`, with a row for each row of the input.
 
-    A row that is never held out has NaN, and one that is held out often has its mean prediction.
+    A row that is never held out has NaN. One that several folds hold out has their mean.
     """
     held = held_out.in_order()
     rows = rows_given(trial.data.given.X)
@@ -127,7 +127,7 @@ def _warm_start(trial: Trial, chosen: np.ndarray) -> np.ndarray | None:
 def _refit(
     trial: Trial, chosen: np.ndarray, training: Dataset, warm_start: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return theta, (targets or classes, n + 1). Its status was reported when it was scored."""
+    """Return a fold's theta, of shape (targets or classes, n + 1). Its status is not reported."""
     spec = trial.spec.for_scoring()
     lams = trial.lams[chosen][None] * trial.validation.share_of_lam(training, trial.data)
     theta = spec.optima(training, lams, warm_start=warm_start).theta
@@ -138,7 +138,10 @@ def _refit(
 
 
 def mean_refit(trial: Trial, chosen: np.ndarray) -> np.ndarray:
-    """Return the mean of the folds' fits on the model's features, where each fold made its own."""
+    """Refit the folds on the model's features, and return the mean of those fits.
+
+    This is for folds that learned their own features, whose thetas cannot be averaged.
+    """
     data = trial.data
     splits = trial.validation.splits
     assert splits is not None
