@@ -96,7 +96,7 @@ class ScaledRows(NamedTuple):
         return m, stored_columns
 
     def _has_room_to_copy(self, n_columns: int) -> bool:
-        """Return whether each device can hold its part of x, and a copy of so many columns."""
+        """Return whether each device can hold its part of x, and a copy of this many columns."""
         x = self.rows.x
         stored_bytes = x.size * x.dtype.itemsize
         copy_bytes = len(x) * n_columns * self.rows.y.dtype.itemsize

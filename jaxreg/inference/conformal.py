@@ -8,7 +8,7 @@ independent unit, at the far end (Lee, Barber and Willett, 2023, "Distribution-f
 hierarchical data").
 
 A *tail* is the probability that y falls beyond one limit, so a 90% interval has tails of 0.05.
-`workflows/assessment/residuals.py` finds the quantiles for all of `TAILS` when a model is fitted,
+`workflows/selection/residuals.py` finds the quantiles for all of `TAILS` when a model is fitted,
 and `model/intervals.py` applies them to new rows.
 """
 

@@ -32,9 +32,9 @@ from jaxreg.paths.regression import Regression
 # eigenvalues better, but leaves collinear columns nearer to singular. The value is a tuning choice.
 _MIN_FACTORED_LAM = 1e-6
 
-# A direction's curvature is part penalty and part loss. A part within so many rounding errors of 0
-# counts as 0. The loss's part is found by subtraction, and is then divided by, so it has the wider
-# margin. Both values are tuning choices.
+# A direction's curvature is part penalty and part loss. A part within this many rounding errors of
+# 0 counts as 0. The loss's part is found by subtraction, and is then divided by, so it has the
+# wider margin. Both values are tuning choices.
 _PENALTY_ROUNDINGS = 10
 _LOSS_ROUNDINGS = 500
 

@@ -111,7 +111,7 @@ def can_receive(size: float) -> bool:
 
 
 def room_for(numbers: int, dtype: DTypeLike) -> int:
-    """Return how many rows or fits to work on at once, if each needs so many temporary numbers.
+    """Return how many rows or fits to work on at once, if each needs this many temporary numbers.
 
     The answer is at least 1.
     """

@@ -199,7 +199,7 @@ class _Path:
         self.solver = Solver([])
 
     def work_on(self, entries: np.ndarray, batch_size: int) -> None:
-        """Make these entries the working set, with a new solver for batches of so many fits."""
+        """Make these entries the working set, with a new solver for batches of this many fits."""
         self.working_set = entries
         self.working_problem = self.problem.restricted(entries)
         self.solver = Solver(methods(self.working_problem, self.setting, batch_size))

@@ -96,7 +96,7 @@ def fit_cv(
 
         trials = _trials(candidates, validation, grid)
         if spec.lam_groups is not None:
-            return banded.best_model(trials[0], request)
+            return banded.banded_model(trials[0], request)
         return best_model(trials, request)
 
 

@@ -11,13 +11,15 @@ from collections.abc import Callable
 from types import ModuleType
 
 from jaxreg.data.roles import Roles
+from jaxreg.data.sources import Stream
 from jaxreg.linalg.compensated import Compensated
 from jaxreg.model.assessment import Assessment
 from jaxreg.model.bands import Bands
 from jaxreg.model.context import Context, Notes
 from jaxreg.model.effects import Effect
 from jaxreg.model.intervals import Interval
-from jaxreg.model.model import CrossValidation, Model, Path, _unpickled
+from jaxreg.model.model import CrossValidation, Model, Path, _unpickled, load
+from jaxreg.notices import ConvergenceWarning
 from jaxreg.objective import families, penalties
 from jaxreg.running.moments import Moments
 from jaxreg.running.sums import Sums, Totals
@@ -44,12 +46,15 @@ _CLASSES: dict[str, type] = {
 
 # The modules that older pickles name, and what they look for in each.
 _MOVED: dict[str, list[type | Callable[..., Model]]] = {
+    "jaxreg.workflows.data": [],
+    "jaxreg.workflows.data.sources": [Stream],
     "jaxreg.workflows.model": [Context, CrossValidation, Model, Path],
     "jaxreg.workflows.results": [],
     "jaxreg.workflows.results.assessment": [Assessment],
     "jaxreg.workflows.results.bands": [Bands],
     "jaxreg.workflows.results.context": [Context],
-    "jaxreg.workflows.results.model": [CrossValidation, Path, _unpickled],
+    "jaxreg.workflows.results.model": [CrossValidation, Model, Path, load, _unpickled],
+    "jaxreg.workflows.results.outcomes": [ConvergenceWarning],
 }
 
 

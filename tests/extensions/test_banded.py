@@ -104,7 +104,8 @@ def test_slopes_are_those_of_the_held_out_score(name, monkeypatch):
     monkeypatch.setattr(band_slopes, "_FIT_ACCURACY", 1e-8)
 
     def search(data, spec, validation, single):
-        folds, _, weight = band_search._Folds.of(data, spec, validation)
+        data, moments = band_search.with_fold_moments(data, validation.splits)
+        folds, _, weight = band_search._SearchFolds.of(data, spec, validation, moments)
         found = [fold.held_out(LAMS[None]) for fold in folds]
         seen.extend(np.sum(part, 0)[0] / weight for part in zip(*found, strict=True))
         return LAMS[None]

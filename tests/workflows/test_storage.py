@@ -174,6 +174,18 @@ def test_banded_scores_pickled_in_format_3_keep_their_groups():
     assert_equal(cv._bands.lams[0], cv.lam_min)
 
 
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("data.sources", "Stream"),
+        ("results.outcomes", "ConvergenceWarning"),
+        ("results.model", "Model"),
+    ],
+)
+def test_a_class_is_found_where_older_pickles_look_for_it(module, name):
+    assert pickle.loads(f"cjaxreg.workflows.{module}\n{name}\n.".encode()) is getattr(jaxreg, name)
+
+
 def test_damage_is_reported(tmp_path):
     whole, path = (DATA / "v1.jaxreg").read_bytes(), tmp_path / "model"
     for damaged in (b"", b"a,b\n1,2", whole[:-30], whole[:200] + b"x" + whole[201:]):

@@ -1,5 +1,5 @@
 """What is known of a model beyond its coefficients, found while its rows are still at hand.
 
 `assess.py` gathers it into an `Assessment`. `likelihood.py` has the deviance and the information
-criteria, and `errors.py` the covariance. `residuals.py` adds what intervals need from the folds.
+criteria, and `errors.py` the covariance.
 """

@@ -16,14 +16,13 @@ import numpy as np
 
 from jaxreg.model.model import CrossValidation, Model
 from jaxreg.objective.penalties import BasePenalty, as_penalty
-from jaxreg.workflows.assessment import residuals
 from jaxreg.workflows.banded.search import search
 from jaxreg.workflows.banded.spec import BandedSpec
 from jaxreg.workflows.holdout import target_blocks
 from jaxreg.workflows.holdout.fold_score import FoldScore
 from jaxreg.workflows.holdout.folds import Folds
 from jaxreg.workflows.reporting import as_model
-from jaxreg.workflows.selection import choice, deciding_row, out_of_fold
+from jaxreg.workflows.selection import choice, deciding_row, out_of_fold, residuals
 from jaxreg.workflows.selection.chosen import Request
 from jaxreg.workflows.selection.trials import Trial
 from jaxreg.workflows.solved import at_one_lam
@@ -40,7 +39,7 @@ def check_is_alone(penalties: Sequence[str | BasePenalty]) -> None:
         )
 
 
-def best_model(trial: Trial, request: Request) -> Model:
+def banded_model(trial: Trial, request: Request) -> Model:
     """Return the model of the chosen candidate. The trial holds the scores of single lams."""
     data = trial.data
     validation = trial.validation

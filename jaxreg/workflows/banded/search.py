@@ -20,7 +20,7 @@ from jaxreg.data.dataset import Dataset
 from jaxreg.objective.families import BaseFamily
 from jaxreg.workflows.banded.evidence import effective_rows
 from jaxreg.workflows.banded.slopes import BandedFold, HeldOut
-from jaxreg.workflows.holdout.fold_moments import with_fold_moments
+from jaxreg.workflows.holdout.fold_moments import FoldMoments, with_fold_moments
 from jaxreg.workflows.holdout.fold_rows import sides
 from jaxreg.workflows.holdout.validation import Validation
 from jaxreg.workflows.selection.grid import halving_lams
@@ -87,7 +87,7 @@ class _Likelihood(NamedTuple):
         return self.rows / 2 * np.log(relative), self.rows / 2 / relative / size
 
 
-class _Folds(NamedTuple):
+class _SearchFolds(NamedTuple):
     """The folds that hold out some row."""
 
     folds: list[BandedFold]
@@ -95,9 +95,10 @@ class _Folds(NamedTuple):
     held_out_weight: float  # The sum over all the folds.
 
     @classmethod
-    def of(cls, data: Dataset, spec: Spec, validation: Validation) -> "_Folds":
+    def of(
+        cls, data: Dataset, spec: Spec, validation: Validation, moments: FoldMoments | None
+    ) -> "_SearchFolds":
         assert validation.splits is not None
-        data, moments = with_fold_moments(data, validation.splits)
         folds = []
         total_weight = 0.0
         for fold in range(validation.splits.folds):
@@ -149,9 +150,10 @@ class _Rprop:
 def search(data: Dataset, spec: Spec, validation: Validation, single: np.ndarray) -> np.ndarray:
     """Return lams of shape (searches, groups), from the best single lam of each search."""
     grouping = spec.lam_groups
-    assert grouping is not None
+    assert grouping is not None and validation.splits is not None
     groups = len(grouping.names)
-    folds = _Folds.of(data, spec, validation)
+    data, moments = with_fold_moments(data, validation.splits)
+    folds = _SearchFolds.of(data, spec, validation, moments)
     origins = np.log(halving_lams(spec.regression(data), grouping))
 
     one_lam = single[:, None].repeat(groups, 1)

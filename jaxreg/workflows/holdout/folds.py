@@ -64,7 +64,7 @@ class Folds:
 
     @classmethod
     def of(cls, data: Dataset, spec: Spec, validation: Validation, lams: np.ndarray) -> "Folds":
-        data, moments = prepared(data, spec, validation)
+        data, moments = with_shared_moments(data, spec, validation)
         return cls(data=data, spec=spec, validation=validation, moments=moments, lams=lams)
 
     @property
@@ -118,12 +118,12 @@ class Folds:
             theta = self.batched[fold].theta
             return self._with_fits(self._on_rows(theta, test), theta)
         if moments is None:
-            return self._as_path(data.reweighted(train), test, None)
+            return self._by_itself(data.reweighted(train), test, None)
 
         training = data.reweighted(train, moments.training(fold))
         held = moments.held_out[fold] if self._metric_follows_from_moments else None
         closed_form = None if held is None else self._in_closed_form(training, held)
-        return closed_form or self._as_path(training, test, held)
+        return closed_form or self._by_itself(training, test, held)
 
     # The three ways to fit a fold.
 
@@ -195,7 +195,7 @@ class Folds:
         score = Score.of(self.validation.metric, estimate.moments)
         return FoldScore.of(score)._replace(ridge=estimate.ridge)
 
-    def _as_path(self, training: Dataset, test: Source, held: ColumnSums | None) -> FoldScore:
+    def _by_itself(self, training: Dataset, test: Source, held: ColumnSums | None) -> FoldScore:
         """Solve and score the fold, for as many lams at a time as the memory allows."""
         spec = self.spec.for_scoring()
         coefficients = self.data.targets * self.data.plan.shape.coefficients
@@ -300,7 +300,7 @@ class Folds:
         return np.concatenate(deviances)
 
 
-def prepared(
+def with_shared_moments(
     data: Dataset, spec: Spec, validation: Validation
 ) -> tuple[Dataset, FoldMoments | None]:
     """Return `with_fold_moments`, but no moments under leave-one-out or for blocks of targets."""

@@ -156,7 +156,7 @@ def _scheme(data: Dataset, method: str, seed: int) -> Scheme:
         raise ValueError("resample needs 2 rows or more; there is 1 sample.")
 
     group = None if data.groups is None else data.groups.of(rows)
-    if method == "permute" and group is None and data.roles.strata:
+    if method == "permute" and group is None and data.roles.stratum_names is not None:
         group = strata_and_entries(rows.y)[0].astype(int)
     if method == "permute" and group is not None and group.max() + 1 == len(rows.y):
         within = "strata" if data.groups is None else "groups"

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxreg.model.model import CrossValidation, Model, Path
 from jaxreg.paths.fits import Fits
-from jaxreg.workflows.assessment import residuals
 from jaxreg.workflows.assessment.errors import Errors
 from jaxreg.workflows.reporting import as_model, as_path
-from jaxreg.workflows.selection import by_target, choice, deciding_row, out_of_fold
+from jaxreg.workflows.selection import by_target, choice, deciding_row, out_of_fold, residuals
+from jaxreg.workflows.selection.out_of_fold import OutOfFold
 from jaxreg.workflows.selection.trials import Trial
 from jaxreg.workflows.solved import Solved, at_one_lam
 
@@ -67,11 +67,10 @@ def _model(trial: Trial, request: Request, targets: np.ndarray | bool) -> Model:
     model = as_model(solved, request.errors)
     model.cv = _scores(trial, choices, model)
 
-    held_out = None
+    sample = None
     if request.predictions:
-        held_out = out_of_fold.predict(trial, chosen)
-        model.cv.predictions = out_of_fold.means(trial, held_out)
-    model._assessment = residuals.added_to(model._assessment, trial, chosen, held_out)
+        model.cv.predictions, sample = _predictions_and_sample(trial, chosen)
+    model._assessment = residuals.added_to(model._assessment, trial, chosen, sample)
 
     deciding_row.warn_of_any(trial, choices.best)
     choice.warn_at_edge(
@@ -86,6 +85,12 @@ def _model(trial: Trial, request: Request, targets: np.ndarray | bool) -> Model:
         targets,
     )
     return model
+
+
+def _predictions_and_sample(trial: Trial, chosen: np.ndarray) -> tuple[np.ndarray, OutOfFold]:
+    """Predict every held-out row, and keep of that pass only the sample that intervals need."""
+    every_row = out_of_fold.predict(trial, chosen)
+    return out_of_fold.means(trial, every_row), every_row.sample(residuals.sampled_share(trial))
 
 
 def _solved(trial: Trial, chosen: np.ndarray) -> Solved:

@@ -32,16 +32,24 @@ class OutOfFold(NamedTuple):
     """The held-out rows of this process, once for each fold that holds them out."""
 
     parts: list[Predictions]
-    # The mean of the folds' fits. It is None if there are no folds, or each has its own features.
-    mean_theta: np.ndarray | None
+    # The fit that predicted each part, with its fold's number. It is empty under leave-one-out, and
+    # if each fold has its own features.
+    fits: list[tuple[int, np.ndarray]]
 
     def in_order(self) -> Predictions:
         return Predictions.in_order(self.parts)
 
     def sample(self, share: float) -> "OutOfFold":
         """Return the rows that `predict` would have given for this share."""
+        if share >= 1:
+            return self
         parts = [part.pick(is_sampled(part.position, share)) for part in self.parts]
         return self._replace(parts=parts)
+
+    def fits_by_fold(self) -> dict[int, np.ndarray]:
+        """Return the theta of each fold that predicted some of these rows."""
+        pairs = zip(self.parts, self.fits, strict=False)
+        return {fold: theta for part, (fold, theta) in pairs if len(part.position)}
 
 
 def predict(trial: Trial, chosen: np.ndarray, share: float | None = None) -> OutOfFold:
@@ -54,18 +62,18 @@ def predict(trial: Trial, chosen: np.ndarray, share: float | None = None) -> Out
     if trial.validation.splits is None:
         lams = trial.lams[chosen]
         parts = leave_one_out.predictions(data, trial.spec, trial.validation, lams, is_wanted)
-        return OutOfFold(parts, mean_theta=None)
+        return OutOfFold(parts, fits=[])
 
     thetas = {score.fold: _fold_fit(trial, chosen, score) for score in trial.by_fold}
     parts = []
+    fits = []
     for fold, batch in _held_out_rows(trial, list(thetas), from_kept=share is not None):
         rows = Source.of(batch.scaled_by(is_wanted(batch.position)))
         size = placement.block_rows(data.features + 1, rows)
-        parts += predictions.predict(thetas[fold], rows, size)
-
-    if relearning.learns_from_rows(data):
-        return OutOfFold(parts, mean_theta=None)
-    return OutOfFold(parts, mean_theta=np.asarray(sum(thetas.values())) / len(thetas))
+        for part in predictions.predict(thetas[fold], rows, size):
+            parts.append(part)
+            fits.append((fold, thetas[fold]))
+    return OutOfFold(parts, fits=[] if relearning.learns_from_rows(data) else fits)
 
 
 def means(trial: Trial, held_out: OutOfFold) -> np.ndarray:

@@ -108,7 +108,7 @@ def _trials(
     data: Dataset, spec: Spec, validation: Validation, lams: np.ndarray | None
 ) -> list[Trial]:
     """Return a trial for each blend. An automatic grid goes on while the best loss still falls."""
-    data, moments = folds.prepared(data, spec, validation)
+    data, moments = folds.with_shared_moments(data, spec, validation)
     if lams is not None:
         return _scored(data, spec, validation, moments, lams)
 

@@ -31,11 +31,11 @@ _FOLDS = 5
 
 
 def added_to(
-    assessment: Assessment, trial: Trial, chosen: np.ndarray, every_row: OutOfFold | None = None
+    assessment: Assessment, trial: Trial, chosen: np.ndarray, sample: OutOfFold | None = None
 ) -> Assessment:
     """Return a model's assessment, with what its intervals need from the folds at the chosen lam.
 
-    If the caller has already predicted `every_row` there, the rows are not predicted again.
+    If the caller has already predicted the rows there, it passes their `sample` at `sampled_share`.
     """
     data = trial.data
     if not predicts_a_quantity(trial.spec.family):
@@ -44,12 +44,10 @@ def added_to(
     # that are too narrow.
     if trial.validation.splits is None and _is_nearly_square(data) and _has_rows_for_folds(data):
         trial = _with_unfitted_folds(trial)
-        every_row = None
+        sample = None
 
-    share = _sampled_share(trial)
-    sample = (
-        out_of_fold.predict(trial, chosen, share) if every_row is None else every_row.sample(share)
-    )
+    if sample is None:
+        sample = out_of_fold.predict(trial, chosen, sampled_share(trial))
     parts = [part for process in data.gather(sample.parts) for part in process]
     if not parts:
         return assessment
@@ -60,7 +58,8 @@ def added_to(
     return assessment.replace(**for_the_model(data, figures).arrays())
 
 
-def _sampled_share(trial: Trial) -> float:
+def sampled_share(trial: Trial) -> float:
+    """Return the share of the rows whose residuals are used."""
     share = row_sample.share_of(float(trial.data.moments.n_rows), trial.data.targets)
     kept = trial.validation.kept_rows
     return share if kept is None else min(share, kept.share)
@@ -78,8 +77,8 @@ def _of_residuals(
     mean = np.asarray(family.mean(family.capped(eta)))
     precision = weights[:, None] if data.roles.has_precisions else np.ones((1, 1))
     noise = _noise(data, family, mean, y, precision, df)
-    sd = (noise or conformal.Noise(family, 0.0)).sd(mean, precision)
-    residuals = (y - mean) / sd
+    noise_or_family = noise or conformal.Noise(family, 0.0)
+    residuals = (y - mean) / noise_or_family.sd(mean, precision)
 
     weightings = _weightings(data, weights, unit_of_row)
     by_target = np.ascontiguousarray(residuals.T)
@@ -167,8 +166,11 @@ def _mean_fit(trial: Trial, chosen: np.ndarray, held_out: OutOfFold) -> np.ndarr
     If the folds had their own features, the mean takes further fits. Those are made only for a
     nearly square X, whose fits are unstable.
     """
-    if held_out.mean_theta is not None:
-        return held_out.mean_theta
+    thetas: dict[int, np.ndarray] = {}
+    for of_process in trial.data.gather(held_out.fits_by_fold()):
+        thetas |= of_process
+    if thetas:
+        return np.asarray(sum(thetas.values())) / len(thetas)
     if trial.validation.splits is None or not _is_nearly_square(trial.data):
         return None
     return out_of_fold.mean_refit(trial, chosen)
