@@ -34,7 +34,7 @@ def densified(x: Stored) -> np.ndarray:
 
 
 def pieces(rows: int, width: int) -> list[slice]:
-    """Return slices that cut this many rows, each of `width` numbers, into pieces of bounded size."""
+    """Return slices that cut the rows, each of `width` numbers, into pieces of bounded size."""
     size = max(PIECE_CELLS // max(width, 1), _MIN_PIECE_ROWS)
     return [slice(start, start + size) for start in range(0, rows, size)]
 

@@ -25,9 +25,9 @@ _TOLERANCE_POWER = 1 / 3
 def mixed(directions: np.ndarray, moves: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
     """Return mixtures of the rows of `directions`, as changes in the coefficients.
 
-    `directions` may be in any basis. `moves` has a row for each of them, with the change that it
-    makes in each coefficient. A direction or a coefficient is left out if none of its changes
-    exceeds `noise`, their rounding error.
+    `moves` is what gets mixed. It has a row for each direction, with the change that this makes in
+    each coefficient. `directions` holds the same rows in any basis, and only sets their weights. A
+    direction or a coefficient is left out if none of its changes exceeds `noise`, their rounding.
     """
     above_noise = abs(moves) > noise
     is_real_direction = above_noise.any(1)

@@ -42,6 +42,7 @@ class Coefficients:
     def coding(self) -> Coding:
         """The matrix that turns theta into contrasts with base levels, and its rows' labels."""
         layout = layout_of(self.context)
+        # The family says whether there can be an intercept, and `self` whether one was fitted.
         if self.context.family.has_intercept:
             return against_base_levels(layout, self.has_intercept, self.estimate)
 

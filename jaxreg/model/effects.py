@@ -4,9 +4,9 @@ A coefficient is hard to read if its column enters the model through a spline or
 `effect` makes up rows that differ only in that column, and predicts them. Under a log or a logit
 link it also gives ratios, exp(eta - eta at a reference value), such as odds ratios.
 
-No training rows are needed, since a model keeps each column's range and typical value: the
-commonest level of a category, or the mean or median of a number. `Model.effect` and
-`jaxreg show --effects` call this.
+No training rows are needed. A model of a table keeps each column's range and typical value: the
+commonest level of a category, or the mean or median of a number. For an array, both are made from
+the column's mean and sd. `Model.effect` and `jaxreg show --effects` call this.
 """
 
 import math

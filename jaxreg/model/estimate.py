@@ -40,6 +40,7 @@ class Estimate(NamedTuple):
         targets = theta[0].size // classes
         shape = (targets, classes, size)
 
+        # If the data leave a direction undecided, the assessment keeps one of the many solutions.
         if assessment.solution is None:
             estimate = theta.T if assessment.unpenalized is None else assessment.unpenalized
             covariance = assessment.covariance

@@ -6,7 +6,7 @@ and gives the training rows a weight of 0 in the score. All the folds then run t
 Leave-one-out does not refit. It fits all the rows once, and `leave_one_out.py` says how each row's
 eta would move if that row were left out. The moved predictions are scored as a single fold.
 
-Every step is differentiable, so the scores are too.
+The fits are differentiable, so the scores are too if the metric is smooth. AUC is not.
 """
 
 from dataclasses import replace
@@ -46,7 +46,7 @@ class Inputs(NamedTuple):
     """The arguments of `cross_validate` that may be traced."""
 
     problem: Problem
-    lams: Array  # (lams, 1 or groups, 1 or targets)
+    lams: Array  # (lams, 1 or groups of features, 1 or targets)
     tolerances: Tolerances
     held_out: Array | None  # a mask of shape (folds, m), or None for leave-one-out
     coupled: CoupledLoss | None
@@ -57,7 +57,7 @@ class Options(NamedTuple):
 
     metric: Metric
     per_target: bool
-    refit: bool
+    refit: bool  # whether to also return the fits to all the rows
     unpenalized: Unpenalized
 
 
@@ -182,7 +182,7 @@ def _score_leave_one_out(inputs: Inputs, options: Options) -> tuple[_FoldScore, 
 def _leave_one_out_moves(problem: Problem, lam: Array, theta: Array) -> tuple[Array, Array]:
     """Return how each row's eta moves when that row is left out, and whether that is reliable.
 
-    lam has shape (1 or groups, 1 or targets), and theta is in the user's layout.
+    lam has shape (1 or groups of features, 1 or targets), and theta is in the user's layout.
     """
     groups, targets = lam.shape
     if groups == 1 or targets == 1:

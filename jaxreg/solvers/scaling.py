@@ -35,8 +35,9 @@ def scaled(
 ) -> tuple[ScaledData, Array]:
     """Return the standardized problem, and whether X and y are finite.
 
-    A constant column normally gets an inverse scale of 0, which holds its coefficient at 0. With
-    `keep_constant_columns` it gets 1 instead, which a derivative in X needs.
+    A column that equals its centre in every row normally gets an inverse scale of 0, which holds
+    its coefficient at 0. With `keep_constant_columns` it gets 1 instead, which a derivative in X
+    needs.
     """
     family = problem.family
     rows = fitted_rows(problem)

@@ -27,8 +27,8 @@ class Entries(NamedTuple):
 def is_worth_sparse(rows: int, features: int, columns: int) -> bool:
     """Return whether a matrix of shape (rows, features) should be sparse.
 
-    `columns` counts the table's columns. Each stores one entry in a row, however many features it
-    makes.
+    `columns` counts the table's columns, or a formula's terms. Each is taken to store one entry in
+    a row, however many features it makes.
     """
     return (
         features > _MAX_DENSE_FEATURES_PER_COLUMN * columns

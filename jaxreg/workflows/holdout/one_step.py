@@ -76,7 +76,7 @@ class Approximation:
     def predict(
         self, stretch: list[int], most_refits: int, receive: Receiver
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Pass `receive` every row's prediction at the lams with those indices.
+        """Pass `receive` every row's prediction at the lams whose indices are in `stretch`.
 
         Returns two masks. The first marks each lam that would need more than `most_refits`, and so
         lacks some rows. The second marks each lam and target at which a refit did not converge.
@@ -124,9 +124,9 @@ class Approximation:
         for owner, by_position in enumerate(data.gather(refits)):
             for position, targets_by_lam in by_position.items():
                 is_here = owner == cluster.process(data.mesh)
-                lams = sorted(targets_by_lam)
-                fits = self._without_row(position, is_here, lams)
-                unconverged[lams] |= is_unconverged(data, fits)
+                indices = sorted(targets_by_lam)
+                fits = self._without_row(position, is_here, indices)
+                unconverged[indices] |= is_unconverged(data, fits)
                 if is_here:
                     self._pass_on(left_out[position], fits, targets_by_lam, receive)
         return unconverged
@@ -154,6 +154,7 @@ class Approximation:
 
         spec = self.spec.for_scoring()
         lams = self.lams[indices, None]
+        # A wide ridge's theta is in the span of the rows, so it cannot start a fit to X itself.
         warm_start = self.theta[indices] if self.rows is self.data.source else None
         try:
             fits = spec.optima(others, lams, path=True, warm_start=warm_start)

@@ -29,7 +29,10 @@ class DrawFitter:
         return Fits(theta * np.nan, residual * np.nan, np.full_like(code, Status.INVALID_INPUT))
 
     def fit(self, draw: Dataset, warm: bool = True, share_of_lam: float = 1) -> Fits:
-        """Return the draw's fit. If `warm`, it starts from the fit to all the rows."""
+        """Return the draw's fit at `share_of_lam` times lam, which is about half for a subsample.
+
+        If `warm`, it starts from the fit to all the rows, where that is safe.
+        """
         spec = self.full.spec
         lam = share_of_lam * self.lam
         # Under a penalty that is not convex, the answer is defined by a cold start.

@@ -83,8 +83,11 @@ def resample(
     """Refit a model at one lam to many random draws of the rows, and return the refits.
 
     Each refit equals `fit` on its own rows, except that Huber's delta and what a formula learns,
-    such as its knots, stay those of all the rows. The result gives confidence limits, how often
-    each feature is selected, or a permutation test. The reference lists its methods under `refits`.
+    such as its knots, stay those of all the rows. A subsample's lam is multiplied by its share of
+    the total weight, which is about half.
+
+    The result gives confidence limits, how often each feature is selected, or a permutation test.
+    The reference lists its methods under `refits`.
 
     >>> X = np.random.default_rng(0).normal(size=(50, 2))
     >>> resample(X, 3 * X[:, 0], lam=10, penalty="l1").selected.tolist()
