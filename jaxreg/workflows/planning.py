@@ -43,6 +43,7 @@ def planned(
 def _shape(
     source: Source, encoding: Encoding, lams: int, options: Options, in_blocks: bool
 ) -> ProblemShape:
+    """Return all that the plan may know of the data, before the penalty is considered."""
     X = None if source.resident is None else source.resident.X
     if is_sparse(X) and cluster.spans_processes(options.mesh):
         raise ValueError("A sparse matrix is read by one process. Across machines, pass arrays.")

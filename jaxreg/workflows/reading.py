@@ -68,6 +68,7 @@ def read(
 
 @contextmanager
 def _settings(arguments: Arguments) -> Iterator[None]:
+    """Enter the settings of JAX and NumPy that the whole call runs under."""
     options = arguments.options
     with (
         jax.enable_x64(True),
@@ -95,6 +96,7 @@ def _checked_lams(lams: ArrayLike | None, many: bool) -> np.ndarray | None:
 
 
 def _dataset_and_spec(arguments: Arguments, lams: np.ndarray | None) -> tuple[Dataset, Spec]:
+    """Encode the rows, bind the penalty to their features, and plan where to fit them."""
     options = arguments.options
     is_unpenalized = lams is not None and not lams.any()
     count = POINTS if lams is None else len(lams)

@@ -70,6 +70,7 @@ def _degrees_of_freedom(
 def _information_criteria(
     solved: Solved, misfit: Misfit, df: np.ndarray | None
 ) -> dict[str, np.ndarray]:
+    """Return AIC and BIC, or nothing if the fit has no likelihood or no degrees of freedom."""
     data = solved.data
     family = solved.spec.family
     if df is None or not family.has_likelihood or data.weighting is None:

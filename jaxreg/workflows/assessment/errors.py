@@ -98,6 +98,7 @@ class Errors(NamedTuple):
             raise ValueError(f"The {family.name} loss is no model of y. Use {sandwich}.")
 
     def _check_size(self, data: Dataset) -> None:
+        """Refuse a covariance that would not fit in memory, or take too long to invert."""
         size = data.plan.shape.coefficients
         if size > SQUARE_LIMIT:
             raise ValueError(
@@ -136,6 +137,7 @@ class Errors(NamedTuple):
         return assessment.replace(unpenalized=np.where(np.isnan(variances), np.nan, theta))
 
     def _of_unpenalized(self, data: Dataset, spec: Spec, fits: Fits) -> Assessment:
+        """Return the errors of fits that have no penalty and no bounds."""
         family = spec.family
         weighting = require_kind(data.weighting)
         # No model of y says how the rows were sampled, so sampling weights need a sandwich.

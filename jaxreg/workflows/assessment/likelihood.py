@@ -45,6 +45,7 @@ def misfit(data: Dataset, family: BaseFamily, theta: np.ndarray) -> Misfit:
 
 
 def _misfit_from_rows(data: Dataset, family: BaseFamily, theta: np.ndarray) -> Misfit:
+    """Return the sums from one pass over the rows."""
     on_rows = data.family_on_rows(family)
     theta = theta.astype(data.encoding.dtype)
     sums = np.zeros((3, len(theta)))

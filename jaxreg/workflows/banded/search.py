@@ -98,6 +98,7 @@ class _SearchFolds(NamedTuple):
     def of(
         cls, data: Dataset, spec: Spec, validation: Validation, moments: FoldMoments | None
     ) -> "_SearchFolds":
+        """Prepare each fold, from its `moments` if least squares has them."""
         assert validation.splits is not None
         folds = []
         total_weight = 0.0

@@ -85,6 +85,7 @@ class BandedSpec(Spec):
         warm_start: np.ndarray | None = None,
         regression: Regression | None = None,
     ) -> Fits:
+        """Return the fit at the groups' lams. `lams` holds only their multiplier."""
         if not self.differs_by_target:
             return super().optima(data, lams, path, warm_start, regression)
         data.check_room(len(lams))

@@ -23,6 +23,8 @@ _MAX_NUMBERS = 2**27
 
 
 class FoldMoments(NamedTuple):
+    """The moments of each fold's held-out rows, from which those of its training rows follow."""
+
     held_out: dict[int, ColumnSums]  # By fold. A fold that holds out no weight is absent.
 
     def training(self, fold: int) -> ColumnSums:

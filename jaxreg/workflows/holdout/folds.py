@@ -91,6 +91,7 @@ class Folds:
         return replace(self, data=data, spec=self.spec.for_targets(part), moments=moments)
 
     def _scores(self) -> list[FoldScore]:
+        """Return the scores for targets that are all fitted at once."""
         scores = []
         for fold in range(self._count):
             try:
@@ -106,6 +107,7 @@ class Folds:
         return scores
 
     def _score(self, fold: int) -> FoldScore | None:
+        """Fit and score one fold by the first way that serves, or return None if it is empty."""
         data = self.data
         moments = self.moments
         if moments is not None and not moments.has_both_sides(fold):

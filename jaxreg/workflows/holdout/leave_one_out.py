@@ -140,6 +140,7 @@ def _block_scores(
 
 
 def _approximate_scores(approximation: Approximation) -> tuple[Score, np.ndarray]:
+    """Score the lams from the largest down, and return which of them have no score."""
     lams = approximation.lams
     sign = approximation.validation.sign
     shape = (len(lams), approximation.data.targets)

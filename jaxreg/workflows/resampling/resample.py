@@ -153,6 +153,7 @@ def _with_rows_repeated(data: Dataset) -> Dataset:
 
 
 def _scheme(data: Dataset, method: str, seed: int) -> Scheme:
+    """Return the rule for which rows each draw holds: by row, by repeat or by group."""
     rows = data.source.resident
     assert rows is not None
     if len(rows.y) < 2:

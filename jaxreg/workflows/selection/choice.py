@@ -27,6 +27,8 @@ _COARSE_GRID = 10
 
 
 class Choices(NamedTuple):
+    """The indices of the lams that the two rules choose, for each column of a loss."""
+
     best: np.ndarray  # The lam of least loss.
     simple: np.ndarray  # The largest lam whose loss is within one standard error of that.
 
@@ -138,6 +140,7 @@ def warn_at_edge(
 
 
 def _warn(at_edge: np.ndarray, edge: str, lam: float, direction: str, advice: str) -> None:
+    """Warn that the marked columns chose the lam at that edge of the grid."""
     if not at_edge.any():
         return
     targets = f" for {at_edge.sum():,} of {len(at_edge):,} targets" if len(at_edge) > 1 else ""
