@@ -93,7 +93,7 @@ def test_large_work_sends_x_once(options, traffic, monkeypatch):
     if options.get("gaps"):
         X, options = pd.DataFrame(X).add_prefix("x").mask(X > 2), {}
     on_host = jaxreg.fit_cv(X, y, [30, 3], family="binomial", **options)
-    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
+    monkeypatch.setattr(plan, "_SECONDS_PER_KERNEL", 0)
     model = jaxreg.fit_cv(X, y, [30, 3], family="binomial", **options)
     assert "on the device" in model.summary()
     weightings = 6  # The five folds and the whole fit each send a weight for every row.
@@ -292,7 +292,7 @@ def test_a_named_device_does_the_work(kind, programs_seen):
 
 
 def test_the_host_compiles_nothing_whatever_the_size(programs_seen, monkeypatch):
-    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
+    monkeypatch.setattr(plan, "_SECONDS_PER_KERNEL", 0)
     X, y = problem("binomial")
     for given in (X, jax.device_put(X)):
         draws = jaxreg.resample(given, y, family="binomial", draws=3, device="host")
@@ -329,7 +329,7 @@ def test_estimators_keep_their_device_when_cloned_and_pickled():
 def test_data_too_large_for_the_card(name, monkeypatch):
     X, y = problem(name, 3000, 20)
     monkeypatch.setattr(programs, "_ASSUMED_CARD", X.nbytes)
-    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
+    monkeypatch.setattr(plan, "_SECONDS_PER_KERNEL", 0)
     fit = partial(jaxreg.fit_cv, X, y, [30, 3], family=name)
     chosen, named = fit(), fit(device=jax.devices()[0])
     assert "on the host" in chosen.summary() and "sent in blocks" in named.summary()
@@ -378,7 +378,7 @@ def test_no_copy_of_x_is_made_on_a_full_card(name, shape, options, programs_seen
 @pytest.mark.parametrize("platform", ["tpu", "METAL"])
 def test_nothing_moves_by_itself_to_a_device_without_float64(platform, monkeypatch):
     monkeypatch.setattr(programs, "_platform", lambda: platform)
-    monkeypatch.setattr(plan, "_SECONDS_A_KERNEL", 0)
+    monkeypatch.setattr(plan, "_SECONDS_PER_KERNEL", 0)
     X, y = problem()
     for given, dtype in ((X, None), (X, "float32"), (jnp.asarray(X), None)):
         assert "on the host" in jaxreg.fit(given, y, dtype=dtype).summary()

@@ -77,11 +77,11 @@ def test_a_long_read_shows_progress_on_a_terminal(run, monkeypatch, line, activi
     screen = Screen()
     typed = TableFile.typed
 
-    def slowly(*args):
+    def slowly(*args, **keywords):
         deadline = time.monotonic() + (_LONGEST_WAIT if on_a_terminal else 0.05)
         while activity not in screen.getvalue() and time.monotonic() < deadline:
             time.sleep(0.01)
-        return typed(*args)
+        return typed(*args, **keywords)
 
     run(FIT, TEXT)
     monkeypatch.setenv("TERM", "xterm")
