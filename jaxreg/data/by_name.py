@@ -16,7 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from jaxreg.data.inputs import Features, PerRow
-from jaxreg.objective.penalties.base import PerColumn
+from jaxreg.objective.penalties.columns import PerColumn
 from jaxreg.tables.frames import (
     Frame,
     column_values,

@@ -162,14 +162,14 @@ class Dataset:
 
     def family_on_rows(self, family: BaseFamily) -> BaseFamily:
         """Return the family as the solvers use it on all these rows. See `BaseFamily.for_rows`."""
-        return self._bound_family if family is self.family else self._bind(family)
+        return self._own_family_on_rows if family is self.family else self._on_all_rows(family)
 
     @cached_property
-    def _bound_family(self) -> BaseFamily:
-        """The result of `_bind` for this dataset's own family, kept because it may sort rows."""
-        return self._bind(self.family)
+    def _own_family_on_rows(self) -> BaseFamily:
+        """The answer for this dataset's own family, which is kept because it may sort the rows."""
+        return self._on_all_rows(self.family)
 
-    def _bind(self, family: BaseFamily) -> BaseFamily:
+    def _on_all_rows(self, family: BaseFamily) -> BaseFamily:
         batch = self.source.resident
         return family if batch is None else self.family_on(batch, family)
 

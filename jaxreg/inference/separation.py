@@ -93,6 +93,8 @@ def _has_unbounded_variance(problem: ScaledProblem, theta: np.ndarray) -> np.nda
     is_unbounded = np.zeros(len(theta), bool)
     # Rounding can make a huge variance negative.
     is_unbounded[~is_dependent] = ~(abs(fit_variances) < _UNBOUNDED_GROWTH * null_variances)
+    if not is_dependent.any():
+        return is_unbounded
 
     # A dependent column separates too if it is made only of columns that do, as a duplicate is.
     cross = null_hessian[np.ix_(~is_dependent, is_dependent)]

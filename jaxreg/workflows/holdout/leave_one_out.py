@@ -23,7 +23,6 @@ from jaxreg.paths.regression import Regression
 from jaxreg.scoring.scorer import Score, Scorer
 from jaxreg.wording import option
 from jaxreg.workflows.holdout import target_blocks
-from jaxreg.workflows.holdout.fold_score import FoldScore
 from jaxreg.workflows.holdout.one_step import MAX_REFITS, Approximation, standardized_blocks
 from jaxreg.workflows.holdout.predictions import Predictions
 from jaxreg.workflows.holdout.validation import Validation
@@ -122,10 +121,11 @@ def scores(
     unscored = np.zeros(len(lams), bool)
     for part in parts:
         score, lacking = _block_scores(data.for_targets(part), spec, validation, lams, None)
-        by_block.append(FoldScore.of(score))
+        by_block.append(score)
         unscored |= lacking
-    joined = FoldScore.joined(by_block, axis=1)
-    return Score(weight=joined.weight, mean=joined.mean, se=joined.se), unscored
+    mean = np.hstack([score.mean for score in by_block])
+    se = np.hstack([score.se for score in by_block])
+    return Score(weight=by_block[0].weight, mean=mean, se=se), unscored
 
 
 def _block_scores(

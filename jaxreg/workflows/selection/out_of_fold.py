@@ -32,9 +32,9 @@ class OutOfFold(NamedTuple):
     """The held-out rows of this process, once for each fold that holds them out."""
 
     parts: list[Predictions]
-    # The fit that predicted each part, with its fold's number. It is empty under leave-one-out, and
-    # if each fold has its own features.
-    fits: list[tuple[int, np.ndarray]]
+    folds: list[int]  # The fold of each part. All of leave-one-out counts as fold 0.
+    # Each fold's fit. There are none under leave-one-out, or if each fold has its own features.
+    thetas: dict[int, np.ndarray]
 
     def in_order(self) -> Predictions:
         return Predictions.in_order(self.parts)
@@ -48,8 +48,9 @@ class OutOfFold(NamedTuple):
 
     def fits_by_fold(self) -> dict[int, np.ndarray]:
         """Return the theta of each fold that predicted some of these rows."""
-        pairs = zip(self.parts, self.fits, strict=False)
-        return {fold: theta for part, (fold, theta) in pairs if len(part.position)}
+        pairs = zip(self.folds, self.parts, strict=True)
+        with_rows = [fold for fold, part in pairs if len(part.position)]
+        return {fold: self.thetas[fold] for fold in with_rows if fold in self.thetas}
 
 
 def predict(trial: Trial, chosen: np.ndarray, share: float | None = None) -> OutOfFold:
@@ -62,18 +63,18 @@ def predict(trial: Trial, chosen: np.ndarray, share: float | None = None) -> Out
     if trial.validation.splits is None:
         lams = trial.lams[chosen]
         parts = leave_one_out.predictions(data, trial.spec, trial.validation, lams, is_wanted)
-        return OutOfFold(parts, fits=[])
+        return OutOfFold(parts, folds=[0] * len(parts), thetas={})
 
     thetas = {score.fold: _fold_fit(trial, chosen, score) for score in trial.by_fold}
     parts = []
-    fits = []
+    folds = []
     for fold, batch in _held_out_rows(trial, list(thetas), from_kept=share is not None):
         rows = Source.of(batch.scaled_by(is_wanted(batch.position)))
         size = placement.block_rows(data.features + 1, rows)
         for part in predictions.predict(thetas[fold], rows, size):
             parts.append(part)
-            fits.append((fold, thetas[fold]))
-    return OutOfFold(parts, fits=[] if relearning.learns_from_rows(data) else fits)
+            folds.append(fold)
+    return OutOfFold(parts, folds, thetas={} if relearning.learns_from_rows(data) else thetas)
 
 
 def means(trial: Trial, held_out: OutOfFold) -> np.ndarray:
